@@ -4,6 +4,7 @@ BIN := .venv/bin
 # are used get compiled by their first import.
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+PYTEST := -m pytest --quiet --numprocesses 2 --dist worksteal
 
 .PHONY: demo test lint notebooks
 
@@ -11,7 +12,8 @@ demo: .venv/examples.installed
 	$(BIN)/python examples/finetune_gpt2.py $(if $(TEXT),--text "$(TEXT)")
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quiet --numprocesses 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.mock_gpu --or-skip $(PYTEST) tests/cuda
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

@@ -1,0 +1,26 @@
+"""Lets one process stand for rank 0 of any world on the mock card."""
+
+import contextlib
+from collections.abc import Iterator
+from unittest import mock
+
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from funcpar.runtime.agreement import Agreement
+from tests.mock_gpu.values import without_values
+
+
+@contextlib.contextmanager
+def as_rank_0_of(size: int) -> Iterator[None]:
+    """Starts a process group in which NCCL sends nothing, and every other rank agrees with this one."""
+    with (
+        without_values(),
+        mock.patch.object(Agreement, "share", lambda self, value: [value] * size),
+        mock.patch.object(Agreement, "_share_numbers", lambda self, numbers: [list(numbers)] * size),
+    ):
+        dist.init_process_group("cpu:fake,cuda:nccl", store=FakeStore(), rank=0, world_size=size)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
