@@ -1,5 +1,7 @@
 """The errors that funcpar raises. Each message names the cause and the fix."""
 
+import torch
+
 
 class Error(Exception):
     """The base of every error that funcpar raises itself."""
@@ -23,6 +25,14 @@ class RuleError(Error, ValueError):
 
 class RankError(Error, RuntimeError):
     """The ranks do not match the mesh, disagree with each other, or one of them failed."""
+
+
+class OutOfMemoryError(Error, torch.OutOfMemoryError):
+    """A device ran out of memory during a call."""
+
+
+class RankOutOfMemoryError(RankError, OutOfMemoryError):
+    """Another rank's device ran out of memory, so that one `except` serves on every rank."""
 
 
 class BackendError(Error, RuntimeError):

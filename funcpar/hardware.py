@@ -127,13 +127,13 @@ class Hardware:
 
 
 def _gpu(
-    name: str, gib: int, flops: tuple[float, ...], bandwidths: tuple[float, ...], source: str
+    name: str, gib: float, flops: tuple[float, ...], bandwidths: tuple[float, ...], source: str
 ) -> Hardware:
-    """A node of eight SXM cards with one network adapter each. FLOPs are dense, and float32's without
-    TF32."""
+    """A node of eight SXM cards with one network adapter each. `gib` is the memory that CUDA reports, which
+    is less than the nominal. FLOPs are dense, and float32's without TF32."""
     return Hardware(
         name=name,
-        memory=gib << 30,
+        memory=int(gib * 2**30),
         flops_16=flops[0],
         flops_32=flops[1],
         flops_64=flops[2],
@@ -175,10 +175,9 @@ PRESETS = {
         source="Rounded from one core of an AMD EPYC and gloo, with all of this host's memory. The network "
         "and 16-bit arithmetic, which some processors only emulate, are assumed.",
     ),
-    "a100": _gpu("a100", 80, (312e12, 19.5e12, 19.5e12), (2.039e12, 300e9, 25e9), f"{_LISTS}/A100"),
-    "h100": _gpu("h100", 80, _HOPPER, (3.35e12, 450e9, 50e9), f"{_LISTS}/h100"),
-    # Of an H200's nominal 141 GB, CUDA reports a little under 140 GiB.
-    "h200": _gpu("h200", 139, _HOPPER, (4.8e12, 450e9, 50e9), f"{_LISTS}/h100 and {_H200_LIST}"),
+    "a100": _gpu("a100", 79.1, (312e12, 19.5e12, 19.5e12), (2.039e12, 300e9, 25e9), f"{_LISTS}/A100"),
+    "h100": _gpu("h100", 79.1, _HOPPER, (3.35e12, 450e9, 50e9), f"{_LISTS}/h100"),
+    "h200": _gpu("h200", 139.7, _HOPPER, (4.8e12, 450e9, 50e9), f"{_LISTS}/h100 and {_H200_LIST}"),
 }
 
 

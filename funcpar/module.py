@@ -45,8 +45,8 @@ def shard_module(
         example_args: The positional arguments of one call. Meta tensors serve.
         example_kwargs: Its keyword arguments.
         options: `param_specs`, one `P` or a dict with one for some of the parameters' names, and `shard`'s
-            `in_specs`, `out_specs`, `memory_limit`, `compile` and `plan`. The limit and the plan's memory
-            leave out the optimizer's state.
+            `in_specs`, `out_specs`, `memory_limit`, `compile` and `plan`. A given limit and the plan's memory
+            leave out the optimizer's state. The default limit leaves room for Adam's.
     """
     args = (example_args,) if isinstance(example_args, Tensor) else example_args
     _check(module, args, example_kwargs, options)
@@ -78,7 +78,7 @@ class ShardedForward:
         self.__signature__, self.__name__ = inspect.signature(forward), "forward"
         self._names = positional_names(forward)
         state = [name + "_" * (name in self.__signature__.parameters) for name in ("params", "buffers")]
-        options = options._replace(in_specs=self._in_specs, whole=_wanted_whole)
+        options = options._replace(in_specs=self._in_specs, whole=_wanted_whole, is_module=True)
         self._sharded = Sharded(_pure(module, forward), mesh, options, state + self._names, Backward.ALWAYS)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

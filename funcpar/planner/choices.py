@@ -136,4 +136,12 @@ class Choices:
         values = (
             holds.of_value(value, port, self.trees.get(value, [])) for value, port in self.sources.items()
         )
-        return list(itertools.chain(*values, *map(holds.of_output, self._graph.outputs, self.outputs)))
+        outputs = map(holds.of_output, self._graph.outputs, self.outputs)
+        copies = [
+            holds.of_callers_copies(value, self.sources[value], count)
+            for value, count in self.request.copies_of_inputs.items()
+        ] + [
+            holds.of_callers_copies(self._graph.outputs[at], self.outputs[at], count)
+            for at, count in self.request.copies_of_outputs.items()
+        ]
+        return list(itertools.chain(*values, *outputs, copies))

@@ -14,6 +14,7 @@ from funcpar.planner.solver import Hold
 from funcpar.rules.in_place import IN_PLACE
 from funcpar.rules.notation import Meta
 from funcpar.rules.reshard import local_bytes
+from funcpar.schedule import Schedule
 from funcpar.spec import Pin
 
 _NEGLIGIBLE, _BRIEF = 1e-3, 8
@@ -68,7 +69,25 @@ def peak_if_divided(request: Request, ranks: int) -> float:
             changes[born[value] + 1] += _share(
                 graph.values[value], pin or (None if like is None else request.inputs[like]), grid, ranks
             )
+    for value, count in request.copies_of_inputs.items():
+        changes[0] += count * _share(graph.values[value], request.inputs[value], grid, ranks)
+    for at, count in request.copies_of_outputs.items():
+        changes[0] += count * _share(graph.values[graph.outputs[at]], request.outputs[at].pin, grid, ranks)
     return float(changes.cumsum().max())
+
+
+def reserved_bytes(request: Request, schedule: Schedule) -> int:
+    """What the caller's copies of inputs and outputs take, in the layouts that the schedule gives those."""
+    values = request.graph.values
+    inputs = ((at, schedule.inputs[at].layout, count) for at, count in request.copies_of_inputs.items())
+    outputs = (
+        (request.graph.outputs[at], schedule.outputs[at].layout, count)
+        for at, count in request.copies_of_outputs.items()
+    )
+    return sum(
+        count * local_bytes(values[value], layout, request.grid)
+        for value, layout, count in (*inputs, *outputs)
+    )
 
 
 def _share(meta: Meta, pin: Pin | None, grid: Grid, ranks: int) -> float:
@@ -106,6 +125,11 @@ class Holds:
     def of_output(self, value: int, port: Port) -> Iterator[Hold]:
         if value >= self._graph.inputs:
             yield self._own(self._graph.values[value], port, self._born[value] + 1, self._end)
+
+    def of_callers_copies(self, value: int, port: Port, count: int) -> Hold:
+        sizes = self._sizes(self._graph.values[value], port.layouts)
+        scaled = self._shared.get(("times", count, id(sizes)), lambda: count * sizes)
+        return Hold((port.node,), scaled, 0, self._end)
 
     def _own(self, meta: Meta, port: Port, start: int, end: int) -> Hold:
         return Hold((port.node,), self._sizes(meta, port.layouts), start, end)

@@ -41,6 +41,10 @@ class Request:
     """Follow the pinned splits and only reduce, even where moving the values would be quicker."""
     donated: tuple[int, ...] = ()
     """The inputs whose memory may be reused once the update begins."""
+    copies_of_inputs: Mapping[int, int] = field(default_factory=dict)
+    copies_of_outputs: Mapping[int, int] = field(default_factory=dict)
+    """By position, how many more tensors of that size and layout the caller holds throughout the call, such
+    as an optimizer's moments. They count against the limit, but are no part of the schedule or its peak."""
 
     def constraint(self, node: Node) -> Pin | None:
         return self.constraints.get(node.call) if node.call.op is constrain_op else None

@@ -8,7 +8,7 @@ from funcpar.errors import PlanError
 from funcpar.graph import RECOMPUTE, Graph
 from funcpar.passes import with_recomputation
 from funcpar.planner.choices import Choices
-from funcpar.planner.memory import peak_if_divided
+from funcpar.planner.memory import peak_if_divided, reserved_bytes
 from funcpar.planner.menus import Shared
 from funcpar.planner.recompute import ladder
 from funcpar.planner.request import Request
@@ -33,6 +33,8 @@ class _Found(NamedTuple):
     graph: Graph
     schedule: Schedule
     peak: Peak
+    needed: int
+    """The peak, and the caller's copies of inputs and outputs."""
     computing: float
     """The sum of each op's quickest strategy."""
 
@@ -42,7 +44,7 @@ def search(request: Request) -> Schedule:
     # The limit is ignored at first where it is sure not to bind, or where finding out costs little.
     if peak_if_divided(request, ranks if len(request.graph.nodes) <= _FEW_OPS else 1) <= limit:
         found = _solve(dataclasses.replace(request, memory_limit=math.inf), shared)
-        if found.peak.bytes <= limit:
+        if found.needed <= limit:
             return found.schedule
 
     best: _Found | None = None
@@ -57,14 +59,14 @@ def search(request: Request) -> Schedule:
         if ideal + overhead > room:
             continue
         found = _solve(variant, shared, recomputed)
-        if found.peak.bytes > limit:
+        if found.needed > limit:
             failed.append(found)
-            overhead = (found.peak.bytes - ideal) / 2
+            overhead = (found.needed - ideal) / 2
             continue
         if best and best.schedule.cost <= found.schedule.cost:
             break
         best = found
-        if found.peak.bytes < _PRESSED * limit or found.computing > (1 - _WORTH_TRYING) * found.schedule.cost:
+        if found.needed < _PRESSED * limit or found.computing > (1 - _WORTH_TRYING) * found.schedule.cost:
             break
     if best:
         return best.schedule
@@ -72,10 +74,10 @@ def search(request: Request) -> Schedule:
     _, variant, recomputed = leanest
     for last in dict.fromkeys([limit, 1]):
         failed.append(_solve(dataclasses.replace(variant, memory_limit=last), shared, recomputed))
-        if failed[-1].peak.bytes <= limit:
+        if failed[-1].needed <= limit:
             break
-    smallest = min(failed, key=lambda found: found.peak.bytes)
-    if smallest.peak.bytes <= limit:
+    smallest = min(failed, key=lambda found: found.needed)
+    if smallest.needed <= limit:
         return smallest.schedule
     raise PlanError(_nothing_fits(request, smallest))
 
@@ -94,11 +96,12 @@ def _solve(request: Request, shared: Shared, recomputed: frozenset[int] = frozen
             recomputed=tuple(sorted(recomputed)), donated=request.donated
         )
         peak = find_peak(schedule, request.graph, Setting(request.grid, request.hardware))
-        if peak.bytes <= request.memory_limit or answer.peak > problem.limit:
+        needed = peak.bytes + reserved_bytes(request, schedule)
+        if needed <= request.memory_limit or answer.peak > problem.limit:
             break
-        lower = answer.peak - (peak.bytes - request.memory_limit) * 2**attempt
+        lower = answer.peak - (needed - request.memory_limit) * 2**attempt
         problem = dataclasses.replace(problem, limit=max(lower, 0) if attempt < _TIGHTENINGS - 1 else 0)
-    return _Found(request.graph, schedule, peak, computing)
+    return _Found(request.graph, schedule, peak, needed, computing)
 
 
 def _nothing_fits(request: Request, smallest: _Found) -> str:
@@ -119,10 +122,16 @@ def _nothing_fits(request: Request, smallest: _Found) -> str:
         for size, value in sorted(peak.buffers, reverse=True)[:6]
     )
     arguments = sum(size for size, value in peak.buffers if value < graph.inputs)
+    beside = ""
+    if reserved := smallest.needed - peak.bytes:
+        beside = (
+            f", less the {show_bytes(reserved)} that the default leaves for the optimizer's state and for "
+            "the last call's gradients and results"
+        )
     return (
-        f"No plan fits in the memory limit of {show_bytes(request.memory_limit)} for each device. The "
-        f"smallest peak found is {show_bytes(peak.bytes)} ({peak.bytes} bytes), of which the arguments take "
-        f"{show_bytes(arguments)}. Its largest tensors, with their bytes on one device:{largest}\nRaise "
+        f"No plan fits in the memory limit of {show_bytes(request.memory_limit)} for each device{beside}. "
+        f"The smallest peak found is {show_bytes(peak.bytes)} ({peak.bytes} bytes), of which the arguments "
+        f"take {show_bytes(arguments)}. Its largest tensors, with their bytes on one device:{largest}\nRaise "
         "memory_limit, use more devices, a smaller batch or a narrower dtype, or pin fewer layouts"
         + ("." if donated else ", and donate the arguments that the step replaces (donate_argnums).")
     )

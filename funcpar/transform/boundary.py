@@ -19,6 +19,7 @@ from funcpar.ops.constraint import constrain_op, decode, encode
 from funcpar.passes import Detour, with_detours
 from funcpar.plan import Plan
 from funcpar.planner import Output, Request, search
+from funcpar.planner.memory import reserved_bytes
 from funcpar.planner.verify import verified
 from funcpar.report.summary import Labelled, Places, summarise
 from funcpar.rules.notation import Call, Meta
@@ -57,7 +58,8 @@ class Boundary:
             raise
 
     def _recipe(self, detours: tuple[Detour, ...], schedule: Schedule) -> Recipe:
-        hardware, limit = self.request.hardware, int(self.request.memory_limit)
+        hardware = self.request.hardware
+        limit = int(self.request.memory_limit) - reserved_bytes(self.request, schedule)
         return Recipe(self.captured.graph.fingerprint, self.device, detours, schedule, hardware, limit)
 
     def verify(self, recipe: Recipe) -> Recipe:

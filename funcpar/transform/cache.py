@@ -14,6 +14,7 @@ from funcpar.capture import Backward, Captured, capture
 from funcpar.hardware import default_hardware
 from funcpar.layout import Layout
 from funcpar.mesh import Mesh
+from funcpar.plan import Plan
 from funcpar.progress import report, showing_progress
 from funcpar.rules.user import rules_version
 from funcpar.runtime import is_dtensor
@@ -22,6 +23,7 @@ from funcpar.transform.arguments import Arguments
 from funcpar.transform.boundary import Boundary, binding_layout, make_boundary, pins_of, result_specs
 from funcpar.transform.call import Binding
 from funcpar.transform.checks import check_given, check_not_donated
+from funcpar.transform.default_limit import default_limit, with_room_for_loop
 from funcpar.transform.entry import Entry
 from funcpar.transform.joint import JointBinding
 from funcpar.transform.nested import capturing_for
@@ -43,6 +45,8 @@ class PlanCache:
         """What real ranks know from a DTensor: the layouts of results that may come back as arguments."""
         self._numbers: dict[str, Any] = {}
         self._changes: Counter[str] | None = Counter()
+        self._trained: set[str] = set()
+        """The names of a module's parameters that any call so far takes gradients for."""
 
     def binding(self, arguments: Arguments) -> Binding:
         """A loop's calls are told by their signature alone, which is quicker than finding their entry."""
@@ -120,8 +124,10 @@ class PlanCache:
         pins, donated = pins_of(specs, arguments, mesh), arguments.donated(options.donate_argnums)
         device, place = _placement(mesh, arguments)
         hardware = mesh._hardware or (given._summary.hardware if given else default_hardware(device))
-        limit = options.memory_limit or (given._summary.memory_limit if given else hardware.memory)
         traced_on = place(torch.empty(0, device="meta")).type
+        limit = options.memory_limit or default_limit(hardware, mesh._grid, device)
+        if given and not options.memory_limit and not _is_searched_for_whole_card(given, traced_on):
+            limit = given._summary.memory_limit
 
         def bounded(captured: Captured, out_specs: list[P | None]) -> Boundary:
             brought = self._brought(captured, arguments, pins)
@@ -146,8 +152,20 @@ class PlanCache:
             pins = pins_of(specs, arguments, mesh)
             boundary = bounded(captured, [x.spec for x in given._summary.results])
             recipe = None if elsewhere else boundary.verify(given._recipe)
+        if options.is_module:
+            trained = self._trained_inputs(captured, arguments)
+            if not given and not options.memory_limit:
+                request = with_room_for_loop(boundary.request, captured, trained)
+                boundary = dataclasses.replace(boundary, request=request)
         brought = self._brought(captured, arguments, pins)
         return Entry(boundary, arguments, pins, brought, self._title, recipe, options)
+
+    def _trained_inputs(self, captured: Captured, arguments: Arguments) -> list[int]:
+        """The parameters that this call or an earlier one trains. An optimizer keeps its state while the
+        module is evaluated, and for parameters that have since been frozen."""
+        parameters = dict(enumerate(arguments.args[0], captured.first_argument))
+        self._trained.update(parameters[value] for value in captured.pullback.wrt if value in parameters)
+        return [value for value, name in parameters.items() if name in self._trained]
 
     def _trace(
         self, arguments: Arguments, place: Callable[[Tensor], torch.device], backward: Backward
@@ -158,6 +176,13 @@ class PlanCache:
             return capture(
                 self.fn, args, kwargs, names=names, place=place, backward=backward, enclosed=enclosed
             )
+
+
+def _is_searched_for_whole_card(given: Plan, traced_on: str) -> bool:
+    """Whether a plan must be searched again on this GPU, and has the whole card as its limit. That was the
+    default of funcpar 0.1, and runs out of memory."""
+    summary = given._summary
+    return given._recipe.device == "cpu" != traced_on and summary.memory_limit == summary.hardware.memory
 
 
 def _on_cpu(x: Tensor) -> torch.device:

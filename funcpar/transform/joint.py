@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.memory import without_base
+from funcpar.plan import Plan
 from funcpar.runtime import Pieces, Ranks
 from funcpar.runtime.simulated import SimulatedRanks
 from funcpar.schedule import Slot
 from funcpar.transform.arguments import Arguments
 from funcpar.transform.autograd import Finished, Gradients
 from funcpar.transform.call import Binding, no_autocast
+from funcpar.transform.out_of_memory import raise_if_out_of_memory
 from funcpar.transform.passes import Passes
 
 Joiner = Callable[[Pieces], Tensor]
@@ -29,6 +31,7 @@ class _Prepared(NamedTuple):
     """The positions, among those outputs, of the ones that take cotangents."""
     gradients: list[tuple[int, Joiner]]
     """Each gradient's input, counted back from the last, and what makes it look like that input."""
+    plan: Plan
 
 
 class JointBinding(Binding):
@@ -88,6 +91,7 @@ class JointBinding(Binding):
                     )
                     for at, slot in zip(captured.pullback.wrt, slots[captured.results.stop :])
                 ],
+                entry.plan,
             )
         return self._prepared
 
@@ -117,9 +121,13 @@ def _pull(
     flags = (-at <= len(wanted) and wanted[at] for at, _ in prepared.gradients)
     chosen = tuple(itertools.compress(itertools.count(), flags))
     gradients: Gradients = [None] * len(wanted)
-    with torch.no_grad(), no_autocast():
-        found = prepared.passes.backward(call, pieces, [cotangents[at] for at in prepared.seeds], chosen)
-        for number in list(found):
-            at, join = prepared.gradients[number]
-            gradients[at] = join(found.pop(number))  # joining may copy
+    try:
+        with torch.no_grad(), no_autocast():
+            found = prepared.passes.backward(call, pieces, [cotangents[at] for at in prepared.seeds], chosen)
+            for number in list(found):
+                at, join = prepared.gradients[number]
+                gradients[at] = join(found.pop(number))  # joining may copy
+    except RuntimeError as error:
+        raise_if_out_of_memory(error, prepared.plan, simulated=ranks > 1)
+        raise
     return gradients

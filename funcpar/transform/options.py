@@ -22,6 +22,8 @@ class Options(NamedTuple):
     plan: Plan | None = None
     whole: Callable[[Sequence[Meta]], Sequence[bool]] | None = None
     """Says which results to replicate, of those without a spec. Replicated results are then plain tensors."""
+    is_module: bool = False
+    """Whether the first argument is a dict of parameters, which an optimizer outside the plan may train."""
 
 
 def checked_options(

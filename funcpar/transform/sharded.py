@@ -20,6 +20,7 @@ from funcpar.transform.autograd import Dims, Finished, ShardedCall, check_revers
 from funcpar.transform.cache import PlanCache
 from funcpar.transform.nested import call_inline
 from funcpar.transform.options import Options, checked_options
+from funcpar.transform.out_of_memory import raise_if_out_of_memory
 from funcpar.transform.refusal import is_refusal
 from funcpar.transform.transformed import call_transformed, vmapped
 
@@ -49,7 +50,7 @@ def shard(
         out_specs: A pytree prefix of the result. By default a result that looks like an argument takes its
             layout.
         memory_limit: The most that tensors may take on one device, in bytes or as `"80GiB"`. By default, the
-            hardware's memory.
+            hardware's memory, less room on a GPU for the CUDA context, NCCL and fragmentation.
         donate_argnums: The positional arguments whose memory may be reused for results, such as parameters
             and optimizer state. Using one of their tensors afterwards is an error.
         compile: Whether Inductor compiles each rank's program, in its first call.
@@ -135,7 +136,11 @@ class Sharded:
             entry.adopt(recipe)
             entry.agreed *= not rehearsal  # the first real call must still compare the ranks' data
             _warn_of_idle_gpus(self._mesh._simulated and self._mesh.size > 1)
-        call = binding.run(ranks, arguments, key, rehearsal)
+        try:
+            call = binding.run(ranks, arguments, key, rehearsal)
+        except RuntimeError as error:
+            raise_if_out_of_memory(error, entry.plan, self._mesh._simulated)
+            raise
         self._cache.remember_layouts(entry, call.outputs)
         return call
 

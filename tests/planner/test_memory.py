@@ -69,14 +69,6 @@ def test_a_gathered_weight_is_kept_for_backward_or_gathered_again():
     assert again.count("forward") == 24 and len(again) > 30 and tight.time > loose.time
 
 
-def test_the_default_limit_is_the_hardwares_memory():
-    x = torch.empty(30 << 30, dtype=torch.float16, device="meta")
-    assert shard(torch.sin, Mesh(a=1, hardware="h200")).plan(x).peak_memory == 120 << 30
-    assert shard(torch.sin, Mesh(a=2, hardware="h100")).plan(x).peak_memory == 60 << 30
-    with pytest.raises(funcpar.Error, match=r"limit of 80 GiB.*smallest peak found is 120 GiB"):
-        shard(torch.sin, Mesh(a=1, hardware="h100")).plan(x)
-
-
 def test_the_error_names_the_largest_tensors():
     params = {"small": torch.empty(8, device="meta"), "table": torch.empty(4096, 1024, device="meta")}
     with pytest.raises(funcpar.Error) as error:
