@@ -17,6 +17,8 @@ __all__ = ["fold_in", "key", "split"]
 
 # Streams of their own keep derived keys apart from each other and from the bits that any op draws.
 _SPLIT, _FOLD_IN = STREAMS, STREAMS + 1
+# Keys are few, so they get the ten rounds that leave a margin of safety.
+_KEY_ROUNDS = 10
 
 
 def key(seed: int) -> Tensor:
@@ -48,6 +50,11 @@ def fold_in(key: Tensor, i: int | Tensor) -> Tensor:
     return _derive_key(key, i.to(key.device, torch.int64), _FOLD_IN)
 
 
+def fold_in_words(words: tuple[int, int], i: int) -> tuple[int, int]:
+    """`fold_in` on the two words of a key as Python ints, with no tensor op."""
+    return philox((i & WORD, (i >> 32) & WORD, 0, _FOLD_IN), words, rounds=_KEY_ROUNDS)[:2]
+
+
 def check_key(key: object) -> None:
     """Raises unless `key` is one key."""
     if not isinstance(key, Tensor) or key.dtype != torch.int64:
@@ -76,8 +83,7 @@ def _int64(name: str, value: Any) -> int:
 
 def _derive(key: Tensor, index: Tensor, stream: int) -> Tensor:
     """Keys `[..., 2]` and indices `[...]`, which broadcast, to new keys `[..., 2]`."""
-    # Keys are few, so they get the ten rounds that leave a margin of safety.
-    words = philox((index & WORD, (index >> 32) & WORD, 0, stream), (key & WORD).unbind(-1), rounds=10)
+    words = philox((index & WORD, (index >> 32) & WORD, 0, stream), (key & WORD).unbind(-1), _KEY_ROUNDS)
     return torch.stack(words[:2], dim=-1).contiguous()
 
 

@@ -1,6 +1,8 @@
 """Lowers a timeline to one rank's program: straight-line local ops and collectives, as a `torch.fx` graph."""
 
+from funcpar.lower.bindings import with_bindings
 from funcpar.lower.compiled import compiled
 from funcpar.lower.program import lower, lower_route
+from funcpar.lower.seeding import drawing_from
 
-__all__ = ["compiled", "lower", "lower_route"]
+__all__ = ["compiled", "drawing_from", "lower", "lower_route", "with_bindings"]

@@ -17,24 +17,24 @@ from funcpar._torch.ops import parameters_of
 from funcpar.graph import Node, leaves
 from funcpar.layout import Coordinate, Grid, conform
 from funcpar.lower.buckets import Member, packing
+from funcpar.lower.seeding import seeded
 from funcpar.ops.constraint import constrain_op
-from funcpar.random import fold_in
+from funcpar.ops.prepared import KERNELS, CallSite
 from funcpar.rules.in_place import IN_PLACE
 from funcpar.rules.interpreter import LocalOp, local_op
-from funcpar.rules.notation import Meta
+from funcpar.rules.notation import Call, Meta
 from funcpar.rules.reshard import RESHARDS, Step, step_code
 from funcpar.schedule import Run
 from funcpar.timeline import COMMIT, START, WAIT, Task, Timeline
+from funcpar.transfer import to_device
 
 EAGER, VIEW = "eager", "view"
 """Flags in a node's `meta`: it must not be compiled; it is not worth compiling."""
 
 
-def lower(
-    timeline: Timeline, coordinate: Coordinate, key: int | None = None, compiling: bool = False
-) -> fx.Graph:
-    """`key` is the value that holds the random key, if there is one. A compiler reuses temporaries itself."""
-    return _Lowering(timeline, coordinate, key, compiling).program
+def lower(timeline: Timeline, coordinate: Coordinate, compiling: bool = False) -> fx.Graph:
+    """The program of the rank at `coordinate`. If `compiling`, the compiler reuses temporaries."""
+    return _Lowering(timeline, coordinate, compiling).program
 
 
 def lower_route(steps: Sequence[Step], meta: Meta, grid: Grid, coordinate: Coordinate) -> fx.Graph:
@@ -98,7 +98,7 @@ class _Update(NamedTuple):
 
 
 class _Lowering:
-    def __init__(self, timeline: Timeline, coordinate: Coordinate, key: int | None, compiling: bool) -> None:
+    def __init__(self, timeline: Timeline, coordinate: Coordinate, compiling: bool) -> None:
         self._tasks = tasks = timeline.tasks
         self._grid, self._coordinate = tasks.setting.grid, coordinate
         self._overwrites, self._in_donated = timeline.ledger.overwrites, timeline.ledger.in_donated
@@ -107,7 +107,6 @@ class _Lowering:
         self.program = program = fx.Graph()
         link, inputs = program.placeholder("link"), program.placeholder("inputs")
         self._nodes = {i: program.call_method("pop", (inputs,)) for i in reversed(range(tasks.inputs))}
-        self._key = next((self._nodes[i] for i in range(tasks.inputs) if tasks.slots[i].value == key), None)
         self._loose = set(self._nodes)
         """The tensors whose strides may not be the captured ones."""
         self._update: _Update | None = None
@@ -164,12 +163,17 @@ class _Lowering:
         if not task.is_view:
             self._flush()
         function, args, kwargs = call
+        uploads = function is torch.ops.aten._to_copy.default and _is_upload(node.call)
         if node.draws:
-            function, args = _seeded(function, run.node, node.call.out.device), (self._key, *args)
+            function = seeded(function, run.node, node.call.out.device)
+        elif uploads:
+            function = _uploaded
         elif not (task.is_view or self._compiling or getattr(function, "namespace", None) == "aten"):
             function = _unshared(function)
+            if node.call.op in KERNELS and node.call.out.device.type == "cuda" and args and not kwargs:
+                function = _prepared(function, args)
         result = self.program.call_function(function, args, kwargs)
-        result.meta |= {EAGER: node.draws or not task.writes, VIEW: task.is_view}
+        result.meta |= {EAGER: node.draws or uploads or not task.writes, VIEW: task.is_view}
         returns = node.call.returns
         return list(_results(result, returns[0] if len(returns) == 1 else returns))
 
@@ -253,19 +257,21 @@ def _unshared(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _seeded(op: Callable[..., Any], number: int, device: torch.device) -> Callable[..., Any]:
-    """A random op with no counter-based form runs replicated, from a generator state that the key sets."""
+def _prepared(function: Callable[..., Any], args: Sequence[Any]) -> Callable[..., Any]:
+    """A fused op's call, with its launches prepared for this place in the program."""
+    site = CallSite(function, [at for at, arg in enumerate(args) if isinstance(arg, fx.Node)])
 
-    def seeded(key: Tensor, *args: Any, **kwargs: Any) -> Any:
-        low, high = fold_in(key.cpu(), number).tolist()
-        generator = (
-            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        )
-        state = generator.get_state()
-        generator.manual_seed(high << 32 | low)
-        try:
-            return op(*args, **kwargs)
-        finally:
-            generator.set_state(state)
+    def call(*args: Any) -> Any:  # fx can name a function, but not a bound method
+        return site.call(*args)
 
-    return seeded
+    call.__name__ = call.__qualname__ = function.__name__
+    return call
+
+
+def _is_upload(copy: Call) -> bool:
+    return (copy.operands[0].device.type, copy.out.device.type) == ("cpu", "cuda")
+
+
+def _uploaded(x: Tensor, *, device: torch.device, **options: Any) -> Tensor:
+    """`aten._to_copy` from the host to a GPU, which does not wait for the GPU."""
+    return to_device(torch.ops.aten._to_copy.default(x, **options), device)

@@ -18,24 +18,26 @@ from funcpar._torch.autograd import (
     records_gradient,
     under_torch_func,
 )
+from funcpar.ops.prepared import KERNELS, prepared
 
 Rule = Callable[..., Any]
 F = TypeVar("F", bound=Rule)
 
-_kernels: dict[OpOverload, Rule] = {}
-
 
 def define(schema: str, run: Rule, fake: Rule) -> OpOverload:
-    """Defines `funcpar::<schema>`. `run` serves every device, and `fake` gives empty results like its own."""
+    """Defines `funcpar::<schema>`. `run` serves every device, and `fake` gives empty results like its own.
+
+    On a GPU, a `run` that only allocates, views and launches Triton kernels is `prepared` for each shape.
+    """
     # `torch.library.custom_op` would do, but its first call imports Dynamo and Triton, which takes seconds.
     name, parenthesis, signature = schema.partition("(")
     qualified = f"funcpar::{name}"
     torch.library.define(qualified, parenthesis + signature, tags=(torch.Tag.pt2_compliant_tag,))
-    torch.library.impl(qualified, "default", run)
+    torch.library.impl(qualified, "default", prepared(run))
     torch.library.register_fake(qualified, fake)
     op = getattr(torch.ops.funcpar, name).default
     torch.library.register_vmap(qualified, functools.partial(_each_sample, op))
-    _kernels[op] = run
+    KERNELS[op] = run
     return op
 
 
@@ -94,7 +96,7 @@ def differentiable(
     function = _function(title, **rules)
     # The bare op serves `.backward()` through a traced graph.
     torch.library.register_autograd(op, backward, setup_context=setup_context)
-    run = _kernels[op]
+    run = prepared(KERNELS[op])
 
     def run_and_keep(ctx: Any, *args: Any) -> Any:
         result = run(*args)

@@ -3,8 +3,12 @@
 import contextlib
 import functools
 import importlib.util
+import os
+import shutil
+import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,6 +19,7 @@ if TYPE_CHECKING:
 
 # Not thread-local, because autograd runs a GPU's backward pass on a thread of its own.
 _chosen: "str | Runner | None" = None
+_recorder: ContextVar["Runner | None"] = ContextVar("recorder", default=None)
 
 
 def backend(name: str) -> contextlib.AbstractContextManager[None]:
@@ -42,11 +47,21 @@ def use(choice: "str | Runner") -> Iterator[None]:
         _chosen = previous
 
 
+@contextlib.contextmanager
+def reporting_launches(recorder: "Runner") -> Iterator[None]:
+    """Sends to `recorder` the launches of this thread that would go to a GPU."""
+    token = _recorder.set(recorder)
+    try:
+        yield
+    finally:
+        _recorder.reset(token)
+
+
 def triton_runner(device: torch.device) -> "Runner | None":
     """What runs Triton kernels on this device's tensors now, or None for the PyTorch path."""
     if callable(_chosen):
         return _chosen
-    name = _chosen or ("triton" if device.type == "cuda" and _has_triton() else "torch")
+    name = _chosen or ("triton" if device.type == "cuda" and _triton_serves() else "torch")
     if name == "torch":
         return None
     if name == "interpret":
@@ -58,9 +73,20 @@ def triton_runner(device: torch.device) -> "Runner | None":
             f"The backend 'triton' needs tensors on a GPU, but these are on {device}. "
             "Use 'torch', or 'interpret' to run the Triton source on a CPU."
         )
+    if obstacle := _obstacle_to_launching():
+        raise BackendError(f"The backend 'triton' cannot run here. {obstacle} Or use the backend 'torch'.")
     from funcpar.triton_kernels.launch import run_on_gpu
 
-    return run_on_gpu
+    return _recorder.get() or run_on_gpu
+
+
+def may_replay() -> bool:
+    """Whether a call on a GPU would now launch Triton's kernels, with no profiler of Triton's listening."""
+    if (_chosen is not None and _chosen != "triton") or (knobs := _replay_knobs()) is None:
+        return False
+    # Each is a chain of hooks, unless a tool has assigned one function or None.
+    enter, leave = knobs.launch_enter_hook, knobs.launch_exit_hook
+    return not (getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
 
 
 def compiles(device: torch.device) -> bool:
@@ -71,3 +97,44 @@ def compiles(device: torch.device) -> bool:
 @functools.cache
 def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
+
+
+@functools.cache
+def _triton_serves() -> bool:
+    """Whether Triton is the default on GPUs. If it is installed and cannot be, this warns, once."""
+    if _has_triton() and (obstacle := _obstacle_to_launching()):
+        warnings.warn(f"funcpar's fused ops take their slower PyTorch path. {obstacle}", stacklevel=2)
+    return _has_triton() and not _obstacle_to_launching()
+
+
+@functools.cache
+def _obstacle_to_launching() -> str | None:
+    """Why the installed Triton cannot launch kernels, if it cannot. It builds its launcher from C."""
+    import triton
+
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not (triton.knobs.build.impl or any(map(shutil.which, compilers))):
+        return (
+            f"Triton needs a C compiler, but {' or '.join(map(repr, compilers))} was not found. Install gcc, "
+            "or name a compiler in the environment variable CC."
+        )
+    try:
+        if torch.cuda.is_available():
+            triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # Its kind depends on what is missing: a header, a library or a permission.
+        return (
+            f"Triton could not build its launcher ({type(error).__name__}: {error}). It needs a C compiler "
+            "that works, Python's headers (python3-dev), and a TRITON_CACHE_DIR that it can write to."
+        )
+    return None
+
+
+@functools.cache
+def _replay_knobs() -> Any:
+    """Triton's settings for launches, or None where no launch is replayed."""
+    # For AMD, Triton also compiles by the size of a tensor's whole storage, which a replay does not check.
+    if torch.version.hip or not _has_triton() or _obstacle_to_launching():
+        return None
+    import triton
+
+    return triton.knobs.runtime

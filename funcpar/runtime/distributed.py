@@ -26,6 +26,7 @@ from funcpar.runtime.dtensors import covers_world, dtensor_maker, layout_of
 from funcpar.runtime.link import Link, Planned
 from funcpar.runtime.ranks import Greeting, Pieces, Program, nothing
 from funcpar.schedule import Recipe
+from funcpar.transfer import to_device
 
 _made: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, "RealRanks"]] = weakref.WeakKeyDictionary()
 
@@ -123,13 +124,13 @@ class RealRanks:
     def splitter(self, x: Tensor, meta: Meta, layout: Layout) -> Callable[[Tensor], Pieces]:
         take = Piece(meta.shape, layout, self.grid, self.coordinates[0]).take
         if not isinstance(x, DTensor):
-            return lambda x: [take(x).to(meta.device)]
+            return lambda x: [to_device(take(x), meta.device)]
         if (brought := layout_of(x, self.grid)) is None:
             return lambda x: [take(cast(DTensor, x).full_tensor()).to(meta.device)]
         if brought == layout and local_of(x).device == meta.device:
             return lambda x: [local_of(x)]
         reshard = self.reshard(meta, brought, layout)
-        return lambda x: [reshard(local_of(x).to(meta.device))]
+        return lambda x: [reshard(to_device(local_of(x), meta.device))]
 
     def joiner(self, meta: Meta, layout: Layout, strides: Sequence[int] = ()) -> Callable[[Pieces], Tensor]:
         if not meta.ndim:

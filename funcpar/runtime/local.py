@@ -13,6 +13,7 @@ from funcpar.runtime.collectives import BY_DEVICE
 from funcpar.runtime.distributed import RealRanks, real_ranks
 from funcpar.runtime.dtensors import to_dtensor
 from funcpar.spec import P, resolve, splits_of
+from funcpar.transfer import to_device
 
 Held = tuple[Shape, torch.dtype, int]
 """One rank's piece: its shape, its dtype, and its checksum if it has replicas."""
@@ -39,7 +40,7 @@ def from_pieces(leaves: list[tuple[str, Tensor, P]] | Exception, mesh: Mesh) -> 
 
 
 def _global_value(ranks: RealRanks, mesh: Mesh, name: str, x: Tensor, spec: P, held: list[Held]) -> Tensor:
-    grid, x = ranks.grid, x.detach().to(mesh.device)
+    grid, x = ranks.grid, to_device(x.detach(), mesh.device)
     dims = splits_of(spec, x.ndim, mesh._names, name)
     pieces = dict(zip(coordinates(grid), held))
     shape = tuple(_length(name, spec, dim, splits, pieces) for dim, splits in enumerate(dims))

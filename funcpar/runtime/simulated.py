@@ -18,6 +18,7 @@ from funcpar.rules.notation import Meta
 from funcpar.rules.reshard import Exchange
 from funcpar.runtime.ranks import Greeting, Pieces, Program, is_dtensor, nothing
 from funcpar.schedule import Recipe
+from funcpar.transfer import to_device
 
 
 def _total(parts: Sequence[Tensor]) -> Tensor:
@@ -103,7 +104,7 @@ class SimulatedRanks:
         if layout.is_replicated and x.device == meta.device:
             return lambda x: [x] * len(self.coordinates)
         pieces = [Piece(meta.shape, layout, self._grid, coordinate) for coordinate in self.coordinates]
-        return lambda x: [piece.take(moved) for moved in [x.to(meta.device)] for piece in pieces]
+        return lambda x: [piece.take(moved) for moved in [to_device(x, meta.device)] for piece in pieces]
 
     def joiner(self, meta: Meta, layout: Layout, strides: Sequence[int] = ()) -> Callable[[Pieces], Tensor]:
         if layout.is_replicated:

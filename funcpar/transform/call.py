@@ -10,6 +10,7 @@ from torch import Tensor
 
 from funcpar._torch.memory import without_base
 from funcpar.errors import CaptureError
+from funcpar.lower import drawing_from
 from funcpar.runtime import Greeting, Pieces, Program, Ranks, is_dtensor
 from funcpar.runtime.donation import take, takeable
 from funcpar.transform.arguments import Arguments, signature_of
@@ -68,7 +69,8 @@ class Binding:
         given = (*captured.hidden, *arguments.tensors)
         refuses = captured.refusal and any(x.requires_grad for x in given)
         edges = [x if x.requires_grad else None for x in given] if refuses else []  # the rest may be donated
-        results = self._results(ranks, self._inputs(arguments, key), rehearsal)
+        with drawing_from(key):
+            results = self._results(ranks, self._inputs(arguments, key), rehearsal)
         if not refuses:
             return Finished(results, entry.result)
         for at in () if rehearsal else captured.tracked:

@@ -10,7 +10,7 @@ from torch import Tensor
 from funcpar.capture import Captured
 from funcpar.graph import Graph
 from funcpar.layout import Layout
-from funcpar.lower import compiled, lower
+from funcpar.lower import compiled, lower, with_bindings
 from funcpar.plan import Plan
 from funcpar.progress import showing_progress
 from funcpar.rules.notation import Meta
@@ -124,9 +124,8 @@ class Entry:
 
     def load(self, ranks: Ranks, timeline: Timeline) -> Program:
         """Makes any timeline over this entry's graph runnable. Every rank must load it at the same point."""
-        key = len(self.captured.hidden) if self.captured.random else None
-        graphs = [lower(timeline, at, key, self.options.compile) for at in ranks.coordinates]
-        program = ranks.load(list(map(compiled, graphs)) if self.options.compile else graphs)
+        graphs = [lower(timeline, at, self.options.compile) for at in ranks.coordinates]
+        program = ranks.load(list(map(compiled if self.options.compile else with_bindings, graphs)))
         on_host = timeline.ledger.peak.bytes * len(graphs) * (self.boundary.device == "cpu")
 
         def run(inputs: list[Pieces], on_commit: Callable[[], None] = nothing) -> list[Pieces]:

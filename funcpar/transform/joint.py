@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.memory import without_base
+from funcpar.lower import drawing_from
 from funcpar.plan import Plan
 from funcpar.runtime import Pieces, Ranks
 from funcpar.runtime.simulated import SimulatedRanks
@@ -42,7 +43,7 @@ class JointBinding(Binding):
         inputs = self._inputs(arguments, key)
         prepared = self._prepare(ranks, inputs)
         halves, mutated, tracked = prepared.passes.halves, captured.mutated, captured.tracked
-        with torch.no_grad(), no_autocast():
+        with torch.no_grad(), no_autocast(), drawing_from(key):
             pieces = prepared.passes.forward([split(x) for split, x in zip(prepared.splitters, inputs)])
             kept = pieces[captured.results.stop :]
             for at in halves.copied:
@@ -68,7 +69,7 @@ class JointBinding(Binding):
                 inputs[mutated[at]].copy_(new)
             return entry.result(outputs[len(tracked) :])
 
-        pull = functools.partial(_pull, prepared, len(ranks.coordinates), next(prepared.passes.calls))
+        pull = functools.partial(_pull, prepared, len(ranks.coordinates), next(prepared.passes.calls), key)
         return Finished(
             outputs, rebuild, pull, edges, (*[True] * len(tracked), *captured.differentiable), saved
         )
@@ -112,6 +113,7 @@ def _pull(
     prepared: _Prepared,
     ranks: int,
     call: int,
+    key: tuple[int, int],
     saved: list[Tensor],
     cotangents: Sequence[Tensor | None],
     wanted: Sequence[bool],
@@ -122,7 +124,7 @@ def _pull(
     chosen = tuple(itertools.compress(itertools.count(), flags))
     gradients: Gradients = [None] * len(wanted)
     try:
-        with torch.no_grad(), no_autocast():
+        with torch.no_grad(), no_autocast(), drawing_from(key):
             found = prepared.passes.backward(call, pieces, [cotangents[at] for at in prepared.seeds], chosen)
             for number in list(found):
                 at, join = prepared.gradients[number]

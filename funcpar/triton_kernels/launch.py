@@ -50,11 +50,36 @@ Runner = Callable[[Launch], None]
 _fastest: dict[Hashable, Tile] = {}
 
 
+class Started(NamedTuple):
+    """A launch that has begun, with the tile that was chosen and the kernel that Triton compiled for it."""
+
+    launch: Launch
+    tile: Tile
+    compiled: Any
+
+    @property
+    def programs(self) -> int:
+        return self.launch.programs(self.tile)
+
+    def launcher_arguments(self) -> list[Any]:
+        """What `compiled.run` takes after the grid and the stream, in Triton 3.6 to 3.8, with no hooks."""
+        keywords, parameters = self.launch.keywords(self.tile), self.launch.kernel.signature.parameters
+        values = [keywords.get(name, parameter.default) for name, parameter in parameters.items()]
+        metadata_for_hooks = enter_hook = exit_hook = None
+        kernel = self.compiled.function, self.compiled.packed_metadata
+        return [*kernel, metadata_for_hooks, enter_hook, exit_hook, *values]
+
+
 def run_on_gpu(launch: Launch) -> None:
     """Runs on the current stream of the tensors' device. The first large launch of a kind times its tiles."""
+    start_on_gpu(launch)
 
-    def start(tile: Tile) -> None:
-        launch.kernel[(launch.programs(tile),)](**launch.keywords(tile))
+
+def start_on_gpu(launch: Launch) -> Started:
+    """`run_on_gpu`, for a caller that wants to repeat the launch."""
+
+    def start(tile: Tile) -> Any:
+        return launch.kernel[(launch.programs(tile),)](**launch.keywords(tile))
 
     def milliseconds(tile: Tile) -> float:
         return triton.testing.do_bench(functools.partial(start, tile), warmup=2, rep=10, return_mode="median")
@@ -62,7 +87,8 @@ def run_on_gpu(launch: Launch) -> None:
     first = next(arg for arg in launch.args.values() if isinstance(arg, Tensor))
     with torch.cuda.device(first.get_device()):
         # Timing waits for the device, which is an error while a CUDA graph is being captured.
-        start(choose_tile(launch, None if torch.cuda.is_current_stream_capturing() else milliseconds))
+        tile = choose_tile(launch, None if torch.cuda.is_current_stream_capturing() else milliseconds)
+        return Started(launch, tile, start(tile))
 
 
 def choose_tile(launch: Launch, measure: Callable[[Tile], float] | None) -> Tile:

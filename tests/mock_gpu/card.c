@@ -271,6 +271,7 @@ int cuInit(void) { return 0; }
 int cuCtxGetLimit(void) { return 0; }
 int cuCtxSetLimit(void) { return 0; }
 int cuModuleUnload(void) { return 0; }
+int cuGetErrorString(int error, const char **text) { *text = "an error of the mock card"; return 0; }
 int cuDriverGetVersion(int *version) { return cudaDriverGetVersion(version); }
 int cuDeviceGetCount(int *count) { return cudaGetDeviceCount(count); }
 int cuDeviceGet(int *device, int index) { *device = index; return 0; }

@@ -1,0 +1,198 @@
+"""Records what one call of a fused op does on a GPU, so that later calls of that shape can repeat it.
+
+A fused op allocates its results, views its operands as matrices, works out tiles and grids, and launches.
+Only the addresses differ between calls of one shape. A `Replay` allocates, fills them in, and launches.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcpar._torch.cuda import LightDispatchMode, current_device, current_raw_stream, empty_on_current_device
+from funcpar._torch.inductor import untraced
+from funcpar._torch.memory import share_memory
+from funcpar._torch.ops import Op, is_mutable
+from funcpar._torch.pytree import tree_leaves
+from funcpar.ops.backends import reporting_launches
+
+if TYPE_CHECKING:
+    from funcpar.triton_kernels.launch import Launch
+
+aten = torch.ops.aten
+
+ALIGNMENT = 16
+"""Triton compiles a kernel anew for each pointer that is or is not a multiple of this."""
+
+_ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+
+
+class Pointer(NamedTuple):
+    """A launcher's argument that is an address in a buffer: the call's operands, then its allocations."""
+
+    position: int
+    buffer: int
+    offset_bytes: int
+
+
+class RecordedLaunch(NamedTuple):
+    """`launcher(programs, 1, 1, stream, *arguments)` starts the kernel, once the pointers are filled in."""
+
+    launcher: Callable[..., None]
+    programs: int
+    arguments: list[Any]
+    pointers: list[Pointer]
+
+
+@dataclass(frozen=True, slots=True)
+class Replay:
+    """A recorded call. It serves operands of the recorded shapes, strides, dtypes and device."""
+
+    device: int
+    misalignments: list[int]
+    allocations: list[tuple[Sequence[int], Sequence[int], torch.dtype]]
+    launches: list[RecordedLaunch]
+    results: list[int]
+    """The buffers that the call returns."""
+    returns_tuple: bool
+    keep_alive: list[Any]
+    """The compiled kernels, and the cached tensors whose addresses are among the launches' arguments."""
+
+    def __call__(self, operands: Sequence[Tensor]) -> Any:
+        """The call's results, or None if an operand is aligned otherwise than the kernels assume."""
+        if current_device() != self.device:
+            with torch.cuda.device(self.device):
+                return self(operands)
+        # Plain loops, because each comprehension costs a call, and this is what a step spends its time on.
+        buffers, addresses = list(operands), list(map(Tensor.data_ptr, operands))
+        for address, misalignment in zip(addresses, self.misalignments):
+            if address % ALIGNMENT != misalignment:
+                return None
+        for allocation in self.allocations:
+            buffers.append(new := empty_on_current_device(*allocation))
+            addresses.append(new.data_ptr())
+        stream = current_raw_stream(self.device)
+        for launcher, programs, arguments, pointers in self.launches:
+            arguments = arguments.copy()  # Another thread may be replaying the same call.
+            for position, buffer, offset_bytes in pointers:
+                arguments[position] = addresses[buffer] + offset_bytes
+            launcher(programs, 1, 1, stream, *arguments)
+        if self.returns_tuple:
+            return tuple(map(buffers.__getitem__, self.results))
+        return buffers[self.results[0]]
+
+
+def record(
+    function: Callable[..., Any], args: Sequence[Any], kernels: Mapping[Op, Callable[..., Any]]
+) -> tuple[Any, Replay | None]:
+    """Calls `function`, and returns its result with a replay, if it only allocated, viewed and launched.
+
+    The tensors among `args` are the operands. `kernels` has the Python function behind each fused op.
+    """
+    # One tensor may be two operands in this call and not in the next, so each gets an object of its own.
+    args = [x.detach() if isinstance(x, Tensor) else x for x in args]
+    recorder = _Recorder([x for x in args if isinstance(x, Tensor)], kernels)
+    if any(isinstance(x, Tensor) for arg in args if not isinstance(arg, Tensor) for x in tree_leaves(arg)):
+        recorder.give_up()
+    with reporting_launches(recorder.launch), recorder:
+        result = function(*args)
+    return result, recorder.replay(result)
+
+
+class _Recorder(LightDispatchMode):
+    """Follows each tensor of a call back to the operand or the allocation that it is a view of."""
+
+    def __init__(self, operands: list[Tensor], kernels: Mapping[Op, Callable[..., Any]]) -> None:
+        super().__init__()
+        self._kernels, self._operand_count, self._device = kernels, len(operands), operands[0].device
+        self._buffers = list(operands)
+        self._buffer_of = {id(x): at for at, x in enumerate(operands)}
+        self._views: list[Tensor] = []
+        """Held so that no other tensor takes their ids."""
+        self._launches: list[RecordedLaunch] = []
+        self._keep_alive: list[Any] = []
+        self._repeatable = all(x.device == self._device for x in operands)
+
+    def give_up(self) -> None:
+        """Marks the call as one that cannot be replayed, and lets its temporaries be freed."""
+        self._repeatable = False
+        self._buffers, self._buffer_of, self._views = [], {}, []
+
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op in self._kernels:
+            with self:
+                return self._kernels[op](*args, **(kwargs or {}))
+        result = op(*args, **(kwargs or {}))
+        if not self._repeatable or op is aten.promote_types.default:  # That one touches no tensor.
+            return result
+        if op.overloadpacket in _ALLOCATIONS and result.device == self._device:
+            self._buffer_of[id(result)] = len(self._buffers)
+            self._buffers.append(result)
+        elif args and id(args[0]) in self._buffer_of and _is_view(op, args[0], result):
+            for view in tree_leaves(result):
+                self._buffer_of[id(view)] = self._buffer_of[id(args[0])]
+                self._views.append(view)
+        else:
+            self.give_up()
+        return result
+
+    def launch(self, launch: "Launch") -> None:
+        """A runner that starts the launch as usual, and notes what Triton handed to its launcher."""
+        from funcpar.triton_kernels.launch import start_on_gpu
+
+        with untraced():  # Tuning runs ops that are no part of the call.
+            started = start_on_gpu(launch)
+        if started.compiled is None:  # A hook of Triton's has taken the launch over.
+            self.give_up()
+        if not self._repeatable:
+            return
+        arguments, pointers = started.launcher_arguments(), []
+        for position, x in enumerate(arguments):
+            if id(x) in self._buffer_of and x.numel():
+                buffer = self._buffer_of[id(x)]
+                pointers.append(Pointer(position, buffer, x.data_ptr() - self._buffers[buffer].data_ptr()))
+                arguments[position] = None
+            elif isinstance(x, Tensor) and not (x.numel() and any(share_memory(x, y) for y in self._buffers)):
+                self._keep_alive.append(x)  # It comes from a cache, as a piece's global rows do.
+                arguments[position] = x.data_ptr()
+            elif any(isinstance(leaf, Tensor) for leaf in tree_leaves(x)):
+                self.give_up()
+                return
+        self._keep_alive.append(started.compiled)
+        self._launches.append(RecordedLaunch(started.compiled.run, started.programs, arguments, pointers))
+
+    def replay(self, returned: Any) -> Replay | None:
+        """The replay of the call that returned this, unless a result is not memory of its own."""
+        tensors = returned if isinstance(returned, tuple) else (returned,)
+        buffers = [self._buffer_of.get(id(x), -1) for x in tensors]
+        are_new = min(buffers) >= self._operand_count and len(set(buffers)) == len(buffers)
+        if not (self._repeatable and self._launches and are_new):
+            return None
+        for x, buffer in zip(tensors, buffers):
+            if not _fills_storage(x):
+                return None
+            self._buffers[buffer] = x  # A result that is a view is allocated in its final shape.
+        return Replay(
+            self._device.index,
+            [x.data_ptr() % ALIGNMENT for x in self._buffers[: self._operand_count]],
+            [(tuple(x.shape), x.stride(), x.dtype) for x in self._buffers[self._operand_count :]],
+            self._launches,
+            buffers,
+            isinstance(returned, tuple),
+            self._keep_alive,
+        )
+
+
+def _is_view(op: Op, x: Tensor, result: Any) -> bool:
+    """Told from the result, because `reshape` and `contiguous` copy for some strides and not for others."""
+    return not is_mutable(op) and all(
+        isinstance(view, Tensor) and share_memory(view, x) for view in tree_leaves(result)
+    )
+
+
+def _fills_storage(x: Tensor) -> bool:
+    """Whether allocating a tensor of this shape and these strides gives all of its storage again."""
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride())) if x.numel() else 0
+    return x.storage_offset() == 0 and extent * x.itemsize == x.untyped_storage().nbytes()
