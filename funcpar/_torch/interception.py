@@ -1,6 +1,7 @@
 """PyTorch functions that capture must see, but that no torch function mode is shown."""
 
 import contextlib
+import functools
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -45,6 +46,25 @@ def without_checkpoints() -> Iterator[None]:
             yield
         finally:
             module.CheckpointFunction = reentrant  # type: ignore[misc]
+
+
+@functools.cache
+def seen_into(function: Any) -> Callable[..., Any]:
+    """One of PyTorch's Python functions, without the first step in which it hands itself to a mode.
+
+    The mode then sees the calls inside it. `torch.overrides.redispatch_function` is missing from 2.11.
+    """
+    names = function.__globals__ | {"has_torch_function": lambda tensors: False}
+    return types.FunctionType(function.__code__, names, function.__name__, function.__defaults__)
+
+
+def without_reading_masks() -> contextlib.AbstractContextManager[None]:
+    """Has `nn.Transformer` apply a mask as it is, in place of reading it to see whether it is causal."""
+
+    def as_hinted(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
+        return is_causal is True
+
+    return _replaced(torch.nn.modules.transformer, "_detect_is_causal_mask", as_hinted)
 
 
 @contextlib.contextmanager

@@ -20,6 +20,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from funcpar._torch.autograd import forward_mode_depth
+
 __all__ = [
     "DataDependentOutputException",
     "DynamicOutputShapeException",
@@ -56,6 +58,18 @@ def tracing() -> Iterator[None]:
     finally:
         torch.compiler._is_compiling_flag = compiling
         torch.set_autocast_cache_enabled(caching)
+
+
+@contextlib.contextmanager
+def really() -> Iterator[None]:
+    """Within a trace, runs ops on real tensors, unseen by any mode, transform or autocast."""
+    with (
+        unobserved(),
+        _disable_current_modes(),
+        temporarily_clear_interpreter_stack(),
+        torch._C._DisableAutocast(),
+    ):
+        yield
 
 
 def make_fake(
@@ -132,6 +146,14 @@ def records_gradient(*tensors: Tensor) -> bool:
     """Asks behind capture's back, for a choice that changes no number and so need not key the plan."""
     with unobserved():
         return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+
+def may_be_differentiated(x: Tensor) -> bool:
+    """Whether a derivative may pass through `x`, in either mode and at any level of `torch.func`."""
+    with unobserved():
+        if x.is_floating_point() and (x.requires_grad or forward_mode_depth()):
+            return True
+    return is_transformed(x) and may_be_differentiated(_functorch.get_unwrapped(x))
 
 
 def in_backward() -> bool:

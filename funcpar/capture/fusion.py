@@ -15,8 +15,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from funcpar._torch.tracing import autograd_state, version
+from funcpar._torch.tracing import autograd_state, version, vmap_refuses_randomness
+from funcpar.capture.masks import Masks
 from funcpar.capture.tape import Record, Recorder, map_tensors, tensors_in
+from funcpar.ops.operands import DTYPES
 
 F = TypeVar("F")
 
@@ -29,6 +31,17 @@ def _context() -> tuple[Any, ...]:
     return autograd_state(), [
         (torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")
     ]
+
+
+def is_counter_based(x: Tensor, p: Any) -> bool:
+    """Whether a dropout becomes ours. With any other, PyTorch does nothing, raises, or uses `bernoulli`."""
+    return (
+        isinstance(p, float)
+        and 0 < p < 1
+        and x.ndim > 0
+        and x.dtype in DTYPES
+        and not vmap_refuses_randomness()
+    )
 
 
 @dataclass(eq=False)
@@ -71,6 +84,7 @@ class Fusion(TorchFunctionMode):
         self._patterns, self.recorder, self.key, self._spoiled = patterns, recorder, key, spoiled
         self.streams = itertools.count()
         """Each random op takes the next number."""
+        self.masks = Masks(recorder)
         self._sites: list[Site] = []
         self._calls = 0
         self._facts: dict[int, tuple[Chain, Any]] = {}

@@ -4,12 +4,12 @@
     linear or addmm -> reshapes -> dropout -> add                   bias_dropout_add
     batch norm, then ReLU or add -> ReLU if they follow             batch_norm
     add -> ReLU                                                     add_relu
+    attention: see attention.py
 
 Every other dropout becomes the counter-based one too, so that no mask is stored and all layouts agree.
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,17 +17,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from funcpar._torch.tracing import vmap_refuses_randomness
-from funcpar.capture import add_relu, batch_norm, polynomial
-from funcpar.capture.fusion import Chain, Fusion, Pattern
+from funcpar.capture import add_relu, attention, batch_norm, polynomial
+from funcpar.capture.fusion import Chain, Fusion, Pattern, is_counter_based
 from funcpar.capture.polynomial import Polynomial
 from funcpar.ops import bias_gelu
-from funcpar.ops.attention import attention
 from funcpar.ops.dropout import apply as counter_dropout
+from funcpar.ops.operands import DTYPES
 
 aten = torch.ops.aten
 Run = Callable[[], Tensor]
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _MATMULS = (aten.addmm.default, aten.mm.default, aten.bmm.default)
 
 
@@ -51,7 +49,7 @@ class Dropped(NamedTuple):
 def _affine(fusion: Fusion, run: Run, product: Run, bias: Any, *operands: Tensor) -> Tensor:
     with fusion.recorder.watch() as records:
         y = run()
-    if not isinstance(bias, Tensor) or y.ndim == 0 or bias.shape != y.shape[-1:] or y.dtype not in _FLOATS:
+    if not isinstance(bias, Tensor) or y.ndim == 0 or bias.shape != y.shape[-1:] or y.dtype not in DTYPES:
         return y
     chain = fusion.start([record for record in records if record.op in _MATMULS])
     return fusion.note(
@@ -125,7 +123,7 @@ def _dropout(
     inplace: bool = False,
     **kwargs: Any,
 ) -> Any:
-    if not kwargs.get("train", training) or not _is_counter_based(input, p):
+    if not kwargs.get("train", training) or not is_counter_based(input, p):
         return NotImplemented
     found, stream = _plain_affine(fusion, input), next(fusion.streams)
     y = counter_dropout(input, None, None, fusion.key.to(input.device), p, stream)
@@ -134,23 +132,12 @@ def _dropout(
     return fusion.note(y, found[0], Dropped(found[1].product, found[1].bias, p, stream)) if found else y
 
 
-def _is_counter_based(x: Tensor, p: Any) -> bool:
-    """Anything else is left to PyTorch, which does nothing, raises, or draws with `bernoulli`."""
-    return (
-        isinstance(p, float)
-        and 0 < p < 1
-        and x.ndim > 0
-        and x.dtype in _FLOATS
-        and not vmap_refuses_randomness()
-    )
-
-
 def _residual(in_place: bool, fusion: Fusion, run: Run, *args: Any, **kwargs: Any) -> Any:
     if len(args) != 2 or kwargs not in ({}, {"alpha": 1}):
         return NotImplemented
     for x, residual in (args, args[::-1]):
         found = fusion.recall(x, Dropped)
-        if not found or residual is x or not isinstance(residual, Tensor) or residual.dtype not in _FLOATS:
+        if not found or residual is x or not isinstance(residual, Tensor) or residual.dtype not in DTYPES:
             continue
         if (residual.shape, residual.device) != (x.shape, x.device) or (
             in_place and residual.dtype != x.dtype
@@ -160,33 +147,6 @@ def _residual(in_place: bool, fusion: Fusion, run: Run, *args: Any, **kwargs: An
         fused = counter_dropout(product(), bias, residual, fusion.key.to(x.device), p, stream)
         return fusion.finish(chain, fused, run() if in_place else None)
     return NotImplemented
-
-
-def _attention(
-    fusion: Fusion,
-    run: Run,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Any:
-    """The fused kernels draw dropout masks that depend on the layout, so with dropout ours takes their
-    place."""
-    if not _is_counter_based(query, dropout_p) or (is_causal and attn_mask is not None):
-        return NotImplemented
-    kind = query.device.type
-    if torch.is_autocast_enabled(kind) and query.dtype != torch.float64:
-        query, key, value = (x.to(torch.get_autocast_dtype(kind)) for x in (query, key, value))
-    if enable_gqa:
-        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-    random = fusion.key.to(query.device), dropout_p, next(fusion.streams)
-    with torch.autocast(kind, enabled=False):
-        return attention(query, key, value, attn_mask, *random, bool(is_causal), float(scale))
 
 
 def first_of(*patterns: Pattern) -> Pattern:
@@ -215,7 +175,7 @@ _ROWS: list[tuple[Pattern, list[Any]]] = [
     (_dropout, [F.dropout, torch.dropout]),
     (functools.partial(_residual, False), [torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__]),
     (functools.partial(_residual, True), [Tensor.add_, Tensor.__iadd__]),
-    (_attention, [F.scaled_dot_product_attention]),
+    *attention.ROWS,
     *batch_norm.ROWS,
     *add_relu.ROWS,
 ]

@@ -12,7 +12,12 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from funcpar._torch.interception import has_outside_autograd, noting_reseeds, without_checkpoints
+from funcpar._torch.interception import (
+    has_outside_autograd,
+    noting_reseeds,
+    without_checkpoints,
+    without_reading_masks,
+)
 from funcpar._torch.ops import draws
 from funcpar._torch.pytree import TreeSpec, keystr, tree_flatten, tree_flatten_with_path, tree_unflatten
 from funcpar._torch.tracing import FunctionalTensorMode, from_functional, tracing, untransformed, was_written
@@ -148,6 +153,7 @@ class _Trace:
                 watch_modules(inputs.is_traced, inputs.hidden) as self.training,
                 self.recorder.origins.scopes.watching(fn),
                 without_checkpoints(),
+                without_reading_masks(),
                 noting_reseeds() as self.reseeded,
                 self._default_device(tensors.values()),
                 traceable_momenta(),

@@ -1,6 +1,15 @@
 """Ops that capture replaces below autograd, because no row could divide them well as they are."""
 
-from funcpar.capture.rewrites import bags, batch_norm, foreach, losses, random, reductions, simplify
+from funcpar.capture.rewrites import (
+    attention,
+    bags,
+    batch_norm,
+    foreach,
+    losses,
+    random,
+    reductions,
+    simplify,
+)
 
-FAMILIES = (bags, batch_norm, foreach, losses, random, reductions, simplify)
+FAMILIES = (attention, bags, batch_norm, foreach, losses, random, reductions, simplify)
 REWRITES = {op: rewrite for family in FAMILIES for op, rewrite in family.TABLE.items()}

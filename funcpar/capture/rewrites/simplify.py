@@ -46,6 +46,12 @@ def _t(r: Rewriter, x: Tensor) -> Any:
     return maker.args[0] if maker and maker.op is aten.t.default else NotImplemented
 
 
+def _squeeze(r: Rewriter, x: Tensor, dim: int) -> Any:
+    maker = r.maker(x)
+    undoes = maker and maker.op is aten.unsqueeze.default and maker.args[0].shape == r.out.shape
+    return maker.args[0] if maker and undoes else NotImplemented
+
+
 def _same_if_same_shape(r: Rewriter, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return x if x.shape == r.out.shape else NotImplemented
 
@@ -131,6 +137,7 @@ READS_STRIDES = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_
 TABLE: dict[Op, Rewrite] = {
     **_each(_view, *_VIEWS),
     aten.t.default: _t,
+    aten.squeeze.dim: _squeeze,
     **dict.fromkeys([aten.sum.default, aten.sum.dim_IntList], _wide_sum),
     **_each(
         _same_if_same_shape, aten.alias.default, aten.detach.default, aten.slice.Tensor, aten.expand.default

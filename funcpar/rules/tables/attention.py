@@ -1,17 +1,26 @@
 """Fused attention, by batch `b` and by head. `h` counts key heads and `g` the query heads that share each."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from funcpar.rules.notation import Call, Rule, Table
+from funcpar.ops import efficient_attention
+from funcpar.rules.notation import Call, Rule, Sizes, Table
 
 aten = torch.ops.aten
-_TERMS = {"Q": "b (h g) q d", "K": "b h k d", "V": "b h k e", "O": "b (h g) q e", "L": "b (h g) ..."}
+_TERMS = {
+    "Q": "b (h g) q d",
+    "K": "b h k d",
+    "V": "b h k e",
+    "O": "b (h g) q e",
+    "L": "b (h g) ...",
+    "S": "b (h g) q k",
+}
 
 
 def _signature(template: str) -> Callable[[Call], str | None]:
-    """Q, K, V, the output O, its log-sum-exp L and the mask M, written out."""
+    """Q, K, V, the output O, its log-sum-exp L, the mask M and the scores S, written out."""
 
     def signature(call: Call) -> str | None:
         if call.dropout_p or call.query.ndim != 4 or call.query.shape[0] != call.key.shape[0]:
@@ -23,21 +32,24 @@ def _signature(template: str) -> Callable[[Call], str | None]:
     return signature
 
 
-def _pairs(n: Mapping[str, int]) -> int:
-    return 2 * n["b"] * n["h"] * n["g"] * n["q"] * n["k"]
+def _rule(template: str, products_of_d: int, products_of_e: int, **fields: Any) -> Rule:
+    def flops(n: Sizes) -> float:
+        pairs = n["b"] * n["h"] * n["g"] * n["q"] * n["k"]
+        return 2 * pairs * (products_of_d * n["d"] + products_of_e * n["e"])
+
+    def executed(n: Sizes) -> float:
+        """A causal kernel skips the blocks above the diagonal."""
+        return flops(n) / 2 if n.call.is_causal else flops(n)
+
+    return Rule(_signature(template), whole=list("qkde"), flops=flops, executed=executed, **fields)
 
 
 def _forward(template: str) -> Rule:
-    return Rule(_signature(template), whole=list("qkde"), flops=lambda n: _pairs(n) * (n["d"] + n["e"]))
+    return _rule(template, 1, 1)
 
 
 def _backward(template: str) -> Rule:
-    return Rule(
-        _signature(template),
-        reduce={"g": "sum"},
-        whole=list("qkde"),
-        flops=lambda n: _pairs(n) * (3 * n["d"] + 2 * n["e"]),
-    )
+    return _rule(template, 3, 2, reduce={"g": "sum"})
 
 
 TABLE: Table = {
@@ -53,6 +65,8 @@ TABLE: Table = {
     aten._scaled_dot_product_efficient_attention_backward.default: _backward(
         "O, Q, K, V, M, O, L, ?, ? -> Q, K, V, M"
     ),
+    efficient_attention.forward_op: _forward("Q, K, V, M -> O, L, ?, ?"),
+    efficient_attention.backward_op: _backward("O, Q, K, V, M, O, L, ?, ? -> Q, K, V, S"),
     aten._scaled_dot_product_cudnn_attention.default: _forward("Q, K, V, M -> O, L, ?, ?, ?, ?, ?, ?, ?"),
     aten._scaled_dot_product_cudnn_attention_backward.default: _backward(
         "O, Q, K, V, O, L, ?, ?, M, ?, ? -> Q, K, V"

@@ -1,5 +1,6 @@
 import torch
 
+from funcpar.ops import efficient_attention
 from tests.rules.samples.tensors import t
 
 aten = torch.ops.aten
@@ -13,28 +14,31 @@ def samples():
         saved = forward(q, k, v, 0.0, causal, attn_mask=mask)
         backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
         yield backward, (t(3, 4, 5, 2), q, k, v, *saved, 0.0, causal), {"attn_mask": mask}
-    yield from _on_meta()
+    yield from cuda_samples("meta")
 
 
-def _on_meta():
-    """The CUDA kernels, of which only the pieces' shapes can be checked here."""
-    q, kv, mask = (
-        t(*shape).to("meta", torch.bfloat16) for shape in [(3, 4, 16, 8), (3, 2, 32, 8), (3, 4, 16, 32)]
+def cuda_samples(device):
+    """The CUDA kernels. On meta tensors only the pieces' shapes are checked."""
+    q, kv, mask, row = (
+        t(*shape).to(device, torch.float16)
+        for shape in [(3, 4, 16, 8), (3, 2, 32, 8), (3, 4, 16, 32), (3, 1, 1, 29)]
     )
     forward, backward = _pair("flash")
     out, lse, *sequences, seed, offset, _ = forward(q, kv, kv)
-    yield from [
-        (forward, (q, kv, kv)),
-        (backward, (out, q, kv, kv, out, lse, *sequences, 0.0, False, seed, offset)),
-    ]
+    yield forward, (q, kv, kv)
+    yield backward, (q, q, kv, kv, out, lse, *sequences, 0.0, False, seed, offset)
     forward, backward = _pair("cudnn")
     out, lse, *sequences, seed, offset, _ = forward(q, kv, kv, mask, True)
     yield forward, (q, kv, kv, mask, True)
-    yield backward, (out, q, kv, kv, out, lse, seed, offset, mask, *sequences, 0.0, False)
+    yield backward, (q, q, kv, kv, out, lse, seed, offset, mask, *sequences, 0.0, False)
     forward, backward = _pair("efficient")
     kv = kv.repeat(1, 2, 1, 1)
-    yield forward, (q, kv, kv, mask, True)
-    yield backward, (out, q, kv, kv, mask, *forward(q, kv, kv, mask, True), 0.0, [True] * 4)
+    yield forward, (q, kv, kv, None, True)
+    yield backward, (q, q, kv, kv, None, *forward(q, kv, kv, None, True), 0.0, [True, True, True, False])
+    forward, backward, kv = efficient_attention.forward_op, efficient_attention.backward_op, kv[:, :, :29]
+    for bias in row, mask[..., :29].contiguous():
+        yield forward, (q, kv, kv, bias, True)
+        yield backward, (q, q, kv, kv, bias, *forward(q, kv, kv, bias, True), 0.0, [True] * 4)
 
 
 def _pair(kernel):

@@ -1,0 +1,56 @@
+"""CUDA's memory-efficient attention as ops that take a bias in any shape that broadcasts, with any strides.
+
+PyTorch's ops need a bias of the scores' full shape, whose rows are padded to aligned addresses. A reshard
+would write such a view out, and drop its padding. So a graph holds the plain bias, and each rank pads and
+expands its own piece.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from funcpar.ops.autograd import define
+
+aten = torch.ops.aten
+_ALIGNMENT = 8
+"""In elements, for every stride but the last."""
+
+
+def _as_kernel_wants(bias: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    keys = key.shape[2]
+    bias = bias.expand(*bias.shape[:-1], keys)
+    if keys % _ALIGNMENT:
+        bias = F.pad(bias, (0, -keys % _ALIGNMENT))
+    return bias.contiguous()[..., :keys].expand(*query.shape[:3], keys)
+
+
+def _forward(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, *options: Any, **scale: Any) -> Any:
+    bias = _as_kernel_wants(bias, query, key)
+    return aten._scaled_dot_product_efficient_attention(query, key, value, bias, *options, **scale)
+
+
+def _backward(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, *rest: Any, **scale: Any
+) -> Any:
+    """The bias's gradient has the scores' full shape."""
+    bias = _as_kernel_wants(bias, query, key)
+    return aten._scaled_dot_product_efficient_attention_backward(
+        grad, query, key, value, bias, *rest, **scale
+    )
+
+
+forward_op = define(
+    "efficient_attention(Tensor query, Tensor key, Tensor value, Tensor attn_bias, bool compute_log_sumexp,"
+    " float dropout_p=0.0, bool is_causal=False, *, float? scale=None) -> (Tensor, Tensor, Tensor, Tensor)",
+    _forward,
+    _forward,
+)
+backward_op = define(
+    "efficient_attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor attn_bias,"
+    " Tensor out, Tensor logsumexp, Tensor seed, Tensor offset, float dropout_p, bool[4] wanted,"
+    " bool is_causal=False, *, float? scale=None) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    _backward,
+    _backward,
+)

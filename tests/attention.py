@@ -1,0 +1,110 @@
+"""Attention's masks and heads, spelled in many ways, and what to look for in the graph that results."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import funcpar
+
+
+def positions(pad):
+    keys = torch.arange(pad.shape[-1], device=pad.device)
+    return keys[:, None], keys
+
+
+def ones(pad):
+    return pad.new_ones(pad.shape[-1], pad.shape[-1])
+
+
+def compared(pad):
+    queries, keys = positions(pad)
+    return keys <= queries
+
+
+def filled_in_place(pad):
+    return torch.zeros_like(ones(pad), dtype=torch.float32).masked_fill_(ones(pad).triu(1), -math.inf)
+
+
+def lowest_number(pad):
+    return (1.0 - ones(pad).tril().float())[None, None] * torch.finfo(torch.float32).min
+
+
+def window(pad, width):
+    queries, keys = positions(pad)
+    return (queries >= keys) & (keys > queries - width)
+
+
+def documents(pad, length):
+    queries, keys = positions(pad)
+    return compared(pad) & (queries // length == keys // length)
+
+
+def added(pad):
+    hidden = torch.zeros_like(pad, dtype=torch.float32).masked_fill(~pad, -math.inf)
+    return filled_in_place(pad) + hidden.view(len(pad), 1, 1, -1)
+
+
+# Each takes `pad`, which is True where a key is not padding.
+CAUSAL = {
+    "compared": compared,
+    "triangle": lambda pad: ones(pad).tril(),
+    "negated": lambda pad: ~ones(pad).triu(1).expand(len(pad), 1, -1, -1),
+    "filled_in_place": filled_in_place,
+    "lowest_number": lowest_number,
+    "nn_transformers": lambda pad: nn.Transformer.generate_square_subsequent_mask(pad.shape[-1], pad.device),
+    "wide_window": lambda pad: window(pad, pad.shape[-1]),
+    "one_document": lambda pad: documents(pad, pad.shape[-1]),
+}
+PADDED = {
+    "padded": lambda pad: compared(pad) & pad[:, None, None],
+    "padded_by_adding": added,
+    "padded_by_negating": lambda pad: ~(ones(pad).triu(1) | (pad == 0)[:, None, None]),
+}
+NEAR_MISSES = {
+    "window": lambda pad: window(pad, pad.shape[-1] - 1),
+    "documents": lambda pad: documents(pad, pad.shape[-1] - 1),
+    "strictly": lambda pad: ones(pad).tril(-1),
+    "one_ahead": lambda pad: ones(pad).tril(1),
+    "transposed": lambda pad: compared(pad).mT,
+    "prefix": lambda pad: compared(pad) | ~pad[:, None, None],
+    "padded_queries": lambda pad: compared(pad) & pad[:, None, :, None],
+    "only_discouraged": lambda pad: ones(pad).triu(1) * -2.0,
+    "padded_finitely": lambda pad: ~(compared(pad) & pad[:, None, None]) * torch.finfo(torch.float32).min,
+    "positions_from_data": lambda pad: pad.cumsum(1)[:, None, None] <= pad.cumsum(1)[:, None, :, None],
+}
+
+
+def operands(length=11, dtype=torch.float32, device="cpu"):
+    """Queries have twice the keys' heads. One sequence is padded on the left, and one on the right."""
+    q, k, v = (torch.randn(3, heads, length, 16).to(device, dtype) for heads in (4, 2, 2))
+    pad = torch.ones(3, length, dtype=torch.bool)
+    pad[0, :2] = pad[1, -3:] = False
+    return q, k, v, pad.to(device)
+
+
+def with_gradients(make_mask, dropout_p=0.0):
+    """Attention as transformers writes it while it is traced."""
+
+    def repeated(x):
+        return x[:, :, None].expand(-1, -1, 2, -1, -1).reshape(len(x), -1, *x.shape[2:])
+
+    def loss(q, k, v, pad):
+        mask = make_mask(pad)
+        if mask.is_floating_point() and q.dtype != mask.dtype:
+            mask = mask.to(q.dtype)
+        out = F.scaled_dot_product_attention(q, repeated(k), v.repeat_interleave(2, 1), mask, dropout_p)
+        return out.sin().sum(), out
+
+    return torch.func.grad(loss, (0, 1, 2), has_aux=True)
+
+
+def attention_calls(plan: funcpar.Plan):
+    calls = (node.call for node in plan._timeline.tasks.graph.nodes)
+    return [call for call in calls if "attention" in call.op.name()]
+
+
+def has_square(plan: funcpar.Plan, length):
+    """Whether any value has an entry for each query and key."""
+    return any(meta.shape[-2:] == (length, length) for meta in plan._timeline.tasks.graph.values)
