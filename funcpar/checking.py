@@ -17,7 +17,7 @@ from funcpar.layout import Coordinate, Grid, Layout, Piece, conform, coordinates
 from funcpar.monoids import MONOIDS
 from funcpar.rules.binding import Bound, bind, replicated_bound
 from funcpar.rules.interpreter import Cut, Strategy, expand, local_op, strategy_name
-from funcpar.rules.tables import find_rule
+from funcpar.rules.tables import bind_call, find_rule
 
 _GRIDS: tuple[Grid, ...] = ((2,), (3,), (4,), (2, 2))
 """Between them, most sizes give even, uneven and empty pieces."""
@@ -41,10 +41,10 @@ def check_rule(op: Any, /, *args: Any, **kwargs: Any) -> None:
 def _check_parts(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     tensors = tensors_in((args, tuple(kwargs.values())))
 
-    def call(*stand_ins: Tensor) -> Any:
+    def run(*stand_ins: Tensor) -> Any:
         given = iter(stand_ins)
         its_args, its_kwargs = map_tensors(lambda _: next(given), (args, kwargs))
-        return tensors_in(op(*its_args, **its_kwargs))
+        return op(*its_args, **its_kwargs)
 
     class Checker(fx.Interpreter):
         def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -52,13 +52,17 @@ def _check_parts(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
             return _check_call(target, args, kwargs) if is_op else target(*args, **kwargs)
 
     copies = [x.detach().clone() for x in tensors]
-    captured = capture(call, copies, {})
+    captured = capture(lambda *stand_ins: tensors_in(run(*stand_ins)), copies, {})
     checker = Checker(captured.program.graph_module)
     checker.extra_traceback = False
     found = checker.run(*captured.hidden, *[torch.tensor([1, 2])] * captured.random, *copies)
     if not draws(op, args, kwargs) and "empty" not in op.name():  # nothing to compare those with
-        for actual, expected in zip(found[len(captured.mutated) :], call(*copies), strict=True):
-            _compare(actual, expected, tensors, f"{op}, as capture takes it apart,")
+        whole = run(*copies)
+        pairs = zip(found[len(captured.mutated) :], tensors_in(whole), strict=True)
+        bookkeeping = bind_call(make_call(op, args, kwargs, whole)).invariant
+        for at, (actual, expected) in enumerate(pairs):
+            if at not in bookkeeping:
+                _compare(actual, expected, tensors, f"{op}, as capture takes it apart,")
 
 
 @torch.no_grad()

@@ -19,6 +19,7 @@ from tests.attention import (
     operands,
     with_gradients,
 )
+from tests.models.zoo import Translator
 
 MESH = Mesh(a=2)
 BY_HEAD = (P(None, "a"),) * 3 + (None,)
@@ -114,16 +115,6 @@ def test_a_transformers_decoder_is_causal_and_grouped(family, padded):
     calls = attention_calls(sharded.forward.plan())
     assert [(call.is_causal, call.key.shape[1]) for call in calls] == [(True, 2)] * 2
     assert not has_square(sharded.forward.plan(), 11)
-
-
-class Translator(nn.Module):
-    def __init__(self, dropout):
-        super().__init__()
-        self.transformer = nn.Transformer(16, 2, 1, 1, 32, dropout, batch_first=True)
-
-    def forward(self, source, target, pad):
-        causal = torch.ones(11, 11, dtype=torch.bool, device=pad.device).triu(1)
-        return self.transformer(source, target, tgt_mask=causal, tgt_key_padding_mask=~pad)
 
 
 def test_nn_transformer_takes_a_causal_mask_with_no_hint():

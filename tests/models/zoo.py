@@ -25,36 +25,36 @@ def next_token(model, batch):
     return F.cross_entropy(model(batch).logits[:, :-1].flatten(0, 1), batch[:, 1:].flatten())
 
 
-def padded(size, length=16):
+def padded(size, length):
     mask = torch.arange(length) < torch.randint(3, length, (size, 1))
     return {"input_ids": torch.randint(1, 211, (size, length)) * mask, "attention_mask": mask.long()}
 
 
-def gpt2(size):
+def gpt2(size, length=16):
     config = transformers.GPT2Config(vocab_size=211, n_positions=32, n_layer=2, n_embd=96, n_head=4)
-    return transformers.GPT2LMHeadModel(config).eval(), next_token, torch.randint(211, (size, 16))
+    return transformers.GPT2LMHeadModel(config).eval(), next_token, torch.randint(211, (size, length))
 
 
-def bert(size):
+def bert(size, length=16):
     model = transformers.BertForSequenceClassification(
         transformers.BertConfig(vocab_size=211, num_labels=3, **WIDE)
     )
     return (
         model.eval(),
         lambda model, batch: model(**batch).loss,
-        padded(size) | {"labels": torch.randint(3, (size,))},
+        padded(size, length) | {"labels": torch.randint(3, (size,))},
     )
 
 
-def llama(size):
+def llama(size, length=16):
     config = transformers.LlamaConfig(vocab_size=211, num_key_value_heads=2, **WIDE)
-    return transformers.LlamaForCausalLM(config), next_token, torch.randint(211, (size, 16))
+    return transformers.LlamaForCausalLM(config), next_token, torch.randint(211, (size, length))
 
 
-def t5(size):
+def t5(size, length=16):
     config = transformers.T5Config(vocab_size=211, d_model=96, d_kv=24, d_ff=192, num_layers=2, num_heads=4)
     config.decoder_start_token_id = 0
-    batch = padded(size) | {"labels": torch.randint(211, (size, 8))}
+    batch = padded(size, length) | {"labels": torch.randint(211, (size, length // 2))}
     return (
         transformers.T5ForConditionalGeneration(config).eval(),
         lambda model, batch: model(**batch).loss,
@@ -161,6 +161,23 @@ def torch_transformer(size):
     return model, classify, images(size, side=8)
 
 
+class Translator(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.transformer = nn.Transformer(16, 2, 1, 1, 32, dropout, batch_first=True)
+
+    def forward(self, source, target, is_token):
+        causal = torch.ones(target.shape[1], target.shape[1], dtype=torch.bool, device=target.device).triu(1)
+        return self.transformer(source, target, tgt_mask=causal, tgt_key_padding_mask=~is_token)
+
+
+def translator(size, length=16):
+    is_token = padded(size, length)["attention_mask"].bool()
+    batch = torch.randn(size, 7, 16), torch.randn(size, length, 16), is_token
+    return Translator(), lambda model, batch: model(*batch).sin().mean(), batch
+
+
+SEQUENCE_MODELS = [gpt2, bert, llama, t5, translator]
 MODELS = [
     gpt2,
     bert,
