@@ -7,7 +7,6 @@ from typing import TypeVar
 import torch.distributed as dist
 
 from funcpar.mesh import Mesh
-from funcpar.runtime.agreement import lost_ranks
 from funcpar.runtime.distributed import real_ranks
 
 T = TypeVar("T")
@@ -30,8 +29,7 @@ class World:
                 raise
             error = raised
         if self._agreement is not None:
-            self._agreement.raise_together(error)
+            self._agreement.pool("saving or loading a checkpoint", error=error)
 
     def share(self, value: T) -> list[T]:
-        with lost_ranks():
-            return [value] if self._agreement is None else self._agreement.share(value)
+        return [value] if self._agreement is None else self._agreement.share(value)

@@ -1,45 +1,28 @@
-"""Keeps real ranks in step: before and after each call they exchange a few numbers on the host.
+"""Keeps real ranks in step: during each call their hosts compare what they were given and how it went.
 
 So a rank that fails, or that was given something else, ends the call on every rank instead of hanging it.
 """
 
-import contextlib
 import ctypes
+import pickle
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
-import numpy as np
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from funcpar.errors import RankError
-from funcpar.runtime.collectives import messages
-from funcpar.runtime.ranks import Greeting
+from funcpar.runtime.connections import Connections
+from funcpar.runtime.ranks import Greeting, Key
 from funcpar.schedule import Recipe
 
 T = TypeVar("T")
 
-_NUMBERS, _TAG = 5, 0x46501
 _EVERY_CALL = 1 << 20
 """After a plan's first call, only plain CPU arguments of up to this many bytes are compared."""
 
-
-class LinkError(RankError):
-    """A collective itself failed, so no more can be run."""
-
-
-@contextlib.contextmanager
-def lost_ranks() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
-            raise
-        raise LinkError(
-            f"A collective failed, most likely because another rank died or never made this call: {error}"
-        ) from error
+Facts = Iterable[tuple[str, Hashable]]
+"""What a rank tells the others: values, each under a topic."""
 
 
 def checksum(x: Tensor) -> int:
@@ -48,66 +31,143 @@ def checksum(x: Tensor) -> int:
     return zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())) if dense.numel() else 0
 
 
+class _StartOver(Exception):
+    """A call began with its own key and plan, but must use rank 0's."""
+
+    def __init__(self, key: Key, recipe: Recipe | None) -> None:
+        self.key, self.recipe = key, recipe
+
+
 class Agreement:
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group = group
-        self._rows = np.zeros((group.size(), _NUMBERS), np.int64)
-        self._theirs = [torch.from_numpy(row) for row in self._rows]
-        self._mine = self._theirs.pop(group.rank())
+    """The exchanges between the ranks' hosts. Every rank must make the same ones, in the same order."""
+
+    def __init__(self, connections: Connections) -> None:
+        self.connections = connections
+        self._postponed: tuple[Greeting, Callable[[], Recipe]] | None = None
+        """The arguments of `before_call`, while a call runs ahead of it."""
+        self._seeded_apart = False
+        """Whether the last random key that this rank drew differed from rank 0's."""
+
+    def pool(self, activity: str, facts: Facts = (), error: Exception | None = None) -> dict[str, set[Any]]:
+        """For each topic, the distinct values that the ranks gave.
+
+        It raises on every rank if one has an `error`, or is in another `activity`, such as "calling
+        from_local". A rank raises its own error, or else names the first rank's.
+        """
+        self.catch_up()
+        mine = {("activity", activity), *facts}
+        if error is not None:
+            mine.add(("error", (self.connections.rank, f"{type(error).__name__}: {error}")))
+        pooled: dict[str, set[Any]] = {}
+        for topic, value in self.connections.union(mine):
+            pooled.setdefault(topic, set()).add(value)
+        if error is not None:
+            raise error
+        if "error" in pooled:
+            rank, message = min(pooled["error"])
+            raise RankError(f"Rank {rank} failed, so the call ends on every rank. {message}")
+        if others := pooled["activity"] - {activity}:
+            raise RankError(
+                f"This rank is {activity}, but another is {min(others)}. Every rank must make the same "
+                "calls, in the same order."
+            )
+        return pooled
 
     def share(self, value: T) -> list[T]:
-        """Every rank's value."""
-        values: list[Any] = [None] * self._group.size()
-        with lost_ranks():
-            dist.all_gather_object(values, value, self._group)
-        return values
-
-    def _share_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
-        self._rows[self._group.rank(), : len(numbers)] = numbers
-        with lost_ranks():
-            for work in messages(self._group, [self._mine] * len(self._theirs), self._theirs, _TAG):
-                work.wait()
-        return self._rows[:, : len(numbers)].tolist()
+        """Every rank's value. The bytes grow with the number of ranks, so a steady step uses `pool`."""
+        pooled = self.pool("sharing a value", [("value", (self.connections.rank, pickle.dumps(value)))])
+        return [pickle.loads(pickled) for _, pickled in sorted(pooled["value"])]
 
     def raise_together(self, error: Exception | None) -> None:
-        """Returns only if no rank has an error. A rank raises its own, or else names the first rank's."""
-        if not any(failed for (failed,) in self._share_numbers([error is not None])):
+        """Returns only if no rank has an error."""
+        self.pool("in the middle of a call", error=error)
+
+    def call(
+        self,
+        greeting: Greeting | Exception,
+        search: Callable[[], Recipe],
+        run: Callable[[Key, Recipe | None], T],
+    ) -> T:
+        """`run(*before_call(greeting, search))`, with the exchange put off for as long as is safe.
+
+        A steady call nearly always learns only that all is well. So it starts with its own key and plan, and
+        the exchange waits for `catch_up`, by when the card has work to do. Until then `run` must change
+        nothing that the caller can see, since it may be cut short and run again.
+        """
+        if isinstance(greeting, Exception) or not self._may_run_ahead(greeting):
+            return run(*self.before_call(greeting, search))
+        self._postponed = greeting, search
+        try:
+            return run(greeting.key, None)
+        except _StartOver as ruling:
+            key, recipe = ruling.key, ruling.recipe
+        except Exception as error:
+            if self.is_running_ahead:
+                self._postponed = None
+                self.before_call(error, search)
+            raise
+        finally:
+            self._postponed = None
+        return run(key, recipe)
+
+    def _may_run_ahead(self, greeting: Greeting) -> bool:
+        return bool(greeting.agreed) and not (self._seeded_apart and any(greeting.key))
+
+    @property
+    def is_running_ahead(self) -> bool:
+        """Whether a call has begun of which the other ranks have not yet heard."""
+        return self._postponed is not None
+
+    def catch_up(self) -> None:
+        """Makes the exchange that `call` put off. This must come before anything that involves other ranks.
+
+        If it raises, no rank is left waiting for this one.
+        """
+        if self._postponed is None:
             return
-        reports = self.share(error and f"{type(error).__name__}: {error}")
-        if error:
-            raise error
-        rank = next(rank for rank, message in enumerate(reports) if message)
-        raise RankError(f"Rank {rank} failed, so the call ends on every rank. {reports[rank]}")
+        (greeting, search), self._postponed = self._postponed, None
+        key, recipe = self.before_call(greeting, search)
+        if key != greeting.key or recipe is not None:
+            raise _StartOver(key, recipe)
 
     def before_call(
         self, greeting: Greeting | Exception, search: Callable[[], Recipe]
-    ) -> tuple[tuple[int, int], Recipe | None]:
-        numbers = [0] * _NUMBERS
-        if isinstance(greeting, Greeting):
-            small = (x for _, x in greeting.plain if x.is_cpu and x.nbytes <= _EVERY_CALL)
-            data = hash(tuple(map(checksum, small))) if greeting.agreed else 0
-            numbers = [greeting.agreed, int(greeting.fingerprint[:15], 16), data, *greeting.key]
-        first, *others = self._share_numbers(numbers)
-        key = first[3], first[4]
-        if first[0] and all(other[:3] == first[:3] for other in others):
-            return key, None
-
-        self.raise_together(greeting if isinstance(greeting, Exception) else None)
+    ) -> tuple[Key, Recipe | None]:
+        """Rank 0's key, and its plan unless all ranks hold it already. Raises if the ranks' calls differ."""
+        activity = "starting a sharded call"
+        if isinstance(greeting, Exception):
+            self.pool(activity, error=greeting)
         assert isinstance(greeting, Greeting)
+        small = (x for _, x in greeting.plain if x.is_cpu and x.nbytes <= _EVERY_CALL)
+        data = hash(tuple(map(checksum, small))) if greeting.agreed else 0
+        facts: list[tuple[str, Hashable]] = [("call", (greeting.agreed, greeting.fingerprint, data))]
+        if self.connections.rank == 0:
+            facts.append(("key", greeting.key))
+        pooled = self.pool(activity, facts)
+        (key,) = pooled["key"]
+        if any(greeting.key):
+            self._seeded_apart = key != greeting.key
+        if greeting.agreed and len(pooled["call"]) == 1:
+            return key, None
         self._compare(greeting)
-        schedule, error = None, None
-        try:
-            schedule = search() if self._group.rank() == 0 else None
-        except Exception as raised:
-            error = raised
-        self.raise_together(error)
-        sent = [schedule]
-        with lost_ranks():
-            dist.broadcast_object_list(sent, group=self._group, src=0)
-        return key, sent[0]
+        return key, self._rank_0s(search)
+
+    def _rank_0s(self, search: Callable[[], Recipe]) -> Recipe:
+        facts, error = [], None
+        if self.connections.rank == 0:
+            try:
+                facts.append(("plan", pickle.dumps(search())))
+            except Exception as raised:
+                error = raised
+        (pickled,) = self.pool("waiting for a plan", facts, error)["plan"]
+        return pickle.loads(pickled)
 
     def _compare(self, greeting: Greeting) -> None:
+        """Raises, with the first difference, if the ranks' calls or plain tensors differ."""
         sums = {name: checksum(x) for name, x in greeting.plain}
+        summary = greeting.fingerprint, hash(tuple(sums.values()))
+        if len(self.pool("comparing arguments", [("call", summary)])["call"]) == 1:
+            return
         (fingerprint, shapes, first), *others = self.share((greeting.fingerprint, greeting.shapes(), sums))
         for rank, (its_fingerprint, its_shapes, its_sums) in enumerate(others, 1):
             if its_fingerprint != fingerprint:

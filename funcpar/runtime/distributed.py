@@ -5,7 +5,7 @@ import math
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -22,9 +22,10 @@ from funcpar.mesh import Mesh, as_mesh
 from funcpar.rules.notation import Meta
 from funcpar.rules.reshard import Exchange, route
 from funcpar.runtime.agreement import Agreement
+from funcpar.runtime.connections import Connections
 from funcpar.runtime.dtensors import covers_world, dtensor_maker, layout_of
 from funcpar.runtime.link import Link, Planned
-from funcpar.runtime.ranks import Greeting, Pieces, Program, nothing
+from funcpar.runtime.ranks import Greeting, Key, Pieces, Program, T, nothing
 from funcpar.schedule import Recipe
 from funcpar.transfer import to_device
 
@@ -60,35 +61,44 @@ class RealRanks:
             mesh.device.type, self.grid, mesh_dim_names=mesh._names
         )
         self._given = mesh._device_mesh is not None
-        self._groups: dict[tuple[tuple[int, ...], str], dist.ProcessGroup] = {}
-        self.agreement = Agreement(self.group(tuple(range(len(self.grid))), "cpu"))
+        all_axes = tuple(range(len(self.grid)))
+        self._groups = {(all_axes, "cpu"): self._find_group(all_axes, "cpu")}
+        self.agreement = Agreement(Connections(self._groups[all_axes, "cpu"]))
         self._hardware = self.agreement.share(mesh.hardware)[0]  # routes must not differ between hosts
         self.reshard = functools.lru_cache(maxsize=1024)(self._reshard)
 
     def group(self, axes: tuple[int, ...], device: str) -> dist.ProcessGroup:
         """The ranks that differ from this one only along `axes`. All ranks must ask at the same point."""
         if (axes, device) not in self._groups:
-            size, served = (
-                math.prod(self.grid[axis] for axis in axes),
-                f"{device}:" in dist.get_backend_config(),
-            )
-            group: Any
-            if served and size == dist.get_world_size():
-                group = dist.group.WORLD
-            elif served and len(axes) == 1 and self._given and device == self.device_mesh.device_type:
-                group = self.device_mesh.get_group(axes[0])
-            else:
-                ranks = self.device_mesh.mesh.movedim(axes, tuple(range(-len(axes), 0))).reshape(-1, size)
-                group, _ = dist.new_subgroups_by_enumeration(
-                    ranks.tolist(), world_timeout(), backend=None if served else "gloo"
-                )
-            self._groups[axes, device] = group
+            self.agreement.catch_up()
+            self._groups[axes, device] = self._find_group(axes, device)
+            self.agreement.connections.watch(self._groups[axes, device])
         return self._groups[axes, device]
+
+    def _find_group(self, axes: tuple[int, ...], device: str) -> dist.ProcessGroup:
+        """One that exists, if any serves, or else a new one."""
+        size = math.prod(self.grid[axis] for axis in axes)
+        served = f"{device}:" in dist.get_backend_config()
+        if served and size == dist.get_world_size():
+            return cast(dist.ProcessGroup, dist.group.WORLD)
+        if served and len(axes) == 1 and self._given and device == self.device_mesh.device_type:
+            return self.device_mesh.get_group(axes[0])
+        ranks = self.device_mesh.mesh.movedim(axes, tuple(range(-len(axes), 0))).reshape(-1, size)
+        backend = None if served else "gloo"
+        return dist.new_subgroups_by_enumeration(ranks.tolist(), world_timeout(), backend=backend)[0]
 
     def agree(
         self, greeting: Greeting | Exception, search: Callable[[], Recipe]
-    ) -> tuple[tuple[int, int], Recipe | None]:
+    ) -> tuple[Key, Recipe | None]:
         return self.agreement.before_call(greeting, search)
+
+    def call(
+        self,
+        greeting: Greeting | Exception,
+        search: Callable[[], Recipe],
+        run: Callable[[Key, Recipe | None], T],
+    ) -> T:
+        return self.agreement.call(greeting, search, run)
 
     def load(self, programs: list[fx.Graph]) -> Program:
         planned: list[Planned | None] = []
@@ -126,11 +136,15 @@ class RealRanks:
         if not isinstance(x, DTensor):
             return lambda x: [to_device(take(x), meta.device)]
         if (brought := layout_of(x, self.grid)) is None:
-            return lambda x: [take(cast(DTensor, x).full_tensor()).to(meta.device)]
+            return lambda x: [take(self._full_tensor(cast(DTensor, x))).to(meta.device)]
         if brought == layout and local_of(x).device == meta.device:
             return lambda x: [local_of(x)]
         reshard = self.reshard(meta, brought, layout)
         return lambda x: [reshard(to_device(local_of(x), meta.device))]
+
+    def _full_tensor(self, x: DTensor) -> Tensor:
+        self.agreement.catch_up()
+        return x.full_tensor()
 
     def joiner(self, meta: Meta, layout: Layout, strides: Sequence[int] = ()) -> Callable[[Pieces], Tensor]:
         if not meta.ndim:

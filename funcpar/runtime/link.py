@@ -9,8 +9,9 @@ from torch import Tensor
 
 from funcpar.rules.notation import Meta
 from funcpar.rules.reshard import Exchange
-from funcpar.runtime.agreement import Agreement, LinkError, lost_ranks
+from funcpar.runtime.agreement import Agreement
 from funcpar.runtime.collectives import BY_DEVICE, Pending
+from funcpar.runtime.connections import LinkError
 
 
 class Planned(NamedTuple):
@@ -27,35 +28,41 @@ class Link:
     ) -> None:
         self._planned, self._agreement, self._on_commit = planned, agreement, on_commit
         self._next, self._pending = 0, dict[int, Pending]()
-        self._ended = False
+        self._in_exchange = False
+        """Stays true if an exchange between the hosts raises. No rank then waits for this one."""
 
     def start(self, description: tuple, flat: Tensor) -> int:
         planned = self._planned[self._next]
         assert planned is not None
-        with lost_ranks():
+        self._in_exchange = True
+        self._agreement.catch_up()
+        self._in_exchange = False
+        with self._agreement.connections.noticing_lost_ranks():
             collective = BY_DEVICE[flat.device.type][planned.call.kind]
             self._pending[self._next] = collective(planned.call, flat, planned.group)
         self._next += 1
         return self._next - 1
 
     def wait(self, started: int) -> Tensor:
-        with lost_ranks():
+        with self._agreement.connections.noticing_lost_ranks():
             return self._pending.pop(started)()
 
     def commit(self) -> None:
         self._next += 1
-        self._ended = True
+        self._in_exchange = True
         self._agreement.raise_together(None)
-        self._ended = False
+        self._in_exchange = False
         self._on_commit()
 
     def finish(self, error: Exception | None) -> None:
         """Raises if any rank has an error."""
         if isinstance(error, LinkError):
             raise error
+        if error and self._agreement.is_running_ahead:  # nothing has started, and `Agreement.call` reports it
+            raise error
         for started in list(self._pending):
             self.wait(started)
-        if error and self._ended:  # the commit has told every rank
+        if error and self._in_exchange:
             raise error
         # The others are waiting in the remaining collectives. Zeros let them get to where they next listen.
         while error and self._next < len(self._planned) and (planned := self._planned[self._next]):

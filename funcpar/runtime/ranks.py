@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from torch import Tensor, fx
 
@@ -10,6 +10,10 @@ from funcpar.layout import Coordinate, Layout
 from funcpar.rules.notation import Meta
 from funcpar.schedule import Recipe
 
+T = TypeVar("T")
+
+Key = tuple[int, int]
+"""The random key of one call."""
 Pieces = list[Tensor]
 """One value's piece for each rank that this process runs."""
 
@@ -30,7 +34,7 @@ class Greeting(NamedTuple):
     """Of the graph, the specs and the arguments' layouts."""
     agreed: int
     """Stands for the schedule that the ranks last agreed on for this call; 0 if there is none."""
-    key: tuple[int, int]
+    key: Key
     plain: Sequence[tuple[str, Tensor]]
     """The inputs that must be the same on every rank, by name."""
     shapes: Callable[[], list[str]]
@@ -44,9 +48,18 @@ class Ranks(Protocol):
 
     def agree(
         self, greeting: Greeting | Exception, search: Callable[[], Recipe]
-    ) -> tuple[tuple[int, int], Recipe | None]:
+    ) -> tuple[Key, Recipe | None]:
         """Rank 0's key, and its schedule if the ranks had not yet agreed. Raises everywhere if any rank
         failed."""
+
+    def call(
+        self,
+        greeting: Greeting | Exception,
+        search: Callable[[], Recipe],
+        run: Callable[[Key, Recipe | None], T],
+    ) -> T:
+        """`run(*agree(greeting, search))`, but `run` may start before the ranks have agreed. It may then be
+        cut short at its program's first collective, commit or end, and run again."""
 
     def load(self, programs: list[fx.Graph]) -> Program:
         """Makes each rank's lowered graph runnable."""

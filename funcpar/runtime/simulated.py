@@ -16,7 +16,7 @@ from funcpar.errors import ArgumentError
 from funcpar.layout import Coordinate, Grid, Layout, Piece, assemble, coordinates
 from funcpar.rules.notation import Meta
 from funcpar.rules.reshard import Exchange
-from funcpar.runtime.ranks import Greeting, Pieces, Program, is_dtensor, nothing
+from funcpar.runtime.ranks import Greeting, Key, Pieces, Program, T, is_dtensor, nothing
 from funcpar.schedule import Recipe
 from funcpar.transfer import to_device
 
@@ -53,10 +53,18 @@ class SimulatedRanks:
 
     def agree(
         self, greeting: Greeting | Exception, search: Callable[[], Recipe]
-    ) -> tuple[tuple[int, int], Recipe | None]:
+    ) -> tuple[Key, Recipe | None]:
         if isinstance(greeting, Exception):
             raise greeting
         return greeting.key, None if greeting.agreed else search()
+
+    def call(
+        self,
+        greeting: Greeting | Exception,
+        search: Callable[[], Recipe],
+        run: Callable[[Key, Recipe | None], T],
+    ) -> T:
+        return run(*self.agree(greeting, search))
 
     def load(self, programs: list[fx.Graph]) -> Program:
         if len(programs) > 1:

@@ -15,6 +15,7 @@ from funcpar.errors import ArgumentTypeError
 from funcpar.mesh import Mesh, as_mesh
 from funcpar.plan import Plan
 from funcpar.runtime import Greeting, ranks_of
+from funcpar.schedule import Recipe
 from funcpar.transform.arguments import Arguments, positional_names
 from funcpar.transform.autograd import Dims, Finished, ShardedCall, check_reverse_mode
 from funcpar.transform.cache import PlanCache
@@ -130,18 +131,21 @@ class Sharded:
             greeting = binding.greeting(arguments, rehearsal)
         except Exception as error:
             greeting = error
-        key, recipe = ranks.agree(greeting, lambda: binding.entry.plan._recipe)
-        entry = binding.entry
-        if recipe:
-            entry.adopt(recipe)
-            entry.agreed *= not rehearsal  # the first real call must still compare the ranks' data
-            _warn_of_idle_gpus(self._mesh._simulated and self._mesh.size > 1)
-        try:
-            call = binding.run(ranks, arguments, key, rehearsal)
-        except RuntimeError as error:
-            raise_if_out_of_memory(error, entry.plan, self._mesh._simulated)
-            raise
-        self._cache.remember_layouts(entry, call.outputs)
+
+        def run(key: tuple[int, int], recipe: Recipe | None) -> Finished:
+            if recipe:
+                binding.entry.adopt(recipe)
+                if rehearsal:  # the first real call must still compare the ranks' data
+                    binding.entry.agreed = 0
+                _warn_of_idle_gpus(self._mesh._simulated and self._mesh.size > 1)
+            try:
+                return binding.run(ranks, arguments, key, rehearsal)
+            except RuntimeError as error:
+                raise_if_out_of_memory(error, binding.entry.plan, self._mesh._simulated)
+                raise
+
+        call = ranks.call(greeting, lambda: binding.entry.plan._recipe, run)
+        self._cache.remember_layouts(binding.entry, call.outputs)
         return call
 
     def _shared_plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
@@ -175,5 +179,5 @@ def _warn_of_idle_gpus(simulating: bool) -> None:
         warnings.warn(
             "This mesh is simulated in one process, which leaves GPUs idle. Launch with `torchrun "
             f"--nproc-per-node {count}` to use all {count}.",
-            stacklevel=4,
+            stacklevel=6,
         )

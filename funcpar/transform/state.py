@@ -11,8 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from funcpar.layout import replicated, storable
 from funcpar.mesh import Mesh
-from funcpar.runtime.agreement import lost_ranks
-from funcpar.runtime.distributed import real_ranks, whole
+from funcpar.runtime.distributed import RealRanks, real_ranks, whole
 from funcpar.runtime.dtensors import covers_world, layout_of
 from funcpar.spec import P, resolve
 from funcpar.transform.forms import laid_out
@@ -28,12 +27,11 @@ def distribute(module: nn.Module, mesh: Mesh, specs: dict[str, P]) -> None:
     for name, x in _named_state(module):
         places[id(x)].append(name)
     missing = ranks.agreement.share({name for name, x in _named_state(module) if x.is_meta})[0]
-    group = ranks.group(tuple(range(len(ranks.grid))), mesh.device.type)
     for first, *tied in places.values():  # one at a time, so that each whole tensor is freed at once
         old = getattr(*_owner(module, first))
         new = old.detach()
         if not isinstance(new, DTensor):
-            new = torch.empty_like(new, device="meta") if first in missing else _rank_0s(new, mesh, group)
+            new = torch.empty_like(new, device="meta") if first in missing else _rank_0s(new, mesh, ranks)
         if first in specs:
             shape = tuple(old.shape)
             layout = resolve(specs[first], shape, mesh._names, mesh._grid, first).layout
@@ -59,12 +57,13 @@ def _owner(module: nn.Module, name: str) -> tuple[nn.Module, str]:
     return module.get_submodule(path), attribute
 
 
-def _rank_0s(x: Tensor, mesh: Mesh, group: dist.ProcessGroup) -> Tensor:
+def _rank_0s(x: Tensor, mesh: Mesh, ranks: RealRanks) -> Tensor:
+    group = ranks.group(tuple(range(len(ranks.grid))), mesh.device.type)
     shared = torch.empty(x.shape, dtype=x.dtype, device=mesh.device)
     if group.rank() == 0:
         shared.copy_(x)
     if shared.numel():
-        with lost_ranks():
+        with ranks.agreement.connections.noticing_lost_ranks():
             dist.broadcast(shared.view(-1).view(torch.uint8), 0, group)
     return shared
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from funcpar.runtime.agreement import Agreement
+from funcpar.runtime.connections import Connections
 from tests.mock_gpu.values import without_values
 
 
@@ -17,7 +18,7 @@ def as_rank_0_of(size: int) -> Iterator[None]:
     with (
         without_values(),
         mock.patch.object(Agreement, "share", lambda self, value: [value] * size),
-        mock.patch.object(Agreement, "_share_numbers", lambda self, numbers: [list(numbers)] * size),
+        mock.patch.object(Connections, "union", lambda self, items: items),
     ):
         dist.init_process_group("cpu:fake,cuda:nccl", store=FakeStore(), rank=0, world_size=size)
         try:

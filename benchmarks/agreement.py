@@ -1,0 +1,125 @@
+"""What the ranks' agreement costs in a steady step that donates, on 4 and on 32 gloo ranks.
+
+    python benchmarks/agreement.py
+
+The ranks are processes on this machine, and talk over loopback. They may outnumber its cores, so the figures
+are CPU time, gloo's threads included, and counts. They leave out a network's latency, which a step pays once
+for each round.
+"""
+
+import json
+import multiprocessing
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from funcpar.runtime import Greeting
+from funcpar.runtime.agreement import Agreement
+from funcpar.runtime.connections import Connections
+
+SIZES, TARGET = (4, 32), 3.0
+STEPS, REPEATS = 30, 5
+
+
+def _steady_step(agreement: Agreement) -> None:
+    """A call's three exchanges, with no program between them."""
+
+    def run(key: Any, recipe: Any) -> None:
+        agreement.catch_up()  # at the first collective
+        agreement.raise_together(None)  # before the update
+        agreement.raise_together(None)  # at the end
+
+    def search() -> Any:
+        raise AssertionError("A steady step has its plan.")
+
+    agreement.call(Greeting("f" * 64, 1, (1, 2), [], list), search, run)
+
+
+def _counts(agreement: Agreement) -> dict[str, int]:
+    """A rank sends one message in each round, so the messages also count the rounds."""
+    send = dist.ProcessGroup.send
+    with mock.patch.object(dist.ProcessGroup, "send", autospec=False, new=_recording(send, sent := [])):
+        _steady_step(agreement)
+    return {"messages": len(sent), "bytes": sum(sent)}
+
+
+def _recording(send: Any, sent: list[int]) -> Any:
+    def recorded(group: dist.ProcessGroup, tensors: list[torch.Tensor], *args: Any) -> Any:
+        sent.append(tensors[0].nbytes)
+        return send(group, tensors, *args)
+
+    return recorded
+
+
+def _rank(rank: int, size: int, folder: Path) -> None:
+    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(minutes=5), size, rank)
+    assert dist.group.WORLD is not None
+    agreement = Agreement(Connections(dist.group.WORLD))
+    counts, times = _counts(agreement), []
+    for _ in range(REPEATS):
+        start = time.process_time()
+        for _ in range(STEPS):
+            _steady_step(agreement)
+        times.append((time.process_time() - start) / STEPS)
+    (folder / f"{rank}.json").write_text(json.dumps(counts | {"ms": 1e3 * statistics.median(times)}))
+    dist.barrier()
+
+
+def _world(size: int) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as name:
+        fork, folder = multiprocessing.get_context("fork"), Path(name)
+        processes = [fork.Process(target=_rank, args=(rank, size, folder)) for rank in range(size)]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join()
+        ranks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)]
+    return {
+        "busiest_rank_cpu_ms": max(each["ms"] for each in ranks),
+        "mean_rank_cpu_ms": statistics.mean(each["ms"] for each in ranks),
+        "messages_per_rank": max(each["messages"] for each in ranks),
+        "bytes_per_rank": max(each["bytes"] for each in ranks),
+    }
+
+
+def measure() -> dict[str, Any]:
+    """The figures for one step, by the number of ranks, and under "ratio" the larger world's over the
+    smaller's. The ranks are forked from a fresh process, since this one may hold a card or a group."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, __file__, "--worlds"]
+    printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
+    small, large = json.loads(printed.splitlines()[-1])  # gloo prints too
+    return {
+        str(SIZES[0]): small,
+        str(SIZES[1]): large,
+        "ratio": {name: large[name] / small[name] for name in small},
+        "target_ratio": TARGET,
+        "cores": os.cpu_count(),
+    }
+
+
+def main() -> None:
+    if sys.argv[1:] == ["--worlds"]:
+        print(json.dumps([_world(size) for size in SIZES]))
+        return
+    found = measure()
+    print(f"One step's agreement. All ranks share {found['cores']} cores: times are CPU time, not latency.")
+    print(f"{'':22}{SIZES[0]:>6} ranks{SIZES[1]:>6} ranks   ratio (target: at most {TARGET:g})")
+    for name, ratio in found["ratio"].items():
+        small, large = (found[str(size)][name] for size in SIZES)
+        print(f"{name:22}{small:12.5g}{large:12.5g}{ratio:8.2f}")
+
+
+if __name__ == "__main__":
+    main()

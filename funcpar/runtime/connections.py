@@ -1,0 +1,120 @@
+"""The messages between the ranks' hosts, and what happens to them when a rank is lost.
+
+They go over gloo and touch no device, so a card works through its queue while its host talks.
+"""
+
+import contextlib
+import pickle
+from collections.abc import Hashable, Iterator
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from funcpar.errors import RankError
+
+H = TypeVar("H", bound=Hashable)
+
+_TAG, _UNUSED_TAG = 0x46501, 0x46502
+_LENGTH_BYTES, _FRAME_BYTES = 8, 1024
+"""A receiver must know a message's size. So each begins with a frame of one size, which starts with the
+length of the whole. What does not fit follows as a second message, which a steady step does not need."""
+
+
+class LinkError(RankError):
+    """A collective or a message itself failed, so no more can be sent."""
+
+
+class Connections:
+    """This rank's connections to the others. `world` must hold every rank, and take CPU tensors."""
+
+    def __init__(self, world: dist.ProcessGroup) -> None:
+        self.rank, self.size = world.rank(), world.size()
+        self._world, self._gloo_groups = world, {world}
+        distances = [1 << power for power in range((self.size - 1).bit_length())]
+        self._rounds = [_Round(world, distance) for distance in distances]
+
+    def union(self, items: set[H]) -> set[H]:
+        """The union of every rank's items, which must be picklable. Every rank must call this.
+
+        In each round a rank passes all that it knows to one other, twice as far away as the last. After
+        ceil(log2(size)) rounds it has heard from all, for any size. Equal items merge on the way, so the
+        messages of ranks that agree do not grow.
+        """
+        with self.noticing_lost_ranks():
+            frames = [each.listen() for each in self._rounds]
+            sends = []
+            for each, frame in zip(self._rounds, frames):
+                sends += each.send(pickle.dumps(items))
+                items = items | pickle.loads(each.receive(frame))
+            for send in sends:
+                send.wait()
+        return items
+
+    def watch(self, group: dist.ProcessGroup) -> None:
+        """Adds a group whose members must be told if this rank gives up."""
+        if "cpu:gloo" in dist.get_backend_config(group):
+            self._gloo_groups.add(group)
+
+    @contextlib.contextmanager
+    def noticing_lost_ranks(self) -> Iterator[None]:
+        """Turns a failure to communicate in the block into a `LinkError`, and passes it on to the others."""
+        try:
+            yield
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+                raise
+            self._hang_up()
+            raise LinkError(
+                f"A collective failed, most likely because another rank died or never made this call: {error}"
+            ) from error
+
+    def _hang_up(self) -> None:
+        """Closes the connections, so that the ranks that wait for this one fail too, and hang up in turn.
+
+        Only a dead rank's neighbours see it die. gloo has no call that closes a group's connections, but it
+        closes them all when a wait times out.
+        """
+        for group in self._gloo_groups:
+            with contextlib.suppress(RuntimeError):
+                never_sent = torch.empty(1, device="cpu")
+                group.recv_anysource([never_sent], _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+class _Round:
+    """Sends to the rank that is `distance` ahead, and receives from the one that is as far behind."""
+
+    def __init__(self, group: dist.ProcessGroup, distance: int) -> None:
+        self._group = group
+        self._ahead = (group.rank() + distance) % group.size()
+        self._behind = (group.rank() - distance) % group.size()
+        self._sent, self._received = bytearray(_FRAME_BYTES), bytearray(_FRAME_BYTES)
+        self._sent_tensor, self._received_tensor = _as_tensor(self._sent), _as_tensor(self._received)
+
+    def listen(self) -> dist.Work:
+        """Asks for the next frame. gloo sends nothing before that, so asking early saves a round trip."""
+        return self._group.recv([self._received_tensor], self._behind, _TAG)
+
+    def send(self, payload: bytes) -> list[dist.Work]:
+        message = len(payload).to_bytes(_LENGTH_BYTES, "little") + payload
+        self._sent[: len(message)] = message[:_FRAME_BYTES]
+        parts = [self._sent_tensor]
+        if len(message) > _FRAME_BYTES:
+            parts.append(_as_tensor(bytearray(message[_FRAME_BYTES:])))
+        return [self._group.send([part], self._ahead, _TAG) for part in parts]
+
+    def receive(self, frame: dist.Work) -> bytearray:
+        frame.wait()
+        length = int.from_bytes(self._received[:_LENGTH_BYTES], "little")
+        payload = self._received[_LENGTH_BYTES : _LENGTH_BYTES + length]
+        if len(payload) < length:
+            rest = bytearray(length - len(payload))
+            self._group.recv([_as_tensor(rest)], self._behind, _TAG).wait()
+            payload += rest
+        return payload
+
+
+def _as_tensor(buffer: bytearray) -> Tensor:
+    return torch.frombuffer(buffer, dtype=torch.uint8)
