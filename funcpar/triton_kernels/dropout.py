@@ -33,6 +33,11 @@ class Mask(NamedTuple):
     rows: Tensor | None = None
     cols: Tensor | None = None
 
+    @property
+    def signed_threshold(self) -> int:
+        """The threshold's bits as a signed number, which Triton passes as 32 bits whatever its value."""
+        return (self.threshold + 2**31) % 2**32 - 2**31
+
 
 def forward(
     run: Runner,
@@ -61,8 +66,7 @@ def _contiguous(vector: Tensor | None) -> Tensor | None:
 def _mask_args(mask: Mask) -> dict[str, Any]:
     return {
         "key": mask.key.contiguous(),
-        # The same bits as a signed number, which Triton passes as 32 bits whatever its value.
-        "threshold": (mask.threshold + 2**31) % 2**32 - 2**31,
+        "threshold": mask.signed_threshold,
         "scale": mask.scale,
         "stream_id": mask.stream,  # Triton reserves the keyword `stream`.
         "global_rows": _contiguous(mask.rows),
@@ -72,7 +76,8 @@ def _mask_args(mask: Mask) -> dict[str, Any]:
 
 
 @triton.jit
-def _swap_halves(word: tl.tensor) -> tl.tensor:
+def swap_halves(word: tl.tensor) -> tl.tensor:
+    """The number that a word gives its even column."""
     return (word << 16) | (word >> 16)
 
 
@@ -100,7 +105,7 @@ def _factors(
         w0, w1, w2, w3 = draw(k0, k1, stream_id, rows, left // 8 + tl.arange(0, TILE_COLS // 8)[None, :])
         # A join adds the fastest dimension, so this lays each group out as w0, w0, w1, w1, w2, w2, w3, w3.
         words = tl.join(tl.join(w0, w2), tl.join(w1, w3))
-        numbers = tl.reshape(tl.join(_swap_halves(words), words), (TILE_ROWS, TILE_COLS))
+        numbers = tl.reshape(tl.join(swap_halves(words), words), (TILE_ROWS, TILE_COLS))
     else:
         # Neighbours here need not be neighbours in the whole tensor, so each draws its own group's words.
         local = left + tl.arange(0, TILE_COLS)[None, :]
@@ -108,7 +113,7 @@ def _factors(
         w0, w1, w2, w3 = draw(k0, k1, stream_id, rows, cols >> 3)
         second = (cols & 2) != 0
         words = tl.where((cols & 4) != 0, tl.where(second, w3, w2), tl.where(second, w1, w0))
-        numbers = tl.where((cols & 1) != 0, words, _swap_halves(words))
+        numbers = tl.where((cols & 1) != 0, words, swap_halves(words))
     return tl.where(numbers >= threshold.to(tl.uint32, bitcast=True), tl.full((), scale, DTYPE), 0.0)
 
 

@@ -24,6 +24,7 @@ from funcpar.triton_kernels.launch import Launch, Tile
 # The interpreter keeps the program's id in a global, and patches `triton.language` while it runs.
 _lock = threading.RLock()
 _builder = interpreter.interpreter_builder
+_tritons_dot, _tritons_patch_tensor = _builder.create_dot, interpreter._patch_lang_tensor
 
 
 def interpret(launch: Launch, tile: Tile | None = None) -> None:
@@ -33,6 +34,8 @@ def interpret(launch: Launch, tile: Tile | None = None) -> None:
     with _lock, np.errstate(all="ignore"), contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(triton.JITFunction, "__call__", _call_device_function))
         patches.enter_context(mock.patch.object(_builder, "cast_impl", _cast))
+        patches.enter_context(mock.patch.object(_builder, "create_dot", _dot))
+        patches.enter_context(mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor))
         # Triton computes overflow checks that only its debug mode reads, and they take a third of the time.
         unchecked = dataclasses.replace(_builder.options, sanitize_overflow=False)
         patches.enter_context(mock.patch.object(_builder, "options", unchecked))
@@ -59,6 +62,19 @@ def _cast(source: Any, to: Any) -> Any:
     if to.scalar == tl.bfloat16:
         data = torch.tensor(data.astype(np.float32)).bfloat16().view(torch.uint16).numpy()
     return interpreter.TensorHandle(data.astype(interpreter._get_np_dtype(to)), to.scalar)
+
+
+def _dot(a: Any, b: Any, *rest: Any) -> Any:
+    """Multiplies as tensor cores do. The interpreter takes the bits of bfloat16 for integers."""
+    if a.dtype.scalar in (tl.bfloat16, tl.float16):
+        a, b = _cast(a, tl.float32), _cast(b, tl.float32)
+    return _tritons_dot(a, b, *rest)
+
+
+def _patch_tensor(tensor: Any, scope: Any) -> None:
+    """Lets a scalar bound a loop. Triton 3.6 converts it in a way that NumPy 2.4 refuses."""
+    _tritons_patch_tensor(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
 
 
 class Traffic:

@@ -13,7 +13,7 @@ from funcpar._torch.adamw import fused_adamw
 from funcpar._torch.inductor import untraced
 from funcpar.layout import Piece
 from funcpar.ops import attention, constraint
-from funcpar.rules.notation import Call, Rule, Site, Table
+from funcpar.rules.notation import Call, Rule, Site, Sizes, Table
 
 fused = torch.ops.funcpar
 
@@ -42,20 +42,40 @@ def _random(signature: str, **fields: Any) -> Rule:
     return Rule(unless_placed, local=_at_position, **fields)
 
 
-def _attention(signature: str, products: int) -> Rule:
-    """By batch and by head. The result's rows are those of the scores."""
+_ATTENTION_TERMS = {
+    "q": "b (h g) q d",
+    "k": "b h k d",
+    "v": "b h k e",
+    "out": "b (h g) q e",
+    "stats": "b (h g) _ q",
+}
+
+
+def _attention(signature: str, of_width: int, of_value_width: int, **fields: Any) -> Rule:
+    """By batch, by key head `h`, and by the query heads `g` that share each.
+
+    The counts are of the matrix products that run over each width. The first result has the scores' rows.
+    """
 
     def for_call(call: Call) -> str | None:
-        mask = " ".join("bhqk"[4 - call.mask.ndim :]) if call.mask else "_"
-        return None if call.rows else signature.format(f"b h q d, b h k d, b h k e, {mask}, _, _")
+        mask = " ".join(["b", "(h g)", "q", "k"][4 - call.mask.ndim :]) if call.mask else "_"
+        return None if call.rows else signature.format(mask=mask, **_ATTENTION_TERMS)
 
     def local(site: Site, *args: Any) -> Any:
         return site.call.op(*args[:-1], _position(site.out, args[0].device)[0])
 
-    def flops(n: Any) -> int:
-        return products * n["b"] * n["h"] * n["q"] * n["k"] * (n["d"] + n["e"])
+    def flops(n: Sizes) -> float:
+        pairs = n["b"] * n["h"] * n["g"] * n["q"] * n["k"]
+        return 2 * pairs * (of_width * n["d"] + of_value_width * n["e"])
 
-    return Rule(for_call, whole=list("qkde"), flops=flops, local=local)
+    def executed(n: Sizes) -> float:
+        """A causal call skips what lies above the diagonal that starts at the first query and key."""
+        if not (n.call.causal and n["q"] and n["k"]):
+            return flops(n)
+        diagonal = min(n["q"], n["k"])
+        return flops(n) * (diagonal**2 / 2 + (n["q"] - diagonal) * n["k"]) / (n["q"] * n["k"])
+
+    return Rule(for_call, whole=list("qkde"), flops=flops, executed=executed, local=local, **fields)
 
 
 def _masked(signature: str) -> Callable[[Call], str]:
@@ -78,8 +98,10 @@ TABLE: Table = {
     ),
     fused.add_relu.default: Rule(_masked("{row}, {row} -> {row}, {mask}"), flops=3),
     fused.add_relu_backward.default: Rule(_masked("{row}, {mask} -> {row}"), linear=["grad"]),
-    attention.forward_op: _attention("{} -> b h q e", 2),
-    attention.backward_op: _attention("b h q e, {} -> b h q d, b h k d, b h k e", 5),
+    attention.forward_op: _attention("{q}, {k}, {v}, {mask}, _, _ -> {out}, {stats}", 1, 1),
+    attention.backward_op: _attention(
+        "{out}, {out}, {stats}, {q}, {k}, {v}, {mask}, _, _ -> {q}, {k}, {v}", 3, 2, reduce={"g": "sum"}
+    ),
     fused.uniform.default: _random("_, _, _ -> ...", size="size", flops=30),
     fused_adamw: Rule("... -> ...", flops=16),
     fused.derive_key.default: Rule("... _, ... -> ... _", flops=100),

@@ -18,10 +18,16 @@ def samples():
     for n_cols, n_bytes in (24, 3), (7, 1):
         yield fused.add_relu.default, (t(3, 2, n_cols), t(3, 2, n_cols))
         yield fused.add_relu_backward.default, (t(5, n_cols), index(128, 5, n_bytes).to(torch.uint8))
-    for mask in (None, t(3, 1, 2, 5), t(2, 5) > 0):
-        args = t(3, 4, 2, 3), t(3, 4, 5, 3), t(3, 4, 5, 2), mask, key, 0.4, 3, mask is None, 0.5, None
+    for heads, mask, causal in [
+        (4, None, True),
+        (4, t(3, 1, 2, 5), False),
+        (2, t(4, 2, 5) > 0, True),
+        (1, t(2, 5) > 0, False),
+    ]:
+        args = t(3, 4, 2, 3), t(3, heads, 5, 3), t(3, heads, 5, 2), mask, key, 0.4, 3, causal, 0.5, None
         yield fused.dropout_attention.default, args
-        yield fused.dropout_attention_backward.default, (t(3, 4, 2, 2), *args)
+        results = fused.dropout_attention(*args)
+        yield fused.dropout_attention_backward.default, (t(3, 4, 2, 2), *results, *args)
     yield fused.uniform.default, (key, [3, 4, 10], torch.float32, 2)
     state = t(4, 5), t(5, 4).t(), t(4, 5), t(4, 5).abs(), torch.tensor(3), t().abs()
     yield fused.adamw.default, (*state, 0.9, 0.99, 1e-8, 0.1)
