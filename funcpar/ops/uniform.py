@@ -9,9 +9,10 @@ from torch import Tensor
 from funcpar._philox import WORD, check_position, draw, matrix_shape
 from funcpar.errors import ArgumentTypeError
 from funcpar.ops.autograd import define
+from funcpar.ops.backends import triton_runner
 
 _CPU_BLOCK, _GPU_BLOCK = 1 << 19, 1 << 24
-"""Elements drawn at a time. Their words take several times their memory, and no plan counts those."""
+"""Elements that the PyTorch path draws at a time. Their words take more memory, which no plan counts."""
 
 
 def _empty(
@@ -39,7 +40,13 @@ def _run(
     out = _empty(key, size, dtype, stream, rows, cols)
     if out.numel() == 0:
         return out
-    matrix, block = out.view(matrix_shape(size)), _CPU_BLOCK if out.is_cpu else _GPU_BLOCK
+    matrix = out.view(matrix_shape(size))
+    if run := triton_runner(out.device):
+        from funcpar.triton_kernels.uniform import fill
+
+        fill(run, matrix, key, stream, rows, cols)
+        return out
+    block = _CPU_BLOCK if out.is_cpu else _GPU_BLOCK
     width = min(matrix.shape[1], block)
     height = block // width
 

@@ -3,6 +3,7 @@ import scipy.stats
 import torch
 
 from funcpar import random
+from funcpar._philox import matrix_shape, philox
 from funcpar.errors import ArgumentTypeError
 from funcpar.ops.uniform import uniform
 
@@ -42,9 +43,21 @@ def test_16_bit_dtypes_are_refused():
         uniform(KEY, [3], torch.bfloat16, 0)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("dtype", BITS, ids=str)
-def test_a_gpu_draws_the_same(dtype):
-    cols = torch.tensor([0, 5, 6, 12])
-    on_gpu = uniform(KEY.cuda(), [7, 4], dtype, 1, None, cols.cuda())
-    assert torch.equal(on_gpu.cpu(), uniform(KEY, [7, 4], dtype, 1, None, cols))
+@pytest.mark.parametrize(
+    ("size", "rows", "cols"),
+    [([], None, None), ([2, 3, 13], None, None), ([2, 5], [2**33, 1], [0, 5, 6, 7, 2**32 + 1])],
+    ids=["0-dim", "whole", "piece"],
+)
+def test_every_backend_draws_the_numbers_of_the_definition(dtype, size, rows, cols, device):
+    def number(row, col):
+        group, place = divmod(col, 16 // dtype.itemsize)
+        words = philox((group, row >> 32, row % 2**32, 5), KEY.tolist())
+        if dtype == torch.float32:
+            return (words[place] >> 8) / 2**24
+        return (words[2 * place] % 2**21 * 2**32 + words[2 * place + 1]) / 2**53
+
+    n_rows, n_cols = matrix_shape(size)
+    wanted = [number(row, col) for row in rows or range(n_rows) for col in cols or range(n_cols)]
+    places = [index and torch.tensor(index, device=device) for index in (rows, cols)]
+    assert uniform(KEY.to(device), size, dtype, 5, *places).flatten().tolist() == wanted
