@@ -124,14 +124,15 @@ def _attention(
         return NotImplemented
     simple = _simplified(fusion, query, key, attn_mask)
     causal, mask = simple or (bool(is_causal), attn_mask)
-    run_kernel = _with_dropout if is_counter_based(query, dropout_p) else _on_pytorchs_kernel
+    drops = is_counter_based(query, dropout_p)
     # Only PyTorch knows which of its kernels takes what, so each form is tried. Those that are not used die.
     for operands in _keys_and_values(fusion, query, key, value):
-        if run_kernel is _on_pytorchs_kernel and not (simple or operands.chains):
+        if not (drops or simple or operands.chains):
             break
         grouped = enable_gqa or bool(operands.chains)
         tensors = _as_autocast_would(query, operands.key, operands.value)
-        out = run_kernel(fusion, _Call(*tensors, mask, dropout_p, causal, scale, grouped))
+        call = _Call(*tensors, mask, dropout_p, causal, scale, grouped)
+        out = _with_dropout(fusion, call) if drops else _on_pytorchs_kernel(fusion, call)
         if out is not None:
             for chain in operands.chains:
                 fusion.finish(chain, out)
@@ -176,11 +177,11 @@ def _again_as_causal(kernel: Record, call: _Call) -> Tensor | None:
     return kernel.op(*args, **kwargs)[0]
 
 
-def _with_dropout(fusion: Fusion, call: _Call) -> Tensor:
+def _with_dropout(fusion: Fusion, call: _Call) -> Tensor | None:
     """PyTorch's kernels draw masks that depend on the layout, so ours takes their place."""
     query, key, value = call[:3]
-    if call.grouped:
-        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    if not call.grouped and query.ndim > 2 and key.shape[-3:-2] not in ((), (1,), query.shape[-3:-2]):
+        return None  # PyTorch refuses heads that differ, or broadcasts the query's
     scale = 1 / math.sqrt(query.shape[-1]) if call.scale is None else float(call.scale)
     random = fusion.key.to(query.device), call.dropout_p, next(fusion.streams)
     with torch.autocast(query.device.type, enabled=False):

@@ -26,31 +26,29 @@ def _as_kernel_wants(bias: Tensor, query: Tensor, key: Tensor) -> Tensor:
     return bias.contiguous()[..., :keys].expand(*query.shape[:3], keys)
 
 
-def _forward(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, *options: Any, **scale: Any) -> Any:
+def _forward(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, *rest: Any) -> Any:
+    *options, scale = rest
     bias = _as_kernel_wants(bias, query, key)
-    return aten._scaled_dot_product_efficient_attention(query, key, value, bias, *options, **scale)
+    return aten._scaled_dot_product_efficient_attention(query, key, value, bias, *options, scale=scale)
 
 
-def _backward(
-    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, *rest: Any, **scale: Any
-) -> Any:
+def _backward(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, *rest: Any) -> Any:
     """The bias's gradient has the scores' full shape."""
-    bias = _as_kernel_wants(bias, query, key)
-    return aten._scaled_dot_product_efficient_attention_backward(
-        grad, query, key, value, bias, *rest, **scale
-    )
+    *others, scale = rest
+    operands = grad, query, key, value, _as_kernel_wants(bias, query, key)
+    return aten._scaled_dot_product_efficient_attention_backward(*operands, *others, scale=scale)
 
 
 forward_op = define(
     "efficient_attention(Tensor query, Tensor key, Tensor value, Tensor attn_bias, bool compute_log_sumexp,"
-    " float dropout_p=0.0, bool is_causal=False, *, float? scale=None) -> (Tensor, Tensor, Tensor, Tensor)",
+    " float dropout_p, bool is_causal, float? scale) -> (Tensor, Tensor, Tensor, Tensor)",
     _forward,
     _forward,
 )
 backward_op = define(
     "efficient_attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor attn_bias,"
     " Tensor out, Tensor logsumexp, Tensor seed, Tensor offset, float dropout_p, bool[4] wanted,"
-    " bool is_causal=False, *, float? scale=None) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    " bool is_causal, float? scale) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
     _backward,
     _backward,
 )

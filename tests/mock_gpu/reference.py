@@ -99,6 +99,15 @@ def _rms_norm_backward(grad, x, shape, inverse, weight, wanted):
     return dx, (grad * normal).reshape(-1, *shape).sum(0)
 
 
+def _cudnn_batch_norm(x, weight, bias, *rest):
+    return *torch.native_batch_norm(x, weight, bias, *rest), torch.empty(0, dtype=torch.uint8)
+
+
+def _cudnn_batch_norm_backward(x, grad, *rest):
+    *saved, eps, _reserve = rest
+    return aten.native_batch_norm_backward(grad, x, *saved, True, eps, [True] * 3)
+
+
 def _log_sigmoid_backward(grad, x, _buffer):
     """CUDA keeps no buffer, and the CPU needs one."""
     return grad * torch.sigmoid(-x)
@@ -114,6 +123,8 @@ REFERENCES = {
     aten._scaled_dot_product_cudnn_attention_backward.default: _cudnn_backward,
     aten._fused_rms_norm.default: _rms_norm,
     aten._fused_rms_norm_backward.default: _rms_norm_backward,
+    aten.cudnn_batch_norm.default: _cudnn_batch_norm,
+    aten.cudnn_batch_norm_backward.default: _cudnn_batch_norm_backward,
     aten.log_sigmoid_backward.default: _log_sigmoid_backward,
     aten._softmax.default: lambda x, dim, to_float: x.softmax(dim),
     aten._log_softmax.default: lambda x, dim, to_float: x.log_softmax(dim),

@@ -29,18 +29,20 @@ def _plain_bias(r: Rewriter, bias: Tensor) -> Tensor:
     return bias
 
 
-def _with_plain_bias(op: Op, position: int) -> Rewrite:
+def _with_plain_bias(original: Op, ours: Op, position: int) -> Rewrite:
     def rewrite(r: Rewriter, *args: Any, **kwargs: Any) -> Any:
-        if args[position] is None:
+        values = argument_values(original, args, kwargs)
+        if values[position] is None:
             return NotImplemented
-        return op(*args[:position], _plain_bias(r, args[position]), *args[position + 1 :], **kwargs)
+        values[position] = _plain_bias(r, values[position])
+        return ours(*values)
 
     return rewrite
 
 
+_FORWARD = aten._scaled_dot_product_efficient_attention.default
+_BACKWARD = aten._scaled_dot_product_efficient_attention_backward.default
 TABLE: dict[Op, Rewrite] = {
-    aten._scaled_dot_product_efficient_attention.default: _with_plain_bias(efficient_attention.forward_op, 3),
-    aten._scaled_dot_product_efficient_attention_backward.default: _with_plain_bias(
-        efficient_attention.backward_op, 4
-    ),
+    _FORWARD: _with_plain_bias(_FORWARD, efficient_attention.forward_op, 3),
+    _BACKWARD: _with_plain_bias(_BACKWARD, efficient_attention.backward_op, 4),
 }

@@ -37,8 +37,9 @@ def cuda_samples(device):
     yield backward, (q, q, kv, kv, None, *forward(q, kv, kv, None, True), 0.0, [True, True, True, False])
     forward, backward, kv = efficient_attention.forward_op, efficient_attention.backward_op, kv[:, :, :29]
     for bias in row, mask[..., :29].contiguous():
-        yield forward, (q, kv, kv, bias, True)
-        yield backward, (q, q, kv, kv, bias, *forward(q, kv, kv, bias, True), 0.0, [True] * 4)
+        args = q, kv, kv, bias, True, 0.0, False, 0.5
+        yield forward, args
+        yield backward, (q, q, kv, kv, bias, *forward(*args), 0.0, [True] * 4, False, 0.5)
 
 
 def _pair(kernel):
