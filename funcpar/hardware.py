@@ -197,6 +197,12 @@ def find_hardware(hardware: "str | PathLike | Hardware") -> Hardware:
     )
 
 
+def is_gpu(hardware: Hardware) -> bool:
+    """Whether the hardware is a GPU, which it does not say: every GPU reads its memory faster than this, and
+    no CPU core does."""
+    return hardware.memory_bandwidth >= 2e11
+
+
 def default_hardware(device: torch.device) -> Hardware:
     """The preset that the device's name contains, or else the H100's, with the card's own memory."""
     if device.type != "cuda" or not torch.cuda.is_available():

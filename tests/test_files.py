@@ -98,9 +98,8 @@ def test_version_1_of_plan_files_opens_and_runs():
 
 
 def test_a_plan_made_on_another_device_keeps_its_boundary(saved, monkeypatch):
-    monkeypatch.setattr(
-        cache, "_placement", lambda *_: (torch.device("meta"), lambda x: torch.device("meta"))
-    )
+    meta = torch.device("meta")
+    monkeypatch.setattr(cache, "placement_of", lambda *_: cache.Placement(meta, meta))
     plan = shard(step, MESH, plan=load_plan(saved)).plan(*arguments())
     assert (
         plan._recipe.device == "meta"

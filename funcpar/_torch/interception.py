@@ -85,13 +85,23 @@ def noting_reseeds() -> Iterator[list[bool]]:
 
 @contextlib.contextmanager
 def without_cudnn() -> Iterator[None]:
-    """`torch.backends.cudnn.flags` would do, but raises once TF32 has been set through the newer API."""
-    enabled = torch._C._get_cudnn_enabled()
+    """Has composite ops pick PyTorch's own kernels over cuDNN's, and over oneDNN's on a CPU.
+
+    `torch.backends.cudnn.flags` would do, but raises once TF32 has been set through the newer API.
+    """
+    cudnn, onednn = torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled()
     torch._C._set_cudnn_enabled(False)
+    torch._C._set_mkldnn_enabled(False)
     try:
         yield
     finally:
-        torch._C._set_cudnn_enabled(enabled)
+        torch._C._set_cudnn_enabled(cudnn)
+        torch._C._set_mkldnn_enabled(onednn)
+
+
+def without_weight_packing() -> contextlib.AbstractContextManager[None]:
+    """Keeps recurrent layers from moving their weights into one buffer for cuDNN, which needs addresses."""
+    return _replaced(torch.nn.RNNBase, "flatten_parameters", lambda module: None)
 
 
 def has_outside_autograd(tensors: list[Tensor]) -> bool:

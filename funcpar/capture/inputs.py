@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
+from funcpar._torch.cuda_autocast import autocast_dtype
 from funcpar._torch.interception import without_cudnn
 from funcpar._torch.ops import Op, is_mutable, result_count
 from funcpar._torch.tracing import (
@@ -29,6 +30,8 @@ from funcpar._torch.tracing import (
     unobserved,
     untransformed,
 )
+from funcpar.capture.devices import HomeDevice
+from funcpar.capture.recurrent import is_recurrent, run_recurrent
 from funcpar.capture.tape import Recorder, map_tensors, tensors_in
 from funcpar.errors import CaptureError
 
@@ -50,6 +53,7 @@ class Inputs:
     ) -> None:
         self._as_leaves = as_leaves
         self.recorder, self._place = recorder, place
+        self.home = HomeDevice(place(torch.empty(0, device="meta")))
         self.hidden: dict[int, Input] = {}
         self.by_stand_in: dict[int, Input] = {}
         self.reads_grad_flags = False
@@ -58,6 +62,10 @@ class Inputs:
         """Whether the function calls autograd itself, outside `torch.func`."""
         self.enclosed = False
         """Whether the caller is inside a `torch.func` transform, whose tensors the function must not read."""
+        self.as_on_gpu = False
+        """Whether tensors on the CPU stand for tensors on a GPU."""
+        self.uses_autocast = False
+        """Whether the function runs any op inside an autocast block, for either device."""
         self.dense_copies: dict[int, Tensor] = {}
         """What `reshape` or `contiguous` copied, where other strides would have given a view."""
 
@@ -97,8 +105,10 @@ class Inputs:
 
 
 _READS_DATA = {Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__}
-# cuDNN's batch norm updates its running statistics without saying so in its schema, and its RNNs are opaque.
+# These would pick an op of cuDNN's, which has no rule. Its batch norm also updates the running statistics
+# without saying so in its schema.
 _AVOIDS_CUDNN = {F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm}
+_AVOIDS_CUDNN |= {F.grid_sample, torch.grid_sampler, F.ctc_loss, torch.ctc_loss}
 _AVOIDS_CUDNN |= {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 _DIFFERENTIATES = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 _GET_GRAD, _SET_DATA = Tensor.grad.__get__, Tensor.data.__set__  # type: ignore[attr-defined, union-attr]
@@ -130,6 +140,11 @@ class LiftAbove(TorchFunctionMode):
         if not in_transform() and (func in _DIFFERENTIATES or (func == _GET_FLAG and first)):
             inputs.reads_grad_flags = True
             inputs.differentiates |= func in _DIFFERENTIATES
+        under_autocast = autocast_dtype() is not None
+        inputs.uses_autocast |= under_autocast
+        lifted, kwargs = inputs.home.together(func, lifted, kwargs)
+        if is_recurrent(func, lifted) and (lifted[0].is_cuda or (inputs.as_on_gpu and under_autocast)):
+            return run_recurrent(func, lifted, kwargs)
         with without_cudnn() if func in _AVOIDS_CUDNN else contextlib.nullcontext():
             result = func(*lifted, **kwargs)
         # `self.count += 1` stores what comes back, which must not be the stand-in.
@@ -150,8 +165,9 @@ class LiftBelow(TorchDispatchMode):
                 "such as torch.where for a condition."
             )
         if op is aten.lift_fresh.default:  # a literal, such as `torch.tensor([1, 2])`
-            return op(*args)
+            return op(self._inputs.home.literal(args[0]))
         args, kwargs = map_tensors(self._inputs.lift, (args, kwargs or {}))
+        kwargs = self._inputs.home.options(args, kwargs)
         if is_mutable(op) and op.namespace != "aten":
             raise CaptureError(
                 f"The custom op {op} changes its arguments. Give it a form that returns new tensors."

@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import numbers
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from funcpar._torch.cuda_autocast import autocast_as_on_gpu
 from funcpar._torch.interception import (
     has_outside_autograd,
     noting_reseeds,
     without_checkpoints,
     without_reading_masks,
+    without_weight_packing,
 )
 from funcpar._torch.ops import draws
 from funcpar._torch.pytree import TreeSpec, keystr, tree_flatten, tree_flatten_with_path, tree_unflatten
@@ -67,6 +69,10 @@ class Captured:
     """Why there is no backward pass, though some outputs require gradients."""
     tracked: tuple[int, ...]
     """The positions in `mutated` of the changes that autograd would record."""
+    uses_autocast: bool
+    """Whether the function runs under autocast, whose policy depends on the device."""
+    as_on_gpu: bool
+    """Whether it was traced on the CPU under CUDA's autocast policy."""
 
     @cached_property
     def graph(self) -> Graph:
@@ -105,16 +111,19 @@ def capture(
     place: Callable[[Tensor], torch.device] = lambda x: torch.device("cpu") if x.is_meta else x.device,
     backward: Backward = Backward.NEVER,
     enclosed: bool = False,
+    as_on_gpu: bool = False,
 ) -> Captured:
     """`names` has one for each leaf of the arguments, and `place` gives the device to trace a tensor on.
-    `enclosed` says that the caller is inside a `torch.func` transform."""
+    `enclosed` says that the caller is inside a `torch.func` transform. `as_on_gpu` has a trace on the CPU
+    follow CUDA's autocast, for a plan that is made without a GPU."""
     spoiled: set[int] = set()
     token = CAPTURING.set(True)
     try:
-        with tracing(), without_saved_tensor_hooks(), explained():
+        autocast = autocast_as_on_gpu() if as_on_gpu else contextlib.nullcontext()
+        with tracing(), without_saved_tensor_hooks(), explained(), autocast:
             while True:
                 trace = _Trace(place, spoiled)
-                trace.inputs.enclosed = enclosed
+                trace.inputs.enclosed, trace.inputs.as_on_gpu = enclosed, as_on_gpu
                 try:
                     trace.run(fn, (tuple(args), kwargs), backward)
                 except Exception:
@@ -155,7 +164,7 @@ class _Trace:
                 without_checkpoints(),
                 without_reading_masks(),
                 noting_reseeds() as self.reseeded,
-                self._default_device(tensors.values()),
+                without_weight_packing(),
                 traceable_momenta(),
                 without_rejection(),
                 LiftBelow(inputs),
@@ -214,13 +223,6 @@ class _Trace:
         return [
             record._replace(phase=BACKWARD if id(record) in backward else FORWARD) for record in self.tape
         ]
-
-    def _default_device(self, tensors: Iterable[Tensor]) -> contextlib.AbstractContextManager[Any]:
-        """Where CPU arguments are moved to the mesh's GPU, the tensors that the function makes must
-        follow."""
-        device = self.key.fake.device
-        moved = device.type == "cuda" and not any(x.is_cuda for x in tensors)
-        return device if moved else contextlib.nullcontext()
 
     def _result(self, path: str, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
@@ -284,6 +286,8 @@ class _Trace:
             ),
             refusal=self.refusal,
             tracked=self.tracked,
+            uses_autocast=self.inputs.uses_autocast,
+            as_on_gpu=self.inputs.as_on_gpu,
         )
 
     def _trees(self) -> tuple[TreeSpec, TreeSpec]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from funcpar._torch.autocast_blocks import cuda_autocast_dtype
 from funcpar._torch.pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 from funcpar._torch.tracing import is_transformed
 from funcpar._torch.wrappers import local_of, spec_of
@@ -35,10 +36,8 @@ def _plain(value: Any) -> str | int:
 
 
 def _modes() -> Hashable:
-    autocast = [
-        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")
-    ]
-    return *autocast, torch.is_grad_enabled(), torch.get_default_dtype()
+    cpu_autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    return cpu_autocast, cuda_autocast_dtype(), torch.is_grad_enabled(), torch.get_default_dtype()
 
 
 def signature_of(tensors: Sequence[Tensor]) -> list[Any]:
@@ -109,7 +108,7 @@ class Arguments:
 
     @cached_property
     def key(self) -> Hashable:
-        """All that capture may depend on and that is known before it, except the tree's structure."""
+        """All that capture may depend on and that is known before it, but for the tree and the devices."""
         if any(map(is_transformed, self.tensors)):
             raise ArgumentError(
                 "An argument is a tensor that a torch.func transform was tracking. Return it from the "
@@ -117,7 +116,7 @@ class Arguments:
             )
         first: dict[int, int] = {}
         leaves = tuple(
-            (leaf.shape, leaf.dtype, leaf.is_cuda and leaf.device, first.setdefault(id(leaf), i))
+            (leaf.shape, leaf.dtype, first.setdefault(id(leaf), i))
             if isinstance(leaf, Tensor)
             else self._static(leaf, i)
             for i, leaf in enumerate(self.leaves)

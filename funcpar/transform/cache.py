@@ -6,7 +6,6 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -28,6 +27,7 @@ from funcpar.transform.entry import Entry
 from funcpar.transform.joint import JointBinding
 from funcpar.transform.nested import capturing_for
 from funcpar.transform.options import Options
+from funcpar.transform.placement import CPU, Placement, placement_of
 
 _CACHED_CALLS, _RECENT_CALLS = 64, 4
 _CHANGES = 3
@@ -60,17 +60,26 @@ class PlanCache:
         self._recent = [(context, binding), *self._recent[: _RECENT_CALLS - 1]]
         return binding
 
-    def entry(self, arguments: Arguments) -> Entry:
+    def entry(self, arguments: Arguments, runs: bool = True) -> Entry:
+        """The entry for a call that `runs`, or for one that is only planned."""
         check_not_donated(arguments)
-        key = arguments.key, self._mesh.device, rules_version()
-        alike = [entry for entry in self._entries.get(key, ()) if entry.traces_alike(arguments)]
+        given = self.options.plan
+        hardware = self._mesh._hardware or (given._summary.hardware if given else None)
+        placement = placement_of(self._mesh, hardware, arguments.tensors, runs)
+        devices = placement.planned_for, *map(placement.device_of, arguments.tensors)
+        key = arguments.key, devices, rules_version()
+        alike = [
+            entry
+            for entry in self._entries.get(key, ())
+            if entry.traces_alike(arguments) and placement.admits(entry.captured)
+        ]
         for entry in alike:
             if entry.takes(self._brought(entry.captured, arguments, entry.pins)):
                 self._entries.move_to_end(key)
                 return entry
 
         with showing_progress(self._title):
-            entry = self._new_entry(arguments, alike[0].captured if alike else None)
+            entry = self._new_entry(arguments, placement, alike[0].captured if alike else None)
         self._entries[key] = [*self._entries.pop(key, []), entry][-_CACHED_CALLS:]
         while sum(map(len, self._entries.values())) > _CACHED_CALLS:
             self._entries.popitem(last=False)
@@ -118,13 +127,12 @@ class PlanCache:
         given = [binding_layout(x, layout(x, at), pin, self._mesh._grid) for at, (x, pin) in pairs]
         return [layout(x, -1) for x in captured.hidden] + given
 
-    def _new_entry(self, arguments: Arguments, captured: Captured | None) -> Entry:
+    def _new_entry(self, arguments: Arguments, placement: Placement, captured: Captured | None) -> Entry:
         mesh, options, given = self._mesh, self.options, self.options.plan
         specs = arguments.specs(options.in_specs)
         pins, donated = pins_of(specs, arguments, mesh), arguments.donated(options.donate_argnums)
-        device, place = _placement(mesh, arguments)
+        device, traced_on = placement.planned_for, placement.traced_on.type
         hardware = mesh._hardware or (given._summary.hardware if given else default_hardware(device))
-        traced_on = place(torch.empty(0, device="meta")).type
         limit = options.memory_limit or default_limit(hardware, mesh._grid, device)
         if given and not options.memory_limit and not _is_searched_for_whole_card(given, traced_on):
             limit = given._summary.memory_limit
@@ -135,23 +143,21 @@ class PlanCache:
                 captured, arguments, specs, brought, out_specs, mesh, hardware, limit, traced_on, donated
             )
 
-        captured, recipe = captured or self._trace(arguments, place, arguments.backward), None
+        captured, recipe = captured or self._trace(arguments, placement, arguments.backward), None
         if given is None:
             boundary = bounded(captured, result_specs(captured, options))
         else:
+            if captured.pullback.wrt and len(given._schedule.inputs) <= captured.arguments.stop:
+                forward = self._trace(arguments, placement, Backward.NEVER)
+                captured = dataclasses.replace(forward, refusal=_FORWARD_ONLY, reads_grad_flags=True)
             # PyTorch picks other ops on a GPU. A plan made without one is checked against the graph that it
             # was made for; its layouts at the boundary are kept, and the rest is searched again.
-            elsewhere = given._recipe.device == "cpu" != traced_on
-            if captured.pullback.wrt and len(given._schedule.inputs) <= captured.arguments.stop:
-                forward = self._trace(arguments, place, Backward.NEVER)
-                captured = dataclasses.replace(forward, refusal=_FORWARD_ONLY, reads_grad_flags=True)
-            backward = arguments.backward if captured.pullback.wrt else Backward.NEVER
-            made_for = self._trace(arguments, _on_cpu, backward) if elsewhere else captured
+            made_for = self._trace_as_planned(given, captured, arguments, placement)
             check_given(given, bounded(made_for, result_specs(made_for, options)))
             specs = [x.spec for x in given._summary.arguments]
             pins = pins_of(specs, arguments, mesh)
             boundary = bounded(captured, [x.spec for x in given._summary.results])
-            recipe = None if elsewhere else boundary.verify(given._recipe)
+            recipe = boundary.verify(given._recipe) if made_for is captured else None
         if options.is_module:
             trained = self._trained_inputs(captured, arguments)
             if not given and not options.memory_limit:
@@ -167,15 +173,35 @@ class PlanCache:
         self._trained.update(parameters[value] for value in captured.pullback.wrt if value in parameters)
         return [value for value, name in parameters.items() if name in self._trained]
 
-    def _trace(
-        self, arguments: Arguments, place: Callable[[Tensor], torch.device], backward: Backward
-    ) -> Captured:
+    def _trace(self, arguments: Arguments, placement: Placement, backward: Backward) -> Captured:
         report("capturing")
-        args, kwargs, names, enclosed = arguments.args, arguments.kwargs, arguments.names, arguments.enclosed
         with capturing_for(self._mesh):
             return capture(
-                self.fn, args, kwargs, names=names, place=place, backward=backward, enclosed=enclosed
+                self.fn,
+                arguments.args,
+                arguments.kwargs,
+                names=arguments.names,
+                place=placement.device_of,
+                backward=backward,
+                enclosed=arguments.enclosed,
+                as_on_gpu=placement.as_on_gpu,
             )
+
+    def _trace_as_planned(
+        self, given: Plan, captured: Captured, arguments: Arguments, placement: Placement
+    ) -> Captured:
+        """The trace to check a given plan against. For a plan that was made without a GPU it is one on the
+        CPU, under whichever device's autocast gives the plan's graph."""
+        if given._recipe.device != "cpu" or given._recipe.fingerprint == captured.graph.fingerprint:
+            return captured
+        backward = arguments.backward if captured.pullback.wrt else Backward.NEVER
+        traced = captured
+        for as_on_gpu in (True, False) if captured.uses_autocast else (placement.as_on_gpu,):
+            if (placement.traced_on, placement.as_on_gpu) != (CPU, as_on_gpu):
+                traced = self._trace(arguments, Placement(CPU, CPU, as_on_gpu=as_on_gpu), backward)
+                if traced.graph.fingerprint == given._recipe.fingerprint:
+                    break
+        return traced
 
 
 def _is_searched_for_whole_card(given: Plan, traced_on: str) -> bool:
@@ -183,17 +209,3 @@ def _is_searched_for_whole_card(given: Plan, traced_on: str) -> bool:
     default of funcpar 0.1, and runs out of memory."""
     summary = given._summary
     return given._recipe.device == "cpu" != traced_on and summary.memory_limit == summary.hardware.memory
-
-
-def _on_cpu(x: Tensor) -> torch.device:
-    return torch.device("cpu")
-
-
-def _placement(mesh: Mesh, arguments: Arguments) -> tuple[torch.device, Callable[[Tensor], torch.device]]:
-    """The device that the plan is for, and the one on which to trace each tensor: the CPU if there is no
-    GPU."""
-    follows = mesh._simulated and mesh._device is None
-    device = next((x.device for x in arguments.tensors if x.is_cuda), mesh.device) if follows else mesh.device
-    if not torch.cuda.is_available():
-        return device, _on_cpu
-    return device, lambda x: x.device if follows and x.is_cuda else device

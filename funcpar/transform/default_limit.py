@@ -6,12 +6,10 @@ from collections.abc import Collection
 import torch
 
 from funcpar.capture import Captured
-from funcpar.hardware import Hardware
+from funcpar.hardware import Hardware, is_gpu
 from funcpar.layout import Grid
 from funcpar.planner import Request
 
-_GPU_BANDWIDTH = 2e11
-"""Hardware does not say what it is. But every GPU reads its memory faster than this, and no CPU core does."""
 _CONTEXT_BYTES, _CONTEXT_MAX_SHARE = 768 << 20, 0.15
 """The CUDA context, with the code and the workspaces of its libraries. A small card's is smaller."""
 _FIRST_COMMUNICATOR_SHARE, _NEXT_COMMUNICATOR_SHARE = 0.04, 0.01
@@ -27,7 +25,7 @@ or are zeroed after forward. During the optimizer's step it is the temporary of 
 
 def default_limit(hardware: Hardware, grid: Grid, device: torch.device) -> int:
     """The bytes that tensors can take on one device without running out of memory."""
-    if device.type != "cuda" and hardware.memory_bandwidth < _GPU_BANDWIDTH:
+    if device.type != "cuda" and not is_gpu(hardware):
         return hardware.memory
     available = allocator_memory(hardware.memory, grid)
     if device.type == "cuda" and torch.cuda.is_available():

@@ -90,7 +90,7 @@ class Sharded:
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan for these arguments. Meta and fake tensors serve; nothing runs, and no rank is asked."""
-        return self._cache.entry(Arguments(args, kwargs, self._parameters, self._backward)).plan
+        return self._cache.entry(Arguments(args, kwargs, self._parameters, self._backward), runs=False).plan
 
     def warmup(self, /, *args: Any, **kwargs: Any) -> None:
         """Plans and compiles ahead of the first step, by a call whose results and changes are dropped."""
@@ -153,7 +153,7 @@ class Sharded:
         greeting: Greeting | Exception
         try:
             arguments = Arguments(args, kwargs, self._parameters, self._backward)
-            entry = self._cache.entry(arguments)
+            entry = self._cache.entry(arguments, runs=False)
             fingerprint = hashlib.sha256(entry.fingerprint.encode()).hexdigest()
             greeting = Greeting(fingerprint, 0, (0, 0), [], arguments.describe)
         except Exception as error:

@@ -76,6 +76,10 @@ def _vector_norm(
     return (x != 0).sum(dim, keepdim) if ord == 0 else x.abs().pow(ord).sum(dim, keepdim).pow(1 / ord)
 
 
+def _norm(r: Rewriter, x: Tensor, p: float | None, dim: Any, keepdim: bool = False, dtype: Any = None) -> Any:
+    return _vector_norm(r, x, 2 if p is None else p, dim or None, keepdim)
+
+
 def _aminmax(r: Rewriter, x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Any:
     dims = () if dim is None else dim
     return x.amin(dims, keepdim), x.amax(dims, keepdim)
@@ -92,6 +96,8 @@ TABLE: dict[Op, Rewrite] = {
     aten.min.dim: _with_position(largest=False),
     aten.aminmax.default: _aminmax,
     aten.linalg_vector_norm.default: _vector_norm,
+    aten.norm.ScalarOpt_dim: _norm,
+    aten.norm.ScalarOpt_dim_dtype: _norm,
     aten.dist.default: lambda r, x, y, p=2: aten.linalg_vector_norm(wide(x) - y, p),
     aten.trace.default: lambda r, x: x.diagonal().sum(),
 }

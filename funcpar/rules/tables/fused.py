@@ -23,12 +23,14 @@ fused = torch.ops.funcpar
 def _position(piece: Piece, device: torch.device) -> tuple[Tensor | None, Tensor | None]:
     """The global row of each local row and the global column of each local column; None where unsplit."""
     *leading, last = piece.layout.dims
-    rows = None
+    # Computed on the CPU: the mock card computes in a dispatch mode, which `untraced` hides.
+    rows, cpu = None, torch.device("cpu")
     if any(leading):
-        rows = torch.zeros(1, dtype=torch.int64, device=device)
+        rows = torch.zeros(1, dtype=torch.int64, device=cpu)
         for dim, size in enumerate(piece.whole[:-1]):
-            rows = (rows[:, None] * size + piece.indices(dim, device)).flatten()
-    return rows, piece.indices(len(leading), device) if last else None
+            rows = (rows[:, None] * size + piece.indices(dim, cpu)).flatten()
+        rows = rows.to(device, non_blocking=True)
+    return rows, piece.indices(len(leading), cpu).to(device, non_blocking=True) if last else None
 
 
 def _at_position(site: Site, *args: Any) -> Any:

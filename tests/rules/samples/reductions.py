@@ -23,6 +23,8 @@ def samples():
     yield aten.amax.default, (torch.tensor([1.0, torch.nan, 3.0]), [0])
     yield aten.amin.default, (index(9, 5, 3), [0])
     yield aten.linalg_vector_norm.default, (t(5, 4), 2, [1])
+    yield aten.norm.ScalarOpt_dim, (t(5, 4), 3, [1], True)
+    yield aten.norm.ScalarOpt_dim_dtype, (t(5, 4).float(), None, [], False), {"dtype": torch.float64}
     for order in (0, 1, 3, torch.inf, -torch.inf):
         yield aten.linalg_vector_norm.default, (t(5, 4), order, [0], True)
     for op in (aten.any.dims, aten.all.dims, aten.count_nonzero.dim_IntList):

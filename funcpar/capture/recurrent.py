@@ -1,0 +1,156 @@
+"""Recurrent layers and cells written as matmuls and elementwise ops, in place of CUDA's opaque kernels.
+
+The functions have the signatures of `torch.lstm`, `torch.gru_cell` and so on, which `torch.nn` calls.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from funcpar.capture.tape import map_tensors
+from funcpar.errors import CaptureError
+
+State = tuple[Tensor, ...]
+"""The hidden state, and for an LSTM the cell state after it."""
+Step = Callable[[Tensor, Tensor, State], State]
+"""Gives the next state from the input's share of the gates, the hidden state's share, and the state."""
+
+
+def _lstm_step(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    input_gate, forget_gate, candidate, output_gate = (from_input + from_hidden).chunk(4, -1)
+    cell = forget_gate.sigmoid() * state[1] + input_gate.sigmoid() * candidate.tanh()
+    return output_gate.sigmoid() * cell.tanh(), cell
+
+
+def _gru_step(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    input_reset, input_update, input_candidate = from_input.chunk(3, -1)
+    hidden_reset, hidden_update, hidden_candidate = from_hidden.chunk(3, -1)
+    reset, update = (input_reset + hidden_reset).sigmoid(), (input_update + hidden_update).sigmoid()
+    candidate = (input_candidate + reset * hidden_candidate).tanh()
+    return (candidate + update * (state[0] - candidate),)
+
+
+def _tanh_step(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    return ((from_input + from_hidden).tanh(),)
+
+
+def _relu_step(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    return ((from_input + from_hidden).relu(),)
+
+
+class _Weights(NamedTuple):
+    """The parameters of one layer in one direction."""
+
+    input: Tensor
+    hidden: Tensor
+    input_bias: Tensor | None = None
+    hidden_bias: Tensor | None = None
+    projection: Tensor | None = None
+
+
+def _cell(
+    step: Step,
+    input: Tensor,
+    hx: Tensor | Sequence[Tensor],
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None = None,
+    b_hh: Tensor | None = None,
+) -> Tensor | State:
+    state = _as_state(hx)
+    expected = (len(input), w_hh.shape[1])
+    for part in state:
+        if part.shape != expected:  # broadcasting would hide the mistake
+            raise CaptureError(
+                f"A recurrent cell's state has the shape {list(part.shape)}, but must have one row for each "
+                f"of the input's and the cell's hidden size: {list(expected)}."
+            )
+    state = step(F.linear(input, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), state)
+    return state[0] if isinstance(hx, Tensor) else state
+
+
+def _layers(
+    step: Step,
+    input: Tensor,
+    hx: Tensor | Sequence[Tensor],
+    params: Sequence[Tensor],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, ...]:
+    directions = (False, True) if bidirectional else (False,)
+    weights = iter(_grouped(params, num_layers * len(directions), has_biases))
+    first_states = zip(*(part.unbind() for part in _as_state(hx)))
+    sequence = input.transpose(0, 1) if batch_first else input
+    last_states = []
+    for layer in range(num_layers):
+        if layer > 0 and dropout > 0:
+            sequence = F.dropout(sequence, float(dropout), train)
+        outputs = []
+        for reverse in directions:
+            output, state = _scan(step, sequence, next(first_states), next(weights), reverse)
+            outputs.append(output)
+            last_states.append(state)
+        sequence = torch.cat(outputs, -1) if bidirectional else outputs[0]
+    output = sequence.transpose(0, 1) if batch_first else sequence
+    return output, *(torch.stack(parts) for parts in zip(*last_states))
+
+
+def _scan(
+    step: Step, sequence: Tensor, state: State, weights: _Weights, reverse: bool
+) -> tuple[Tensor, State]:
+    """Runs one layer in one direction. The inputs of all time steps go through one matmul."""
+    from_inputs = F.linear(sequence, weights.input, weights.input_bias).unbind()
+    outputs = []
+    for from_input in reversed(from_inputs) if reverse else from_inputs:
+        state = step(from_input, F.linear(state[0], weights.hidden, weights.hidden_bias), state)
+        if weights.projection is not None:
+            state = F.linear(state[0], weights.projection), *state[1:]
+        outputs.append(state[0])
+    return torch.stack(outputs[::-1] if reverse else outputs), state
+
+
+def _as_state(hx: Tensor | Sequence[Tensor]) -> State:
+    return (hx,) if isinstance(hx, Tensor) else tuple(hx)
+
+
+def _grouped(params: Sequence[Tensor], count: int, has_biases: bool) -> list[_Weights]:
+    size = len(params) // count
+    groups = [params[start : start + size] for start in range(0, len(params), size)]
+    if has_biases:
+        return [_Weights(*group) for group in groups]
+    return [_Weights(group[0], group[1], None, None, *group[2:]) for group in groups]
+
+
+_WRITTEN_OUT: dict[Any, Callable[..., Any]] = {
+    torch.lstm: functools.partial(_layers, _lstm_step),
+    torch.gru: functools.partial(_layers, _gru_step),
+    torch.rnn_tanh: functools.partial(_layers, _tanh_step),
+    torch.rnn_relu: functools.partial(_layers, _relu_step),
+    torch.lstm_cell: functools.partial(_cell, _lstm_step),
+    torch.gru_cell: functools.partial(_cell, _gru_step),
+}
+
+
+def is_recurrent(func: Any, args: Sequence[Any]) -> bool:
+    """Whether `run_recurrent` can make this call. It cannot take a packed sequence, whose second argument
+    holds batch sizes that depend on data."""
+    if func not in _WRITTEN_OUT or len(args) < 2:
+        return False
+    return not isinstance(args[1], Tensor) or args[1].is_floating_point()
+
+
+def run_recurrent(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Makes a call of a recurrent layer or cell. Autocast casts all its operands, as it does on CUDA."""
+    kind = args[0].device.type
+    if torch.is_autocast_enabled(kind):
+        dtype = torch.get_autocast_dtype(kind)
+        args, kwargs = map_tensors(lambda x: x if x.dtype == torch.float64 else x.to(dtype), (args, kwargs))
+    return _WRITTEN_OUT[func](*args, **kwargs)
