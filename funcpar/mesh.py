@@ -127,7 +127,9 @@ def as_mesh(mesh: Mesh | DeviceMesh) -> Mesh:
         )
     names = mesh.mesh_dim_names or tuple(f"axis{i}" for i in range(mesh.ndim))
     axes: dict[str, Any] = dict(zip(names, mesh.shape))
-    converted = Mesh(device=mesh.device_type, simulate=False, **axes)
+    # A DeviceMesh works on the current device, whatever LOCAL_RANK says.
+    device = f"cuda:{torch.cuda.current_device()}" if mesh.device_type == "cuda" else mesh.device_type
+    converted = Mesh(device=device, simulate=False, **axes)
     converted._device_mesh = mesh
     return converted
 

@@ -16,7 +16,7 @@ class World:
     def __init__(self, alone: bool = False) -> None:
         size = dist.get_world_size() if dist.is_initialized() and not alone else 1
         self.rank = dist.get_rank() if size > 1 else 0
-        self._agreement = real_ranks(Mesh(ranks=size)).agreement if size > 1 else None
+        self._agreement = real_ranks(Mesh(ranks=size, device="cpu")).agreement if size > 1 else None
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:

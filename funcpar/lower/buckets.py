@@ -42,9 +42,16 @@ def packing(members: Sequence[Member], grid: Grid, coordinate: Coordinate, spent
     own = [math.prod(local_shape(m.meta.shape, m.step.target, grid, coordinate)) for m in members]
     received = [call.receive or (size,) for call, size in zip(calls, own)]
     lengths = list(itertools.chain(*zip(*received)))
+    # Where a member's shares are equal it is a matrix with a row for each rank, which needs no view for each.
+    ranks = math.prod(grid[axis] for axis in axes)
+    sends_rows = all(len(set(call.send)) == 1 for call in calls)
+    receives_rows = all(len(set(counts)) == 1 for counts in received)
+    widths = lengths[: len(members)]
 
     def pack(*pieces: Tensor) -> Tensor:
         flats = [code.before(piece) for code, piece in zip(codes, pieces)]
+        if sends_rows:
+            return torch.cat([x.view(ranks, call.send[0]) for x, call in zip(flats, calls)], 1).view(-1)
         if calls[0].send:
             flats = list(itertools.chain(*zip(*(x.split(call.send) for x, call in zip(flats, calls)))))
         return torch.cat(flats)
@@ -54,6 +61,9 @@ def packing(members: Sequence[Member], grid: Grid, coordinate: Coordinate, spent
         if len(lengths) == len(afters):
             parts = torch.ops.aten.split_with_sizes_copy.default(flat, lengths)
             return [after(part) for after, part in zip(afters, parts)]
+        if receives_rows:
+            parts = torch.ops.aten.split_with_sizes_copy.default(flat.view(ranks, sum(widths)), widths, 1)
+            return [after(part.view(-1)) for after, part in zip(afters, parts)]
         shares = flat.split(lengths)
         return [after(torch.cat(shares[i :: len(afters)])) for i, after in enumerate(afters)]
 

@@ -5,8 +5,10 @@ buffers alive, and nobody writes to them. With NCCL, a collective waits on its o
 is queued on the current one, and awaiting it makes the current stream wait in turn; the host never blocks.
 """
 
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,6 +25,13 @@ _scatter_equal = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sca
 
 _TAG = 0x46500
 """Keeps these messages apart from the user's own."""
+
+_SUMMED_AS = {
+    torch.int16: torch.int32,
+    torch.uint16: torch.int32,
+    torch.uint32: torch.int64,
+    torch.uint64: torch.int64,
+}
 
 
 def _raw(flat: Tensor) -> Tensor:
@@ -55,6 +64,24 @@ def _shares(flat: Tensor, counts: Sequence[int], group: dist.ProcessGroup) -> tu
     return shares.pop(group.rank()), shares
 
 
+def _summing_any_dtype(collective: Collective) -> Collective:
+    """Extends a collective that sums to the dtypes that NCCL or gloo cannot add."""
+
+    def extended(call: Exchange, flat: Tensor, group: dist.ProcessGroup) -> Pending:
+        dtype = flat.dtype
+        if dtype.is_complex:
+            doubled = call._replace(send=tuple(2 * count for count in call.send))
+            wait = collective(doubled, _raw(flat).view(dtype.to_real()), group)
+            return lambda: _raw(wait()).view(dtype)
+        if dtype in _SUMMED_AS:
+            wait = collective(call, flat.to(_SUMMED_AS[dtype]), group)
+            return lambda: wait().to(dtype)
+        return collective(call, flat, group)
+
+    return extended
+
+
+@_summing_any_dtype
 def _all_reduce(call: Exchange, flat: Tensor, group: dist.ProcessGroup) -> Pending:
     return _after([dist.all_reduce(flat, group=group, async_op=True)], lambda: flat)
 
@@ -102,26 +129,57 @@ def _scatter_by_messages(call: Exchange, flat: Tensor, group: dist.ProcessGroup)
     return _after(messages(group, theirs, terms), finish)
 
 
-def _padded(flat: Tensor, length: int) -> Tensor:
-    return flat if flat.numel() == length else torch.cat([flat, flat.new_zeros(length - flat.numel())])
+class _Run(NamedTuple):
+    """Consecutive ranks whose shares have one length."""
+
+    ranks: slice
+    count: int
+    start: int
+    """Where the first one's share begins, when the shares lie end to end."""
+
+    def unpadded(self, flat: Tensor) -> Tensor:
+        rows = self.ranks.stop - self.ranks.start
+        return flat.narrow(0, self.start, rows * self.count).view(rows, self.count)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _runs(counts: tuple[int, ...]) -> tuple[int, list[_Run]]:
+    """The longest share, and the runs. However many ranks there are, a split leaves only a few runs."""
+    runs, rank, start = [], 0, 0
+    for count, equal in itertools.groupby(counts):
+        ranks = len(list(equal))
+        runs.append(_Run(slice(rank, rank + ranks), count, start))
+        rank, start = rank + ranks, start + ranks * count
+    return max(counts), runs
 
 
 def _gather_padded(call: Exchange, flat: Tensor, group: dist.ProcessGroup) -> Pending:
-    widest = max(call.receive)
-    out = flat.new_empty(widest * len(call.receive))
+    widest, runs = _runs(call.receive)
+    padded = flat.new_empty(widest * len(call.receive))
+    if flat.numel() < widest:  # NCCL gathers in place from this rank's row
+        mine = padded.narrow(0, group.rank() * widest, widest)
+        mine[: flat.numel()] = flat
+        flat = mine
 
     def finish() -> Tensor:
-        if min(call.receive) == widest:
-            return out
-        return torch.cat([row[:count] for row, count in zip(out.split(widest), call.receive)])
+        if len(runs) == 1:
+            return padded
+        out, rows = padded.new_empty(sum(call.receive)), padded.view(-1, widest)
+        for run in runs:
+            run.unpadded(out).copy_(rows[run.ranks, : run.count])
+        return out
 
-    return _after([_gather_equal(_raw(out), _raw(_padded(flat, widest)), group=group, async_op=True)], finish)
+    return _after([_gather_equal(_raw(padded), _raw(flat), group=group, async_op=True)], finish)
 
 
+@_summing_any_dtype
 def _scatter_padded(call: Exchange, flat: Tensor, group: dist.ProcessGroup) -> Pending:
-    widest = max(call.send)
-    if min(call.send) < widest:
-        flat = torch.cat([_padded(share, widest) for share in flat.split(call.send)])
+    widest, runs = _runs(call.send)
+    if len(runs) > 1:
+        rows = flat.new_empty(len(call.send), widest)  # the sums of the padding are dropped
+        for run in runs:
+            rows[run.ranks, : run.count] = run.unpadded(flat)
+        flat = rows.view(-1)
     out = flat.new_empty(widest)
     work = _scatter_equal(out, flat, group=group, async_op=True)
     return _after([work], lambda: out[: call.send[group.rank()]])
@@ -143,3 +201,20 @@ BY_DEVICE: dict[str, dict[str, Collective]] = {
         "all_to_all": _all_to_all,
     },
 }
+
+
+@functools.lru_cache(maxsize=64)
+def _lacks_nccl(group: dist.ProcessGroup) -> bool:
+    return "cuda:gloo" in dist.get_backend_config(group)
+
+
+def start_collective(call: Exchange, flat: Tensor, group: dist.ProcessGroup) -> Pending:
+    """Starts a collective with the code that suits the buffer's device and the group's backend.
+
+    Ranks that share a card must use gloo, since NCCL refuses them. gloo has only some of the collectives for
+    CUDA tensors, so the buffer goes through the host, which waits for the card.
+    """
+    if flat.is_cuda and _lacks_nccl(group):
+        device, wait = flat.device, BY_DEVICE["cpu"][call.kind](call, flat.cpu(), group)
+        return lambda: wait().to(device)
+    return BY_DEVICE[flat.device.type][call.kind](call, flat, group)

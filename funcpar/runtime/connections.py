@@ -66,12 +66,12 @@ class Connections:
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
                 raise
-            self._hang_up()
+            self.hang_up()
             raise LinkError(
                 f"A collective failed, most likely because another rank died or never made this call: {error}"
             ) from error
 
-    def _hang_up(self) -> None:
+    def hang_up(self) -> None:
         """Closes the connections, so that the ranks that wait for this one fail too, and hang up in turn.
 
         Only a dead rank's neighbours see it die. gloo has no call that closes a group's connections, but it

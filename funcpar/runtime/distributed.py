@@ -5,12 +5,12 @@ import math
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, fx
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from funcpar._torch.dtensor import local_of, world_timeout
@@ -52,14 +52,21 @@ def whole(x: DTensor) -> Tensor:
     return reshard(local_of(x).detach())
 
 
+def _new_device_mesh(mesh: Mesh) -> DeviceMesh:
+    """Older releases put NCCL under a CUDA mesh even in a world of gloo, whose ranks may share a card."""
+    on_gloo = mesh.device.type == "cuda" and "cuda:gloo" in dist.get_backend_config()
+    backends: Any = dict.fromkeys(mesh._names, "gloo") if on_gloo else None
+    return init_device_mesh(
+        mesh.device.type, mesh._grid, mesh_dim_names=mesh._names, backend_override=backends
+    )
+
+
 class RealRanks:
     def __init__(self, mesh: Mesh) -> None:
         self.grid, self.coordinates = mesh._grid, [mesh._coordinate()]
         if mesh.device.type == "cuda":  # the user may have started the group without
             torch.cuda.set_device(mesh.device)
-        self.device_mesh = mesh._device_mesh or init_device_mesh(
-            mesh.device.type, self.grid, mesh_dim_names=mesh._names
-        )
+        self.device_mesh = mesh._device_mesh or _new_device_mesh(mesh)
         self._given = mesh._device_mesh is not None
         all_axes = tuple(range(len(self.grid)))
         self._groups = {(all_axes, "cpu"): self._find_group(all_axes, "cpu")}

@@ -10,7 +10,7 @@ from torch import Tensor
 from funcpar.rules.notation import Meta
 from funcpar.rules.reshard import Exchange
 from funcpar.runtime.agreement import Agreement
-from funcpar.runtime.collectives import BY_DEVICE, Pending
+from funcpar.runtime.collectives import Pending, start_collective
 from funcpar.runtime.connections import LinkError
 
 
@@ -38,8 +38,7 @@ class Link:
         self._agreement.catch_up()
         self._in_exchange = False
         with self._agreement.connections.noticing_lost_ranks():
-            collective = BY_DEVICE[flat.device.type][planned.call.kind]
-            self._pending[self._next] = collective(planned.call, flat, planned.group)
+            self._pending[self._next] = start_collective(planned.call, flat, planned.group)
         self._next += 1
         return self._next - 1
 
@@ -60,12 +59,21 @@ class Link:
             raise error
         if error and self._agreement.is_running_ahead:  # nothing has started, and `Agreement.call` reports it
             raise error
-        for started in list(self._pending):
-            self.wait(started)
+        try:
+            for started in list(self._pending):
+                self.wait(started)
+            if error and not self._in_exchange:
+                self._send_zeros()
+        except Exception:
+            # As after an illegal access, which spoils a CUDA context: the others cannot be told the cause.
+            self._agreement.connections.hang_up()
+            raise
         if error and self._in_exchange:
             raise error
-        # The others are waiting in the remaining collectives. Zeros let them get to where they next listen.
-        while error and self._next < len(self._planned) and (planned := self._planned[self._next]):
+        self._agreement.raise_together(error)
+
+    def _send_zeros(self) -> None:
+        """Takes part in the collectives up to the next exchange, where the other ranks will listen."""
+        while self._next < len(self._planned) and (planned := self._planned[self._next]):
             sent = planned.sent
             self.wait(self.start((), torch.zeros(sent.shape, dtype=sent.dtype, device=sent.device)))
-        self._agreement.raise_together(error)

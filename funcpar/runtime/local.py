@@ -14,7 +14,7 @@ from funcpar.mesh import Mesh
 from funcpar.rules.notation import Meta
 from funcpar.rules.reshard import Exchange
 from funcpar.runtime.agreement import Facts, checksum
-from funcpar.runtime.collectives import BY_DEVICE
+from funcpar.runtime.collectives import start_collective
 from funcpar.runtime.distributed import RealRanks, real_ranks
 from funcpar.runtime.dtensors import to_dtensor
 from funcpar.spec import P, resolve, splits_of
@@ -85,7 +85,7 @@ def _global_value(
         call = Exchange("all_gather", tuple(range(len(grid))), receive=counts)
         group = ranks.group(call.axes, x.device.type)
         with ranks.agreement.connections.noticing_lost_ranks():
-            flat = BY_DEVICE[x.device.type][call.kind](call, x.contiguous().view(-1), group)()
+            flat = start_collective(call, x.contiguous().view(-1), group)()
         parts = {at: part.view(its) for at, its, part in zip(coordinates(grid), shapes, flat.split(counts))}
         x = Piece(shape, stored, grid, ranks.coordinates[0]).take(assemble(parts, Layout(tuple(dims)), grid))
     return to_dtensor(x, shape, stored, ranks.device_mesh) if shape else x

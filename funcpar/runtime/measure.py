@@ -17,7 +17,7 @@ from funcpar.mesh import Mesh, as_mesh
 from funcpar.rules.reshard import RESHARDS, Exchange
 from funcpar.runtime import ranks_of
 from funcpar.runtime.allocator import reusing_buffers
-from funcpar.runtime.collectives import BY_DEVICE, Pending
+from funcpar.runtime.collectives import Pending, start_collective
 
 _KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 _ROUNDS = 5
@@ -91,9 +91,7 @@ class _Bench:
         ranks, group = self._mesh._grid[axis], self._ranks.group((axis,), self._device.type)
         shares = (max(size // 4 // ranks, 1),) * ranks
         flat = torch.zeros(shares[0] if kind == "all_gather" else sum(shares), device=self._device)
-        return lambda: BY_DEVICE[self._device.type][kind](
-            Exchange(kind, (axis,), shares, shares), flat, group
-        )
+        return lambda: start_collective(Exchange(kind, (axis,), shares, shares), flat, group)
 
     def _axis(self, axis: int, hardware: Hardware) -> tuple[float, dict[str, float]]:
         """The latency of one hop, and each collective's bandwidth."""
