@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from funcpar._torch.memory import share_memory
-from funcpar._torch.ops import parameters_of
+from funcpar._torch.ops import Op, parameters_of
 from funcpar.graph import Node, leaves
 from funcpar.layout import Coordinate, Grid, conform
 from funcpar.lower.buckets import Member, packing
@@ -171,7 +171,7 @@ class _Lowering:
         elif not (task.is_view or self._compiling or getattr(function, "namespace", None) == "aten"):
             function = _unshared(function)
             if node.call.op in KERNELS and node.call.out.device.type == "cuda" and args and not kwargs:
-                function = _prepared(function, args)
+                function = _prepared(node.call.op, function, args)
         result = self.program.call_function(function, args, kwargs)
         result.meta |= {EAGER: node.draws or uploads or not task.writes, VIEW: task.is_view}
         returns = node.call.returns
@@ -244,7 +244,7 @@ def _unshared(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def own(x: Any, others: list[Tensor]) -> Any:
         if isinstance(x, tuple | list):
-            return [own(item, others) for item in x]
+            return tuple(own(item, others) for item in x)
         if isinstance(x, Tensor):
             others.append(x := x.clone() if any(share_memory(x, other) for other in others) else x)
         return x
@@ -257,9 +257,9 @@ def _unshared(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _prepared(function: Callable[..., Any], args: Sequence[Any]) -> Callable[..., Any]:
+def _prepared(op: Op, function: Callable[..., Any], args: Sequence[Any]) -> Callable[..., Any]:
     """A fused op's call, with its launches prepared for this place in the program."""
-    site = CallSite(function, [at for at, arg in enumerate(args) if isinstance(arg, fx.Node)])
+    site = CallSite(op, function, [at for at, arg in enumerate(args) if isinstance(arg, fx.Node)])
 
     def call(*args: Any) -> Any:  # fx can name a function, but not a bound method
         return site.call(*args)

@@ -62,8 +62,8 @@ class CallSite:
     `function` calls the op through the dispatcher. It serves whenever something watches the ops that run.
     """
 
-    def __init__(self, function: Callable[..., Any], operand_positions: Sequence[int]) -> None:
-        self._function = function
+    def __init__(self, op: Op, function: Callable[..., Any], operand_positions: Sequence[int]) -> None:
+        self.op, self._function = op, function
         first, *others = operand_positions
         self._operands_of = operator.itemgetter(*operand_positions if others else [slice(first, first + 1)])
         self._replays: dict[Hashable, Replay | None] = {}

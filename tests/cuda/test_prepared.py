@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import funcpar
 from funcpar import Mesh, P, ops
+from funcpar.ops.attention import attention
 from funcpar.ops.backends import use
 from funcpar.ops.prepared import KERNELS, CallSite
 from funcpar.triton_kernels import launch
@@ -21,6 +22,8 @@ from tests.mock_gpu.values import without_values
 
 fused = torch.ops.funcpar
 WIDTH = 64
+
+pytestmark = pytest.mark.filterwarnings("ignore:This mesh is simulated")
 
 
 @pytest.fixture
@@ -86,7 +89,7 @@ def assert_prepared_like_ordinary(launches, op, function, args):
 
 
 def site_of(op, args):
-    return CallSite(op, [at for at, x in enumerate(args) if isinstance(x, torch.Tensor)]).call
+    return CallSite(op, op, [at for at, x in enumerate(args) if isinstance(x, torch.Tensor)]).call
 
 
 class FusedCalls(TorchDispatchMode):
@@ -106,11 +109,14 @@ def empty(*shape):
 
 def test_every_fused_op_of_a_training_step(launches):
     x, bias = empty(4, 16, WIDTH).requires_grad_(), empty(WIDTH).requires_grad_()
-    norm = funcpar.nn.BatchNorm2d_NHWC(WIDTH).cuda()
+    norm, key = funcpar.nn.BatchNorm2d_NHWC(WIDTH).cuda(), funcpar.random.key(0).cuda()
     with FusedCalls() as mode:
         y = ops.bias_dropout_add(ops.bias_gelu(x, bias), bias, x, 0.1)
+        heads = y.view(4, 16, 2, 32).transpose(1, 2)
+        y = attention(heads, heads, heads, None, key, 0.1, 3, True, 0.125).transpose(1, 2).flatten(2)
+        fused.uniform(key, [16, WIDTH], torch.float32, 4)
         norm(ops.add_relu(y, x)[None]).backward(empty(1, 4, 16, WIDTH))
-    assert len({op for op, _ in mode.calls}) == 11
+    assert len({op for op, _ in mode.calls}) == 14
     with torch.no_grad():
         for op, args in mode.calls:
             assert_prepared_like_ordinary(launches, op, op, args)
@@ -148,13 +154,15 @@ def test_a_call_that_copies_an_operand_is_not_replayed(launches, counters):
             assert (counters.read() - before).launches == 2
 
 
-def sharded_block(size):
+def sharded_block(size, **options):
     key = funcpar.random.key(0)
 
     def block(x, bias):
         return ops.bias_dropout_add(ops.bias_gelu(x, bias), bias, x, 0.1, key=key)
 
-    function = funcpar.shard(block, Mesh(data=size), in_specs=(P("data"), P()), out_specs=P("data"))
+    function = funcpar.shard(
+        block, Mesh(data=size), in_specs=(P("data"), P()), out_specs=P("data"), **options
+    )
     return functools.partial(function, empty(64, WIDTH), empty(WIDTH))
 
 
@@ -171,6 +179,15 @@ def test_a_plan_replays_pieces_at_their_global_rows(launches):
         found.append((launches.bound, global_rows))
     assert len(set(global_rows)) == 2
     assert found == [(0, global_rows), (4, global_rows)]
+
+
+def test_compiled_code_calls_prepared_launches(launches):
+    step = sharded_block(1, compile=True)
+    for _ in range(3):
+        launches.clear()
+        bound = launches.bound
+        step()
+    assert (len(launches), launches.bound) == (2, bound)
 
 
 def test_whatever_watches_a_plan_still_sees_its_ops(launches):
