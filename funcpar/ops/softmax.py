@@ -27,7 +27,7 @@ def _sum_exp(x: Tensor, peak: Tensor, dim: int) -> Tensor:
     """`exp(x - peak).sum(dim, keepdim=True)`, in `peak`'s dtype."""
     total = peak.new_empty(peak.shape)
     for block, top, out in _blocks(dim, x, peak, total):
-        out.copy_((block - top).exp_().sum(dim, keepdim=True))
+        torch.sum((block - top).exp_(), dim, keepdim=True, out=out)
     return total
 
 

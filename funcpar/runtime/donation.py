@@ -60,9 +60,10 @@ def takeable(inputs: Sequence[Tensor], donated: Sequence[int]) -> list[int]:
 def take(inputs: Sequence[Tensor], taken: Sequence[int]) -> None:
     """The caller must hold other tensors on the memory that it wants."""
     gone = _gone()
+    empty = functools.cache(lambda dtype, device: torch.empty(0, dtype=dtype, device=device))
     for at in taken:
         if type(x := inputs[at]) is Tensor:
-            x.data = torch.empty(0, dtype=x.dtype, device=x.device)
+            x.data = empty(x.dtype, x.device)
             x.__class__ = Donated
         else:
             replace_local(x, gone)

@@ -8,8 +8,9 @@ from funcpar.capture.rewrites import (
     losses,
     random,
     reductions,
+    scalars,
     simplify,
 )
 
-FAMILIES = (attention, bags, batch_norm, foreach, losses, random, reductions, simplify)
+FAMILIES = (attention, bags, batch_norm, foreach, losses, random, reductions, scalars, simplify)
 REWRITES = {op: rewrite for family in FAMILIES for op, rewrite in family.TABLE.items()}
