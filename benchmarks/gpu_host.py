@@ -183,8 +183,8 @@ def fused_calls() -> dict[str, tuple[CallSite, tuple[Any, ...]]]:
     norm = funcpar.nn.BatchNorm2d_NHWC(768).cuda()
 
     def loss(x: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-        heads = x.view(BATCH, -1, 12, 64).transpose(1, 2)
-        y = F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.1, is_causal=True)
+        q, k, v = ((x * factor).view(BATCH, -1, 12, 64).transpose(1, 2) for factor in (1, 2, 3))
+        y = F.scaled_dot_product_attention(q, k, v, dropout_p=0.1, is_causal=True)
         y = ops.bias_dropout_add(ops.bias_gelu(y.transpose(1, 2).flatten(2), bias), bias, x, 0.1)
         return norm(ops.add_relu(y, x)[:, None]).square().sum()
 
@@ -206,32 +206,34 @@ def fused_calls() -> dict[str, tuple[CallSite, tuple[Any, ...]]]:
     return calls
 
 
+def call_microseconds(call: Step, is_prepared: bool = True, repeats: int = 20) -> float:
+    with contextlib.nullcontext() if is_prepared else use(run_on_gpu):
+        call()  # In a step, too, the code is in the processor's caches.
+        return host_seconds(lambda: [call() is None for _ in range(repeats)]) / repeats * 1e6
+
+
 def measure_fused_calls() -> dict[str, Any]:
-    """Microseconds of the host for each fused op that launches Triton kernels, with and without preparing."""
-    repeats, rows = 20, {}
+    """Microseconds of the host for each fused op that launches Triton kernels, with and without preparing.
 
-    def microseconds(site: CallSite, args: tuple[Any, ...], is_prepared: bool) -> float:
-        def repeat() -> None:
-            for _ in range(repeats):
-                site.call(*args)
-
-        with contextlib.nullcontext() if is_prepared else use(run_on_gpu):
-            return host_seconds(repeat) / repeats * 1e6
-
-    with warnings.catch_warnings(), torch.no_grad():
+    One `torch.add` is timed beside each, which shows how fast the machine was at that moment.
+    """
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This mesh is simulated")
-        with torch.enable_grad():
-            calls = fused_calls()
-        for name, (site, args) in calls.items():
-            with use((launches := []).append):
-                site.call(*args)
-            if not launches:
-                continue
-            ways = {
-                "in_plan_us": functools.partial(microseconds, site, args, True),
-                "unprepared_us": functools.partial(microseconds, site, args, False),
-            }
+        calls = fused_calls()
+    x, rows = torch.ones(8, device="cuda"), {}
+    for name, (site, args) in calls.items():
+        call = functools.partial(site.call, *args)
+        with torch.no_grad(), use((launches := []).append):
+            call()
+        if not launches:
+            continue
+        ways = {
+            "in_plan_us": functools.partial(call_microseconds, call),
+            "unprepared_us": functools.partial(call_microseconds, call, is_prepared=False),
+            "torch_add_us": functools.partial(call_microseconds, functools.partial(torch.add, x, x)),
+        }
+        with torch.no_grad():
             times = interleaved(ways, ROUNDS, self_timed=True)
-            rows[name] = {"launches": len(launches)} | {way: times[way]["median"] for way in ways}
+        rows[name] = {"launches": len(launches)} | {way: times[way]["median"] for way in ways}
     show("One call of a fused op", rows)
     return rows

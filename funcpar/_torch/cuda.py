@@ -27,6 +27,9 @@ def look_alike_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
     It also compares their dispatch keys and the thread's, so it fails under a new dispatch mode or transform.
     """
+    if len(set(map(id, tensors))) < len(tensors):  # One guard refuses a tensor that comes twice.
+        checks = [look_alike_check([x]) for x in tensors]
+        return lambda *others: all([check(x) for check, x in zip(checks, others)])
     return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 

@@ -16,7 +16,8 @@ from funcpar._torch.autograd import is_plain_call
 from funcpar._torch.cuda import dispatch_mode_count, in_function_mode, is_profiling, look_alike_check
 from funcpar._torch.ops import Op
 from funcpar.ops.backends import may_replay
-from funcpar.ops.recording import ALIGNMENT, Replay, record
+from funcpar.ops.recording import record
+from funcpar.ops.replay import ALIGNMENT, Replay
 
 _MOST_SHAPES = 4096
 """How many shapes of one op are remembered. A program with ever new ones then starts afresh."""
@@ -41,7 +42,7 @@ def prepared(kernel: Callable[..., Any]) -> Callable[..., Any]:
             return kernel(*args)
         signature = _signature(args)
         if replay := replays.get(signature):
-            return replay([x for x in args if isinstance(x, Tensor)])
+            return replay(*[x for x in args if isinstance(x, Tensor)])
         if signature in replays or torch.cuda.is_current_stream_capturing():  # Capture forbids tuning.
             return kernel(*args)
         if signature not in met_once:  # Recording costs several calls, and this shape may never come again.
@@ -75,7 +76,7 @@ class CallSite:
         operands = self._operands_of(args)
         if self._last:
             looks_alike, replay = self._last
-            if looks_alike(*operands) and (result := replay(operands)) is not None:
+            if looks_alike(*operands) and (result := replay(*operands)) is not None:
                 return result
         return self._prepare(args, operands)
 
@@ -86,7 +87,7 @@ class CallSite:
         if signature not in self._replays:
             result, self._replays[signature] = record(self._function, args, KERNELS)
         elif replay := self._replays[signature]:
-            result = replay(operands)
+            result = replay(*operands)
         else:
             result = self._function(*args)
         if replay := self._replays[signature]:

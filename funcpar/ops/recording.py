@@ -1,87 +1,29 @@
 """Records what one call of a fused op does on a GPU, so that later calls of that shape can repeat it.
 
 A fused op allocates its results, views its operands as matrices, works out tiles and grids, and launches.
-Only the addresses differ between calls of one shape. A `Replay` allocates, fills them in, and launches.
+Only the addresses differ between calls of one shape. A replay allocates, fills them in, and launches.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from funcpar._torch.cuda import LightDispatchMode, current_device, current_raw_stream, empty_on_current_device
+from funcpar._torch.cuda import LightDispatchMode
 from funcpar._torch.inductor import untraced
 from funcpar._torch.memory import share_memory
 from funcpar._torch.ops import Op, is_mutable
 from funcpar._torch.pytree import tree_leaves
 from funcpar.ops.backends import reporting_launches
+from funcpar.ops.replay import ALIGNMENT, Pointer, RecordedCall, RecordedLaunch, Replay, replay_of
 
 if TYPE_CHECKING:
     from funcpar.triton_kernels.launch import Launch
 
 aten = torch.ops.aten
 
-ALIGNMENT = 16
-"""Triton compiles a kernel anew for each pointer that is or is not a multiple of this."""
-
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
-
-
-class Pointer(NamedTuple):
-    """A launcher's argument that is an address in a buffer: the call's operands, then its allocations."""
-
-    position: int
-    buffer: int
-    offset_bytes: int
-
-
-class RecordedLaunch(NamedTuple):
-    """`launcher(programs, 1, 1, stream, *arguments)` starts the kernel, once the pointers are filled in."""
-
-    launcher: Callable[..., None]
-    programs: int
-    arguments: list[Any]
-    pointers: list[Pointer]
-
-
-@dataclass(frozen=True, slots=True)
-class Replay:
-    """A recorded call. It serves operands of the recorded shapes, strides, dtypes and device."""
-
-    device: int
-    misalignments: list[int]
-    allocations: list[tuple[Sequence[int], Sequence[int], torch.dtype]]
-    launches: list[RecordedLaunch]
-    results: list[int]
-    """The buffers that the call returns."""
-    returns_tuple: bool
-    keep_alive: list[Any]
-    """The compiled kernels, and the cached tensors whose addresses are among the launches' arguments."""
-
-    def __call__(self, operands: Sequence[Tensor]) -> Any:
-        """The call's results, or None if an operand is aligned otherwise than the kernels assume."""
-        if current_device() != self.device:
-            with torch.cuda.device(self.device):
-                return self(operands)
-        # Plain loops, because each comprehension costs a call, and this is what a step spends its time on.
-        buffers, addresses = list(operands), list(map(Tensor.data_ptr, operands))
-        for address, misalignment in zip(addresses, self.misalignments):
-            if address % ALIGNMENT != misalignment:
-                return None
-        for allocation in self.allocations:
-            buffers.append(new := empty_on_current_device(*allocation))
-            addresses.append(new.data_ptr())
-        stream = current_raw_stream(self.device)
-        for launcher, programs, arguments, pointers in self.launches:
-            arguments = arguments.copy()  # Another thread may be replaying the same call.
-            for position, buffer, offset_bytes in pointers:
-                arguments[position] = addresses[buffer] + offset_bytes
-            launcher(programs, 1, 1, stream, *arguments)
-        if self.returns_tuple:
-            return tuple(map(buffers.__getitem__, self.results))
-        return buffers[self.results[0]]
 
 
 def record(
@@ -148,12 +90,11 @@ class _Recorder(LightDispatchMode):
             self.give_up()
         if not self._repeatable:
             return
-        arguments, pointers = started.launcher_arguments(), []
+        arguments = started.launcher_arguments()
         for position, x in enumerate(arguments):
             if id(x) in self._buffer_of and x.numel():
                 buffer = self._buffer_of[id(x)]
-                pointers.append(Pointer(position, buffer, x.data_ptr() - self._buffers[buffer].data_ptr()))
-                arguments[position] = None
+                arguments[position] = Pointer(buffer, x.data_ptr() - self._buffers[buffer].data_ptr())
             elif isinstance(x, Tensor) and not (x.numel() and any(share_memory(x, y) for y in self._buffers)):
                 self._keep_alive.append(x)  # It comes from a cache, as a piece's global rows do.
                 arguments[position] = x.data_ptr()
@@ -161,7 +102,7 @@ class _Recorder(LightDispatchMode):
                 self.give_up()
                 return
         self._keep_alive.append(started.compiled)
-        self._launches.append(RecordedLaunch(started.compiled.run, started.programs, arguments, pointers))
+        self._launches.append(RecordedLaunch(started.compiled.run, started.programs, arguments))
 
     def replay(self, returned: Any) -> Replay | None:
         """The replay of the call that returned this, unless a result is not memory of its own."""
@@ -174,15 +115,15 @@ class _Recorder(LightDispatchMode):
             if not _fills_storage(x):
                 return None
             self._buffers[buffer] = x  # A result that is a view is allocated in its final shape.
-        return Replay(
+        call = RecordedCall(
             self._device.index,
             [x.data_ptr() % ALIGNMENT for x in self._buffers[: self._operand_count]],
             [(tuple(x.shape), x.stride(), x.dtype) for x in self._buffers[self._operand_count :]],
             self._launches,
-            buffers,
-            isinstance(returned, tuple),
+            tuple(buffers) if isinstance(returned, tuple) else buffers[0],
             self._keep_alive,
         )
+        return replay_of(call)
 
 
 def _is_view(op: Op, x: Tensor, result: Any) -> bool:
