@@ -7,6 +7,7 @@ its kernels do nothing. The CPU's results are then copied in. Triton kernels go 
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +20,7 @@ from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from funcpar._torch.ops import Op, argument_values, is_composite, may_alias, split_arguments
+from funcpar._torch.ops import Op, argument_values, may_alias, split_arguments
 from funcpar.triton_kernels import launch as launching
 from funcpar.triton_kernels.interpreter import interpret
 from tests.mock_gpu.counters import library
@@ -152,7 +153,7 @@ class Values(TorchDispatchMode):
         device = next(filter(None, map(_cuda_device, tree_leaves((args, kwargs)))), None)
         if device is None or active_fake_mode() or not isinstance(op, Op) or op.namespace in ("c10d", "prim"):
             return op(*args, **kwargs)
-        if op.namespace != "aten" or (is_composite(op) and op not in REFERENCES):
+        if op.namespace != "aten" or _is_composite(op):
             with self:  # it is made of other ops, which need values in turn
                 return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs)
         is_view = torch.Tag.inplace_view in op.tags or (may_alias(op) and not op._schema.is_mutable)
@@ -163,6 +164,12 @@ class Values(TorchDispatchMode):
             return _run_on_cpu(op, values, device)
         with _seeded_like_the_card(op, values, device):
             return _run_on_both(op, args, kwargs, values)
+
+
+def _is_composite(op: Op) -> bool:
+    """Autograd takes such an op apart first, unless inference mode has turned autograd off."""
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return has_kernel("CompositeImplicitAutograd") and not has_kernel("CUDA")
 
 
 def _is_sized_by_data(op: Op, values: list[Any]) -> bool:

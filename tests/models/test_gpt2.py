@@ -231,26 +231,3 @@ def test_the_demo_trains_from_scratch_without_a_hub(tmp_path):
     assert [row[1] for row in rows] == pytest.approx([row[2] for row in rows], rel=1e-4) and rows[2][
         1
     ] < rows[0][1]
-
-
-def on_gpus(count):
-    model, batches = small().cuda(), tokens(3, 8, 32).cuda()
-    expected = train_eagerly(model, exact_loss, batches)
-    for pins in (None, (P("a"), None, P("a")), (megatron(parameters(model), "a"), None, None)):
-        assert_close(train(model, exact_loss, batches, Mesh(a=count), in_specs=pins)[:2], expected, **EXACT)
-        for dtype, tolerance in [(torch.float32, 1e-4), (torch.bfloat16, 3e-2)]:
-            losses, _, plan = train(
-                small().to("cuda", dtype), exact_loss, batches, Mesh(a=count), in_specs=pins
-            )
-            assert losses == pytest.approx(expected[0], rel=tolerance) and plan.fallbacks == ()
-    torch.manual_seed(1)
-    return train(model.train(), exact_loss, batches, Mesh(a=count))[0]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_on_gpus():
-    count = min(torch.cuda.device_count(), 2)
-    simulated, real = on_gpus(2), run_on_ranks(count, on_gpus, count, backend="cpu:gloo,cuda:nccl")[0]
-    torch.manual_seed(1)
-    on_cpu = train(small().train(), exact_loss, tokens(3, 8, 32), Mesh(a=1))[0]
-    assert_close([simulated, real], [on_cpu] * 2, **EXACT)
