@@ -41,6 +41,8 @@ class Request:
     """Follow the pinned splits and only reduce, even where moving the values would be quicker."""
     donated: tuple[int, ...] = ()
     """The inputs whose memory may be reused once the update begins."""
+    pauses: bool = False
+    """Whether the caller runs between forward and backward."""
     copies_of_inputs: Mapping[int, int] = field(default_factory=dict)
     copies_of_outputs: Mapping[int, int] = field(default_factory=dict)
     """By position, how many more tensors of that size and layout the caller holds throughout the call, such

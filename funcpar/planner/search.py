@@ -95,7 +95,9 @@ def _solve(request: Request, shared: Shared, recomputed: frozenset[int] = frozen
         schedule = write_schedule(choices, answer._replace(bound=bound))._replace(
             recomputed=tuple(sorted(recomputed)), donated=request.donated
         )
-        peak = find_peak(schedule, request.graph, Setting(request.grid, request.hardware))
+        peak = find_peak(
+            schedule, request.graph, Setting(request.grid, request.hardware, pauses=request.pauses)
+        )
         needed = peak.bytes + reserved_bytes(request, schedule)
         if needed <= request.memory_limit or answer.peak > problem.limit:
             break

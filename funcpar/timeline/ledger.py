@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from funcpar.graph import FORWARD
 from funcpar.rules.in_place import targets
 from funcpar.schedule import Run
 from funcpar.timeline.tasks import COMMIT, RUN, START, WAIT, Act, Task, Tasks, is_permuted
@@ -23,6 +24,8 @@ class Ledger:
     def __init__(self, acts: Sequence[Act], tasks: Tasks) -> None:
         self._tasks, self._end = tasks, len(acts)
         self._commit = next((at for at, act in enumerate(acts) if act.kind == COMMIT), self._end)
+        later = (at for at, act in enumerate(acts) if act.tasks and tasks.phase(act.tasks[0]) != FORWARD)
+        self._pause = next(later, self._end) if tasks.setting.pauses else 0
         self.owner, self._last = self._lifetimes(acts)
         self._targets = functools.cache(lambda bound: targets(bound.call))
         self._buffers: list[list[int]] = []  # size, value, first act, last act
@@ -76,6 +79,8 @@ class Ledger:
         for tensor in range(tasks.inputs):
             if tensor not in tasks.setting.released:
                 last[tensor] = max(last[tensor], self._commit) if tensor in tasks.donated else self._end
+        for tensor in tasks.setting.forward_only:
+            last[tensor] = self._pause - 1
         for tensor in tasks.outputs:
             last[owner[tensor]] = self._end
         return owner, last
@@ -91,6 +96,9 @@ class Ledger:
         """Whether this act is the last to need the tensor's buffer, and the tensor fills it."""
         owner = self.owner[tensor]
         if owner in self._tasks.setting.released:
+            return False
+        first = self._buffer_of[owner][2]
+        if first < self._pause <= at:  # backward may run twice, so it keeps what forward has saved intact
             return False
         return self._last[owner] == at and self._tasks.sizes[tensor] == self._tasks.sizes[owner]
 

@@ -28,6 +28,8 @@ class Setting(NamedTuple):
     """Whether the caller runs between forward and backward, so that no collective may span the two."""
     released: frozenset[int] = frozenset()
     """The inputs, by position, that are freed after their last use but never overwritten."""
+    forward_only: frozenset[int] = frozenset()
+    """The inputs, by position, whose memory counts only until the pause."""
 
 
 class Task(NamedTuple):

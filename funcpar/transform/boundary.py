@@ -46,6 +46,9 @@ class Boundary:
     """Each tensor's name, and its spec if the caller fixed it."""
     detours: tuple[Detour, ...]
     device: str
+    unlikely_cotangents: frozenset[int] = frozenset()
+    """The inputs that backward will probably not be given. The limit covers them, but the predicted peak
+    counts them only during forward, when a loop still holds the last call's results of the same size."""
 
     def search(self) -> Recipe:
         try:
@@ -97,7 +100,11 @@ class Boundary:
         arguments = labelled(self.arguments, schedule.inputs[captured.arguments])
         results = labelled(self.results, schedule.outputs[captured.results])
         setting = Setting(
-            self.request.grid, recipe.hardware, recipe.memory_limit, bool(captured.pullback.wrt)
+            self.request.grid,
+            recipe.hardware,
+            recipe.memory_limit,
+            self.request.pauses,
+            forward_only=self.unlikely_cotangents,
         )
         timeline = arrange(schedule, graph, setting)
         places = Places(captured.arguments.start, captured.results.start, captured.pullback.wrt)
@@ -207,6 +214,7 @@ def make_boundary(
             memory_limit,
             names,
             donated=tuple(first + at for at in donated if first + at not in captured.mutated),
+            pauses=bool(captured.pullback.wrt),
         ),
         captured,
         mesh,
@@ -223,6 +231,13 @@ def make_boundary(
         detours,
         device,
     )
+
+
+def cotangents_beside_a_loss(captured: Captured) -> frozenset[int]:
+    """The inputs that are cotangents of other results than a loss, if there is one to start backward from."""
+    cotangents = range(captured.arguments.stop, captured.graph.inputs)
+    others = frozenset(value for value in cotangents if captured.graph.values[value].ndim)
+    return others if len(others) < len(cotangents) else frozenset()
 
 
 def _add_cotangents(seeds: Sequence[int], inputs: list[Pin | None], outputs: list[Output]) -> None:

@@ -19,7 +19,14 @@ from funcpar.rules.user import rules_version
 from funcpar.runtime import is_dtensor
 from funcpar.spec import P, Pin
 from funcpar.transform.arguments import Arguments
-from funcpar.transform.boundary import Boundary, binding_layout, make_boundary, pins_of, result_specs
+from funcpar.transform.boundary import (
+    Boundary,
+    binding_layout,
+    cotangents_beside_a_loss,
+    make_boundary,
+    pins_of,
+    result_specs,
+)
 from funcpar.transform.call import Binding
 from funcpar.transform.checks import check_given, check_not_donated
 from funcpar.transform.default_limit import default_limit, with_room_for_loop
@@ -160,6 +167,7 @@ class PlanCache:
             recipe = boundary.verify(given._recipe) if made_for is captured else None
         if options.is_module:
             trained = self._trained_inputs(captured, arguments)
+            boundary = dataclasses.replace(boundary, unlikely_cotangents=cotangents_beside_a_loss(captured))
             if not given and not options.memory_limit:
                 request = with_room_for_loop(boundary.request, captured, trained)
                 boundary = dataclasses.replace(boundary, request=request)

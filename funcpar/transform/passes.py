@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,9 +11,10 @@ from funcpar._torch.transforms import is_legacy_batch
 from funcpar.capture import Captured
 from funcpar.errors import CaptureError
 from funcpar.layout import local_shape
+from funcpar.rules.reshard import local_bytes
 from funcpar.runtime import Greeting, Pieces, Program, Ranks, is_dtensor
 from funcpar.schedule import Schedule, Slot
-from funcpar.timeline import Timeline, arrange
+from funcpar.timeline import Setting, Timeline, arrange
 from funcpar.transform.halves import Pass, cut, specialised
 
 
@@ -29,9 +30,16 @@ class Passes:
         load: Callable[[Ranks, Timeline], Program],
     ) -> None:
         self._ranks, self._load, self._pullback = ranks, load, captured.pullback
-        self._graph, self._setting = timeline.tasks.graph, timeline.tasks.setting._replace(pauses=False)
+        self._graph = timeline.tasks.graph
+        self._setting = timeline.tasks.setting._replace(pauses=False, forward_only=frozenset())
         self.halves = cut(schedule, self._graph, captured)
-        self.forward = load(ranks, arrange(self.halves.forward, self._graph, self._setting))
+        self._arguments_and_results = {
+            *schedule.inputs[: captured.arguments.stop],
+            *schedule.outputs[: captured.results.stop],
+        }
+        # A loop still holds the last call's results, which take as much as their cotangents will.
+        setting = self._with_room_for(schedule.inputs[captured.arguments.stop :])
+        self.forward = load(ranks, arrange(self.halves.forward, self._graph, setting))
         self._backward: dict[tuple[tuple[bool, ...], tuple[int, ...]], tuple[Program, Pass]] = {}
         self.calls = itertools.count()
 
@@ -46,7 +54,8 @@ class Passes:
             found = specialised(self.halves, self._graph, given, wanted)
             inputs = enumerate(found.schedule.inputs)
             released = frozenset(at for at, slot in inputs if slot not in self.halves.held)
-            setting = self._setting._replace(released=released)
+            unread = self._arguments_and_results.difference(found.schedule.inputs)
+            setting = self._with_room_for(unread)._replace(released=released)
             program = self._load(self._ranks, arrange(found.schedule, found.graph, setting))
             self._backward[given, wanted] = program, found
         program, (graph, schedule, zeros, gradients, shared) = self._backward[given, wanted]
@@ -58,6 +67,11 @@ class Passes:
         for at in shared:  # optimizers and clipping change a gradient in place
             outputs[at] = [x.clone() for x in outputs[at]]
         return dict(zip(gradients, outputs))
+
+    def _with_room_for(self, slots: Iterable[Slot]) -> Setting:
+        """The setting for a half that runs while the caller holds these tensors, which it does not read."""
+        held = sum(local_bytes(self._graph.values[x], layout, self._setting.grid) for x, layout in slots)
+        return self._setting._replace(memory_limit=self._setting.memory_limit - held)
 
     def _zeros(self, slot: Slot) -> Pieces:
         meta, grid = self._graph.values[slot.value], self._setting.grid
