@@ -13,13 +13,13 @@ from funcpar.ops.autograd import define
 
 # On CPU a block is reused from the cache; on GPUs it only bounds the float32 temporary.
 _BLOCK = {"cpu": 1 << 18}
-_LARGE_BLOCK = 1 << 27
+GPU_BLOCK = 1 << 27
 
 
 def _blocks(dim: int, x: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
     if dim % x.ndim == 0 or x.numel() == 0:
         return iter([(x, *others)])
-    rows = max(_BLOCK.get(x.device.type, _LARGE_BLOCK) * x.shape[0] // x.numel(), 1)
+    rows = max(_BLOCK.get(x.device.type, GPU_BLOCK) * x.shape[0] // x.numel(), 1)
     return zip(*(tensor.split(rows) for tensor in (x, *others)))
 
 

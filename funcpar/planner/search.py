@@ -29,6 +29,13 @@ _WORTH_TRYING = 0.02
 """But only if this share of its time is spent on more than computing."""
 
 
+class NoPlanFitsError(PlanError):
+    """It carries the schedule that came nearest to the limit, and that schedule's peak."""
+
+    schedule: Schedule
+    peak: int
+
+
 class _Found(NamedTuple):
     graph: Graph
     schedule: Schedule
@@ -79,7 +86,9 @@ def search(request: Request) -> Schedule:
     smallest = min(failed, key=lambda found: found.needed)
     if smallest.needed <= limit:
         return smallest.schedule
-    raise PlanError(_nothing_fits(request, smallest))
+    error = NoPlanFitsError(_nothing_fits(request, smallest))
+    error.schedule, error.peak = smallest.schedule, smallest.peak.bytes
+    raise error
 
 
 def _solve(request: Request, shared: Shared, recomputed: frozenset[int] = frozenset()) -> _Found:

@@ -114,6 +114,8 @@ class Ledger:
         bound = tasks.graph.nodes[each.node].bound if isinstance(each, Run) else None
         for copied in bound.rule.copies if bound and bound.rule else ():
             self._hold(tasks.sizes[task.reads[copied]], task.reads[copied], at, at)
+        if scratch := tasks.scratch(task):
+            self._hold(scratch, task.writes[0], at, at)
         options = self._targets(bound) if bound else ()
         for new, places in itertools.zip_longest(task.writes, options, fillvalue=()):
             assert isinstance(new, int)

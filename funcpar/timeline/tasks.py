@@ -13,6 +13,7 @@ from funcpar.rules.interpreter import work
 from funcpar.rules.joined import in_rank_order, is_joined, join
 from funcpar.rules.notation import Meta
 from funcpar.rules.reshard import Place, Step, local_bytes, step_time, sums_by_gathering
+from funcpar.rules.scratch import CUDA_SCRATCH
 from funcpar.schedule import Move, Run, Schedule, Slot, slots
 
 RUN, START, WAIT, COMMIT = "run", "start", "wait", "commit"
@@ -107,6 +108,21 @@ class Tasks:
         if isinstance(each := task.instruction, Run):
             return self._op_time(self.graph.nodes[each.node].bound, each.strategy)
         return 0.0 if task.is_view else self.step_time(each.step, self.graph.values[each.value])
+
+    def scratch(self, task: Task) -> int:
+        """The bytes that an op's kernel takes while it runs, beyond the copies that its rule names."""
+        if not isinstance(each := task.instruction, Run):
+            return 0
+        formula = CUDA_SCRATCH.get(self.graph.nodes[each.node].call.op)
+        if formula is None or self.meta(task.reads[0]).device.type != "cuda":
+            return 0
+        return formula(list(map(self._piece, task.reads)), list(map(self._piece, task.writes)))
+
+    def _piece(self, tensor: int) -> Meta:
+        meta = self.meta(tensor)
+        return Meta(
+            local_shape(meta.shape, self.slots[tensor].layout, self.setting.grid), meta.dtype, meta.device
+        )
 
     def staging(self, task: Task) -> Staging:
         return self._staging(task.step, self.meta(task.reads[0]), self.strides(task.reads[0]))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ from funcpar.passes import Detour, with_detours
 from funcpar.plan import Plan
 from funcpar.planner import Output, Request, search
 from funcpar.planner.memory import reserved_bytes
+from funcpar.planner.search import NoPlanFitsError
 from funcpar.planner.verify import verified
 from funcpar.report.summary import Labelled, Places, summarise
 from funcpar.rules.notation import Call, Meta
@@ -49,16 +51,34 @@ class Boundary:
     unlikely_cotangents: frozenset[int] = frozenset()
     """The inputs that backward will probably not be given. The limit covers them, but the predicted peak
     counts them only during forward, when a loop still holds the last call's results of the same size."""
+    last_resort: Request | None = None
+    """The request with less room to spare. If no plan fits `request`, the smallest may still fit this."""
 
     def search(self) -> Recipe:
         try:
             return self._recipe(self.detours, search(self.request))
         except PlanError as error:
+            if isinstance(error, NoPlanFitsError) and (recipe := self._as_last_resort(error)):
+                return recipe
             if self.captured.pullback.wrt:
                 error.args = (
                     f"{error} This call has a backward pass; if it needs none, use torch.no_grad().",
                 )
             raise
+
+    def _as_last_resort(self, smallest: NoPlanFitsError) -> Recipe | None:
+        request = self.last_resort
+        if not request or smallest.peak + reserved_bytes(request, smallest.schedule) > request.memory_limit:
+            return None
+        advice = "Set PYTORCH_ALLOC_CONF=expandable_segments:True, or use more devices or a smaller batch."
+        if request.copies_of_inputs:
+            advice += " Give the optimizer fused=True, and call zero_grad() before each forward."
+        warnings.warn(
+            f"The smallest plan needs {show_bytes(smallest.peak)} on each device, which leaves less room "
+            f"than the default memory_limit would, so the call may run out of memory. {advice}",
+            stacklevel=2,
+        )
+        return self._recipe(self.detours, smallest.schedule)._replace(memory_limit=smallest.peak)
 
     def _recipe(self, detours: tuple[Detour, ...], schedule: Schedule) -> Recipe:
         hardware = self.request.hardware

@@ -29,7 +29,7 @@ from funcpar.transform.boundary import (
 )
 from funcpar.transform.call import Binding
 from funcpar.transform.checks import check_given, check_not_donated
-from funcpar.transform.default_limit import default_limit, with_room_for_loop
+from funcpar.transform.default_limit import default_limit, with_default_room
 from funcpar.transform.entry import Entry
 from funcpar.transform.joint import JointBinding
 from funcpar.transform.nested import capturing_for
@@ -165,12 +165,11 @@ class PlanCache:
             pins = pins_of(specs, arguments, mesh)
             boundary = bounded(captured, [x.spec for x in given._summary.results])
             recipe = boundary.verify(given._recipe) if made_for is captured else None
+        trained = self._trained_inputs(captured, arguments) if options.is_module else None
         if options.is_module:
-            trained = self._trained_inputs(captured, arguments)
             boundary = dataclasses.replace(boundary, unlikely_cotangents=cotangents_beside_a_loss(captured))
-            if not given and not options.memory_limit:
-                request = with_room_for_loop(boundary.request, captured, trained)
-                boundary = dataclasses.replace(boundary, request=request)
+        if not given and not options.memory_limit:
+            boundary = with_default_room(boundary, device, trained)
         brought = self._brought(captured, arguments, pins)
         return Entry(boundary, arguments, pins, brought, self._title, recipe, options)
 

@@ -17,7 +17,7 @@ from funcpar.schedule import Slot
 from funcpar.transform.arguments import Arguments
 from funcpar.transform.autograd import Finished, Gradients
 from funcpar.transform.call import Binding, no_autocast
-from funcpar.transform.out_of_memory import raise_if_out_of_memory
+from funcpar.transform.out_of_memory import explained, is_out_of_memory
 from funcpar.transform.passes import Passes
 
 Joiner = Callable[[Pieces], Tensor]
@@ -130,6 +130,7 @@ def _pull(
                 at, join = prepared.gradients[number]
                 gradients[at] = join(found.pop(number))  # joining may copy
     except RuntimeError as error:
-        raise_if_out_of_memory(error, prepared.plan, simulated=ranks > 1)
+        if is_out_of_memory(error):
+            raise explained(error, prepared.plan, simulated=ranks > 1) from None
         raise
     return gradients

@@ -14,16 +14,19 @@ _ALLOCATORS_SAY = ("out of memory", "DefaultCPUAllocator")
 _SUGGESTED_SHARE = 0.9
 
 
-def raise_if_out_of_memory(error: RuntimeError, plan: Plan, simulated: bool) -> None:
-    """Returns if the error is about anything else. The allocator's own message is kept, since tools that
-    search for a batch size look for it."""
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Whether the error is an allocator's, on this rank or another, and has not been explained yet."""
     if isinstance(error, OutOfMemoryError):
-        return
-    if not (isinstance(error, torch.OutOfMemoryError) or any(text in str(error) for text in _ALLOCATORS_SAY)):
-        return
+        return False
+    return isinstance(error, torch.OutOfMemoryError) or any(text in str(error) for text in _ALLOCATORS_SAY)
+
+
+def explained(error: RuntimeError, plan: Plan, simulated: bool) -> OutOfMemoryError:
+    """The error to raise in place of the allocator's, whose words it keeps: tools that search for a batch
+    size look for them."""
     traceback.clear_frames(error.__traceback__)  # they hold the call's tensors, which a retry has no room for
     kind = RankOutOfMemoryError if isinstance(error, RankError) else OutOfMemoryError
-    raise kind(f"{_advice(plan, simulated)}\n\n{error}").with_traceback(error.__traceback__) from None
+    return kind(f"{_advice(plan, simulated)}\n\n{error}").with_traceback(error.__traceback__)
 
 
 def _advice(plan: Plan, simulated: bool) -> str:

@@ -21,7 +21,7 @@ from funcpar.transform.autograd import Dims, Finished, ShardedCall, check_revers
 from funcpar.transform.cache import PlanCache
 from funcpar.transform.nested import call_inline
 from funcpar.transform.options import Options, checked_options
-from funcpar.transform.out_of_memory import raise_if_out_of_memory
+from funcpar.transform.out_of_memory import explained, is_out_of_memory
 from funcpar.transform.refusal import is_refusal
 from funcpar.transform.transformed import call_transformed, vmapped
 
@@ -138,13 +138,14 @@ class Sharded:
                 if rehearsal:  # the first real call must still compare the ranks' data
                     binding.entry.agreed = 0
                 _warn_of_idle_gpus(self._mesh._simulated and self._mesh.size > 1)
-            try:
-                return binding.run(ranks, arguments, key, rehearsal)
-            except RuntimeError as error:
-                raise_if_out_of_memory(error, binding.entry.plan, self._mesh._simulated)
-                raise
+            return binding.run(ranks, arguments, key, rehearsal)
 
-        call = ranks.call(greeting, lambda: binding.entry.plan._recipe, run)
+        try:
+            call = ranks.call(greeting, lambda: binding.entry.plan._recipe, run)
+        except RuntimeError as error:
+            if isinstance(greeting, Greeting) and is_out_of_memory(error):
+                raise explained(error, binding.entry.plan, self._mesh._simulated) from None
+            raise
         self._cache.remember_layouts(binding.entry, call.outputs)
         return call
 

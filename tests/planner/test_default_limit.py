@@ -29,13 +29,19 @@ def test_a_card_of_any_size_and_name_keeps_most_of_its_memory(gib):
     assert 0.7 < limit_of(Mesh(a=2, hardware=card)) / card.memory < 0.87
 
 
+def test_a_large_buffer_gets_room_for_the_gap_that_it_leaves():
+    x, allocator = torch.empty(16 * GIB, device="meta"), 79.1 * 0.96 - 0.75
+    plan = shard(torch.sin, Mesh(a=8, hardware="h100")).plan(x)
+    assert plan._summary.memory_limit / GIB == pytest.approx(0.95 * allocator - 64 / 8)
+
+
 def test_a_cpu_keeps_no_room():
     assert limit_of(Mesh(a=2, hardware="cpu")) == PRESETS["cpu"].memory
 
 
 def test_a_given_limit_may_fill_the_card():
     x, mesh = torch.empty(19 * GIB, dtype=torch.float16, device="meta"), Mesh(a=1, hardware="h100")
-    with pytest.raises(funcpar.Error, match=r"limit of 70.5 GiB.*smallest peak found is 76 GiB"):
+    with pytest.raises(funcpar.Error, match=r"limit of 58.8 GiB.*smallest peak found is 76 GiB"):
         shard(torch.sin, mesh).plan(x)
     assert shard(torch.sin, mesh, memory_limit="76GiB").plan(x).peak_memory == 76 * GIB
 
@@ -80,4 +86,14 @@ def test_the_error_says_what_the_default_left_and_which_limit_would_serve():
     with pytest.raises(funcpar.Error, match=r"less the 6 MiB that the default leaves for the opt") as error:
         sharded_mlp(4 * WEIGHTS, param_specs=P())
     smallest = int(re.search(r"\((\d+) bytes\)", str(error.value))[1])
-    assert sharded_mlp(4 * WEIGHTS, param_specs=P(), memory_limit=smallest).forward.plan().peak_memory
+    plan = sharded_mlp(4 * WEIGHTS, param_specs=P(), memory_limit=smallest).forward.plan()
+    assert plan.peak_memory <= smallest
+
+
+def test_a_plan_with_room_for_the_moments_alone_comes_with_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="default memory_limit.*fused=True"):
+        plan = sharded_mlp(5 * WEIGHTS, param_specs=P()).forward.plan()
+    assert 2 * WEIGHTS < plan.peak_memory <= 3 * WEIGHTS
+    plan.save(tmp_path / "plan.json")
+    followed = sharded_mlp(5 * WEIGHTS, param_specs=P(), plan=funcpar.load_plan(tmp_path / "plan.json"))
+    assert followed.forward.plan().peak_memory == plan.peak_memory

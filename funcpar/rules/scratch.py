@@ -1,0 +1,57 @@
+"""The memory that CUDA kernels take while they run, beside their operands and results."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from funcpar._torch.ops import Op
+from funcpar.ops.softmax import GPU_BLOCK, cross_entropy_backward, sum_exp
+from funcpar.rules.notation import Meta
+
+aten = torch.ops.aten
+_FLOAT32_BYTES = 4
+_ROWS_PER_PARTIAL_SUM = 10
+"""Of the embedding's backward kernel."""
+
+Scratch = Callable[[Sequence[Meta], Sequence[Meta]], int]
+"""Bytes, from one rank's pieces of the operands and of the results."""
+
+
+def _attention_backward(operands: Sequence[Meta], results: Sequence[Meta]) -> int:
+    """The queries' gradient is summed in float32. Grouped keys and values first get a gradient for each
+    query head."""
+    query, key, value = results[:3]
+    group = query.shape[-3] // max(key.shape[-3], 1)
+    expanded = group * (key.nbytes + value.nbytes) if group > 1 else 0
+    return math.prod(query.shape) * _FLOAT32_BYTES + expanded
+
+
+def _embedding_backward(operands: Sequence[Meta], results: Sequence[Meta]) -> int:
+    """Partial sums in float32: one for each row that may be picked, and more for rows picked often."""
+    picks, (rows, width) = math.prod(operands[1].shape), results[0].shape
+    return (min(picks, rows) + picks // _ROWS_PER_PARTIAL_SUM) * width * _FLOAT32_BYTES
+
+
+def _block_of_logits(operands: Sequence[Meta], results: Sequence[Meta]) -> int:
+    logits, peak = operands[:2]
+    return min(math.prod(logits.shape), GPU_BLOCK) * peak.dtype.itemsize
+
+
+def _cross_entropy_backward(operands: Sequence[Meta], results: Sequence[Meta]) -> int:
+    """Narrow logits are widened block by block, and a block is still held while the next one is made."""
+    logits, peak = operands[:2]
+    return (
+        0 if logits.dtype == peak.dtype else min(math.prod(logits.shape), 2 * GPU_BLOCK) * peak.dtype.itemsize
+    )
+
+
+CUDA_SCRATCH: Mapping[Op, Scratch] = {
+    aten._scaled_dot_product_flash_attention_backward.default: _attention_backward,
+    aten._scaled_dot_product_efficient_attention_backward.default: _attention_backward,
+    aten._scaled_dot_product_cudnn_attention_backward.default: _attention_backward,  # assumed to be alike
+    aten._softmax_backward_data.default: lambda operands, results: results[0].nbytes,
+    aten.embedding_dense_backward.default: _embedding_backward,
+    sum_exp: _block_of_logits,
+    cross_entropy_backward: _cross_entropy_backward,
+}
