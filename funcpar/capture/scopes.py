@@ -43,6 +43,9 @@ class Scopes:
             yield
         finally:
             nn.Module.__call__ = call  # type: ignore[method-assign]
+            # A plan's fake tensors lead here, and a sharded module leads to its plans. The collector cannot
+            # follow that cycle through a view's base, so the module's parameters would never be freed.
+            self._names.clear()
 
     def _adopt(self, root: nn.Module, prefix: str, caller: str | None = None) -> None:
         for name, module in root.named_modules(prefix=prefix):

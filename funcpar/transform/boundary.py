@@ -60,6 +60,12 @@ class Boundary:
         except PlanError as error:
             if isinstance(error, NoPlanFitsError) and (recipe := self._as_last_resort(error)):
                 return recipe
+            if self.last_resort and self.request.memory_limit < self.request.hardware.memory:
+                card = show_bytes(self.request.hardware.memory)
+                error.args = (
+                    f"{error} The default limit leaves room on a card of {card} for the CUDA context, NCCL "
+                    "and the allocator's gaps.",
+                )
             if self.captured.pullback.wrt:
                 error.args = (
                     f"{error} This call has a backward pass; if it needs none, use torch.no_grad().",

@@ -41,7 +41,9 @@ def test_a_cpu_keeps_no_room():
 
 def test_a_given_limit_may_fill_the_card():
     x, mesh = torch.empty(19 * GIB, dtype=torch.float16, device="meta"), Mesh(a=1, hardware="h100")
-    with pytest.raises(funcpar.Error, match=r"limit of 58.8 GiB.*smallest peak found is 76 GiB"):
+    with pytest.raises(
+        funcpar.Error, match=r"limit of 58.8 GiB.*smallest peak found is 76 GiB(?s:.*)card of 79.1 GiB"
+    ):
         shard(torch.sin, mesh).plan(x)
     assert shard(torch.sin, mesh, memory_limit="76GiB").plan(x).peak_memory == 76 * GIB
 
