@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import funcpar
-from funcpar import Mesh, P, shard, shard_module
+from funcpar import Mesh, shard, shard_module
 from tests.mock_gpu.values import without_values
 from tests.mock_gpu.world import as_rank_0_of
 from tests.ranks import run_on_ranks
@@ -130,12 +130,12 @@ def test_a_deleted_module_frees_its_parameters():
 
 
 def widened(x):
-    """It needs 256 MiB for each of two temporaries."""
+    """It needs two square temporaries."""
     return (x[:, None] * x).sin().sum()
 
 
 def check_error(error, *phrases):
-    assert isinstance(error, funcpar.Error) and isinstance(error, torch.OutOfMemoryError)
+    assert isinstance(error, funcpar.Error) and isinstance(error, torch.OutOfMemoryError), error
     for phrase in (
         "widened ran out of memory. Its plan needs",
         "memory_limit",
@@ -165,8 +165,7 @@ def test_running_out_of_memory_names_the_limit(ranks, advice):
 
 
 def one_rank_runs_out_of_memory():
-    x = torch.ones(8192, device="cuda", requires_grad=True)
-    sharded = shard(widened, Mesh(a=2), in_specs=(P("a"),))
+    x, sharded = torch.ones(4096, device="cuda", requires_grad=True), shard(widened, Mesh(a=2))
 
     def fails(run):
         with allocator_limited_to(4 * MIB if dist.get_rank() else GIB), pytest.raises(funcpar.Error) as error:
@@ -174,10 +173,10 @@ def one_rank_runs_out_of_memory():
         check_error(error.value, *([] if dist.get_rank() else ["Rank 1 failed"]))
 
     sharded.plan(x)
-    with without_values():
-        fails(lambda: sharded(x))
-        fails(sharded(x).backward)
-        sharded(x).backward()
+    fails(lambda: sharded(x))
+    fails(sharded(x).backward)
+    sharded(x).backward()
+    torch.testing.assert_close(x.grad.cpu(), 2 * 4096 * torch.ones(4096).cos())
 
 
 def test_every_rank_hears_that_one_ran_out_of_memory():

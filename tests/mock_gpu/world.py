@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from unittest import mock
 
 import torch.distributed as dist
-from torch.testing._internal.distributed.fake_pg import FakeStore
+import torch.testing._internal.distributed.fake_pg  # noqa: F401  (it registers the backend)
 
 from funcpar.runtime.agreement import Agreement
 from funcpar.runtime.connections import Connections
@@ -20,7 +20,7 @@ def as_rank_0_of(size: int) -> Iterator[None]:
         mock.patch.object(Agreement, "share", lambda self, value: [value] * size),
         mock.patch.object(Connections, "union", lambda self, items: items),
     ):
-        dist.init_process_group("cpu:fake,cuda:nccl", store=FakeStore(), rank=0, world_size=size)
+        dist.init_process_group("cpu:fake,cuda:nccl", store=dist.HashStore(), rank=0, world_size=size)
         try:
             yield
         finally:
