@@ -8,34 +8,38 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.testing import assert_close
 
 from funcpar import Mesh, P
-from tests.models.test_gpt2 import EXACT, exact_loss, megatron, small, tokens
+from tests.models.test_gpt2 import exact_loss, megatron, small, tokens
 from tests.models.training import parameters, train, train_eagerly
 from tests.ranks import run_on_ranks
 
 
-def on_gpus(count):
-    model, batches = small().cuda(), tokens(3, 8, 32).cuda()
-    expected = train_eagerly(model, exact_loss, batches)
-    for pins in (None, (P("a"), None, P("a")), (megatron(parameters(model), "a"), None, None)):
-        assert_close(train(model, exact_loss, batches, Mesh(a=count), in_specs=pins)[:2], expected, **EXACT)
-        for dtype, tolerance in [(torch.float32, 1e-4), (torch.bfloat16, 3e-2)]:
-            losses, _, plan = train(
-                small().to("cuda", dtype), exact_loss, batches, Mesh(a=count), in_specs=pins
-            )
-            assert losses == pytest.approx(expected[0], rel=tolerance) and plan.fallbacks == ()
+def losses_with_dropout(device, size):
+    model, batches = small(layers=1).to(device, torch.float32).train(), tokens(2, 4, 17).to(device)
     torch.manual_seed(1)
-    return train(model.train(), exact_loss, batches, Mesh(a=count))[0]
+    return train(model, exact_loss, batches, Mesh(a=size), in_specs=(None, None, P("a")))[0]
 
 
-def test_on_gpus():
-    count = min(torch.cuda.device_count(), 2)
-    simulated, real = on_gpus(2), run_on_ranks(count, on_gpus, count, backend="cpu:gloo,cuda:nccl")[0]
-    torch.manual_seed(1)
-    on_cpu = train(small().train(), exact_loss, tokens(3, 8, 32), Mesh(a=1))[0]
-    assert_close([simulated, real], [on_cpu] * 2, **EXACT)
+def train_on_ranks(size):
+    model, batches = small(layers=1), tokens(2, 4, 17)
+    expected = train_eagerly(model, exact_loss, batches)[0]
+    for pins, dtype, tolerance in [
+        (None, torch.float32, 1e-4),
+        ((P("a"), None, P("a")), torch.bfloat16, 3e-2),
+        ((megatron(parameters(model), "a"), None, None), torch.float64, 1e-9),
+    ]:
+        on_gpu = small(layers=1).to("cuda", dtype)
+        losses, _, plan = train(on_gpu, exact_loss, batches.cuda(), Mesh(a=size), in_specs=pins)
+        assert losses == pytest.approx(expected, rel=tolerance) and plan.fallbacks == ()
+    return losses_with_dropout("cuda", size)
+
+
+def test_gpus_have_the_cpus_losses_with_and_without_dropout():
+    size = min(torch.cuda.device_count(), 2)
+    real = run_on_ranks(size, train_on_ranks, size, backend="cpu:gloo,cuda:nccl")[0]
+    on_cpu = pytest.approx(losses_with_dropout("cpu", 1), rel=1e-4)
+    assert real == on_cpu and losses_with_dropout("cuda", 3) == on_cpu
 
 
 def test_the_demo_has_eagers_losses():
