@@ -17,7 +17,9 @@ from funcpar.layout import Coordinate, Grid, Layout, Piece, conform, coordinates
 from funcpar.monoids import MONOIDS
 from funcpar.rules.binding import Bound, bind, replicated_bound
 from funcpar.rules.interpreter import Cut, Strategy, expand, local_op, strategy_name
+from funcpar.rules.notation import Meta
 from funcpar.rules.tables import bind_call, find_rule
+from funcpar.rules.widening import piece_dtype
 
 _GRIDS: tuple[Grid, ...] = ((2,), (3,), (4,), (2, 2))
 """Between them, most sizes give even, uneven and empty pieces."""
@@ -108,19 +110,21 @@ def _check_strategy(
         for at, piece in wanted.items():
             if (shape := results[at][i].shape) != piece.shape:
                 raise RuleError(f"{subject} gives a piece of shape {list(shape)}, not {list(piece.shape)}.")
+            if (dtype := results[at][i].dtype) != (held := piece_dtype(Meta.of(whole), layout)):
+                raise RuleError(f"{subject} gives a piece of {dtype}, not {held}.")
         for at, piece in wanted.items():
             if any(at[axis] for axis in layout.partial):
                 continue  # folded with the first rank of its group
             others = (range(size) if axis in layout.partial else [at[axis]] for axis, size in enumerate(grid))
             parts = [results[other][i] for other in itertools.product(*others)]
             actual = MONOIDS[layout.monoid].fold(torch.stack(parts)) if layout.monoid else parts[0]
-            _compare(actual, piece, operands, subject, cancels)
+            _compare(actual.to(piece.dtype), piece, operands, subject, cancels)
 
 
 def _pieces(x: Tensor, layout: Layout, grid: Grid) -> Iterator[tuple[Coordinate, Tensor]]:
     """Partial sums have terms of both signs, so that no op that is merely homogeneous passes for linear."""
     generator = torch.Generator().manual_seed(0)
-    shares = {}
+    x, shares = x.to(piece_dtype(Meta.of(x), layout)), {}
     for axis in layout.partial:
         rest = -torch.rand(grid[axis] - 1, *x.shape, generator=generator).to(x.device) * x.isfinite()
         rest = rest if x.is_floating_point() else rest.round()

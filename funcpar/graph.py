@@ -19,6 +19,10 @@ from funcpar.rules.tables import bind_call
 
 FORWARD, RECOMPUTE, BACKWARD, UPDATE = "forward", "recompute", "backward", "update"
 
+CAPTURE_REVISION = 2
+"""Raise this in any release that captures some function as another graph than the last release did. A plan
+file names its revision, and one from another is searched again where its graph's fingerprint differs."""
+
 
 class Origin(NamedTuple):
     """Where in the user's code an op comes from. It is no part of a graph's fingerprint."""
@@ -68,9 +72,10 @@ class Graph:
     @cached_property
     def fingerprint(self) -> str:
         """Equal for equal programs, in any process and on any GPU's index."""
-        calls: dict[Bound, int] = {}
-        nodes: list[Any] = [(calls.setdefault(node.bound, len(calls)), node.operands) for node in self.nodes]
-        nodes += [(str(bound.call.op), bound.call.values, bound.call.returns) for bound in calls]
+        calls = {id(node.bound.call): node.bound.call for node in self.nodes}
+        numbers = {key: number for number, key in enumerate(calls)}
+        nodes: list[Any] = [(numbers[id(node.bound.call)], node.operands) for node in self.nodes]
+        nodes += [(str(call.op), call.values, call.returns) for call in calls.values()]
         text = re.sub(r", index=\d+\)", ")", repr((self.values[: self.inputs], nodes, self.outputs)))
         return hashlib.sha256(text.encode()).hexdigest()
 

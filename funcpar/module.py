@@ -23,7 +23,7 @@ from funcpar.transform.options import Options, checked_options
 
 M = TypeVar("M", bound=nn.Module)
 
-_OPTIONS = ("param_specs", "in_specs", "out_specs", "memory_limit", "compile", "plan")
+_OPTIONS = ("param_specs", "in_specs", "out_specs", "memory_limit", "compile", "plan", "reduce_dtype")
 _SMALL = 1 << 20
 """A result of up to this many bytes is gathered even if nobody may read it."""
 
@@ -45,8 +45,8 @@ def shard_module(
         example_args: The positional arguments of one call. Meta tensors serve.
         example_kwargs: Its keyword arguments.
         options: `param_specs`, one `P` or a dict with one for some of the parameters' names, and `shard`'s
-            `in_specs`, `out_specs`, `memory_limit`, `compile` and `plan`. A given limit and the plan's memory
-            leave out the optimizer's state. The default limit leaves room for Adam's.
+            `in_specs`, `out_specs`, `memory_limit`, `compile`, `plan` and `reduce_dtype`. A given limit and
+            the plan's memory leave out the optimizer's state. The default limit leaves room for Adam's.
     """
     args = (example_args,) if isinstance(example_args, Tensor) else example_args
     _check(module, args, example_kwargs, options)

@@ -1,4 +1,4 @@
-"""Plan files, version 1: a plan's fields as plain JSON. docs/planning.md describes the format."""
+"""Plan files, version 2: a plan's fields as plain JSON. docs/planning.md describes the format."""
 
 import hashlib
 import json
@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+import torch
+
 from funcpar._torch.pytree import tree_flatten_with_path
 from funcpar.errors import FileError
 from funcpar.files import PathLike, read_file, write_file
+from funcpar.gradient_sums import REDUCE_DTYPES
 from funcpar.hardware import Hardware
 from funcpar.layout import Layout, Split
 from funcpar.ops.constraint import decode, encode
@@ -20,8 +23,11 @@ from funcpar.rules.reshard import Place, Step
 from funcpar.schedule import Move, Recipe, Run, Schedule, Slot
 from funcpar.spec import P
 
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 256 << 20
+_DTYPE_NAMES = {None: None} | {dtype: str(dtype).removeprefix("torch.") for dtype in REDUCE_DTYPES}
+_DTYPES: dict[str | None, torch.dtype | None] = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
+_IMPLIED_BY_VERSION_1 = {"capture": 1, "reduce_dtype": None}
 
 
 def write_plan(path: PathLike, summary: Summary, recipe: Recipe, specs: tuple[Any, Any]) -> None:
@@ -64,6 +70,8 @@ def write_plan(path: PathLike, summary: Summary, recipe: Recipe, specs: tuple[An
         "out_specs": _write_tree(specs[1]),
         "graph": recipe.fingerprint,
         "device": recipe.device,
+        "capture": recipe.revision,
+        "reduce_dtype": _DTYPE_NAMES[recipe.reduce_dtype],
         "detours": recipe.detours,
         "recomputed": schedule.recomputed,
         "donated": schedule.donated,
@@ -79,7 +87,7 @@ def read_plan(path: PathLike) -> tuple[Summary, Recipe, tuple[Any, Any]]:
     body = read_file(path, "plan", VERSION, MAX_BYTES)
     try:
         if body.pop("checksum") == _checksum(body):
-            return _read(body)
+            return _read(_IMPLIED_BY_VERSION_1 | body)
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError, ArithmeticError):
         pass
     raise FileError(
@@ -139,7 +147,16 @@ def _read(body: dict[str, Any]) -> tuple[Summary, Recipe, tuple[Any, Any]]:
         course=_read_course(body),
     )
     detours = tuple(Detour(*each) for each in body["detours"])
-    recipe = Recipe(body["graph"], body["device"], detours, schedule, summary.hardware, summary.memory_limit)
+    recipe = Recipe(
+        body["graph"],
+        body["device"],
+        detours,
+        schedule,
+        summary.hardware,
+        summary.memory_limit,
+        _DTYPES[body["reduce_dtype"]],
+        body["capture"],
+    )
     return summary, recipe, (_read_tree(body["in_specs"]), _read_tree(body["out_specs"]))
 
 

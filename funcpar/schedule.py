@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from funcpar.graph import Graph
+import torch
+
+from funcpar.graph import CAPTURE_REVISION, Graph
 from funcpar.hardware import Hardware
 from funcpar.layout import Layout
 from funcpar.passes import Detour, with_detours, with_recomputation
@@ -63,6 +65,9 @@ class Recipe(NamedTuple):
     hardware: Hardware
     memory_limit: int
     """What the timeline is arranged for. They travel with the schedule, since hosts may differ."""
+    reduce_dtype: torch.dtype | None = None
+    revision: int = CAPTURE_REVISION
+    """The revision of capture that made the graph."""
 
     def graph(self, captured: Graph) -> Graph:
         return with_recomputation(with_detours(captured, self.detours), self.schedule.recomputed)

@@ -40,6 +40,7 @@ from funcpar.capture.rewrites.simplify import READS_STRIDES
 from funcpar.capture.tape import Record, Recorder, mark_update, prune
 from funcpar.capturing import CAPTURING
 from funcpar.errors import CaptureError
+from funcpar.gradient_sums import with_gradient_sums
 from funcpar.graph import BACKWARD, FORWARD, Graph, read_graph
 from funcpar.rules.notation import Meta
 
@@ -73,10 +74,11 @@ class Captured:
     """Whether the function runs under autocast, whose policy depends on the device."""
     as_on_gpu: bool
     """Whether it was traced on the CPU under CUDA's autocast policy."""
+    reduce_dtype: torch.dtype | None = None
 
     @cached_property
     def graph(self) -> Graph:
-        return read_graph(self.program)
+        return with_gradient_sums(read_graph(self.program), self.reduce_dtype)
 
     @property
     def first_argument(self) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor
 from funcpar.layout import Coordinate, Grid, local_shape, memory_order
 from funcpar.rules.joined import is_joined, joined_code
 from funcpar.rules.notation import Meta
-from funcpar.rules.reshard import Code, Exchange, Step, flatten, step_code
+from funcpar.rules.reshard import Code, Exchange, Step, flatten, step_code, step_dtypes
 
 
 class Member(NamedTuple):
@@ -28,10 +28,31 @@ class Packing(NamedTuple):
 
 
 def packing(members: Sequence[Member], grid: Grid, coordinate: Coordinate, spent: bool = False) -> Packing:
-    """An all-reduce overwrites its buffer, so that is a copy unless the one member's piece is `spent`."""
+    """An all-reduce overwrites its buffer, so that is a copy unless the one member's piece is `spent`.
+
+    The members have the same dtypes, so one cast on each side serves them all, where any is needed.
+    """
+    dtypes = step_dtypes(members[0].step, members[0].meta)
+    pack, exchange, unpack, sent = _packing(members, grid, coordinate, spent or dtypes.source != dtypes.sent)
+    if not dtypes.casts:
+        return Packing(pack, exchange, unpack, sent)
+
+    def pack_and_cast(*pieces: Tensor) -> Tensor:
+        return pack(*pieces).to(dtypes.sent)
+
+    def cast_and_unpack(flat: Tensor) -> list[Tensor]:
+        if members[0].step.kind == "fold":  # it has gathered the terms, and combines them as it unpacks
+            return [x.to(dtypes.target) for x in unpack(flat)]
+        return unpack(flat.to(dtypes.target))
+
+    return Packing(pack_and_cast, exchange, cast_and_unpack, sent)
+
+
+def _packing(members: Sequence[Member], grid: Grid, coordinate: Coordinate, spent: bool) -> Packing:
     codes = [_code(member, grid, coordinate, spent or len(members) > 1) for member in members]
     sizes = [math.prod(local_shape(m.meta.shape, m.step.source, grid, coordinate)) for m in members]
-    sent = Meta((sum(sizes),), members[0].meta.dtype, members[0].meta.device)
+    first = members[0]
+    sent = Meta((sum(sizes),), step_dtypes(first.step, first.meta).sent, first.meta.device)
     calls = [code.exchange for code in codes if code.exchange]
     afters = [code.after for code in codes if code.after]
     if len(members) == 1:

@@ -163,6 +163,10 @@ class Holds:
             )
             old, new = self._sizes(meta, before)[:, None], self._sizes(meta, after)
             talks = (new >= old) | np.array([bool(layout.partial) for layout in before])[:, None]
-            return differs * new, differs * talks * np.maximum(old, new)
+            buffer = np.maximum(old, new)
+            if meta.sum_dtype:  # a sum is sent in that dtype
+                sums = np.array([layout.monoid == "sum" for layout in before])[:, None]
+                buffer = np.where(sums, buffer * meta.sum_dtype.itemsize / meta.dtype.itemsize, buffer)
+            return differs * new, differs * talks * buffer
 
         return self._shared.get(("copies", meta, id(before), id(after)), make)

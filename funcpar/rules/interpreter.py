@@ -18,6 +18,7 @@ from funcpar.layout import Coordinate, Grid, Layout, Piece, Shape, Split, local_
 from funcpar.monoids import identity
 from funcpar.rules.binding import Bound
 from funcpar.rules.notation import Call, Rule, Site, Sizes, Term, metas_in, replace_metas
+from funcpar.rules.widening import piece_dtype, widened_op, widening
 
 Cut = tuple[int, int]
 """The `outer` and `inner` with which a factor is split."""
@@ -150,14 +151,28 @@ def work(bound: Bound, strategy: Strategy, grid: Grid, hardware: Hardware) -> Wo
     layouts, sizes = strategy.operands + strategy.results, _local_sizes(bound, strategy, grid)
     counts = [math.prod(local_shape(meta.shape, x, grid)) for meta, x in zip(metas, layouts)]
     flops = rule.flops(sizes) if callable(rule.flops) else rule.flops * max(counts)
-    moved: float = sum(n * m.dtype.itemsize for n, m in zip(counts, metas))
+    moved: float = sum(n * piece_dtype(m, x).itemsize for n, m, x in zip(counts, metas, layouts))
     if rule.picks:
         moved += (counts[-1] - counts[0]) * metas[0].dtype.itemsize
     if rule.bytes is not None:
         moved = rule.bytes(sizes) if callable(rule.bytes) else rule.bytes * max(counts)
     dtype = next((meta.dtype for meta in metas if meta.dtype.is_floating_point), torch.float32)
     timed = rule.executed(sizes) if rule.executed else flops
-    return Work(flops, moved, hardware.op_time(timed, moved, dtype))
+    if how := widening(bound, strategy.operands, strategy.results):
+        dtype = torch.float32 if how.in_float32 else dtype
+    # A cast reads one dtype and writes the other, and the op then moves float32 in place of float16.
+    copies = float32_copies(bound, strategy, grid) if how else []
+    casting = sum(hardware.op_time(0, 2 * size, dtype) for size in copies)
+    return Work(flops, moved + 2 * sum(copies), hardware.op_time(timed, moved, dtype) + casting)
+
+
+def float32_copies(bound: Bound, strategy: Strategy, grid: Grid) -> list[int]:
+    """The bytes of each temporary that a float16 op takes on the fullest rank to give float32 sums."""
+    if not (how := widening(bound, strategy.operands, strategy.results)):
+        return []
+    tensors = [(bound.call.operands[at], strategy.operands[at]) for at in how.copied]
+    tensors += [(bound.call.results[at], strategy.results[at]) for at in how.rounded]
+    return [math.prod(local_shape(meta.shape, x, grid)) * torch.float32.itemsize for meta, x in tensors]
 
 
 class LocalOp(NamedTuple):
@@ -192,19 +207,25 @@ def local_op(
     # Many ops refuse empty tensors, so a rank that holds none of a factor calls them only to add an addend.
     if any(site.sizes[f] == 0 and not (bound.splittable[f] and bound.addends) for f, _ in strategy.splits):
         return LocalOp(_named(_identities, site), (), {})
-    items = iter(operands)
-    values = [replace_metas(value, items) for value in call.values]
+    values = list(call.values)
     if rule and rule.size:
-        values[[p.name for p in parameters_of(call.op)].index(rule.size)] = list(site.out.shape)
-    args, kwargs = split_arguments(call.op, values)
+        values[[p.name for p in parameters_of(call.op)].index(rule.size)] = tuple(site.out.shape)
+    function: Callable[..., Any] = _ANY_STRIDES.get(call.op, call.op)
     if rule and rule.local and strategy.splits:
-        return LocalOp(_named(rule.local, site), args, kwargs)
-    return LocalOp(_ANY_STRIDES.get(call.op, call.op), args, kwargs)
+        function = _named(rule.local, site)
+    how = widening(bound, strategy.operands, strategy.results)
+    if how and how.changes_the_call:
+        function = _named(how.function, site) if how.function else function
+        return LocalOp(widened_op(how, site, function, values), tuple(operands), {})
+    items = iter(operands)
+    return LocalOp(function, *split_arguments(call.op, [replace_metas(value, items) for value in values]))
 
 
 def _identities(site: Site) -> Any:
     results = (
-        torch.full(p.shape, identity(p.layout.monoid, m.dtype), dtype=m.dtype, device=m.device)
+        torch.full(
+            p.shape, identity(p.layout.monoid, m.dtype), dtype=piece_dtype(m, p.layout), device=m.device
+        )
         for p, m in zip(site.results, site.call.results)
     )
     returns = [replace_metas(value, results) for value in site.call.returns]

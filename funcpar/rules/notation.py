@@ -66,6 +66,8 @@ class Meta:
     shape: Shape
     dtype: torch.dtype
     device: torch.device
+    sum_dtype: torch.dtype | None = field(default=None, repr=False)
+    """The dtype in which ranks sum it, if that is not their pieces' own. Only a graph's values have one."""
 
     @staticmethod
     def of(x: torch.Tensor) -> "Meta":
@@ -197,6 +199,11 @@ class Rule:
     """The parameter that holds the result's shape; each rank passes its piece's."""
     local: Callable[..., Any] | None = None
     """`local(site, *args)` runs on a rank's pieces in place of the op, where anything is split."""
+    widened: PerCall[Sequence[str] | None] = None
+    """The parameters that must be float32 for a float16 op to give its partial sums in float32: tensors,
+    which are copied, and dtypes. By default, all that are float16."""
+    wide: Callable[..., Any] | None = None
+    """`wide(site, *args)` gives those float32 sums from float16 pieces, in place of `local` and the op."""
     listed: Sequence[str] = ()
     """The order of the operands in a strategy's name, if not the schema's."""
 

@@ -18,6 +18,7 @@ from funcpar.hardware import Hardware
 from funcpar.layout import Coordinate, Grid, Layout, Shape, Split, chunk_lengths, local_shape, narrow, peel
 from funcpar.monoids import MONOIDS
 from funcpar.rules.notation import Meta
+from funcpar.rules.widening import piece_dtype
 
 Place = tuple[int, Split]
 """A dimension, and the split that is applied to it last."""
@@ -58,6 +59,8 @@ class _At(NamedTuple):
     position: int
     source: Shape
     target: Shape
+    dtype: torch.dtype
+    """That of the piece after the step."""
 
     def counts(self, shape: Shape, place: Place | None) -> tuple[int, ...]:
         """The number of elements in each rank's share of a tensor of this shape."""
@@ -110,7 +113,7 @@ def _slice(at: _At) -> Code:
 
 
 def _keep_on_first(at: _At) -> Code:
-    return Code(torch.zeros_like if at.position else lambda x: x)
+    return Code((lambda x: torch.zeros_like(x, dtype=at.dtype)) if at.position else lambda x: x.to(at.dtype))
 
 
 def _all_gather(at: _At) -> Code:
@@ -164,21 +167,55 @@ _BACKENDS_SUM = (torch.float16, torch.bfloat16, torch.float32, torch.float64, to
 
 def step_code(step: Step, meta: Meta, grid: Grid, coordinate: Coordinate) -> Code:
     shapes = (local_shape(meta.shape, layout, grid, coordinate) for layout in (step.source, step.target))
-    return RESHARDS[step.kind].code(_At(step, grid, coordinate[step.axes[0]], *shapes))
+    source, target = shapes
+    at = _At(step, grid, coordinate[step.axes[0]], source, target, piece_dtype(meta, step.target))
+    return RESHARDS[step.kind].code(at)
+
+
+class StepDtypes(NamedTuple):
+    """The dtypes of a piece before a step, in its collective, and after it."""
+
+    source: torch.dtype
+    sent: torch.dtype
+    target: torch.dtype
+
+    @property
+    def casts(self) -> bool:
+        return not self.source == self.sent == self.target
+
+
+def step_dtypes(step: Step, meta: Meta) -> StepDtypes:
+    source, target = piece_dtype(meta, step.source), piece_dtype(meta, step.target)
+    if RESHARDS[step.kind].collective is None:
+        return StepDtypes(source, target, target)
+    sums = step.source.monoid == "sum" and step.source.partial != step.target.partial
+    return StepDtypes(source, meta.sum_dtype if sums and meta.sum_dtype else source, target)
 
 
 def local_bytes(meta: Meta, layout: Layout, grid: Grid) -> int:
-    return math.prod(local_shape(meta.shape, layout, grid)) * meta.dtype.itemsize
+    return math.prod(local_shape(meta.shape, layout, grid)) * piece_dtype(meta, layout).itemsize
+
+
+def sent_bytes(step: Step, meta: Meta, grid: Grid) -> tuple[int, int]:
+    """The fullest device's input and output, in the dtype of the collective."""
+    itemsize = step_dtypes(step, meta).sent.itemsize
+    source, target = (math.prod(local_shape(meta.shape, x, grid)) for x in (step.source, step.target))
+    return source * itemsize, target * itemsize
 
 
 def step_bytes(step: Step, meta: Meta, grid: Grid) -> int:
     """The larger of the fullest device's input and output."""
-    return max(local_bytes(meta, step.source, grid), local_bytes(meta, step.target, grid))
+    return max(sent_bytes(step, meta, grid))
 
 
 def step_time(step: Step, meta: Meta, grid: Grid, hardware: Hardware) -> float:
-    read, written = (local_bytes(meta, layout, grid) for layout in (step.source, step.target))
-    return _time(step.kind, step.axes, read, written, grid, hardware)
+    (read, written), dtypes = sent_bytes(step, meta, grid), step_dtypes(step, meta)
+    time = _time(step.kind, step.axes, read, written, grid, hardware)
+    if dtypes.source != dtypes.sent and RESHARDS[step.kind].collective:
+        time += hardware.op_time(0, local_bytes(meta, step.source, grid) + read, torch.uint8)
+    if dtypes.sent != dtypes.target:
+        time += hardware.op_time(0, written + local_bytes(meta, step.target, grid), torch.uint8)
+    return time
 
 
 def _time(kind: str, axes: tuple[int, ...], read: int, written: int, grid: Grid, hardware: Hardware) -> float:
@@ -214,7 +251,10 @@ class Routes:
         self._steps = {(self._index[step.source], self._index[step.target]): step for step in steps}
         sizes = [local_bytes(meta, layout, grid) for layout in stops]
         time = functools.cache(functools.partial(_time, grid=grid, hardware=hardware))
-        times = [price(s, time(s.kind, s.axes, sizes[a], sizes[b])) for (a, b), s in self._steps.items()]
+        if meta.sum_dtype or meta.dtype == torch.float16:  # some steps cast
+            times = [price(s, step_time(s, meta, grid, hardware)) for s in self._steps.values()]
+        else:
+            times = [price(s, time(s.kind, s.axes, sizes[a], sizes[b])) for (a, b), s in self._steps.items()]
         pairs = np.array(list(self._steps), dtype=np.int32).reshape(-1, 2)
         graph = csr_matrix((times, (pairs[:, 0], pairs[:, 1])), shape=(len(stops), len(stops)))
         self._costs, self._previous = csgraph.dijkstra(

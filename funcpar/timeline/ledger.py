@@ -69,7 +69,7 @@ class Ledger:
         for at, (kind, its) in enumerate(acts):
             for task in its:
                 # A bucket copies what it sends, and an all-reduce works on a copy unless it takes its source.
-                if kind != WAIT or (len(its) == 1 and task.step.kind != "all_reduce"):
+                if kind != WAIT or (len(its) == 1 and self._sends_its_source(task)):
                     for tensor in task.reads:
                         last[owner[tensor]] = at
                 for tensor in task.writes:
@@ -84,6 +84,10 @@ class Ledger:
         for tensor in tasks.outputs:
             last[owner[tensor]] = self._end
         return owner, last
+
+    def _sends_its_source(self, task: Task) -> bool:
+        dtypes = self._tasks.dtypes(task)
+        return task.step.kind != "all_reduce" and dtypes.source == dtypes.sent
 
     def _hold(self, size: int, tensor: int, first: int, last: int) -> list[int]:
         self._buffers.append([size, self._tasks.slots[tensor].value, first, last])
@@ -135,15 +139,27 @@ class Ledger:
     def _exchange(self, bucket: Sequence[Task], start: int, wait: int) -> None:
         tasks = self._tasks
         for task in bucket:
-            (old,), (new,), (sent, received) = task.reads, task.writes, tasks.staging(task)
+            (old,), (new,), (sent, received, packed) = task.reads, task.writes, tasks.staging(task)
+            dtypes = tasks.dtypes(task)
             if len(bucket) > 1:
                 sums = task.step.kind == "all_reduce"
-                sent, received = sent if sums else tasks.sizes[old], max(received, tasks.sizes[new])
+                source, target = tasks.sent_bytes(task)
+                sent, received = sent if sums else source, max(received, target)
+                # The whole bucket is cast at once, after it is packed and before it is unpacked.
+                packed = tasks.sizes[old] if dtypes.source != dtypes.sent else 0
+                if dtypes.sent != dtypes.target:
+                    self._hold(tasks.sizes[new], new, wait, wait)
+            if packed:
+                self._hold(packed, old, start, start)
+            takes_source = len(bucket) == 1 and task.step.kind == "all_reduce" and self._is_spent(old, start)
+            if takes_source and dtypes.source == dtypes.sent != dtypes.target:  # it is cast once it is summed
+                self.overwrites[new] = old
+                self._buffer_of[self.owner[old]][3], received = wait, 0
             if sent + received:
                 self._hold(sent + received, new, start, wait)
             if not received and task.step.kind != "all_reduce" and is_permuted(tasks.strides(new)):
                 self._hold(tasks.sizes[new], new, wait, wait)  # it is copied back into its order in memory
-            if len(bucket) == 1 and task.step.kind == "all_reduce" and self._is_spent(old, start):
+            if takes_source and not dtypes.casts:
                 self._overwrite(old, new)
             else:
-                self._allocate(new, wait if received else start)
+                self._allocate(new, wait if received or dtypes.sent != dtypes.target else start)

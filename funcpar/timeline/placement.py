@@ -95,7 +95,7 @@ class Placement:
                 latest.update((axis, max(latest[axis], at + 1)) for axis in axes)
 
     def _bytes(self, task: Task) -> int:
-        return max(self._tasks.sizes[tensor] for tensor in task.reads + task.writes)
+        return max(self._tasks.sent_bytes(task))
 
     def _windows(self, ready: dict[int, int]) -> list[Bucket]:
         """The buckets, each with the earliest start and the latest wait that its members allow."""
@@ -107,7 +107,7 @@ class Placement:
             meta, size = tasks.meta(task.reads[0]), self._bytes(task)
             unit = math.prod(hardware.link(grid, task.step.axes))
             if size <= SMALL * unit:
-                key = task.step.kind, task.step.axes, meta.dtype, meta.device, at < self._pause
+                key = task.step.kind, task.step.axes, tasks.dtypes(task), meta.device, at < self._pause
                 number, filled = filling.get(key, (None, 0))
                 if number is not None and ready[at] <= buckets[number].wait and filled + size <= _FULL * unit:
                     members, start, wait = buckets[number]

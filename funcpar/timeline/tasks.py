@@ -9,10 +9,19 @@ from funcpar._torch.ops import may_alias
 from funcpar.graph import Graph, Node
 from funcpar.hardware import Hardware
 from funcpar.layout import Grid, Layout, is_even, local_shape, memory_order
-from funcpar.rules.interpreter import work
+from funcpar.rules.interpreter import float32_copies, work
 from funcpar.rules.joined import in_rank_order, is_joined, join
 from funcpar.rules.notation import Meta
-from funcpar.rules.reshard import Place, Step, local_bytes, step_time, sums_by_gathering
+from funcpar.rules.reshard import (
+    Place,
+    Step,
+    StepDtypes,
+    local_bytes,
+    sent_bytes,
+    step_dtypes,
+    step_time,
+    sums_by_gathering,
+)
 from funcpar.rules.scratch import CUDA_SCRATCH
 from funcpar.schedule import Move, Run, Schedule, Slot, slots
 
@@ -64,6 +73,8 @@ class Staging(NamedTuple):
     sent: int
     received: int
     """0 if it receives straight into its result."""
+    packed: int = 0
+    """A copy in the order of the ranks that lives only until it is cast to the dtype that is sent."""
 
 
 class Tasks:
@@ -78,6 +89,8 @@ class Tasks:
         grid, hardware = setting.grid, setting.hardware
         self.step_time = functools.cache(lambda step, meta: step_time(step, meta, grid, hardware))
         self._op_time = functools.cache(lambda bound, strategy: work(bound, strategy, grid, hardware).time)
+        self._float32_copies = functools.cache(functools.partial(float32_copies, grid=grid))
+        self._sent_bytes = functools.cache(functools.partial(sent_bytes, grid=grid))
         self._staging = functools.cache(functools.partial(_staging, grid=grid))
 
         latest = {slot: i for i, slot in enumerate(schedule.inputs)}
@@ -113,16 +126,25 @@ class Tasks:
         """The bytes that an op's kernel takes while it runs, beyond the copies that its rule names."""
         if not isinstance(each := task.instruction, Run):
             return 0
-        formula = CUDA_SCRATCH.get(self.graph.nodes[each.node].call.op)
+        node = self.graph.nodes[each.node]
+        widened = sum(self._float32_copies(node.bound, each.strategy))
+        formula = CUDA_SCRATCH.get(node.call.op)
         if formula is None or self.meta(task.reads[0]).device.type != "cuda":
-            return 0
-        return formula(list(map(self._piece, task.reads)), list(map(self._piece, task.writes)))
+            return widened
+        return widened + formula(list(map(self._piece, task.reads)), list(map(self._piece, task.writes)))
 
     def _piece(self, tensor: int) -> Meta:
         meta = self.meta(tensor)
         return Meta(
             local_shape(meta.shape, self.slots[tensor].layout, self.setting.grid), meta.dtype, meta.device
         )
+
+    def dtypes(self, task: Task) -> StepDtypes:
+        return step_dtypes(task.step, self.meta(task.reads[0]))
+
+    def sent_bytes(self, task: Task) -> tuple[int, int]:
+        """A collective's input and output, in the dtype that it sends."""
+        return self._sent_bytes(task.step, self.meta(task.reads[0]))
 
     def staging(self, task: Task) -> Staging:
         return self._staging(task.step, self.meta(task.reads[0]), self.strides(task.reads[0]))
@@ -160,7 +182,20 @@ def _takes_rows(step: Step) -> bool:
 
 
 def _staging(step: Step, meta: Meta, strides: tuple[int, ...], grid: Grid) -> Staging:
-    source, target = (local_bytes(meta, layout, grid) for layout in (step.source, step.target))
+    """A cast before the collective makes the buffer that is sent, and one after it reads a received one."""
+    dtypes, (source, target) = step_dtypes(step, meta), sent_bytes(step, meta, grid)
+    sent, received, _ = _staging_without_casts(step, meta, strides, grid)
+    if step.kind == "all_reduce":  # one buffer is both
+        return Staging(sent, source if dtypes.sent != dtypes.target else 0)
+    if dtypes.sent != dtypes.target:
+        received = max(received, target)
+    if dtypes.source == dtypes.sent:
+        return Staging(sent, received)
+    return Staging(max(sent, source), received, local_bytes(meta, step.source, grid) if sent else 0)
+
+
+def _staging_without_casts(step: Step, meta: Meta, strides: tuple[int, ...], grid: Grid) -> Staging:
+    source, target = sent_bytes(step, meta, grid)
     ranks = math.prod(grid[axis] for axis in step.axes)
     if step.kind == "all_reduce":
         return Staging(ranks * source * (meta.device.type == "cpu" and sums_by_gathering(source, ranks)), 0)

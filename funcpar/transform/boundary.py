@@ -89,7 +89,8 @@ class Boundary:
     def _recipe(self, detours: tuple[Detour, ...], schedule: Schedule) -> Recipe:
         hardware = self.request.hardware
         limit = int(self.request.memory_limit) - reserved_bytes(self.request, schedule)
-        return Recipe(self.captured.graph.fingerprint, self.device, detours, schedule, hardware, limit)
+        fingerprint, reduce_dtype = self.captured.graph.fingerprint, self.captured.reduce_dtype
+        return Recipe(fingerprint, self.device, detours, schedule, hardware, limit, reduce_dtype)
 
     def verify(self, recipe: Recipe) -> Recipe:
         try:

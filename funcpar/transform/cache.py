@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from funcpar.capture import Backward, Captured, capture
+from funcpar.graph import CAPTURE_REVISION
 from funcpar.hardware import default_hardware
 from funcpar.layout import Layout
 from funcpar.mesh import Mesh
@@ -33,6 +34,7 @@ from funcpar.transform.default_limit import default_limit, with_default_room
 from funcpar.transform.entry import Entry
 from funcpar.transform.joint import JointBinding
 from funcpar.transform.nested import capturing_for
+from funcpar.transform.older_plans import carried_over
 from funcpar.transform.options import Options
 from funcpar.transform.placement import CPU, Placement, placement_of
 
@@ -154,22 +156,25 @@ class PlanCache:
         if given is None:
             boundary = bounded(captured, result_specs(captured, options))
         else:
-            if captured.pullback.wrt and len(given._schedule.inputs) <= captured.arguments.stop:
+            if captured.pullback.wrt and len(given._schedule.outputs) <= captured.results.stop:
                 forward = self._trace(arguments, placement, Backward.NEVER)
                 captured = dataclasses.replace(forward, refusal=_FORWARD_ONLY, reads_grad_flags=True)
             # PyTorch picks other ops on a GPU. A plan made without one is checked against the graph that it
             # was made for; its layouts at the boundary are kept, and the rest is searched again.
             made_for = self._trace_as_planned(given, captured, arguments, placement)
-            check_given(given, bounded(made_for, result_specs(made_for, options)))
+            check_given(given, bounded(made_for, result_specs(made_for, options)), self._title)
             specs = [x.spec for x in given._summary.arguments]
             pins = pins_of(specs, arguments, mesh)
             boundary = bounded(captured, [x.spec for x in given._summary.results])
-            recipe = boundary.verify(given._recipe) if made_for is captured else None
+            if given._recipe.revision == CAPTURE_REVISION and made_for is captured:
+                recipe = boundary.verify(given._recipe)
         trained = self._trained_inputs(captured, arguments) if options.is_module else None
         if options.is_module:
             boundary = dataclasses.replace(boundary, unlikely_cotangents=cotangents_beside_a_loss(captured))
         if not given and not options.memory_limit:
             boundary = with_default_room(boundary, device, trained)
+        elif given and given._recipe.revision != CAPTURE_REVISION:
+            boundary, recipe = carried_over(given, boundary, bool(options.memory_limit), device, trained)
         brought = self._brought(captured, arguments, pins)
         return Entry(boundary, arguments, pins, brought, self._title, recipe, options)
 
@@ -183,7 +188,7 @@ class PlanCache:
     def _trace(self, arguments: Arguments, placement: Placement, backward: Backward) -> Captured:
         report("capturing")
         with capturing_for(self._mesh):
-            return capture(
+            captured = capture(
                 self.fn,
                 arguments.args,
                 arguments.kwargs,
@@ -193,6 +198,7 @@ class PlanCache:
                 enclosed=arguments.enclosed,
                 as_on_gpu=placement.as_on_gpu,
             )
+        return dataclasses.replace(captured, reduce_dtype=self.options.reduce_dtype)
 
     def _trace_as_planned(
         self, given: Plan, captured: Captured, arguments: Arguments, placement: Placement
@@ -212,7 +218,7 @@ class PlanCache:
 
 
 def _is_searched_for_whole_card(given: Plan, traced_on: str) -> bool:
-    """Whether a plan must be searched again on this GPU, and has the whole card as its limit. That was the
-    default of funcpar 0.1, and runs out of memory."""
+    """Whether a plan must be searched again on this GPU, and has the whole card as its limit. That is the
+    default for a CPU, and runs out of memory on a GPU."""
     summary = given._summary
     return given._recipe.device == "cpu" != traced_on and summary.memory_limit == summary.hardware.memory

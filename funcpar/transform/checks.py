@@ -9,16 +9,18 @@ from torch import Tensor
 from funcpar._torch.tracing import FakeTensor
 from funcpar._torch.wrappers import local_of
 from funcpar.errors import ArgumentError, PlanError
+from funcpar.graph import CAPTURE_REVISION
 from funcpar.plan import Plan
 from funcpar.runtime import is_dtensor
 from funcpar.runtime.donation import ADVICE, was_donated
 from funcpar.spec import resolve
 from funcpar.transform.arguments import Arguments
 from funcpar.transform.boundary import Boundary
+from funcpar.transform.older_plans import sign_of_another_function
 
 
-def check_given(plan: Plan, boundary: Boundary) -> None:
-    """Raises unless the plan was made for this graph, and honours the specs."""
+def check_given(plan: Plan, boundary: Boundary, title: str) -> None:
+    """Raises unless the plan was made for this graph, as far as can be told, and honours the specs."""
     summary, captured, mesh = plan._summary, boundary.captured, boundary.mesh
     graph = captured.graph
     metas = [*graph.values[captured.arguments], *(graph.values[v] for v in graph.outputs[captured.results])]
@@ -30,12 +32,17 @@ def check_given(plan: Plan, boundary: Boundary) -> None:
             for ((name, _), meta), then in zip(tensors, planned)
             if str(meta) != then.shape
         )
-        cause = next(
+        cause: str | None = next(
             changes,
             "the function's code, a Python value, a module's mode, what requires gradients or a library's "
             "version differs",
         )
-        raise PlanError(f"The plan was made for another graph: {cause}. Make a new plan, or leave out plan=.")
+        if plan._recipe.revision != CAPTURE_REVISION:
+            cause = sign_of_another_function(plan, boundary, title)
+        if cause:
+            raise PlanError(
+                f"The plan was made for another graph: {cause}. Make a new plan, or leave out plan=."
+            )
     for ((name, spec), meta), then in zip(tensors, planned):
         if (
             spec is not None

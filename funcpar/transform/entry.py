@@ -106,9 +106,15 @@ class Entry:
 
     @cached_property
     def fingerprint(self) -> str:
-        boundary = self.boundary
-        return self.captured.graph.fingerprint + repr(
-            (boundary.arguments, boundary.results, self.captured.mutated, boundary.request.donated)
+        boundary, captured = self.boundary, self.captured
+        return captured.graph.fingerprint + repr(
+            (
+                boundary.arguments,
+                boundary.results,
+                captured.mutated,
+                boundary.request.donated,
+                captured.reduce_dtype,
+            )
         )
 
     def program(self, ranks: Ranks) -> Program:

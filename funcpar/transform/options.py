@@ -3,7 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from funcpar.errors import ArgumentError, ArgumentTypeError, PlanError
+from funcpar.gradient_sums import REDUCE_DTYPES
+from funcpar.graph import CAPTURE_REVISION
 from funcpar.mesh import Mesh
 from funcpar.plan import Plan
 from funcpar.planner import check_size
@@ -20,6 +24,7 @@ class Options(NamedTuple):
     donate_argnums: tuple[int, ...] = ()
     compile: bool = False
     plan: Plan | None = None
+    reduce_dtype: torch.dtype | None = None
     whole: Callable[[Sequence[Meta]], Sequence[bool]] | None = None
     """Says which results to replicate, of those without a spec. Replicated results are then plain tensors."""
     is_module: bool = False
@@ -35,6 +40,7 @@ def checked_options(
     donate_argnums: int | Sequence[int] = (),
     compile: bool = False,
     plan: Plan | None = None,
+    reduce_dtype: torch.dtype | None = None,
 ) -> Options:
     if not (in_specs is None or isinstance(in_specs, P | tuple | list)):
         raise ArgumentTypeError(
@@ -43,8 +49,10 @@ def checked_options(
         )
     check_size(mesh._grid)
     limit = None if memory_limit is None else parse_bytes(memory_limit, "memory_limit")
+    _check_reduce_dtype(reduce_dtype)
     if plan is not None:
-        _check_plan(plan, mesh, limit)
+        _check_plan(plan, mesh, limit, reduce_dtype)
+        reduce_dtype = reduce_dtype or plan._recipe.reduce_dtype
     donated = tuple(donate_argnums) if isinstance(donate_argnums, Sequence) else (donate_argnums,)
     if not all(type(number) is int and number >= 0 for number in donated):
         raise ArgumentError(
@@ -52,10 +60,20 @@ def checked_options(
         )
     if not isinstance(compile, bool):
         raise ArgumentTypeError(f"compile is {compile!r}, but must be True or False.")
-    return Options(in_specs, out_specs, limit, donated, compile, plan)
+    return Options(in_specs, out_specs, limit, donated, compile, plan, reduce_dtype)
 
 
-def _check_plan(plan: Any, mesh: Mesh, memory_limit: int | None) -> None:
+def _check_reduce_dtype(dtype: Any) -> None:
+    if dtype is None or (isinstance(dtype, torch.dtype) and dtype in REDUCE_DTYPES):
+        return
+    kind = ArgumentError if isinstance(dtype, torch.dtype) else ArgumentTypeError
+    raise kind(
+        f"reduce_dtype is {dtype!r}, but must be one of {', '.join(map(str, REDUCE_DTYPES))}, or None to "
+        "sum each gradient in its parameter's dtype."
+    )
+
+
+def _check_plan(plan: Any, mesh: Mesh, memory_limit: int | None, reduce_dtype: torch.dtype | None) -> None:
     if not isinstance(plan, Plan):
         raise ArgumentTypeError(
             f"plan= takes a Plan, but got {plan!r}. To read a file, pass funcpar.load_plan(path)."
@@ -64,6 +82,13 @@ def _check_plan(plan: Any, mesh: Mesh, memory_limit: int | None) -> None:
         raise PlanError(
             f"The plan was made for another mesh, with the axes {dict(plan._summary.axes)}, and this is "
             f"{mesh}. Use the same axes in the same order, or make a new plan."
+        )
+    if plan._recipe.revision != CAPTURE_REVISION:
+        return  # it may be searched again, and then has another peak and sums in any dtype
+    if reduce_dtype not in (None, made_with := plan._recipe.reduce_dtype):
+        raise PlanError(
+            f"The plan was made with reduce_dtype={made_with}, but this is {reduce_dtype}. Leave out "
+            "reduce_dtype, or make a new plan."
         )
     if memory_limit is not None and plan.peak_memory > memory_limit:
         raise PlanError(

@@ -12,6 +12,7 @@ from funcpar.capture import Captured
 from funcpar.errors import CaptureError
 from funcpar.layout import local_shape
 from funcpar.rules.reshard import local_bytes
+from funcpar.rules.widening import piece_dtype
 from funcpar.runtime import Greeting, Pieces, Program, Ranks, is_dtensor
 from funcpar.schedule import Schedule, Slot
 from funcpar.timeline import Setting, Timeline, arrange
@@ -75,7 +76,7 @@ class Passes:
 
     def _zeros(self, slot: Slot) -> Pieces:
         meta, grid = self._graph.values[slot.value], self._setting.grid
-        zero = torch.zeros((), dtype=meta.dtype, device=meta.device)
+        zero = torch.zeros((), dtype=piece_dtype(meta, slot.layout), device=meta.device)
         return [zero.expand(local_shape(meta.shape, slot.layout, grid, at)) for at in self._ranks.coordinates]
 
     def _agree(

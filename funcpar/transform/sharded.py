@@ -39,6 +39,7 @@ def shard(
     donate_argnums: int | Sequence[int] = (),
     compile: bool = False,
     plan: Plan | None = None,
+    reduce_dtype: torch.dtype | None = None,
 ) -> "Sharded":
     """`fn`, written for one device, as a function that runs on the mesh and returns the same up to rounding.
 
@@ -56,6 +57,8 @@ def shard(
             and optimizer state. Using one of their tensors afterwards is an error.
         compile: Whether Inductor compiles each rank's program, in its first call.
         plan: A plan to follow in place of searching. A call that it was not made for is an error.
+        reduce_dtype: The dtype in which ranks sum parameters' gradients. By default the parameter's own,
+            except that float16 is summed in float32. The gradients keep their dtypes.
     """
     if not callable(fn):
         raise ArgumentTypeError(f"shard takes a function first, then the mesh, but got {fn!r}.")
@@ -68,6 +71,7 @@ def shard(
         donate_argnums=donate_argnums,
         compile=compile,
         plan=plan,
+        reduce_dtype=reduce_dtype,
     )
     return Sharded(fn, mesh, options, positional_names(fn))
 
@@ -168,7 +172,12 @@ class Sharded:
     def _vmapped(self, dims: Dims, size: int, randomness: str) -> "Sharded":
         """This function is called inside the new one, so its specs become constraints on each sample."""
         given = self._cache.options
-        options = Options(memory_limit=given.memory_limit, compile=given.compile, whole=given.whole)
+        options = Options(
+            memory_limit=given.memory_limit,
+            compile=given.compile,
+            reduce_dtype=given.reduce_dtype,
+            whole=given.whole,
+        )
         return Sharded(
             vmapped(self, dims, size, randomness), self._mesh, options, self._parameters, self._backward
         )

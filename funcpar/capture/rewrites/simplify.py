@@ -68,11 +68,6 @@ def _view_then_copy(view: Op) -> Rewrite:
     return lambda r, *args, **kwargs: map_tensors(torch.clone, view(*args, **kwargs))
 
 
-def _wide_sum(r: Rewriter, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """A rank's share of a float16 sum can overflow although the whole does not."""
-    return x.sum(*args, dtype=torch.float32) if r.out.dtype == x.dtype == torch.float16 else NotImplemented
-
-
 def _as_strided(
     r: Rewriter, x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None
 ) -> Tensor:
@@ -138,7 +133,6 @@ TABLE: dict[Op, Rewrite] = {
     **_each(_view, *_VIEWS),
     aten.t.default: _t,
     aten.squeeze.dim: _squeeze,
-    **dict.fromkeys([aten.sum.default, aten.sum.dim_IntList], _wide_sum),
     **_each(
         _same_if_same_shape, aten.alias.default, aten.detach.default, aten.slice.Tensor, aten.expand.default
     ),

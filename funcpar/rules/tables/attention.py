@@ -49,7 +49,10 @@ def _forward(template: str) -> Rule:
 
 
 def _backward(template: str) -> Rule:
-    return _rule(template, 3, 2, reduce={"g": "sum"})
+    """The kernels cannot give float16's partial sums in float32, so there a group stays whole."""
+    return _rule(
+        template, 3, 2, reduce=lambda call: {} if call.query.dtype == torch.float16 else {"g": "sum"}
+    )
 
 
 TABLE: Table = {

@@ -43,6 +43,21 @@ def _gradients(site: Site, grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: 
     return *others, bias
 
 
+def _wide_convolve(site: Site, x: Tensor, weight: Tensor, *options: Any) -> Tensor:
+    """By default cuDNN runs float32 on the tensor cores too, as TF32, which holds any float16 exactly."""
+    return _convolve(site, x.float(), weight.float(), *options)
+
+
+def _wide_gradients(site: Site, grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Any:
+    """The input's gradient stays in float16 unless it is partial itself."""
+    *geometry, wanted = options
+    wide = grad.float(), x.float(), weight.float()
+    if not wanted[0] or site.out.layout.partial:
+        return _gradients(site, *wide, *geometry, wanted)
+    _, *others = _gradients(site, *wide, *geometry, [False, *wanted[1:]])
+    return _gradients(site, grad, x, weight, *geometry, [True, False, False])[0], *others
+
+
 TABLE: Table = {
     aten.convolution.default: Rule(
         lambda call: "{}, {}, (g o) -> {}".format(*_terms(call)),
@@ -52,6 +67,7 @@ TABLE: Table = {
         flops=_flops,
         copies=[1],  # the weight, in the kernel's own order
         local=_convolve,
+        wide=_wide_convolve,
     ),
     aten.convolution_backward.default: Rule(
         lambda call: "{2}, {0}, {1} -> {0}, {1}, (g o)".format(*_terms(call)),
@@ -62,5 +78,6 @@ TABLE: Table = {
         executed=lambda n: _flops(n) * sum(n.call.output_mask[:2]),
         copies=[2, 2],
         local=_gradients,
+        wide=_wide_gradients,
     ),
 }

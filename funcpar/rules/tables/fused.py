@@ -93,10 +93,12 @@ def _masked(signature: str) -> Callable[[Call], str]:
 
 TABLE: Table = {
     fused.bias_gelu.default: Rule("... c, c -> ... c", flops=10),
-    fused.bias_gelu_backward.default: Rule("... c, ... c, c -> ... c, c", reduce={"...": "sum"}, flops=18),
+    fused.bias_gelu_backward.default: Rule(
+        "... c, ... c, c -> ... c, c", reduce={"...": "sum"}, flops=18, widened=["bias"]
+    ),
     fused.bias_dropout_add.default: _random("... c, c, ... c, _, _, _ -> ... c", flops=16),
     fused.bias_dropout_add_backward.default: _random(
-        "... c, _, _, _ -> ... c, c", reduce={"...": "sum"}, flops=16
+        "... c, _, _, _ -> ... c, c", reduce={"...": "sum"}, flops=16, widened=["bias_dtype"]
     ),
     fused.add_relu.default: Rule(_masked("{row}, {row} -> {row}, {mask}"), flops=3),
     fused.add_relu_backward.default: Rule(_masked("{row}, {mask} -> {row}"), linear=["grad"]),

@@ -116,7 +116,8 @@ def _searchsorted(call: Call) -> str:
 
 
 def _lookup(signature: PerCall[str | None], local: Callable[..., Tensor]) -> Rule:
-    return Rule(signature, reduce={"v": "sum"}, flops=0, picks=True, local=local)
+    """All terms of its sum but one are zero, so the table need not be copied to float32."""
+    return Rule(signature, reduce={"v": "sum"}, flops=0, picks=True, local=local, widened=())
 
 
 TABLE: Table = {
@@ -126,6 +127,7 @@ TABLE: Table = {
         flops=lambda n: n["..."] * n["d"],
         picks=True,
         local=_lookup_rows,
+        widened=(),
         listed=["indices", "weight"],
     ),
     aten.embedding_dense_backward.default: Rule(

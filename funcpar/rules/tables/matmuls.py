@@ -1,6 +1,7 @@
 """Matrix products, which `einsum` and `matmul` arrive as, and distances. The factors `k` are summed."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +30,26 @@ def _biased(signature: str, left: str, right: str) -> Rule:
     return replace(_product(with_addend, f"self {left}", f"self {right}"), addends=["self"])
 
 
+def _wide_product(site: Site, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """cuBLAS sums float16 products in float32 anyway, and can leave the result unrounded."""
+    if not (a.is_cuda and a.numel()):
+        return a.float() @ b.float()
+    return (aten.mm.dtype if a.ndim == 2 else aten.bmm.dtype)(a, b, torch.float32)
+
+
+def _wide_biased(
+    site: Site, bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1
+) -> torch.Tensor:
+    product = _wide_product(site, a, b)
+    if alpha != 1:
+        product.mul_(alpha)
+    return product.add_(bias, alpha=beta) if beta else product
+
+
+def _on_tensor_cores(rule: Rule, wide: Callable[..., torch.Tensor]) -> Rule:
+    return replace(rule, wide=wide, widened=lambda call: () if call.out.device.type == "cuda" else None)
+
+
 def _addmv(site: Site, bias: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     """With an empty matrix, the op would not broadcast the bias."""
     return aten.addmv(bias.expand(site.out.shape), *args, **kwargs)
@@ -43,15 +64,18 @@ def _trilinear(call: Call) -> str:
 
 
 TABLE: Table = {
-    **rows(_product("m k, k n -> m n", "self", "mat2"), aten.mm.default, aten._int_mm.default),
-    aten.bmm.default: _product("b m k, b k n -> b m n", "self", "mat2"),
+    aten.mm.default: _on_tensor_cores(_product("m k, k n -> m n", "self", "mat2"), _wide_product),
+    aten._int_mm.default: _product("m k, k n -> m n", "self", "mat2"),
+    aten.bmm.default: _on_tensor_cores(_product("b m k, b k n -> b m n", "self", "mat2"), _wide_product),
     aten.mv.default: _product("m k, k -> m", "self", "vec"),
     aten.dot.default: _product("k, k ->", "self", "tensor"),
     aten.vdot.default: _product("k, k ->", "self", "other"),
     aten._trilinear.default: _product(_trilinear),
-    aten.addmm.default: _biased("m k, k n -> m n", "mat1", "mat2"),
+    aten.addmm.default: _on_tensor_cores(_biased("m k, k n -> m n", "mat1", "mat2"), _wide_biased),
     aten.addmv.default: replace(_biased("m k, k -> m", "mat", "vec"), local=_addmv),
-    aten.baddbmm.default: _biased("b m k, b k n -> b m n", "batch1", "batch2"),
+    aten.baddbmm.default: _on_tensor_cores(
+        _biased("b m k, b k n -> b m n", "batch1", "batch2"), _wide_biased
+    ),
     aten.addbmm.default: _biased("k0 m k1, k0 k1 n -> m n", "batch1", "batch2"),
     aten.addr.default: _biased("m, n -> m n", "vec1", "vec2"),
     **rows(

@@ -1,5 +1,6 @@
 """Reductions, scans, sorting and Fourier transforms. The reduced factors are `r0`, `r1` and so on."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -50,13 +51,11 @@ def _by(monoid: str) -> Rule:
     return Rule(reduction, reduce={"r": monoid})
 
 
+_SUM = Rule(reduction, reduce={"r": "sum"}, linear=["self"], widened=["dtype"])
+
 TABLE: Table = {
-    **rows(Rule(reduction, reduce={"r": "sum"}, linear=["self"]), aten.sum.default, aten.sum.dim_IntList),
-    **rows(
-        Rule(reduction, reduce={"r": "sum"}, linear=["self"], local=_weighted_mean),
-        aten.mean.default,
-        aten.mean.dim,
-    ),
+    **rows(_SUM, aten.sum.default, aten.sum.dim_IntList),
+    **rows(replace(_SUM, local=_weighted_mean), aten.mean.default, aten.mean.dim),
     **rows(_by("sum"), aten.nansum.default, aten.count_nonzero.default, aten.count_nonzero.dim_IntList),
     **rows(_by("max"), aten.amax.default, aten.max.default),
     **rows(_by("min"), aten.amin.default, aten.min.default),
