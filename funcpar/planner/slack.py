@@ -39,9 +39,12 @@ def slacks(request: Request, computing: float) -> dict[int, Slack]:
     paired = {output.like for output in request.outputs}
     weights = {v for node in graph.nodes if node.phase != UPDATE for v in node.operands if v in paired}
     per_byte = computing / max(sum(graph.values[value].nbytes for value in weights), 1)
-    cast = set(weights)
+    # Under autocast, a linear layer transposes its weight before it casts it.
+    viewed, cast = set(weights), set(weights)
     for node in graph.nodes:
-        if len(node.operands) == 1 and node.operands[0] in (cast if node.is_view else weights):
+        if node.is_view and not viewed.isdisjoint(node.operands):
+            viewed.update(node.results)
+        if len(node.operands) == 1 and node.operands[0] in (cast if node.is_view else viewed):
             cast.update(node.results)
     awaited: set[int] = set()
     for node in reversed(graph.nodes):
