@@ -1,0 +1,33 @@
+"""The `funcpar` command: reads its arguments and runs a subcommand."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from funcpar.cli.check.command import check_in_time
+from funcpar.errors import Error
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit code: 0 if all is well, 1 if a check failed, and 2 if the command could not run."""
+    parser = argparse.ArgumentParser(prog="funcpar", description="Tools for funcpar.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    check = commands.add_parser(
+        "check",
+        help="try this machine: kernels and sharded steps against eager PyTorch, then their speed",
+        description="Runs every kernel and a few sharded training steps against eager PyTorch, times them, "
+        "and measures the hardware. It ends within 8 minutes, and exits with 1 if a number is wrong or a "
+        "check crashes or hangs. To try several GPUs: torchrun --nproc-per-node gpu -m funcpar check",
+    )
+    check.add_argument(
+        "--out",
+        metavar="FOLDER",
+        default="funcpar-check",
+        help="where the reports, the hardware file and the logs go (default: %(default)s)",
+    )
+    options = parser.parse_args(arguments)
+    try:
+        return check_in_time(options.out)
+    except Error as error:
+        print(f"funcpar {options.command}: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,72 @@
+"""Makes seeded random operands that lie in memory in awkward ways."""
+
+import enum
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from funcpar import random
+
+
+class Memory(enum.StrEnum):
+    """How a tensor lies in its storage."""
+
+    DENSE = "dense"
+    MISALIGNED = "misaligned"
+    """Dense, but one element past an aligned address, where a kernel compiled for alignment faults."""
+    SLICED = "sliced"
+    """Some columns of wider rows."""
+    TRANSPOSED = "transposed"
+    """The last two dimensions swapped."""
+    HEADS_INSIDE = "heads inside"
+    """`[batch, heads, length, width]` stored as `[batch, length, heads, width]`, as a model has it."""
+
+
+class Operands:
+    """Draws one call's operands. The same seed gives the same values whatever `dtype` holds them in."""
+
+    def __init__(self, seed: int, device: torch.device, precision: torch.dtype, exact: bool = False) -> None:
+        """Values are rounded to `precision`, and if `exact` they are then held in float64."""
+        self._seed, self._device, self._precision, self._exact = seed, device, precision, exact
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def normal(
+        self, shape: Sequence[int], memory: Memory = Memory.DENSE, *, mean: float = 0.0, wide: bool = False
+    ) -> Tensor:
+        """A tensor that needs no gradient. A `wide` one is float32, as a parameter is under autocast."""
+        values = torch.randn(tuple(shape), generator=self._generator) + mean
+        return self._place(values, memory, wide)
+
+    def learned(
+        self, shape: Sequence[int], memory: Memory = Memory.DENSE, *, mean: float = 0.0, wide: bool = False
+    ) -> Tensor:
+        return self.normal(shape, memory, mean=mean, wide=wide).detach().requires_grad_()
+
+    def positive(self, shape: Sequence[int], *, wide: bool) -> Tensor:
+        return self._place(torch.rand(tuple(shape), generator=self._generator) + 0.5, Memory.DENSE, wide)
+
+    def mostly_true(self, shape: Sequence[int]) -> Tensor:
+        return (torch.rand(tuple(shape), generator=self._generator) < 0.7).to(self._device)
+
+    def key(self) -> Tensor:
+        """Both of its words have their top bit set, which signed arithmetic would get wrong."""
+        return random.key(0x9E3779B9_F4A7C150 + self._seed).to(self._device)
+
+    def _place(self, values: Tensor, memory: Memory, wide: bool) -> Tensor:
+        values = values.to(torch.float32 if wide else self._precision)
+        values = values.to(self._device, torch.float64 if self._exact else values.dtype)
+        if memory is Memory.MISALIGNED:
+            return _unused(values, values.numel() + 1)[1:].view(values.shape).copy_(values)
+        if memory is Memory.SLICED:
+            return _unused(values, *values.shape[:-1], values.shape[-1] + 5)[..., 2:-3].copy_(values)
+        if memory is Memory.TRANSPOSED and values.ndim > 1:
+            return values.mT.contiguous().mT
+        if memory is Memory.HEADS_INSIDE:
+            return values.transpose(1, 2).contiguous().transpose(1, 2)
+        return values
+
+
+def _unused(like: Tensor, *shape: int) -> Tensor:
+    """Memory around an operand, which spoils the result of a kernel that reads it."""
+    return like.new_full(shape, torch.nan)

@@ -1,0 +1,221 @@
+"""Times the fused ops and a training step beside eager PyTorch, and measures the hardware."""
+
+import dataclasses
+import functools
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from funcpar import ops, random
+from funcpar.cli.check.jobs import Check, Outcome, Status
+from funcpar.cli.check.models import Decoder, DecoderSize
+from funcpar.cli.check.timing import seconds_per_call, time_calls, wait_for
+from funcpar.cli.check.trainers import EagerTrainer, FunctionTrainer, ModuleTrainer, Trainer
+from funcpar.hardware import Hardware
+from funcpar.mesh import Mesh
+from funcpar.ops.attention import attention
+from funcpar.units import show_bytes, show_flops, show_seconds
+
+Shape = tuple[int, ...]
+Contenders = tuple[Callable[[], Tensor], Callable[[], Tensor], list[Tensor]]
+"""funcpar's call, eager's call, and the tensors that get gradients."""
+
+
+def _bias_gelu(x: Tensor) -> Contenders:
+    bias = _learned_like(x[0, 0])
+    return lambda: ops.bias_gelu(x, bias), lambda: F.gelu(x + bias, approximate="tanh"), [x, bias]
+
+
+def _bias_dropout_add(x: Tensor) -> Contenders:
+    bias, residual, key = _learned_like(x[0, 0]), _learned_like(x), random.key(0).to(x.device)
+    return (
+        lambda: ops.bias_dropout_add(x, bias, residual, 0.1, key=key),
+        lambda: residual + F.dropout(x + bias, 0.1),
+        [x, bias, residual],
+    )
+
+
+def _add_relu(x: Tensor) -> Contenders:
+    z = _learned_like(x)
+    return lambda: ops.add_relu(x, z), lambda: torch.relu(x + z), [x, z]
+
+
+def _batch_norm(x: Tensor) -> Contenders:
+    weight, bias = (_learned_like(x[0, 0, 0].float()) for _ in range(2))
+    mean, var = torch.zeros_like(weight), torch.ones_like(weight)
+    return (
+        lambda: ops.batch_norm(x, weight, bias, mean, var, training=True, relu=True)[0],
+        lambda: F.batch_norm(x.movedim(-1, 1), mean, var, weight, bias, True).relu().movedim(1, -1),
+        [x, weight, bias],
+    )
+
+
+def _attention(q: Tensor) -> Contenders:
+    k, v, key = _learned_like(q), _learned_like(q), random.key(0).to(q.device)
+    return (
+        lambda: attention(q, k, v, None, key, 0.1, 0, True, q.shape[-1] ** -0.5),
+        lambda: F.scaled_dot_product_attention(q, k, v, dropout_p=0.1, is_causal=True),
+        [q, k, v],
+    )
+
+
+def _uniform(x: Tensor) -> Contenders:
+    key, shape = random.key(0).to(x.device), list(x.shape)
+    return (
+        lambda: torch.ops.funcpar.uniform(key, shape, torch.float32, 0),
+        lambda: torch.rand(shape, device=x.device),
+        [],
+    )
+
+
+def _learned_like(x: Tensor) -> Tensor:
+    return torch.randn_like(x).requires_grad_()
+
+
+_OPS: dict[str, tuple[Callable[[Tensor], Contenders], Shape, Shape]] = {
+    "attention, causal with dropout": (_attention, (1, 2, 128, 64), (8, 12, 1024, 64)),
+    "bias_gelu": (_bias_gelu, (2, 32, 256), (8, 1024, 3072)),
+    "bias_dropout_add": (_bias_dropout_add, (2, 32, 256), (8, 1024, 768)),
+    "add_relu": (_add_relu, (2, 32, 256), (64, 56, 56, 256)),
+    "batch_norm with relu": (_batch_norm, (2, 4, 8, 256), (64, 56, 56, 256)),
+    "uniform": (_uniform, (2, 32, 256), (8, 1024, 3072)),
+}
+"""Each op's contenders, a small shape that shows the host's cost on a GPU, and GPT-2's or ResNet-50's."""
+_FULL_DECODER = DecoderSize(layers=6, width=768, heads=12, key_heads=12, vocabulary=50304, length=1024)
+_ROWS_PER_RANK = 8
+
+
+def op_checks(full_size: bool) -> Iterator[Check]:
+    for name, (contenders, small, large) in _OPS.items():
+        for shape in (large, small) if full_size else (small,):
+            yield Check(f"{name}, {list(shape)}", functools.partial(time_op, contenders, shape))
+
+
+def step_checks(full_size: bool) -> Iterator[Check]:
+    size = _FULL_DECODER if full_size else DecoderSize()
+    for name, trainer in (("shard", FunctionTrainer), ("shard_module", ModuleTrainer)):
+        title = (
+            f"{name}, decoder of {size.layers} x {size.width}, {_ROWS_PER_RANK} x {size.length} tokens a rank"
+        )
+        yield Check(title, functools.partial(time_step, trainer, size))
+
+
+def _fast_dtype(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def time_op(contenders: Callable[[Tensor], Contenders], shape: Shape, device: torch.device) -> Outcome:
+    """Times forward and backward together."""
+    x = torch.randn(shape, dtype=_fast_dtype(device), device=device, requires_grad=True)
+    *forwards, learned = contenders(x)
+    incoming = torch.randn_like(x)
+
+    def both_passes(forward: Any) -> None:
+        result = forward()
+        if learned:
+            torch.autograd.grad(result, learned, incoming)
+
+    ours, eagers = seconds_per_call(
+        [functools.partial(both_passes, f) for f in forwards], device, budget=0.25
+    )
+    return Outcome(Status.MEASURED, _beside(ours, eagers), {"funcpar_seconds": ours, "eager_seconds": eagers})
+
+
+def time_step(trainer: Any, size: DecoderSize, device: torch.device) -> Outcome:
+    """Times a step with dropout and AdamW. Eager takes one rank's share of the batch, and sends nothing."""
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    mesh = Mesh(ranks=ranks, device=device, simulate=not dist.is_initialized())
+    torch.manual_seed(0)
+
+    def new_model() -> Decoder:
+        return Decoder(size, dropout=0.1).to(device, _fast_dtype(device))
+
+    model = new_model()
+    batch = model.batch(_ROWS_PER_RANK * ranks).to(device)
+    eagers = _measure_steps(EagerTrainer(model, None, fused=True), batch[:_ROWS_PER_RANK], device)
+    del model  # it must not count towards funcpar's peak
+    options = {"fused": True} if trainer is ModuleTrainer else {}
+    sharded = trainer(new_model(), None, mesh, batch, **options)
+    ours = _measure_steps(sharded, batch, device)
+
+    figures = {f"funcpar_{name}": x for name, x in ours.items()} | {
+        f"eager_{name}": x for name, x in eagers.items()
+    }
+    figures |= {"planned_seconds": sharded.plan.time, "planned_peak_bytes": sharded.plan.peak_memory}
+    note = _beside(ours["seconds"], eagers["seconds"])
+    if device.type == "cuda":
+        note += (
+            f" Host: {show_seconds(ours['host_seconds'])}, eager {show_seconds(eagers['host_seconds'])}."
+            f" Peak: {show_bytes(ours['peak_bytes'])}, eager {show_bytes(eagers['peak_bytes'])}."
+            f" Syncs: {ours['syncs']}, eager {eagers['syncs']}."
+        )
+    return Outcome(Status.MEASURED, note, figures)
+
+
+def _measure_steps(trainer: Trainer, batch: Tensor, device: torch.device) -> dict[str, float]:
+    """The counts of steps are fixed, because every rank must take as many."""
+    step = functools.partial(trainer.step, batch)
+    time_calls(step, 2, device)
+    figures = {"seconds": statistics.median(time_calls(step, 3, device) for _ in range(3))}
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        figures["host_seconds"] = statistics.median(_host_seconds(step, device) for _ in range(3))
+        figures["peak_bytes"] = torch.cuda.max_memory_allocated(device)
+        figures["syncs"] = _count_syncs(step)
+    return figures
+
+
+def _host_seconds(step: Callable[[], object], device: torch.device) -> float:
+    """How long the host takes to queue a step on an idle device."""
+    wait_for(device)
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def _count_syncs(step: Callable[[], object]) -> int:
+    """The times that a step makes the host wait for the device, as far as PyTorch notices them."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+def _beside(ours: float, eagers: float) -> str:
+    ratio = f": {ours / eagers:.2f} of eager's time" if eagers > 0 else ""
+    return f"{show_seconds(ours)}, eager {show_seconds(eagers)}{ratio}."
+
+
+def measure_hardware(path: Path, hosts: int, device: torch.device) -> Outcome:
+    """Writes the hardware file, on rank 0. Links are measured only if the worker has a process group."""
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    axes: dict[str, Any] = (
+        {"hosts": hosts, "devices": ranks // hosts} if ranks % hosts == 0 else {"devices": ranks}
+    )
+    hardware = Hardware.measure(Mesh(**axes, device=device, simulate=not dist.is_initialized()))
+    if ranks == 1 or dist.get_rank() == 0:
+        hardware.save(path)
+    speeds = [
+        f"{show_flops(hardware.flops_16)}/s in 16 bits",
+        f"{show_flops(hardware.flops_32)}/s in 32",
+        f"memory {show_bytes(hardware.memory_bandwidth)}/s",
+    ]
+    if ranks > hosts:
+        speeds.append(f"link {show_bytes(hardware.link_bandwidth)}/s")
+    if hosts > 1:
+        speeds.append(f"network {show_bytes(hardware.network_bandwidth)}/s")
+    links = " The links' figures are the preset's." if ranks == 1 else ""
+    note = f"{', '.join(speeds)}.{links} Written to {path.name}."
+    return Outcome(Status.MEASURED, note, dataclasses.asdict(hardware))

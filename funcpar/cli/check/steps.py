@@ -1,0 +1,127 @@
+"""Checks of a few sharded training steps against eager PyTorch, on real ranks or on a simulated mesh."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from funcpar.cli.check import models
+from funcpar.cli.check.compare import Comparison
+from funcpar.cli.check.jobs import Check, Outcome, Status
+from funcpar.cli.check.models import Decoder, DecoderSize
+from funcpar.cli.check.trainers import EagerTrainer, FunctionTrainer, ModuleTrainer, Trainer
+from funcpar.mesh import Mesh
+from funcpar.ops import backend
+from funcpar.plan import Plan
+from funcpar.spec import P
+
+_STEPS = 3
+_SIMULATED_RANKS = 4
+
+
+@dataclass(frozen=True)
+class Training:
+    """A model, and how it is sharded and trained."""
+
+    make_model: Callable[[], Any]
+    """Gives a module that also has `batch(rows)`."""
+    trainer: type[FunctionTrainer] | type[ModuleTrainer]
+    precision: torch.dtype = torch.float32
+    autocast: bool = False
+    """Whether the parameters stay in float32, while `precision` is computed in."""
+    param_spec: P | None = None
+    batch_spec: P | None = models.BATCH
+    has_dropout: bool = False
+
+
+def own_model_checks() -> Iterator[Check]:
+    pinned = functools.partial(Decoder, DecoderSize(), pinned=True)
+    grouped = functools.partial(Decoder, DecoderSize(key_heads=2))
+    dropping = functools.partial(pinned, dropout=0.1)
+    split, half = P("model"), torch.bfloat16
+    trainings = {
+        "shard, pinned decoder, float32": Training(pinned, FunctionTrainer, param_spec=split),
+        "shard_module, pinned decoder, autocast": Training(pinned, ModuleTrainer, half, True, split),
+        "shard, dropout, autocast": Training(dropping, FunctionTrainer, half, True, has_dropout=True),
+        "shard_module, dropout, float32": Training(dropping, ModuleTrainer, has_dropout=True),
+        "shard, grouped heads, bfloat16": Training(grouped, FunctionTrainer, half),
+        "shard_module, batch norm, float32": Training(models.ResidualNet, ModuleTrainer),
+    }
+    for name, training in trainings.items():
+        yield Check(name, functools.partial(check_training, training))
+
+
+def transformers_checks() -> Iterator[Check]:
+    gpt2_with_dropout, half = functools.partial(models.gpt2, 0.1), torch.bfloat16
+    trainings = {
+        "shard, GPT-2, float32": Training(models.gpt2, FunctionTrainer),
+        "shard_module, Llama, autocast": Training(models.llama, ModuleTrainer, half, True, P("model")),
+        "shard_module, GPT-2, dropout, autocast": Training(
+            gpt2_with_dropout, ModuleTrainer, half, True, has_dropout=True
+        ),
+    }
+    for name, training in trainings.items():
+        yield Check(name, functools.partial(_check_with_transformers, training))
+
+
+def _check_with_transformers(training: Training, device: torch.device) -> Outcome:
+    try:
+        training.make_model()
+    except Exception as error:  # no code of funcpar's has run
+        return Outcome(Status.SKIPPED, f"transformers cannot make the model: {type(error).__name__}: {error}")
+    return check_training(training, device)
+
+
+def training_mesh(device: torch.device) -> Mesh:
+    """Two axes over the worker's process group, or over simulated ranks if it has none."""
+    ranks = dist.get_world_size() if dist.is_initialized() else _SIMULATED_RANKS
+    model = next(size for size in range(min(2, ranks), ranks + 1) if ranks % size == 0)
+    return Mesh(data=ranks // model, model=model, device=device, simulate=not dist.is_initialized())
+
+
+def check_training(training: Training, device: torch.device) -> Outcome:
+    mesh = training_mesh(device)
+    torch.manual_seed(0)
+    stored = torch.float32 if training.autocast else training.precision
+    model = training.make_model().to(device, stored)
+    batches = [model.batch(2 * mesh.size + 1).to(device) for _ in range(_STEPS)]  # so that pieces are uneven
+    autocast = training.precision if training.autocast else None
+    exact_model = copy.deepcopy(model).double()
+    exact_batches = [batch.double() if batch.is_floating_point() else batch for batch in batches]
+
+    specs = training.param_spec, training.batch_spec
+    sharded = training.trainer(copy.deepcopy(model), autocast, mesh, batches[0], *specs)
+    got = _train(sharded, batches)
+    comparison = Comparison()
+    if training.has_dropout:
+        # Eager draws other masks. The answer is then one device's, without any Triton kernel.
+        alone = Mesh(data=1, model=1, device=device, simulate=True)
+        with backend("torch"):
+            eager = _train(training.trainer(copy.deepcopy(model), autocast, alone, batches[0]), batches)
+            answer = _train(training.trainer(exact_model, None, alone, exact_batches[0]), exact_batches)
+    else:
+        eager = _train(EagerTrainer(model, autocast), batches)
+        answer = _train(EagerTrainer(exact_model, None), exact_batches)
+    comparison.close(str(mesh), got, eager, answer, training.precision)
+    return comparison.outcome(**_describe(sharded.plan))
+
+
+def _train(trainer: Trainer, batches: list[Tensor]) -> dict[str, Tensor]:
+    torch.manual_seed(1)
+    losses = torch.stack([trainer.step(batch) for batch in batches])
+    return {"losses": losses} | trainer.state()
+
+
+def _describe(plan: Plan) -> dict[str, Any]:
+    """What the plan ran, so that the report shows what a pass is evidence for."""
+    collectives = sorted({collective.kind for collective in plan.collectives})
+    remark = f"Ran {', '.join([*collectives, *plan.kernels]) or 'no collective or fused op'}."
+    if plan.fallbacks:
+        remark += f" Replicated for want of a rule: {', '.join(plan.fallbacks)}."
+    figures = {"collectives": collectives, "kernels": dict(plan.kernels), "fallbacks": list(plan.fallbacks)}
+    return {"remark": remark, **figures}

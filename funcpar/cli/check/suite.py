@@ -1,0 +1,95 @@
+"""Chooses the checks for a machine, and names those that it cannot run."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from funcpar.cli.check import collectives, kernels, speed, steps
+from funcpar.cli.check.jobs import Check, Job
+from funcpar.cli.check.machine import Machine
+
+_NCCL = "cpu:gloo,cuda:nccl"
+_JOBS_FOR_STEPS = 4
+
+
+@dataclass(frozen=True)
+class Suite:
+    correctness: list[Job]
+    """Several of these run at a time, since compiling and planning take the host and not the device."""
+    speed: list[Job]
+    """These run afterwards, one at a time."""
+
+
+def suite_for(machine: Machine, folder: Path) -> Suite:
+    """`folder` is where the hardware file goes."""
+    own = list(steps.own_model_checks())
+    theirs = list(steps.transformers_checks())
+    if not machine.versions["transformers"]:
+        theirs = _skipped(theirs, "transformers is not installed.")
+    simulated = "Steps on a simulated mesh"
+    correctness = [
+        *_kernel_jobs(machine),
+        *_rank_jobs(machine, own, theirs),
+        Job(simulated, own),
+        Job(simulated, theirs),
+    ]
+    return Suite(correctness, list(_speed_jobs(machine, folder)))
+
+
+def _skipped(checks: Iterable[Check], reason: str) -> list[Check]:
+    return [Check(check.name, None, reason) for check in checks]
+
+
+def _kernel_jobs(machine: Machine) -> Iterator[Job]:
+    section = "Triton kernels" if machine.uses_triton else "Fused ops on the PyTorch path"
+    checks = list(kernels.small_checks())
+    if machine.full_size:
+        checks += kernels.large_checks()
+    elif machine.device_type == "cuda":
+        checks.append(Check("large sizes", None, "The GPU is too slow or has too little free memory."))
+    if not machine.uses_triton:
+        no_gpu = machine.device_type == "cpu"
+        reason = "PyTorch sees no GPU." if no_gpu else "Triton, or the C compiler that it needs, is missing."
+        yield Job(
+            "Triton kernels", [Check("all", None, f"{reason} The ops' PyTorch path is checked instead.")]
+        )
+    count = max(machine.jobs_at_once - _JOBS_FOR_STEPS, 1) if machine.uses_triton else 1
+    for first in range(count):
+        yield Job(section, checks[first::count])
+
+
+def _rank_jobs(machine: Machine, own: list[Check], theirs: list[Check]) -> Iterator[Job]:
+    backend_alone = Check("torch.distributed alone", collectives.check_backend)
+    checks = [backend_alone, Check("the four collectives", collectives.check_collectives), *own]
+    if machine.ranks > 1:
+        backend, name = (_NCCL, "NCCL") if machine.device_type == "cuda" else ("gloo", "gloo")
+        yield Job(f"Steps on {machine.ranks} {name} ranks", checks + theirs, backend)
+        return
+    if machine.device_type == "cpu":
+        yield Job("Steps on 2 gloo ranks", checks + theirs, "gloo", processes=2)
+        return
+    checks += theirs
+    if not machine.card_can_be_shared:
+        checks = _skipped(checks, "The GPU's compute mode allows only one process.")
+    yield Job("Steps on 2 gloo ranks that share the GPU", checks, "gloo", processes=2)
+
+    on_one_rank = [backend_alone, *own[:2]]
+    if not machine.has_nccl:
+        on_one_rank = _skipped(on_one_rank, "This PyTorch was built without NCCL.")
+    yield Job("Steps on 1 NCCL rank", on_one_rank, _NCCL)
+    reason = "There is one GPU."
+    if machine.cards > 1:
+        reason = f"Launch with `torchrun --nproc-per-node {machine.cards} -m funcpar check`."
+    yield Job("Steps on several GPUs", [Check("NCCL between GPUs", None, reason)])
+
+
+def _speed_jobs(machine: Machine, folder: Path) -> Iterator[Job]:
+    measure = functools.partial(speed.measure_hardware, folder / "hardware.json", machine.hosts)
+    with_ranks = [Check("hardware file", measure), *speed.step_checks(machine.full_size)]
+    on_each_device = list(speed.op_checks(machine.full_size))
+    if machine.ranks == 1:
+        yield Job("Speed", with_ranks + on_each_device)
+    else:
+        yield Job("Speed", with_ranks, _NCCL if machine.device_type == "cuda" else "gloo")
+        yield Job("Speed", on_each_device)
