@@ -97,7 +97,7 @@ def _add_card(facts: dict[str, Any], device: torch.device) -> None:
         cards=torch.cuda.device_count(),
         has_nccl=dist.is_nccl_available(),
         card_can_be_shared=shareable,
-        full_size=2 * 1024**3 >= seconds * _FULL_SIZE_FLOPS and free_bytes >= _FULL_SIZE_BYTES,
+        full_size=seconds <= 2 * 1024**3 / _FULL_SIZE_FLOPS and free_bytes >= _FULL_SIZE_BYTES,
         jobs_at_once=min(facts["jobs_at_once"], free_bytes // _BYTES_PER_JOB) if shareable else 1,
     )
     nccl = ".".join(map(str, torch.cuda.nccl.version())) if facts["has_nccl"] else None

@@ -64,16 +64,15 @@ class _Block(nn.Module):
         self.up, self.down = nn.Linear(size.width, 4 * size.width), nn.Linear(4 * size.width, size.width)
 
     def forward(self, x: Tensor) -> Tensor:
+        p = self.dropout if self.training else 0.0
         normed = self._pin(self.attention_norm(x), BATCH)
         q, k, v = (self._heads(layer(normed)) for layer in (self.query, self.key, self.value))
-        mixed = F.scaled_dot_product_attention(
-            q, k, v, dropout_p=self.dropout, is_causal=True, enable_gqa=self.grouped
-        )
+        mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=p, is_causal=True, enable_gqa=self.grouped)
         mixed = self._pin(mixed.transpose(1, 2).flatten(2), BATCH)
-        x = self._pin(x + F.dropout(self.mix(mixed), self.dropout), BATCH)
+        x = self._pin(x + F.dropout(self.mix(mixed), p), BATCH)
         normed = self._pin(self.mlp_norm(x), P("data"))
         hidden = self._pin(F.gelu(self.up(normed), approximate="tanh"), P("data", None, "model"))
-        return self._pin(x + F.dropout(self.down(hidden), self.dropout), BATCH)
+        return self._pin(x + F.dropout(self.down(hidden), p), BATCH)
 
     def _heads(self, x: Tensor) -> Tensor:
         heads = self._pin(x, BATCH).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
@@ -94,8 +93,8 @@ class ResidualNet(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, images: Tensor) -> Tensor:
-        x = F.relu(self.first_norm(self.first(images)))
-        x = F.relu(self.second_norm(self.second(x)) + images)
+        x = F.relu(self.first_norm(constrain(self.first(images), BATCH)))
+        x = F.relu(self.second_norm(constrain(self.second(x), BATCH)) + images)
         return F.mse_loss(x, images)
 
     def batch(self, rows: int) -> Tensor:

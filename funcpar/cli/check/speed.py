@@ -16,6 +16,7 @@ from torch import Tensor
 
 from funcpar import ops, random
 from funcpar.cli.check.jobs import Check, Outcome, Status
+from funcpar.cli.check.machine import Machine
 from funcpar.cli.check.models import Decoder, DecoderSize
 from funcpar.cli.check.timing import seconds_per_call, time_calls, wait_for
 from funcpar.cli.check.trainers import EagerTrainer, FunctionTrainer, ModuleTrainer, Trainer
@@ -90,17 +91,21 @@ _OPS: dict[str, tuple[Callable[[Tensor], Contenders], Shape, Shape]] = {
 }
 """Each op's contenders, a small shape that shows the host's cost on a GPU, and GPT-2's or ResNet-50's."""
 _FULL_DECODER = DecoderSize(layers=6, width=768, heads=12, key_heads=12, vocabulary=50304, length=1024)
+_CPU_DECODER = DecoderSize(layers=1, width=256, vocabulary=1024, length=64)
 _ROWS_PER_RANK = 8
 
 
-def op_checks(full_size: bool) -> Iterator[Check]:
+def op_checks(machine: Machine) -> Iterator[Check]:
     for name, (contenders, small, large) in _OPS.items():
-        for shape in (large, small) if full_size else (small,):
+        shapes = [large, small] if machine.full_size else [small]
+        for shape in [(1, *large[1:])] if machine.device_type == "cpu" else shapes:
             yield Check(f"{name}, {list(shape)}", functools.partial(time_op, contenders, shape))
 
 
-def step_checks(full_size: bool) -> Iterator[Check]:
-    size = _FULL_DECODER if full_size else DecoderSize()
+def step_checks(machine: Machine) -> Iterator[Check]:
+    size = _FULL_DECODER if machine.full_size else DecoderSize()
+    if machine.device_type == "cpu":
+        size = _CPU_DECODER
     for name, trainer in (("shard", FunctionTrainer), ("shard_module", ModuleTrainer)):
         title = (
             f"{name}, decoder of {size.layers} x {size.width}, {_ROWS_PER_RANK} x {size.length} tokens a rank"

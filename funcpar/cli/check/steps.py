@@ -1,9 +1,9 @@
 """Checks of a few sharded training steps against eager PyTorch, on real ranks or on a simulated mesh."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from funcpar.cli.check.compare import Comparison
 from funcpar.cli.check.jobs import Check, Outcome, Status
 from funcpar.cli.check.models import Decoder, DecoderSize
 from funcpar.cli.check.trainers import EagerTrainer, FunctionTrainer, ModuleTrainer, Trainer
+from funcpar.hardware import default_hardware
 from funcpar.mesh import Mesh
 from funcpar.ops import backend
 from funcpar.plan import Plan
@@ -22,9 +23,16 @@ from funcpar.spec import P
 
 _STEPS = 3
 _SIMULATED_RANKS = 4
+_SPLITTING_PAYS: dict[str, Any] = {
+    **dict.fromkeys(("flops_16", "flops_32", "flops_64"), 1e9),
+    **dict.fromkeys(("memory_bandwidth", "link_bandwidth", "network_bandwidth"), 1e9),
+    **dict.fromkeys(("launch", "link_latency", "network_latency"), 1e-7),
+}
+"""Hardware figures under which a tiny model is split like a large one. Under the true ones, the fastest plan
+would have every rank compute it all."""
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Training:
     """A model, and how it is sharded and trained."""
 
@@ -47,7 +55,7 @@ def own_model_checks() -> Iterator[Check]:
     trainings = {
         "shard, pinned decoder, float32": Training(pinned, FunctionTrainer, param_spec=split),
         "shard_module, pinned decoder, autocast": Training(pinned, ModuleTrainer, half, True, split),
-        "shard, dropout, autocast": Training(dropping, FunctionTrainer, half, True, has_dropout=True),
+        "shard, dropout, autocast": Training(dropping, FunctionTrainer, half, True, split, has_dropout=True),
         "shard_module, dropout, float32": Training(dropping, ModuleTrainer, has_dropout=True),
         "shard, grouped heads, bfloat16": Training(grouped, FunctionTrainer, half),
         "shard_module, batch norm, float32": Training(models.ResidualNet, ModuleTrainer),
@@ -81,7 +89,9 @@ def training_mesh(device: torch.device) -> Mesh:
     """Two axes over the worker's process group, or over simulated ranks if it has none."""
     ranks = dist.get_world_size() if dist.is_initialized() else _SIMULATED_RANKS
     model = next(size for size in range(min(2, ranks), ranks + 1) if ranks % size == 0)
-    return Mesh(data=ranks // model, model=model, device=device, simulate=not dist.is_initialized())
+    hardware = dataclasses.replace(default_hardware(device), **_SPLITTING_PAYS)
+    simulate = not dist.is_initialized()
+    return Mesh(data=ranks // model, model=model, device=device, hardware=hardware, simulate=simulate)
 
 
 def check_training(training: Training, device: torch.device) -> Outcome:
@@ -101,9 +111,11 @@ def check_training(training: Training, device: torch.device) -> Outcome:
     if training.has_dropout:
         # Eager draws other masks. The answer is then one device's, without any Triton kernel.
         alone = Mesh(data=1, model=1, device=device, simulate=True)
+        undropped = copy.deepcopy(exact_model).eval()(exact_batches[0])
         with backend("torch"):
             eager = _train(training.trainer(copy.deepcopy(model), autocast, alone, batches[0]), batches)
             answer = _train(training.trainer(exact_model, None, alone, exact_batches[0]), exact_batches)
+        comparison.require(abs((answer["losses"][0] - undropped).item()) > 1e-5, "dropout changed nothing")
     else:
         eager = _train(EagerTrainer(model, autocast), batches)
         answer = _train(EagerTrainer(exact_model, None), exact_batches)
