@@ -106,8 +106,11 @@ class _Bench:
             bandwidths[kind] = RESHARDS[kind].sent(ranks) * self._sent / on_link
         return statistics.median(latencies) / (ranks - 1).bit_length(), bandwidths
 
-    def _overlap(self, axis: int) -> float:
-        start, x = self._collective("all_reduce", axis, self._sent), self._filled(self._side, self._side)
+    def _overlap(self, axis: int, hardware: Hardware) -> float:
+        side = self._side
+        while 2 * side**3 / hardware.flops_32 > 0.2:  # a slow device would take minutes
+            side //= 2
+        start, x = self._collective("all_reduce", axis, self._sent), self._filled(side, side)
 
         def both() -> None:
             wait = start()
@@ -124,7 +127,7 @@ class _Bench:
         hardware = dataclasses.replace(hardware, node_size=node_size or max(hardware.node_size, len(hosts)))
         grid = self._mesh._grid
         axes = {axis: self._axis(axis, hardware) for axis, size in enumerate(grid) if size > 1}
-        figures: dict[str, Any] = {"overlap": self._overlap(min(axes))}
+        figures: dict[str, Any] = {"overlap": self._overlap(min(axes), hardware)}
         for name, within in (("link", True), ("network", False)):
             if found := [axes[axis] for axis in axes if hardware.within_node(grid, (axis,)) == within]:
                 figures[f"{name}_latency"] = statistics.mean(latency for latency, _ in found)

@@ -34,11 +34,17 @@ def check_in_time(folder: PathLike) -> int:
         os._exit(1)
 
     timer = threading.Timer(_LAST_SECOND, give_up)
-    timer.daemon = True  # it also covers Python's exit, which waits for workers that cannot be killed
+    timer.daemon = True
     timer.start()
     # The report is always up to date and the workers end with this process, so Ctrl-C has nothing to tidy.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    return check(folder, suite_for, Budget(), multiprocessing.get_context("spawn"))
+    on_interrupt = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        return check(folder, suite_for, Budget(), multiprocessing.get_context("spawn"))
+    finally:
+        signal.signal(signal.SIGINT, on_interrupt)
+        # Python's exit waits for every worker, so the timer stays if one could not be killed.
+        if not multiprocessing.active_children():
+            timer.cancel()
 
 
 def check(

@@ -49,6 +49,8 @@ class Check:
     run: Callable[[torch.device], Outcome] | None
     why_skipped: str = ""
     """Given in place of `run`, for a check that this machine cannot do."""
+    seconds: float = 120
+    """After this it counts as hung. It includes starting the workers, and compiling kernels."""
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,9 @@ from funcpar.cli.check.operands import Memory, Operands
 from funcpar.ops.attention import attention
 
 PRECISIONS = (torch.bfloat16, torch.float32, torch.float16)
-_CALLS = 2
-"""The first call of a shape prepares its launch, and the next reuses that with other tensors and keys."""
+_CALLS = 3
+"""An op's first call with a shape is plain, its second is recorded, and its third replays that record."""
+_STREAM = 3
 _KINK = 0.1
 """Rounding may put a ReLU's input on either side of zero if it is this near, so it gets no gradient."""
 
@@ -108,7 +109,9 @@ def _attention_arguments(
     elif mask == "additive":
         masks = draw.normal((1, heads, length, key_shape[2]))
     q, k, v = (draw.learned(each, memory) for each in (shape, key_shape, key_shape))
-    return dict(q=q, k=k, v=v, mask=masks, key=draw.key(), p=0.1, stream=3, causal=causal, scale=width**-0.5)
+    return dict(
+        q=q, k=k, v=v, mask=masks, key=draw.key(), p=0.1, stream=_STREAM, causal=causal, scale=width**-0.5
+    )
 
 
 _GELU = Op(ops.bias_gelu, formulas.bias_gelu, _gelu_arguments)
@@ -206,13 +209,16 @@ def dtype_name(dtype: torch.dtype) -> str:
 def check_op(op: Op, cases: list[Case], precision: torch.dtype, device: torch.device) -> Outcome:
     comparison = Comparison()
     for case in cases:
+        earlier = []  # kept alive, or a replay with stale addresses would find the new tensors at them
         for call in range(_CALLS):
             draws = [Operands(call, device, precision, exact) for exact in (False, False, True)]
             ours, eagers, exact = (op.arguments(x, case.shape, case.memory, **case.options) for x in draws)
             near_kink = _near_kink(op, exact)
+            got = _both_passes(op.fused, ours, draws[0], case.memory, near_kink)
+            earlier.append((ours, got))
             comparison.close(
                 f"{case}, call {call + 1}",
-                got=_both_passes(op.fused, ours, draws[0], case.memory, near_kink),
+                got,
                 eager=_both_passes(op.formula, eagers, draws[1], case.memory, near_kink),
                 answer=_both_passes(op.formula, exact, draws[2], case.memory, near_kink),
                 precision=precision,
@@ -249,15 +255,16 @@ def check_uniform(device: torch.device) -> Outcome:
     piece_rows = torch.tensor([3, 4, 2**31 + 1, 2**32 + 5, 2**40], device=device)
     piece_cols = torch.cat([torch.arange(5, 42), torch.arange(90, 101)]).to(device)
     for dtype in (torch.float32, torch.float64):
-        for call in range(_CALLS):
-            key, case = Operands(call, device, dtype).key(), f"{dtype_name(dtype)}, call {call + 1}"
+        keys = [Operands(call, device, dtype).key() for call in range(_CALLS)]
+        for call, key in enumerate(keys, 1):
+            case = f"{dtype_name(dtype)}, call {call}"
             for n_rows, n_cols in ((64, 256), (37, 131)):
-                got = torch.ops.funcpar.uniform(key, [n_rows, n_cols], dtype, call)
-                answer = formulas.uniform(key, call, torch.arange(n_rows, device=device), n_cols, dtype)
+                got = torch.ops.funcpar.uniform(key, [n_rows, n_cols], dtype, _STREAM)
+                answer = formulas.uniform(key, _STREAM, torch.arange(n_rows, device=device), n_cols, dtype)
                 comparison.equal(f"[{n_rows}, {n_cols}], {case}", got, answer)
             size = [len(piece_rows), len(piece_cols)]
-            got = torch.ops.funcpar.uniform(key, size, dtype, call, piece_rows, piece_cols)
-            answer = formulas.uniform(key, call, piece_rows, 101, dtype)[:, piece_cols]
+            got = torch.ops.funcpar.uniform(key, size, dtype, _STREAM, piece_rows, piece_cols)
+            answer = formulas.uniform(key, _STREAM, piece_rows, 101, dtype)[:, piece_cols]
             comparison.equal(f"a piece, {case}", got, answer)
     return comparison.outcome()
 

@@ -27,10 +27,8 @@ _MOST_GROUP_TIMEOUTS = 2
 
 @dataclass(frozen=True)
 class Budget:
-    """The time that a run may take. All but `per_check` are seconds from its start."""
+    """The time that a run may take, in seconds from its start."""
 
-    per_check: float = 120
-    """Includes starting the workers and compiling kernels."""
     last_correctness_start: float = 310
     """Leaves every check of numbers its whole limit, so that a hang is never taken for a lack of time."""
     last_start: float = 415
@@ -70,7 +68,7 @@ class Supervisor:
         try:
             for index, check in enumerate(job.checks):
                 topic = f"job-{number}-check-{index}"
-                seconds = self._agree_on_limit(topic, last_start)
+                seconds = self._agree_on_limit(check, topic, last_start)
                 if reason := _why_skipped(job, check, seconds, timeouts):
                     self._report.record(job, check, Outcome(Status.SKIPPED, reason), 0.0)
                     continue
@@ -81,7 +79,7 @@ class Supervisor:
                 if outcome.needs_new_workers:
                     while workers:
                         workers.pop().kill()
-                if outcome.status is Status.TIMED_OUT and seconds < self._budget.per_check:
+                if outcome.status is Status.TIMED_OUT and seconds < check.seconds:
                     note = f"The run's time was up after {seconds:.0f} s of it."
                     outcome = Outcome(Status.SKIPPED, note, details=outcome.details)
                 timeouts += outcome.status is Status.TIMED_OUT
@@ -91,10 +89,10 @@ class Supervisor:
                 worker.kill()
         return outcomes
 
-    def _agree_on_limit(self, topic: str, last_start: float) -> float:
-        """The seconds that the next check may take, or 0 if it is too late to begin."""
+    def _agree_on_limit(self, check: Check, topic: str, last_start: float) -> float:
+        """The seconds that a check may take, or 0 if it is too late to begin."""
         elapsed = time.monotonic() - self._started
-        mine = min(self._budget.per_check, self._budget.end - elapsed) if elapsed < last_start else 0
+        mine = min(check.seconds, self._budget.end - elapsed) if elapsed < last_start else 0
         return min(self._launch.share(f"{topic}/limit", mine, mine + _PATIENCE_SECONDS))
 
     def _start_workers(self, job: Job, number: int, topic: str, shares_cores: bool) -> list[Worker]:

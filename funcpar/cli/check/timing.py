@@ -16,7 +16,7 @@ def seconds_per_call(
     change of clock speed affects them alike."""
     repeats = []
     for call in calls:
-        call()  # compiles and tunes
+        time_calls(call, 2, device)  # compiles, tunes, and prepares the launches
         seconds = time_calls(call, 1, device)
         repeats.append(max(int(budget / _ROUNDS / max(seconds, budget / _ROUNDS / _MOST_REPEATS)), 1))
     rounds = [
