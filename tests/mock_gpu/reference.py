@@ -20,9 +20,8 @@ def _scale(query, scale):
     return query.shape[-1] ** -0.5 if scale is None else scale
 
 
-def _scores(query, key, bias, dropout_p, causal, scale, from_the_end=False):
+def _scores(query, key, bias, causal, scale, from_the_end=False):
     """Where there are more keys than queries, flash attention's causal mask lines their ends up."""
-    assert not dropout_p, "the mock card has no values for the dropout in PyTorch's attention kernels"
     scores = query @ _for_each_query_head(key, query).mT * _scale(query, scale)
     if bias is not None:
         scores = scores + bias
@@ -32,56 +31,75 @@ def _scores(query, key, bias, dropout_p, causal, scale, from_the_end=False):
     return scores
 
 
-def _attend(scores, value):
+def _new_seed(dropout_p):
+    return torch.randint(2**62, ()) if dropout_p else torch.zeros((), dtype=torch.int64)
+
+
+def _dropped(x, dropout_p, seed):
+    """The mask is not a card's, but like a card's it follows from the seed that forward hands to backward."""
+    if not dropout_p:
+        return x
+    generator = torch.Generator().manual_seed(seed.flatten().tolist()[0])
+    return x * (torch.rand(x.shape, generator=generator) >= dropout_p) / (1 - dropout_p)
+
+
+def _attend(scores, value, dropout_p, seed):
     """A query that may see no key gets zeros."""
     log_sum = scores.logsumexp(-1).nan_to_num(neginf=0.0, nan=math.nan)
-    return (scores - log_sum[..., None]).exp() @ _for_each_query_head(value, scores), log_sum
+    weights = _dropped((scores - log_sum[..., None]).exp(), dropout_p, seed)
+    return weights @ _for_each_query_head(value, scores), log_sum
 
 
-def _gradients(grad, query, key, value, out, log_sum, scores, scale):
+def _gradients(grad, query, key, value, out, log_sum, scores, scale, dropout_p, seed):
     """Of the query, the key, the value and the scores."""
     weights = (scores - log_sum[..., None]).exp()
-    dscores = weights * (grad @ _for_each_query_head(value, query).mT - (grad * out).sum(-1, keepdim=True))
+    dweights = _dropped(grad @ _for_each_query_head(value, query).mT, dropout_p, seed)
+    dscores = weights * (dweights - (grad * out).sum(-1, keepdim=True))
     dquery = dscores @ _for_each_query_head(key, query) * _scale(query, scale)
-    dkey, dvalue = dscores.mT @ query * _scale(query, scale), weights.mT @ grad
+    dkey, dvalue = dscores.mT @ query * _scale(query, scale), _dropped(weights, dropout_p, seed).mT @ grad
     dkey, dvalue = (x.unflatten(1, (key.shape[1], -1)).sum(2) for x in (dkey, dvalue))
     return dquery, dkey, dvalue, dscores
 
 
 def _flash(query, key, value, dropout_p, causal, debug, scale=None):
-    return _attend(_scores(query, key, None, dropout_p, causal, scale, from_the_end=True), value)
+    scores, seed = _scores(query, key, None, causal, scale, from_the_end=True), _new_seed(dropout_p)
+    return *_attend(scores, value, dropout_p, seed), None, None, None, None, seed.expand(2)
 
 
 def _flash_backward(grad, query, key, value, out, log_sum, *rest, scale=None):
-    dropout_p, causal = rest[4:6]
-    scores = _scores(query, key, None, dropout_p, causal, scale, from_the_end=True)
-    return _gradients(grad, query, key, value, out, log_sum, scores, scale)
+    dropout_p, causal, seed = rest[4:7]
+    scores = _scores(query, key, None, causal, scale, from_the_end=True)
+    return _gradients(grad, query, key, value, out, log_sum, scores, scale, dropout_p, seed)
 
 
 def _efficient(query, key, value, bias, keeps_log_sum, dropout_p, causal, scale=None):
-    out, log_sum = _attend(_scores(query, key, bias, dropout_p, causal, scale), value)
-    return out, F.pad(log_sum, (0, -query.shape[2] % 32))  # the kernel's rows of it are padded
+    seed = _new_seed(dropout_p)
+    out, log_sum = _attend(_scores(query, key, bias, causal, scale), value, dropout_p, seed)
+    return out, F.pad(log_sum, (0, -query.shape[2] % 32)), seed  # the kernel's rows of it are padded
 
 
 def _efficient_backward(grad, query, key, value, bias, out, log_sum, *rest, scale=None):
-    _seed, _offset, dropout_p, _wanted, causal = rest
-    scores = _scores(query, key, bias, dropout_p, causal, scale)
-    return _gradients(grad, query, key, value, out, log_sum[..., : query.shape[2]], scores, scale)
+    seed, _offset, dropout_p, _wanted, causal = rest
+    scores = _scores(query, key, bias, causal, scale)
+    log_sum = log_sum[..., : query.shape[2]]
+    return _gradients(grad, query, key, value, out, log_sum, scores, scale, dropout_p, seed)
 
 
 def _cudnn(query, key, value, bias, keeps_log_sum, dropout_p, causal, debug, scale=None):
     """cuDNN is not mocked, so this gives all the results, in their dtypes."""
-    out, log_sum = _attend(_scores(query.float(), key.float(), bias, dropout_p, causal, scale), value.float())
-    seed, offset = torch.zeros((), dtype=torch.int64), torch.zeros((), dtype=torch.int64)
+    seed, offset = _new_seed(dropout_p), torch.zeros((), dtype=torch.int64)
+    scores = _scores(query.float(), key.float(), bias, causal, scale)
+    out, log_sum = _attend(scores, value.float(), dropout_p, seed)
     lengths = query.shape[2], key.shape[2]
     return out.to(query.dtype), log_sum[..., None], None, None, *lengths, seed, offset, None
 
 
-def _cudnn_backward(grad, query, key, value, out, log_sum, _seed, _offset, bias, *rest, scale=None):
+def _cudnn_backward(grad, query, key, value, out, log_sum, seed, _offset, bias, *rest, scale=None):
     dropout_p, causal = rest[4:6]
     wide = [x.float() for x in (grad, query, key, value, out)]
-    scores = _scores(wide[1], wide[2], bias, dropout_p, causal, scale)
-    return tuple(x.to(query.dtype) for x in _gradients(*wide, log_sum[..., 0], scores, scale)[:3])
+    scores = _scores(wide[1], wide[2], bias, causal, scale)
+    gradients = _gradients(*wide, log_sum[..., 0], scores, scale, dropout_p, seed)
+    return tuple(x.to(query.dtype) for x in gradients[:3])
 
 
 def _rms_norm(x, shape, weight, eps):
