@@ -64,11 +64,15 @@ def batch_norm(
     relu: bool = False,
     residual: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    mean, var = running_mean.clone(), running_var.clone()
-    rows = x.reshape(-1, x.shape[-1]).contiguous()
-    y = F.batch_norm(rows, mean, var, weight.contiguous(), bias.contiguous(), training).reshape(x.shape)
+    """As PyTorch's, it computes in the dtype of the statistics, with a momentum of 0.1 and `eps=1e-5`."""
+    rows = x.to(running_mean.dtype).flatten(0, -2)
+    mean, var = running_mean, running_var
+    if training:
+        mean, var = rows.mean(0), rows.var(0, correction=0)
+        running_mean, running_var = running_mean.lerp(mean, 0.1), running_var.lerp(rows.var(0), 0.1)
+    y = ((rows - mean) / (var + 1e-5).sqrt() * weight + bias).to(x.dtype).reshape(x.shape)
     y = y if residual is None else y + residual
-    return torch.relu(y) if relu else y, mean, var
+    return torch.relu(y) if relu else y, running_mean, running_var
 
 
 def attention(

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import textwrap
 import threading
 import traceback
 import warnings
@@ -59,7 +60,7 @@ def serve(connection: Connection, assignment: Assignment) -> None:
             outcome = _run(check, device)
         except Exception as error:
             traceback.print_exc()
-            message = next(iter(str(error).strip().splitlines()), "")
+            message = textwrap.shorten(str(error).strip().partition("\n")[0], 300)
             outcome = Outcome(
                 Status.CRASHED,
                 f"{type(error).__name__}: {message}",
