@@ -87,3 +87,9 @@ class Dropping(torch.nn.Linear):
 
     def batch(self, rows):
         return torch.randn(rows, 16)
+
+
+def test_an_op_that_launches_no_kernel_has_not_passed_for_one():
+    with mock.patch.object(kernels.backends, "compiles", return_value=True):
+        outcome = with_fused("add_relu, float32", lambda _, x, z: torch.relu(x + z))
+    assert outcome.status == "skipped" and "PyTorch path" in outcome.note

@@ -15,5 +15,6 @@ def test_a_short_form_passes(tmp_path):
     code, checks = faults.run(tmp_path, chosen)
     assert code == 0, (tmp_path / "report.txt").read_text()
     assert sorted(entry["status"] for entry in checks.values()) == [*["measured"] * 2, *["passed"] * 5]
+    assert len(checks["attention, causal and masked, bfloat16"]["figures"]["triton_kernels"]) >= 2
     kinds = checks["the four collectives"]["figures"]["collectives"]
     assert kinds == ["all_gather", "all_reduce", "all_to_all", "reduce_scatter"]

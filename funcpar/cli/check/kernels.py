@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,8 +11,9 @@ from torch import Tensor
 from funcpar import ops
 from funcpar.cli.check import formulas
 from funcpar.cli.check.compare import Comparison
-from funcpar.cli.check.jobs import Check, Outcome
+from funcpar.cli.check.jobs import Check, Outcome, Status
 from funcpar.cli.check.operands import Memory, Operands
+from funcpar.ops import backends
 from funcpar.ops.attention import attention
 
 PRECISIONS = (torch.bfloat16, torch.float32, torch.float16)
@@ -127,23 +128,23 @@ def _case(shape: Shape, memory: Memory = Memory.DENSE, **options: Any) -> Case:
 
 # A misaligned case follows a dense one of its shape and strides, whose prepared launch it must not reuse.
 _EVEN = [_case((2, 32, 256)), _case((2, 32, 256), Memory.MISALIGNED)]
-_HEADS = 2, 2, 128, 64
+_HEADS = 1, 2, 128, 64
 _SMALL: dict[str, tuple[Op, list[Case]]] = {
     "attention, causal": (
         _ATTENTION,
-        [_case(_HEADS, Memory.HEADS_INSIDE, causal=True), _case((1, 2, 131, 40), Memory.SLICED, causal=True)],
+        [_case(_HEADS, Memory.HEADS_INSIDE, causal=True), _case((1, 1, 131, 40), Memory.SLICED, causal=True)],
     ),
     "attention, causal and masked": (
         _ATTENTION,
-        [_case((2, 2, 77, 64), Memory.HEADS_INSIDE, causal=True, mask="padding")],
+        [_case((2, 1, 77, 64), Memory.HEADS_INSIDE, causal=True, mask="padding")],
     ),
     "attention, grouped heads": (
         _ATTENTION,
-        [_case((2, 4, 65, 128), Memory.HEADS_INSIDE, group=2, causal=True), _case((1, 3, 9, 16), group=3)],
+        [_case((1, 4, 65, 128), Memory.HEADS_INSIDE, group=2, causal=True), _case((1, 3, 9, 16), group=3)],
     ),
     "attention, masked": (
         _ATTENTION,
-        [_case((2, 3, 37, 32), keys=133, mask="boolean"), _case((2, 2, 33, 24), keys=19, mask="additive")],
+        [_case((2, 2, 37, 32), keys=133, mask="boolean"), _case((1, 2, 33, 24), keys=19, mask="additive")],
     ),
     "attention, unmasked": (_ATTENTION, [_case((1, 2, 64, 32)), _case((1, 2, 64, 32), Memory.MISALIGNED)]),
     "batch_norm": (
@@ -208,6 +209,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def check_op(op: Op, cases: list[Case], precision: torch.dtype, device: torch.device) -> Outcome:
     comparison = Comparison()
+    rehearsals: list[Callable[[], object]] = []
     for case in cases:
         earlier = []  # kept alive, or a replay with stale addresses would find the new tensors at them
         for call in range(_CALLS):
@@ -223,7 +225,25 @@ def check_op(op: Op, cases: list[Case], precision: torch.dtype, device: torch.de
                 answer=_both_passes(op.formula, exact, draws[2], case.memory, near_kink),
                 precision=precision,
             )
-    return comparison.outcome()
+        rehearsals.append(functools.partial(_both_passes, op.fused, ours, draws[0], case.memory, None))
+    return _with_kernel_names(comparison.outcome(), rehearsals, device)
+
+
+def _with_kernel_names(outcome: Outcome, calls: list[Callable[[], object]], device: torch.device) -> Outcome:
+    """Adds the Triton kernels that the calls launch. An op may take its PyTorch path although Triton is
+    there, as attention does on an old card, and that must not pass for a check of its kernel."""
+    if not backends.compiles(device):
+        return outcome
+    names = set()
+    for call in calls:
+        launches: list[Any] = []
+        with backends.use(launches.append):
+            call()
+        names |= {launch.kernel.fn.__name__ for launch in launches}
+        if not launches and outcome.status is Status.PASSED:
+            note = f"The op took its PyTorch path here, which passed: {outcome.note}"
+            outcome = replace(outcome, status=Status.SKIPPED, note=note)
+    return replace(outcome, figures=outcome.figures | {"triton_kernels": sorted(names)})
 
 
 def _near_kink(op: Op, arguments: Arguments) -> Tensor | None:
@@ -266,7 +286,8 @@ def check_uniform(device: torch.device) -> Outcome:
             got = torch.ops.funcpar.uniform(key, size, dtype, _STREAM, piece_rows, piece_cols)
             answer = formulas.uniform(key, _STREAM, piece_rows, 101, dtype)[:, piece_cols]
             comparison.equal(f"a piece, {case}", got, answer)
-    return comparison.outcome()
+    rehearsal = functools.partial(torch.ops.funcpar.uniform, key, size, torch.float32, _STREAM)
+    return _with_kernel_names(comparison.outcome(), [rehearsal], device)
 
 
 def check_matmul(device: torch.device) -> Outcome:

@@ -46,7 +46,7 @@ class Launch:
         """Every launched process's JSON value for a topic, by rank. Each topic serves once."""
         deadline = time.monotonic() + seconds
         try:
-            self._store.append(topic, json.dumps([self.rank, value]) + "\n")
+            self._store.append(topic, json.dumps([self.rank, value]) + "\n")  # type: ignore[attr-defined]
             count = self._store.add(f"{topic}/count", 1)
             # A blocking wait would hold the store's one connection, which other threads need.
             while count < self.size and time.monotonic() < deadline:

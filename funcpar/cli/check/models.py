@@ -123,7 +123,7 @@ class TransformersModel(nn.Module):
 
 def gpt2(dropout: float = 0.0) -> TransformersModel:
     dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
-    return TransformersModel("gpt2", n_layer=1, n_embd=64, n_head=4, n_positions=32, **dropouts)
+    return TransformersModel("gpt2", n_layer=1, n_embd=64, n_head=2, n_positions=32, **dropouts)
 
 
 def llama() -> TransformersModel:

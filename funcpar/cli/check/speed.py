@@ -82,7 +82,7 @@ def _learned_like(x: Tensor) -> Tensor:
 
 
 _OPS: dict[str, tuple[Callable[[Tensor], Contenders], Shape, Shape]] = {
-    "attention, causal with dropout": (_attention, (1, 2, 128, 64), (8, 12, 1024, 64)),
+    "attention, causal with dropout": (_attention, (1, 1, 64, 64), (8, 12, 1024, 64)),
     "bias_gelu": (_bias_gelu, (2, 32, 256), (8, 1024, 3072)),
     "bias_dropout_add": (_bias_dropout_add, (2, 32, 256), (8, 1024, 768)),
     "add_relu": (_add_relu, (2, 32, 256), (64, 56, 56, 256)),
@@ -91,6 +91,7 @@ _OPS: dict[str, tuple[Callable[[Tensor], Contenders], Shape, Shape]] = {
 }
 """Each op's contenders, a small shape that shows the host's cost on a GPU, and GPT-2's or ResNet-50's."""
 _FULL_DECODER = DecoderSize(layers=6, width=768, heads=12, key_heads=12, vocabulary=50304, length=1024)
+_TINY_DECODER = DecoderSize(heads=1, key_heads=1)
 _CPU_DECODER = DecoderSize(layers=1, width=256, vocabulary=1024, length=64)
 _ROWS_PER_RANK = 8
 
@@ -103,7 +104,7 @@ def op_checks(machine: Machine) -> Iterator[Check]:
 
 
 def step_checks(machine: Machine) -> Iterator[Check]:
-    size = _FULL_DECODER if machine.full_size else DecoderSize()
+    size = _FULL_DECODER if machine.full_size else _TINY_DECODER
     if machine.device_type == "cpu":
         size = _CPU_DECODER
     for name, trainer in (("shard", FunctionTrainer), ("shard_module", ModuleTrainer)):

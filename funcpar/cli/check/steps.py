@@ -50,7 +50,7 @@ class Training:
 def own_model_checks() -> Iterator[Check]:
     pinned = functools.partial(Decoder, DecoderSize(), pinned=True)
     grouped = functools.partial(Decoder, DecoderSize(key_heads=2))
-    dropping = functools.partial(pinned, dropout=0.1)
+    dropping = functools.partial(Decoder, DecoderSize(heads=2, key_heads=2), dropout=0.1, pinned=True)
     split, half = P("model"), torch.bfloat16
     trainings = {
         "shard, pinned decoder, float32": Training(pinned, FunctionTrainer, param_spec=split),
@@ -99,7 +99,7 @@ def check_training(training: Training, device: torch.device) -> Outcome:
     torch.manual_seed(0)
     stored = torch.float32 if training.autocast else training.precision
     model = training.make_model().to(device, stored)
-    batches = [model.batch(2 * mesh.size + 1).to(device) for _ in range(_STEPS)]  # so that pieces are uneven
+    batches = [model.batch(mesh.size + 1).to(device) for _ in range(_STEPS)]  # so that pieces are uneven
     autocast = training.precision if training.autocast else None
     exact_model = copy.deepcopy(model).double()
     exact_batches = [batch.double() if batch.is_floating_point() else batch for batch in batches]

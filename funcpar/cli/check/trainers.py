@@ -41,7 +41,7 @@ class EagerTrainer:
         return loss.detach()
 
     def state(self) -> dict[str, Tensor]:
-        params = dict(self._model.named_parameters())
+        params: dict[str, Tensor] = dict(self._model.named_parameters())
         means = {name: self._optimizer.state[x]["exp_avg"] for name, x in params.items()}
         return _whole_state(params, means, self._model)
 

@@ -14,7 +14,7 @@ from funcpar.cli.check.worker import Assignment, serve
 
 _GRACE_SECONDS = 2
 """How long the other ranks get to report their own errors, once one has failed."""
-_LOG_LINES = 40
+_LOG_LINES = 60
 _starting = threading.Lock()
 
 
