@@ -279,6 +279,8 @@ int cuDeviceGetAttribute(int *value, int attribute) { return cudaDeviceGetAttrib
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { *flags = 0, *active = 1; return 0; }
 int cuCtxGetCurrent(void **context) { *context = &the_context; return 0; }
 int cuCtxGetDevice(int *device) { return cudaGetDevice(device); }
+/* NVRTC, which compiles ops such as erfinv on first use, asks for the driver's private tables, and does without. */
+int cuGetExportTable(const void **table) { *table = NULL; return DRIVER_INVALID_VALUE; }
 int cuModuleLoadData(void **module) { *module = new_handle(); return 0; }
 int cuModuleGetFunction(void **function) { *function = new_handle(); return 0; }
 
