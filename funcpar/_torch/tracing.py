@@ -98,6 +98,12 @@ def is_plain_fake(x: Tensor) -> bool:
     return x.layout == torch.strided and not (x.is_conj() or x.is_neg() or x._is_zerotensor())
 
 
+def forget_value(x: Tensor) -> None:
+    """Makes a fake literal like any other fake tensor. Otherwise the ops on it really run, on its device."""
+    assert isinstance(x, FakeTensor)
+    x.constant = None
+
+
 def to_functional(fake: Tensor, requires_grad: bool, leaf: bool) -> Tensor:
     """Only a leaf takes a `.grad`, and only another tensor can be changed in place under grad mode."""
     with temporarily_clear_interpreter_stack(), unobserved():

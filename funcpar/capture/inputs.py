@@ -26,10 +26,12 @@ from funcpar._torch.tracing import (
     from_functional,
     in_transform,
     is_transformed,
+    really,
     to_functional,
     unobserved,
     untransformed,
 )
+from funcpar.capture.constants import Constants
 from funcpar.capture.devices import HomeDevice
 from funcpar.capture.recurrent import is_recurrent, run_recurrent
 from funcpar.capture.tape import Recorder, map_tensors, tensors_in
@@ -54,6 +56,7 @@ class Inputs:
         self._as_leaves = as_leaves
         self.recorder, self._place = recorder, place
         self.home = HomeDevice(place(torch.empty(0, device="meta")))
+        self.constants = Constants(recorder)
         self.hidden: dict[int, Input] = {}
         self.by_stand_in: dict[int, Input] = {}
         self.reads_grad_flags = False
@@ -81,6 +84,14 @@ class Inputs:
     def is_traced(self, x: Tensor) -> bool:
         x = untransformed(x)
         return isinstance(x, FunctionalTensor) or (isinstance(x, FakeTensor) and x.fake_mode is self.recorder)
+
+    def number_in(self, x: Tensor) -> Any:
+        """`x.item()` of a GPU's tensor that depends on no input, or else None. On the CPU, a fake literal
+        knows its own value."""
+        with unobserved():
+            value = self.constants.value(from_functional(x)) if x.is_cuda else None
+        with really():
+            return None if value is None else value.item()
 
     def lift(self, x: Tensor) -> Tensor:
         if isinstance(x, FunctionalTensor) and fake_mode_of(x) is not self.recorder:
@@ -168,6 +179,8 @@ class LiftBelow(TorchDispatchMode):
             return op(self._inputs.home.literal(args[0]))
         args, kwargs = map_tensors(self._inputs.lift, (args, kwargs or {}))
         kwargs = self._inputs.home.options(args, kwargs)
+        if op is aten._local_scalar_dense.default and (number := self._inputs.number_in(args[0])) is not None:
+            return number
         if is_mutable(op) and op.namespace != "aten":
             raise CaptureError(
                 f"The custom op {op} changes its arguments. Give it a form that returns new tensors."

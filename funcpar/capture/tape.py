@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.ops import Op, is_mutable, result_count
-from funcpar._torch.tracing import FakeTensorMode, in_backward, is_plain_fake, make_fake
+from funcpar._torch.tracing import FakeTensorMode, forget_value, in_backward, is_plain_fake, make_fake
 from funcpar.capture.origins import Origins
 from funcpar.errors import CaptureError
 from funcpar.graph import BACKWARD, FORWARD, UPDATE, Origin, leaves
@@ -100,6 +100,8 @@ class Recorder(FakeTensorMode):
             self._nested = False
         if not tensors_in(out):
             return out
+        if op is torch.ops.aten.lift_fresh.default and out.is_cuda:
+            forget_value(out)  # capture computes nothing on a GPU
         if is_mutable(op):
             raise CaptureError(
                 f"{op} changes a tensor in a way that cannot be captured. Use its out-of-place form."

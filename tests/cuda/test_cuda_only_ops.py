@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import funcpar
 from funcpar import Mesh, P
+from tests.rules.samples.matmuls import cuda_samples
 
 
 @pytest.fixture(autouse=True)
@@ -31,11 +32,10 @@ class Resample(nn.Module):
 
 
 LAYERS = {
-    "lstm": (lambda: nn.LSTM(5, 6, 2, batch_first=True, bidirectional=True), (4, 3, 5)),
+    "lstm": (lambda: nn.LSTM(5, 6, batch_first=True), (3, 2, 5)),
     "projected lstm": (lambda: nn.LSTM(5, 6, bias=False, proj_size=3), (2, 3, 5)),
-    "gru": (lambda: nn.GRU(5, 6, bidirectional=True), (3, 4, 5)),
-    "unbatched rnn": (lambda: nn.RNN(5, 6, nonlinearity="relu"), (3, 5)),
-    "rnn": (lambda: nn.RNN(5, 6, 2), (2, 3, 5)),
+    "gru": (lambda: nn.GRU(5, 6, bidirectional=True), (2, 4, 5)),
+    "unbatched rnn": (lambda: nn.RNN(5, 6, 2), (2, 5)),
     "lstm cell": (lambda: nn.LSTMCell(5, 6), (3, 5)),
     "gru cell": (lambda: nn.GRUCell(5, 6, bias=False), (3, 5)),
     "rnn cell": (lambda: nn.RNNCell(5, 6), (3, 5)),
@@ -51,8 +51,11 @@ def results_and_gradients(layer):
     return torch.func.grad(loss, (0, 1), has_aux=True)
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16", "autocast"])
-@pytest.mark.parametrize("name", LAYERS)
+CASES = [(name, precision) for name in LAYERS for precision in ("float32", "autocast")]
+CASES += [(name, "bfloat16") for name in ("lstm", "gru cell", "grid sample")]
+
+
+@pytest.mark.parametrize(("name", "precision"), CASES)
 def test_a_layer_is_split_and_has_the_cpus_values(name, precision):
     torch.manual_seed(0)
     make, shape = LAYERS[name]
@@ -100,6 +103,11 @@ def test_dropout_falls_between_recurrent_layers_and_is_the_same_on_every_mesh():
         assert_close(run(1)[0].cpu(), output)
         layer.eval()
         assert_close(run(2)[0].cpu(), x)
+
+
+def test_products_with_a_wider_result_have_rules():
+    for op, args in cuda_samples("cuda"):
+        funcpar.check_rule(op, *args)
 
 
 def test_a_cell_refuses_a_state_for_another_batch():

@@ -65,7 +65,9 @@ def _trilinear(call: Call) -> str:
 
 TABLE: Table = {
     aten.mm.default: _on_tensor_cores(_product("m k, k n -> m n", "self", "mat2"), _wide_product),
-    aten._int_mm.default: _product("m k, k n -> m n", "self", "mat2"),
+    **rows(_product("m k, k n -> m n", "self", "mat2"), aten.mm.dtype, aten._int_mm.default),
+    aten.bmm.dtype: _product("b m k, b k n -> b m n", "self", "mat2"),
+    aten.addmm.dtype: _biased("m k, k n -> m n", "mat1", "mat2"),
     aten.bmm.default: _on_tensor_cores(_product("b m k, b k n -> b m n", "self", "mat2"), _wide_product),
     aten.mv.default: _product("m k, k -> m", "self", "vec"),
     aten.dot.default: _product("k, k ->", "self", "tensor"),

@@ -20,3 +20,13 @@ def samples():
     yield from [(aten._cdist_forward.default, (x, y[0], 3.0, None)), (aten._euclidean_dist.default, (x, y))]
     yield aten._cdist_backward.default, (t(2, 3, 5), x, y, 3.0, torch.cdist(x, y, 3.0))
     yield aten.addmv.default, (t(), t(4, 5), t(5))
+    yield from cuda_samples("meta")
+
+
+def cuda_samples(device):
+    """Products with a wider result, which only CUDA has. On meta tensors only shapes are checked."""
+    a, b, bias = (t(*shape).to(device, torch.float16) for shape in [(3, 5, 4), (3, 4, 2), (5, 2)])
+    yield aten.mm.dtype, (a[0], b[0], torch.float32)
+    yield aten.bmm.dtype, (a, b, torch.float32)
+    yield aten.addmm.dtype, (bias, a[0], b[0], torch.float32)
+    yield aten.baddbmm.dtype, (bias, a, b, torch.float32)
