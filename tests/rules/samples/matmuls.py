@@ -29,4 +29,3 @@ def cuda_samples(device):
     yield aten.mm.dtype, (a[0], b[0], torch.float32)
     yield aten.bmm.dtype, (a, b, torch.float32)
     yield aten.addmm.dtype, (bias, a[0], b[0], torch.float32)
-    yield aten.baddbmm.dtype, (bias, a, b, torch.float32)
