@@ -7,6 +7,7 @@ the planner may complete a gradient's sum at any of several values. All of those
 import dataclasses
 import functools
 from collections import Counter, defaultdict
+from collections.abc import Collection
 
 import torch
 
@@ -20,13 +21,19 @@ aten = torch.ops.aten
 _PLAIN_SUMS = (aten.sum.default, aten.sum.dim_IntList)
 
 
-def with_gradient_sums(graph: Graph, reduce_dtype: torch.dtype | None) -> Graph:
+def with_gradient_sums(
+    graph: Graph, reduce_dtype: torch.dtype | None, of_data: Collection[int] = ()
+) -> Graph:
     """The graph with a `sum_dtype` on each part of a gradient that is not summed in its own dtype.
 
-    Without a `reduce_dtype`, that is a part which is narrower than its parameter.
+    Without a `reduce_dtype`, that is a part which is narrower than its parameter. The gradients `of_data`, by
+    their positions among the outputs, are known to be no parameter's.
     """
     parameter_dtypes = _parameter_dtypes(graph)
-    dtypes = {gradient: reduce_dtype or dtype for gradient, dtype in parameter_dtypes.items()}
+    excluded = {graph.outputs[at] for at in of_data}
+    dtypes = {
+        value: reduce_dtype or dtype for value, dtype in parameter_dtypes.items() if value not in excluded
+    }
     dtypes |= _terms_of(dtypes, graph)
     dtypes |= _linear_uses_of(dtypes, graph)
 

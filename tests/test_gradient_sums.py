@@ -172,6 +172,14 @@ def test_activations_and_their_gradients_are_still_summed_in_their_own_dtype(sen
     assert summed_in(sent) == {float32} and "backward" in phases
 
 
+def test_the_gradient_of_a_modules_input_is_no_parameters(sent):
+    layer, x = torch.nn.Linear(32, 256, bias=False), torch.randn(4, 32, requires_grad=True)
+    specs = {"param_specs": P("data"), "out_specs": P(None, "data")}
+    shard_module(layer, MESH, (x,), reduce_dtype=bfloat16, **specs)(x).sum().backward()
+    assert_close(x.grad, layer.weight.sum(0).expand(4, 32))
+    assert summed_in(sent) == {float32}
+
+
 @pytest.mark.parametrize("dtype", [float32, bfloat16])
 def test_a_parameters_own_dtype_adds_nothing(dtype):
     args = arguments(dtype)

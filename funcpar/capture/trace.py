@@ -75,10 +75,17 @@ class Captured:
     as_on_gpu: bool
     """Whether it was traced on the CPU under CUDA's autocast policy."""
     reduce_dtype: torch.dtype | None = None
+    parameter_count: int | None = None
+    """How many of the arguments' tensors are parameters, where it is known that the later ones are data."""
 
     @cached_property
     def graph(self) -> Graph:
-        return with_gradient_sums(read_graph(self.program), self.reduce_dtype)
+        graph, wrt = read_graph(self.program), self.pullback.wrt
+        first_data = (
+            graph.inputs if self.parameter_count is None else self.first_argument + self.parameter_count
+        )
+        of_data = [at for at, value in enumerate(wrt, len(graph.outputs) - len(wrt)) if value >= first_data]
+        return with_gradient_sums(graph, self.reduce_dtype, of_data)
 
     @property
     def first_argument(self) -> int:

@@ -198,7 +198,8 @@ class PlanCache:
                 enclosed=arguments.enclosed,
                 as_on_gpu=placement.as_on_gpu,
             )
-        return dataclasses.replace(captured, reduce_dtype=self.options.reduce_dtype)
+        count = len(arguments.args[0]) if self.options.is_module else None
+        return dataclasses.replace(captured, reduce_dtype=self.options.reduce_dtype, parameter_count=count)
 
     def _trace_as_planned(
         self, given: Plan, captured: Captured, arguments: Arguments, placement: Placement
