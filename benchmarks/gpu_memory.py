@@ -1,6 +1,6 @@
 """The memory that training Llama-3-8B takes on 8 cards under the default limit, beside FSDP2's.
 
-    python -m tests.mock_gpu --no-values benchmarks/gpu_memory.py [--case batch long] [--layers 32]
+    python -m tests.mock_gpu --no-values benchmarks/gpu_memory.py [--case batch long small] [--layers 32]
     torchrun --nproc-per-node 8 benchmarks/gpu_memory.py
 
 Figures are rank 0's, from PyTorch's caching allocator, in bfloat16 with AdamW. On the mock card this process
@@ -22,6 +22,7 @@ from measuring import adamw_step, write_results
 from torch.distributed.fsdp import fully_shard
 
 import funcpar
+from funcpar.transform.default_limit import allocator_memory
 
 CARDS, STEPS, GIB = 8, 10, 2**30
 ON_MOCK = "MOCK_GPU" in os.environ
@@ -204,6 +205,37 @@ def measure_long(layers: int = 32) -> dict[str, dict[str, Any]]:
         return {name: measure(CONTENDERS[name], job) for name in names}
 
 
+def measure_small_cards() -> dict[str, dict[str, Any]]:
+    """Other models and batches, with the allocator held to what a smaller card would leave it. Each is cut to
+    a few layers, and given a card on which the limit binds."""
+    import transformers
+
+    def llama(layers: int, **changes: Any) -> Any:
+        config = llama_3_8b(layers)
+        config.update(changes)
+        return config
+
+    llama_1b = llama(6, hidden_size=2048, intermediate_size=8192, head_dim=64, tie_word_embeddings=True)
+    llama_70b = llama(4, hidden_size=8192, intermediate_size=28672, num_attention_heads=64)
+    cases = [
+        ("GPT-2, 4 layers", "shard_module", Job(transformers.GPT2Config(n_layer=4), 48, 1024), 8),
+        ("Llama-3.2-1B, 6 layers", "shard_module", Job(llama_1b, 24, 2048), 16),
+        ("Llama-3-70B, 4 layers", "shard_module", Job(llama_70b, 8, 2048), 16),
+        ("Llama-3-8B, 6 layers", "shard_module", Job(llama(6), 8, 8192), 24),
+        ("Llama-3-8B, 6 layers, 32,000 words", "shard", Job(llama(6, vocab_size=32000), 32, 4096), 24),
+        ("Llama-3-8B, 6 layers", "shard", Job(llama(6), 16, 8192), 40),
+    ]
+    results = {}
+    with cards():
+        card = torch.cuda.get_device_properties().total_memory
+        for model, name, job, gib in cases:
+            torch.cuda.set_per_process_memory_fraction(allocator_memory(gib * GIB, (CARDS,)) / card)
+            title = f"{model}, {job.sequences} x {job.length}, {gib} GiB, {name}"
+            results[title] = measure(CONTENDERS[name], job)
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    return results
+
+
 def describe(figures: dict[str, Any]) -> str:
     if not figures["fits"]:
         return f"out of memory in step {figures['steps'] + 1}"
@@ -214,7 +246,7 @@ def describe(figures: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    cases = {"batch": measure_batch, "long": measure_long}
+    cases = {"batch": measure_batch, "long": measure_long, "small": lambda layers: measure_small_cards()}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--case", nargs="+", choices=list(cases), default=list(cases))
     parser.add_argument("--layers", type=int, default=32, help="results are only written for the whole model")
@@ -227,8 +259,8 @@ def main() -> None:
     for case, contenders in results.items():
         for name, figures in contenders.items():
             print(f"{case:6} {name:30} {describe(figures)}")
-    if options.layers == 32 and len(results) == len(cases):
-        write_results("gpu_memory", {"card": "mock" if ON_MOCK else "real", **results})
+        if options.layers == 32:
+            write_results(f"gpu_memory_{case}_{'mock' if ON_MOCK else 'cuda'}", contenders)
 
 
 if __name__ == "__main__":

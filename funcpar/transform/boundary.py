@@ -80,7 +80,7 @@ class Boundary:
         if request.copies_of_inputs:
             advice += " Give the optimizer fused=True, and call zero_grad() before each forward."
         warnings.warn(
-            f"The smallest plan needs {show_bytes(smallest.peak)} on each device, which leaves less room "
+            f"The smallest plan needs a limit of {show_bytes(smallest.peak)}, which leaves less room "
             f"than the default memory_limit would, so the call may run out of memory. {advice}",
             stacklevel=2,
         )
