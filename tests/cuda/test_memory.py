@@ -183,3 +183,12 @@ def test_every_rank_hears_that_one_ran_out_of_memory():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     run_on_ranks(2, one_rank_runs_out_of_memory, backend="cpu:gloo,cuda:nccl", timeout=200)
+
+
+@pytest.mark.parametrize(("planned", "used"), [(79.1, (79.1 - 0.75) * 0.9), (75, 75)])
+def test_a_plan_made_for_the_whole_card_is_searched_again_under_the_default(planned, used, counters):
+    """The whole card was the default of funcpar 0.1."""
+    on_cpu = Mesh(a=1, device="cpu", hardware="h100")
+    plan = shard(torch.sin, on_cpu, memory_limit=int(planned * GIB)).plan(torch.ones(4))
+    again = shard(torch.sin, Mesh(a=1), plan=plan).plan(floats(4, dtype=torch.float32))
+    assert again._summary.memory_limit / GIB == pytest.approx(used)
