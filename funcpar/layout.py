@@ -86,6 +86,30 @@ def chunk_lengths(length: int, split: Split, grid: Grid) -> list[int]:
     return [chunk(length // block, parts, index)[1] * block for index in range(parts)]
 
 
+class EqualShares(NamedTuple):
+    """Consecutive ranks whose shares of a flat buffer have one length, so that one op serves them all."""
+
+    first: int
+    ranks: int
+    length: int
+    start: int
+    """Where in the buffer the first one's share begins."""
+
+    def of(self, flat: torch.Tensor) -> torch.Tensor:
+        """A view of these shares, with a row for each rank."""
+        return flat.narrow(0, self.start, self.ranks * self.length).view(self.ranks, self.length)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def equal_shares(lengths: tuple[int, ...]) -> tuple[EqualShares, ...]:
+    """Groups each rank's length. However many ranks there are, a split leaves at most three groups."""
+    groups, first, start = [], 0, 0
+    for length, equal in itertools.groupby(lengths):
+        groups.append(EqualShares(first, ranks := len(list(equal)), length, start))
+        first, start = first + ranks, start + ranks * length
+    return tuple(groups)
+
+
 def _lengths(size: int, splits: Splits, grid: Grid) -> Iterator[set[int]]:
     """The lengths that ranks hold before each split."""
     lengths = {size}

@@ -46,6 +46,23 @@ def in_rank_order(step: Step, shape: Shape, grid: Grid) -> bool:
     return within is not None and [split[:2] for split in within.dims[0]] == [(a, 1) for a in step.axes]
 
 
+def _by_rank(x: Tensor, layout: Layout, grid: Grid) -> Tensor:
+    """A view of `x` with a leading dimension for each axis that splits it, so that one copy moves all pieces.
+
+    The splits must be even, and not strided.
+    """
+    sizes: list[int] = []
+    of_axis, of_piece = {}, []
+    for length, splits in zip(x.shape, layout.dims):
+        for split in splits:
+            of_axis[split.axis] = len(sizes)
+            sizes.append(grid[split.axis])
+            length //= grid[split.axis]
+        of_piece.append(len(sizes))
+        sizes.append(length)
+    return x.view(sizes).permute(*(of_axis[axis] for axis in sorted(of_axis)), *of_piece)
+
+
 def joined_code(step: Step, meta: Meta, grid: Grid, coordinate: Coordinate) -> Code:
     within, ordered = _within(step, meta.shape, grid), in_rank_order(step, meta.shape, grid)
     assert within is not None
@@ -54,13 +71,22 @@ def joined_code(step: Step, meta: Meta, grid: Grid, coordinate: Coordinate) -> C
     pieces = [Piece(target if step.kind == "all_gather" else source, within, grid, at) for at in members]
     counts = tuple(math.prod(piece.shape) for piece in pieces)
 
+    is_strided = any(split.outer > 1 for splits in within.dims for split in splits)
+    is_regular = not is_strided and len({piece.shape for piece in pieces}) == 1
+
     def pack(x: Tensor) -> Tensor:
+        if is_regular:
+            return _by_rank(x, within, grid).clone(memory_format=torch.contiguous_format).view(-1)
         packed = x.new_empty(x.numel())
         for piece, slot in zip(pieces, packed.split(counts)):
             slot.view(piece.shape).copy_(piece.take(x))
         return packed
 
     def unpack(flat: Tensor) -> Tensor:
+        if is_regular:
+            stacked = _by_rank(whole := flat.new_empty(target), within, grid)
+            stacked.copy_(flat.view(stacked.shape))
+            return whole
         parts = {p.coordinate: part.view(p.shape) for p, part in zip(pieces, torch.split(flat, list(counts)))}
         return assemble(parts, within, grid)
 

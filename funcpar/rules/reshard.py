@@ -15,7 +15,19 @@ import numpy as np
 import torch
 
 from funcpar.hardware import Hardware
-from funcpar.layout import Coordinate, Grid, Layout, Shape, Split, chunk_lengths, local_shape, narrow, peel
+from funcpar.layout import (
+    Coordinate,
+    EqualShares,
+    Grid,
+    Layout,
+    Shape,
+    Split,
+    chunk_lengths,
+    equal_shares,
+    local_shape,
+    narrow,
+    peel,
+)
 from funcpar.monoids import MONOIDS
 from funcpar.rules.notation import Meta
 from funcpar.rules.widening import piece_dtype
@@ -69,32 +81,52 @@ class _At(NamedTuple):
         others = math.prod(shape[:dim] + shape[dim + 1 :])
         return tuple(others * length for length in chunk_lengths(shape[dim], split, self.grid))
 
-    def pack(self, x: torch.Tensor) -> torch.Tensor:
-        """Each rank's share of `x`, one after the other."""
+    def packer(self) -> Local:
+        """The function that lays each rank's share of a piece after the one before."""
         assert self.step.splits is not None
         dim, split = self.step.splits
         rows = math.prod(self.source[:dim]) * split.outer
         if rows <= 1:
-            return flatten(x)
-        widths = [count // rows for count in self.counts(self.source, self.step.splits)]
-        packed = x.new_empty(x.numel())
-        shares = x.reshape(rows, sum(widths)).split(widths, 1)
-        for share, slot in zip(shares, packed.split([rows * width for width in widths])):
-            slot.view(share.shape).copy_(share)
-        return packed
+            return flatten
+        groups = equal_shares(self.counts(self.source, self.step.splits))
 
-    def unpack(self, flat: torch.Tensor) -> torch.Tensor:
-        """The inverse of `pack`, for the dimension that the step joins."""
+        def pack(x: torch.Tensor) -> torch.Tensor:
+            packed, matrix = x.new_empty(x.numel()), x.reshape(rows, x.numel() // rows)
+            for shares in groups:
+                columns = _columns(matrix, shares)
+                shares.of(packed).view(columns.shape).copy_(columns)
+            return packed
+
+        return pack
+
+    def unpacker(self) -> Local:
+        """The inverse of `packer`'s function, for the dimension that the step joins."""
         assert self.step.joins is not None
         dim, split = self.step.joins
         rows = math.prod(self.target[:dim]) * split.outer
-        if rows > 1:
-            shares = flat.split(self.counts(self.target, self.step.joins))
-            flat = torch.cat([share.view(rows, share.numel() // rows) for share in shares], 1)
-        return flat.view(self.target)
+        if rows <= 1:
+            return self.shaped
+        groups = equal_shares(self.counts(self.target, self.step.joins))
+
+        def unpack(flat: torch.Tensor) -> torch.Tensor:
+            matrix = flat.new_empty(rows, flat.numel() // rows)
+            for shares in groups:
+                columns = _columns(matrix, shares)
+                columns.copy_(shares.of(flat).view(columns.shape))
+            return matrix.view(self.target)
+
+        return unpack
 
     def shaped(self, flat: torch.Tensor) -> torch.Tensor:
         return flat.view(self.target)
+
+
+def _columns(matrix: torch.Tensor, shares: EqualShares) -> torch.Tensor:
+    """A view of the columns that make up these ranks' shares, as (rank, row, column)."""
+    rows = len(matrix)
+    width = shares.length // rows
+    columns = matrix.narrow(1, shares.start // rows, shares.ranks * width)
+    return columns.unflatten(1, (shares.ranks, width)).transpose(0, 1)
 
 
 def flatten(x: torch.Tensor) -> torch.Tensor:
@@ -118,17 +150,17 @@ def _keep_on_first(at: _At) -> Code:
 
 def _all_gather(at: _At) -> Code:
     receive = at.counts(at.target, at.step.joins)
-    return Code(flatten, Exchange("all_gather", at.step.axes, receive=receive), at.unpack)
+    return Code(flatten, Exchange("all_gather", at.step.axes, receive=receive), at.unpacker())
 
 
 def _all_to_all(at: _At) -> Code:
     counts = at.counts(at.source, at.step.splits), at.counts(at.target, at.step.joins)
-    return Code(at.pack, Exchange("all_to_all", at.step.axes, *counts), at.unpack)
+    return Code(at.packer(), Exchange("all_to_all", at.step.axes, *counts), at.unpacker())
 
 
 def _reduce_scatter(at: _At) -> Code:
     send = at.counts(at.source, at.step.splits)
-    return Code(at.pack, Exchange("reduce_scatter", at.step.axes, send), at.shaped)
+    return Code(at.packer(), Exchange("reduce_scatter", at.step.axes, send), at.shaped)
 
 
 def _all_reduce(at: _At) -> Code:

@@ -6,14 +6,14 @@ is queued on the current one, and awaiting it makes the current stream wait in t
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from funcpar.layout import equal_shares
 from funcpar.rules.reshard import Exchange, sums_by_gathering
 
 Pending = Callable[[], Tensor]
@@ -129,32 +129,9 @@ def _scatter_by_messages(call: Exchange, flat: Tensor, group: dist.ProcessGroup)
     return _after(messages(group, theirs, terms), finish)
 
 
-class _Run(NamedTuple):
-    """Consecutive ranks whose shares have one length."""
-
-    ranks: slice
-    count: int
-    start: int
-    """Where the first one's share begins, when the shares lie end to end."""
-
-    def unpadded(self, flat: Tensor) -> Tensor:
-        rows = self.ranks.stop - self.ranks.start
-        return flat.narrow(0, self.start, rows * self.count).view(rows, self.count)
-
-
-@functools.lru_cache(maxsize=1 << 12)
-def _runs(counts: tuple[int, ...]) -> tuple[int, list[_Run]]:
-    """The longest share, and the runs. However many ranks there are, a split leaves only a few runs."""
-    runs, rank, start = [], 0, 0
-    for count, equal in itertools.groupby(counts):
-        ranks = len(list(equal))
-        runs.append(_Run(slice(rank, rank + ranks), count, start))
-        rank, start = rank + ranks, start + ranks * count
-    return max(counts), runs
-
-
 def _gather_padded(call: Exchange, flat: Tensor, group: dist.ProcessGroup) -> Pending:
-    widest, runs = _runs(call.receive)
+    groups = equal_shares(call.receive)
+    widest = max(shares.length for shares in groups)
     padded = flat.new_empty(widest * len(call.receive))
     if flat.numel() < widest:  # NCCL gathers in place from this rank's row
         mine = padded.narrow(0, group.rank() * widest, widest)
@@ -162,11 +139,11 @@ def _gather_padded(call: Exchange, flat: Tensor, group: dist.ProcessGroup) -> Pe
         flat = mine
 
     def finish() -> Tensor:
-        if len(runs) == 1:
+        if len(groups) == 1:
             return padded
         out, rows = padded.new_empty(sum(call.receive)), padded.view(-1, widest)
-        for run in runs:
-            run.unpadded(out).copy_(rows[run.ranks, : run.count])
+        for shares in groups:
+            shares.of(out).copy_(rows[shares.first : shares.first + shares.ranks, : shares.length])
         return out
 
     return _after([_gather_equal(_raw(padded), _raw(flat), group=group, async_op=True)], finish)
@@ -174,11 +151,12 @@ def _gather_padded(call: Exchange, flat: Tensor, group: dist.ProcessGroup) -> Pe
 
 @_summing_any_dtype
 def _scatter_padded(call: Exchange, flat: Tensor, group: dist.ProcessGroup) -> Pending:
-    widest, runs = _runs(call.send)
-    if len(runs) > 1:
+    groups = equal_shares(call.send)
+    widest = max(shares.length for shares in groups)
+    if len(groups) > 1:
         rows = flat.new_empty(len(call.send), widest)  # the sums of the padding are dropped
-        for run in runs:
-            rows[run.ranks, : run.count] = run.unpadded(flat)
+        for shares in groups:
+            rows[shares.first : shares.first + shares.ranks, : shares.length] = shares.of(flat)
         flat = rows.view(-1)
     out = flat.new_empty(widest)
     work = _scatter_equal(out, flat, group=group, async_op=True)

@@ -135,3 +135,31 @@ def test_nccl(grid, backend, tmp_path):
 
 def test_gloo_ranks_share_a_card(tmp_path):
     run_on_ranks(2, everything, (2,), "cuda:0", tmp_path, backend="gloo")
+
+
+@pytest.mark.parametrize("axes", ["a", ("a", "b")])
+def test_a_steady_step_never_waits_and_launches_no_more_for_more_ranks(counters, axes):
+    """Weights are split by columns, so that their shares must be packed, and the first has unequal ones."""
+    from tests.mock_gpu.world import as_rank_0_of
+
+    def step(weights, x):
+        grads = torch.func.grad(lambda weights: sum((x @ w).sin().sum() for w in weights))(weights)
+        return [w - grad for w, grad in zip(weights, grads)]
+
+    counts = []
+    for size in (4, 128):
+        with as_rank_0_of(2 * size):
+            mesh = Mesh(a=size, b=2)
+            widths = (8 * size - (axes == "a"), 8 * size)
+            weights, batch = [torch.empty(64, width) for width in widths], torch.zeros(4096, 64)
+            sharded = shard(step, mesh, in_specs=(P(None, axes), None), donate_argnums=0)
+            for _ in range(3):
+                before = counters.read()
+                x = from_local(batch, mesh, P(axes))
+                weights = sharded(weights, x)
+            counts.append(counters.read() - before)
+            assert {"all_gather", "reduce_scatter"} <= {
+                each.kind for each in sharded.plan(weights, x).collectives
+            }
+    assert [(each.syncs, each.pageable_copies) for each in counts] == [(0, 0)] * 2
+    assert counts[1].launches <= counts[0].launches + 8  # the plans may bucket differently

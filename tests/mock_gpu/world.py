@@ -1,6 +1,7 @@
 """Lets one process stand for rank 0 of any world on the mock card."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from unittest import mock
 
@@ -19,6 +20,8 @@ def as_rank_0_of(size: int) -> Iterator[None]:
         without_values(),
         mock.patch.object(Agreement, "share", lambda self, value: [value] * size),
         mock.patch.object(Connections, "union", lambda self, items: items),
+        # In a larger world than this, rank 0 waits for other ranks' NCCL ids.
+        mock.patch.dict(os.environ, TORCH_NCCL_RANKS_PER_ROOT=str(size)),
     ):
         dist.init_process_group("cpu:fake,cuda:nccl", store=dist.HashStore(), rank=0, world_size=size)
         try:
