@@ -46,19 +46,16 @@ def _steady_step(agreement: Agreement) -> None:
 
 
 def _counts(agreement: Agreement) -> dict[str, int]:
-    """A rank sends one message in each round, so the messages also count the rounds."""
-    send = dist.ProcessGroup.send
-    with mock.patch.object(dist.ProcessGroup, "send", autospec=False, new=_recording(send, sent := [])):
-        _steady_step(agreement)
-    return {"messages": len(sent), "bytes": sum(sent)}
+    """What this rank sends in a step. It sends one message in each round, so that counts the rounds too."""
+    sizes, send = [], dist.ProcessGroup.send
 
-
-def _recording(send: Any, sent: list[int]) -> Any:
     def recorded(group: dist.ProcessGroup, tensors: list[torch.Tensor], *args: Any) -> Any:
-        sent.append(tensors[0].nbytes)
+        sizes.append(tensors[0].nbytes)
         return send(group, tensors, *args)
 
-    return recorded
+    with mock.patch.object(dist.ProcessGroup, "send", recorded):
+        _steady_step(agreement)
+    return {"messages": len(sizes), "bytes": sum(sizes)}
 
 
 def _rank(rank: int, size: int, folder: Path) -> None:

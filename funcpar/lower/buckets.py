@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from funcpar.layout import Coordinate, Grid, local_shape, memory_order
+from funcpar.layout import Coordinate, EqualShares, Grid, local_shape, memory_order
 from funcpar.rules.joined import is_joined, joined_code
 from funcpar.rules.notation import Meta
 from funcpar.rules.reshard import Code, Exchange, Step, flatten, step_code, step_dtypes
@@ -61,35 +61,53 @@ def _packing(members: Sequence[Member], grid: Grid, coordinate: Coordinate, spen
     # The buffer holds every member's share for the first rank, then for the second, and so on.
     kind, axes = calls[0][:2]
     own = [math.prod(local_shape(m.meta.shape, m.step.target, grid, coordinate)) for m in members]
-    received = [call.receive or (size,) for call, size in zip(calls, own)]
-    lengths = list(itertools.chain(*zip(*received)))
-    # Where a member's shares are equal it is a matrix with a row for each rank, which needs no view for each.
-    ranks = math.prod(grid[axis] for axis in axes)
-    sends_rows = all(len(set(call.send)) == 1 for call in calls)
-    receives_rows = all(len(set(counts)) == 1 for counts in received)
-    widths = lengths[: len(members)]
+    sent_blocks, received_blocks = _blocks([c.send for c in calls]), _blocks([c.receive for c in calls])
+    gathered = [sum(call.receive) for call in calls]
 
     def pack(*pieces: Tensor) -> Tensor:
         flats = [code.before(piece) for code, piece in zip(codes, pieces)]
-        if sends_rows:
-            return torch.cat([x.view(ranks, call.send[0]) for x, call in zip(flats, calls)], 1).view(-1)
-        if calls[0].send:
-            flats = list(itertools.chain(*zip(*(x.split(call.send) for x, call in zip(flats, calls)))))
-        return torch.cat(flats)
+        if not calls[0].send:
+            return torch.cat(flats)
+        packed = flats[0].new_empty(sum(sizes))
+        for whole, parts in sent_blocks:
+            torch.cat([shares.of(flats[at]) for at, shares in parts.items()], 1, out=whole.of(packed))
+        return packed
 
     def unpack(flat: Tensor) -> list[Tensor]:
         """Each result gets its own memory, so that it does not keep the others alive."""
-        if len(lengths) == len(afters):
-            parts = torch.ops.aten.split_with_sizes_copy.default(flat, lengths)
-            return [after(part) for after, part in zip(afters, parts)]
-        if receives_rows:
-            parts = torch.ops.aten.split_with_sizes_copy.default(flat.view(ranks, sum(widths)), widths, 1)
-            return [after(part.view(-1)) for after, part in zip(afters, parts)]
-        shares = flat.split(lengths)
-        return [after(torch.cat(shares[i :: len(afters)])) for i, after in enumerate(afters)]
+        if not calls[0].receive:
+            flats = torch.ops.aten.split_with_sizes_copy.default(flat, own)
+        else:
+            flats = [flat.new_empty(count) for count in gathered]
+            for whole, parts in received_blocks:
+                widths = [shares.length for shares in parts.values()]
+                targets = [shares.of(flats[at]) for at, shares in parts.items()]
+                torch.split_with_sizes_copy(whole.of(flat), widths, 1, out=targets)
+        return [after(part) for after, part in zip(afters, flats)]
 
     send, receive = (tuple(map(sum, zip(*counts))) for counts in zip(*(call[2:] for call in calls)))
     return Packing(pack, Exchange(kind, axes, send, receive), unpack, sent)
+
+
+class _Block(NamedTuple):
+    """Consecutive ranks that get equal shares of each member. Their shares are the rows of a matrix."""
+
+    whole: EqualShares
+    """In the bucket's buffer."""
+    parts: dict[int, EqualShares]
+    """In each member's own buffer, by the member's number. Empty ones are left out."""
+
+
+def _blocks(counts: Sequence[tuple[int, ...]]) -> list[_Block]:
+    """Takes each member's count for each rank. One op moves a block, however many ranks it has."""
+    blocks, first, starts = [], 0, [0] * len(counts)
+    for lengths, equal in itertools.groupby(zip(*counts)):
+        ranks = len(list(equal))
+        parts = {at: EqualShares(first, ranks, n, starts[at]) for at, n in enumerate(lengths) if n}
+        if parts:
+            blocks.append(_Block(EqualShares(first, ranks, sum(lengths), sum(starts)), parts))
+        first, starts = first + ranks, [start + ranks * n for start, n in zip(starts, lengths)]
+    return blocks
 
 
 def _code(member: Member, grid: Grid, coordinate: Coordinate, spent: bool) -> Code:

@@ -92,7 +92,8 @@ class RealRanks:
             return self.device_mesh.get_group(axes[0])
         ranks = self.device_mesh.mesh.movedim(axes, tuple(range(-len(axes), 0))).reshape(-1, size)
         backend = None if served else "gloo"
-        return dist.new_subgroups_by_enumeration(ranks.tolist(), world_timeout(), backend=backend)[0]
+        group, _ = dist.new_subgroups_by_enumeration(ranks.tolist(), world_timeout(), backend=backend)
+        return cast(dist.ProcessGroup, group)
 
     def agree(
         self, greeting: Greeting | Exception, search: Callable[[], Recipe]

@@ -177,6 +177,26 @@ def test_a_steady_call_starts_before_the_ranks_have_agreed(tmp_path):
     run_on_ranks(3, running_ahead, tmp_path)
 
 
+def cannot_go_on(folder):
+    def fn(x):
+        return (x * probe(x.sum(0), "forward")).sum(0)
+
+    rank, size = dist.get_rank(), dist.get_world_size()
+    sharded = shard(fn, Mesh(data=size), in_specs=P("data"), out_specs=P())
+    sharded(x := torch.ones(1 << 16, 16))
+    if rank == 1:  # as after a fault in a CUDA kernel, it cannot even make the zeros that the others wait for
+        actions["forward"] = fail
+        mock.patch.object(torch, "zeros", side_effect=RuntimeError("spoiled")).start()
+    with pytest.raises(RuntimeError, match="spoiled" if rank == 1 else "another rank died"):
+        sharded(x)
+    Path(folder, str(rank)).touch()
+    wait_for(*(Path(folder, str(other)) for other in range(size)))
+
+
+def test_a_rank_that_cannot_finish_the_collectives_hangs_up(tmp_path):
+    run_on_ranks(3, cannot_go_on, tmp_path, lost=1)
+
+
 def a_rank_dies(label, folder):
     def fn(w, x, y):
         total = probe(x.sum(0), "forward")
