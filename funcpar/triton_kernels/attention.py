@@ -45,15 +45,18 @@ def _tilings(*numbers: tuple[int, int, int, int]) -> Tilings:
     return Tilings(*(Tiling(Tile(rows, cols, warps), stages) for rows, cols, warps, stages in numbers))
 
 
-# By the bytes of an element and the widest head that they serve. The tile decides the order of the sums, and
-# so their bits: there is no tuning. All fit the 99 KB of shared memory that sm_86 gives a program.
+# By the bytes of an element and the widest head served: rows, columns, warps and stages for each kernel.
+# The tile decides the order of the sums, and so their bits: there is no tuning. These spill few registers or
+# none, and fit the 99 KB of shared memory of sm_86. Hopper's asynchronous products need 64 rows.
+# Float32 stays below that: it would keep their operands in registers, which CUDA 12's assembler can overwrite
+# too early (triton-lang/triton#9433).
 TILINGS = {
-    (2, 64): _tilings((128, 64, 8, 3), (128, 64, 8, 2), (64, 64, 4, 2)),
-    (2, 128): _tilings((128, 32, 8, 3), (64, 32, 4, 2), (64, 32, 4, 2)),
-    (2, 256): _tilings((64, 32, 4, 1), (32, 32, 4, 1), (32, 32, 8, 1)),
-    (4, 64): _tilings((64, 32, 4, 2), (64, 32, 4, 1), (32, 32, 4, 1)),
-    (4, 128): _tilings((32, 32, 4, 1), (32, 32, 4, 1), (32, 32, 8, 1)),
-    (4, 256): _tilings((16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 8, 1)),
+    (2, 64): _tilings((64, 64, 4, 3), (64, 32, 4, 3), (64, 32, 4, 3)),
+    (2, 128): _tilings((64, 64, 4, 2), (64, 32, 4, 2), (64, 32, 4, 2)),
+    (2, 256): _tilings((32, 32, 4, 2), (32, 16, 4, 2), (32, 16, 4, 2)),
+    (4, 64): _tilings((32, 32, 2, 1), (32, 16, 2, 1), (32, 16, 4, 1)),
+    (4, 128): _tilings((32, 16, 4, 1), (16, 32, 4, 1), (16, 32, 4, 1)),
+    (4, 256): _tilings((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
 }
 
 
@@ -69,9 +72,22 @@ class Problem(NamedTuple):
     scale: float
 
     @property
+    def padded_width(self) -> int:
+        return _padded(max(self.q.shape[3], self.v.shape[3]))
+
+    @property
     def tilings(self) -> Tilings:
-        width = max(_padded(self.q.shape[3]), _padded(self.v.shape[3]), 64)
-        return TILINGS[self.q.itemsize, width]
+        return TILINGS[self.q.itemsize, self.padded_width]
+
+    @property
+    def precision(self) -> str:
+        """How float32 is multiplied: never as plain TF32, which PyTorch's own attention does not use either.
+
+        Three TF32 products keep float32's precision on tensor cores. They take too many registers for the
+        widest heads, and AMD's cards lack them.
+        """
+        splits = self.q.dtype == torch.float32 and self.padded_width <= 128 and not torch.version.hip
+        return "tf32x3" if splits else "ieee"
 
 
 def forward(run: Runner, problem: Problem, out: Tensor, stats: Tensor) -> None:
@@ -134,8 +150,7 @@ def _launch(
         "MASK_BY_KEY": strides["mask"][2] == 0,
         "WIDTH": q.shape[3],
         "VALUE_WIDTH": v.shape[3],
-        # Three TF32 products keep float32's precision, and are what PyTorch's own float32 kernel runs.
-        "PRECISION": "tf32x3" if q.dtype == torch.float32 and not torch.version.hip else "ieee",
+        "PRECISION": problem.precision,
         # A head's start is always found in 64 bits. Offsets within it take registers, so only if they must.
         "INDEX": tl.int64 if max(reaches) >= 2**31 else tl.int32,
         "num_stages": tiling.stages,
@@ -153,8 +168,12 @@ def _broadcast_strides(mask: Tensor) -> tuple[int, ...]:
 
 @triton.constexpr_function
 def _padded(size: int) -> int:
-    """The shortest side of a tile that holds `size`. Tensor cores take none below 16."""
-    return max(1 << (size - 1).bit_length(), 16)
+    """The side of a tile that holds `size`.
+
+    It is at least 64, because kernels like these fault on Hopper with narrower heads, from Triton 3.6 on
+    (triton-lang/triton#10573).
+    """
+    return max(1 << (size - 1).bit_length(), 64)
 
 
 @triton.jit
@@ -310,6 +329,8 @@ def _key_limits(top: tl.tensor, n_keys: tl.tensor, CAUSAL: tl.constexpr, TILE_RO
     seen_by_all, seen_by_some = n_keys, n_keys
     if CAUSAL:
         seen_by_all, seen_by_some = tl.minimum(top + 1, n_keys), tl.minimum(top + TILE_ROWS, n_keys)
+    # If a loop might not run at all, Hopper's assembler waits for each of its products before the next.
+    tl.assume(seen_by_some > 0)
     return seen_by_all, seen_by_some
 
 
@@ -519,7 +540,9 @@ def attention_backward_keys(
 
     dk_tile = tl.zeros((TILE_ROWS, _padded(WIDTH)), tl.float32)
     dv_tile = tl.zeros((TILE_ROWS, _padded(VALUE_WIDTH)), tl.float32)
-    first_query = top if CAUSAL else 0
+    # Even keys that no query sees meet one tile, for the reason that `_key_limits` gives.
+    first_query = tl.minimum(top, (n_queries - 1) // TILE_COLS * TILE_COLS) if CAUSAL else 0
+    tl.assume(first_query < n_queries)
     for member in range(GROUP):
         head = key_head * GROUP + member
         sequence = batch * n_heads + head

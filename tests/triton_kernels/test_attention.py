@@ -1,0 +1,94 @@
+"""The attention kernels at the tiles that a GPU uses, and what the compiler makes of them."""
+
+import dataclasses
+import re
+
+import pytest
+import torch
+import triton.language as tl
+
+from funcpar.ops.backends import use
+from funcpar.triton_kernels import attention
+from funcpar.triton_kernels.aot import Compiler
+from funcpar.triton_kernels.dropout import Mask
+from funcpar.triton_kernels.interpreter import Traffic, interpret
+from funcpar.triton_kernels.launch import Tile
+from tests.ops.test_attention import Case, check, fused, result_and_gradients
+
+SHARED_BYTES = 99 * 1024
+"""What sm_86 and sm_89 give a program, which is the least of any card from sm_80 on."""
+
+ONE_HEAD = Case(batch=1, heads=1, key_heads=1)
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [
+        (ONE_HEAD._replace(queries=133, keys=133, causal=True, mask="bool", mask_dims="bk"), torch.bfloat16),
+        (ONE_HEAD._replace(queries=35, keys=70, heads=2, width=72, mask="min"), torch.float32),
+        (ONE_HEAD._replace(queries=50, keys=21, value_width=130, causal=True), torch.float32),
+    ],
+    ids=["causal with padding", "grouped", "wide"],
+)
+def test_ragged_tiles_are_right_and_stay_in_bounds(case, dtype):
+    with use(Traffic()):
+        check(case, dtype)
+
+
+@pytest.mark.parametrize("tile", [Tile(16, 32, 4), Tile(32, 16, 4)], ids=str)
+def test_the_diagonal_crosses_tiles_of_either_shape_with_64_bit_offsets(tile):
+    def run(launch):
+        interpret(dataclasses.replace(launch, args=launch.args | {"INDEX": tl.int64}), tile)
+
+    with use(run):
+        check(ONE_HEAD._replace(queries=49, keys=67, causal=True), torch.float32)
+
+
+def test_a_causal_call_skips_the_tiles_above_the_diagonal():
+    case, loaded = ONE_HEAD._replace(queries=48, keys=48, causal=True), []
+
+    def run(launch):
+        (traffic := Traffic())(dataclasses.replace(launch, tiles=(Tile(16, 16, 4),)))
+        loaded.append(traffic.loaded["q" if "dk" in launch.args else "k"])
+
+    with use(run):
+        result_and_gradients(fused, *case.make(torch.float32), case)
+    assert loaded == [(1 + 2 + 3) * 16 * case.width * 4] * 3
+
+
+def launches(dtype, width, length=1024, mask_shape=None):
+    """Those of a causal call, forward and backward."""
+
+    def meta(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    x, stats = meta(2, length, 4, width).transpose(1, 2), meta(2, 4, 2, length, dtype=torch.float32)
+    dropout = Mask(meta(2, dtype=torch.int64), threshold=2**30, scale=4 / 3, stream=0)
+    problem, found = attention.Problem(x, x, x, mask_shape and meta(*mask_shape), dropout, True, 0.1), []
+    attention.forward(found.append, problem, x, stats)
+    attention.backward(found.append, problem, x, x, stats, x, x, x)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("target", "width", "product", "spilled_bytes"),
+    [("sm_90", 64, "wgmma", 0), ("sm_86", 128, "mma.sync", 128)],
+)
+def test_usual_heads_run_on_tensor_cores_and_hardly_spill(target, width, product, spilled_bytes):
+    compiler = Compiler(target)
+    for launch in launches(torch.bfloat16, width):
+        compiler(launch)
+    for kernel in compiler.compiled:
+        assert product in kernel.code["ptx"] and "cp.async" in kernel.code["ptx"]
+        assert kernel.spilled_bytes <= spilled_bytes and kernel.shared_bytes <= SHARED_BYTES
+        assert not re.search(r"\b(atom|red)\.", kernel.code["ptx"])
+
+
+@pytest.mark.parametrize(
+    ("length", "mask_shape", "index"),
+    [(2**16, (2, 1, 1, 2**16), tl.int32), (2**16, (2**16, 2**16), tl.int64), (2**23, None, tl.int64)],
+)
+def test_offsets_are_64_bits_wide_only_when_they_must_be(length, mask_shape, index):
+    assert [launch.args["INDEX"] for launch in launches(torch.bfloat16, 64, length, mask_shape)] == [
+        index
+    ] * 3
