@@ -18,7 +18,7 @@ from torch import Tensor
 from funcpar import random
 from funcpar._philox import check_position
 from funcpar._torch.autograd import sample_indices
-from funcpar.errors import ArgumentError
+from funcpar.errors import ArgumentError, ArgumentTypeError
 from funcpar.ops import dropout
 from funcpar.ops import mask as dropout_mask
 from funcpar.ops.autograd import define, differentiable
@@ -53,6 +53,10 @@ def attention(
     `causal` and `mask` may be given together. Shapes other than `[batch, heads, length, width]`, and a mask
     that is learned, are written out, and so keep their scores.
     """
+    if mask is not None and mask.dtype != torch.bool and not mask.is_floating_point():
+        raise ArgumentTypeError(
+            f"An attention mask must be boolean or floating-point, not {mask.dtype}. Call .bool() on it."
+        )
     for index in sample_indices(key):
         key = random.fold_in(key, index)
     args = q, k, v, mask, key, p, stream, causal, scale, None

@@ -156,8 +156,12 @@ def _launch(
         "num_stages": tiling.stages,
     }
     batch, heads, length, _ = owned.shape
-    coarse = Tile(min(_padded(length), 256), min(_padded(walked.shape[2]), 256), warps=4)
+    coarse = Tile(_coarse_side(length), _coarse_side(walked.shape[2]), warps=4)
     return Launch(kernel, args, lambda tile: batch * heads * cdiv(length, tile.rows), (tiling.tile,), coarse)
+
+
+def _coarse_side(length: int) -> int:
+    return min(max(triton.next_power_of_2(length), 16), 256)
 
 
 def _broadcast_strides(mask: Tensor) -> tuple[int, ...]:

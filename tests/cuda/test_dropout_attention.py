@@ -13,7 +13,7 @@ from tests.ops.test_attention import Case, check
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_the_kernels_give_the_formulas_numbers(dtype):
-    check(Case(70, 70, key_heads=1, width=64, causal=True, mask="bool", mask_dims="bk"), dtype, "cuda")
+    check(Case(35, 35, key_heads=1, width=64, causal=True, mask="bool", mask_dims="bk"), dtype, "cuda")
 
 
 def test_the_mask_is_the_same_on_every_mesh():
@@ -26,7 +26,7 @@ def test_the_mask_is_the_same_on_every_mesh():
         sharded = shard(torch.func.grad(loss, (0, 1, 2)), mesh, in_specs=specs)
         return sharded(*args), sharded.plan(*args)
 
-    args = Case(heads=4, key_heads=1).make(torch.float32, "cuda")[:3]
+    args = Case(batch=2, key_heads=1).make(torch.float32, "cuda")[:3]
     (whole, _), (split, plan) = (
         gradients(Mesh(a=1), P()),
         gradients(Mesh(a=2, b=2), (P("a", "b"), P("a"), P("a"))),

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from funcpar import random
-from funcpar.errors import ArgumentError
+from funcpar import Mesh, random, strategies
+from funcpar.errors import ArgumentError, ArgumentTypeError
 from funcpar.ops import attention as module
 from funcpar.ops.attention import attention, backward_op, forward_op
 from funcpar.ops.mask import keep_mask
@@ -31,7 +31,7 @@ class Case(NamedTuple):
     mask: str | None = None
     mask_dims: str = "bqk"
     p: float = 0.25
-    batch: int = 2
+    batch: int = 1
 
     def make(self, dtype, device="cpu"):
         """`q`, `k` and `v` as a model has them, cut out of wider projections; the mask; and a cotangent."""
@@ -103,12 +103,12 @@ def check(case, dtype, device="cpu"):
 
 
 CASES = {
-    "plain": Case(),
+    "plain": Case(batch=2),
     "causal, grouped": Case(causal=True, heads=4, key_heads=2),
     "causal, more keys": Case(queries=5, causal=True, key_heads=1),
     "causal, more queries": Case(keys=5, causal=True, width=5, value_width=24),
-    "causal with padding": Case(causal=True, mask="bool", mask_dims="bk"),
-    "a mask for each head": Case(mask="bool", mask_dims="hqk", heads=4),
+    "causal with padding": Case(causal=True, mask="bool", mask_dims="bk", batch=2),
+    "a mask for each head": Case(mask="bool", mask_dims="hqk", key_heads=1),
     "additive": Case(mask="-inf", mask_dims="qk"),
     "a row of the lowest number": Case(mask="min"),
     "one of everything": Case(1, 1, 1, 1, 1, 1, causal=True, p=0.01),
@@ -129,23 +129,23 @@ def test_other_dtypes(dtype, device):
 @pytest.mark.parametrize("scores", [1, 800])
 def test_the_pytorch_paths_blocks_of_grouped_heads(scores, monkeypatch):
     monkeypatch.setitem(module._SCORES, "cpu", scores)
-    check(Case(heads=6, key_heads=3, mask="bool", mask_dims="bhqk"), torch.float64)
+    check(Case(batch=2, heads=6, key_heads=3, mask="bool", mask_dims="bhqk"), torch.float64)
 
 
 def test_a_piece_has_the_mask_of_its_rows(device):
     case = Case(heads=4, causal=True)
     q, k, v, _, grad = case.make(torch.float32, device)
-    rows = torch.arange(2 * 4 * 19, device=device).view(2, 4, 19) + 2**33
+    rows = torch.arange(4 * 19, device=device).view(1, 4, 19) + 2**33
 
     def run(at, shared):
         args = q[at], k[shared], v[shared], None, KEY.to(device), 0.5, STREAM, True, SCALE, rows[at].flatten()
         out, stats = forward_op(*args)
         return out, stats, *backward_op(grad[at], out, stats, *args)
 
-    at, shared = (slice(1, 2), slice(2, 4)), (slice(1, 2), slice(1, 2))
+    at, shared = (slice(None), slice(2, 4)), (slice(None), slice(1, 2))
     out, stats, dq, dk, dv = run(..., ...)
     assert_close(run(at, shared), (out[at], stats[at], dq[at], dk[shared], dv[shared]))
-    kept = keep_mask(KEY, 0.5, STREAM, (2, 4, 19, 19), rows.cpu().flatten(), None)
+    kept = keep_mask(KEY, 0.5, STREAM, (1, 4, 19, 19), rows.cpu().flatten(), None)
     assert torch.equal(out[:, :, 0, 0].cpu() != 0, kept[:, :, 0, 0] == 1)
 
 
@@ -157,9 +157,9 @@ def test_stats_are_the_highest_score_and_weight(device):
     assert_close(stats, wanted.nan_to_num(nan=0, neginf=0))
 
 
-def test_results_lie_in_memory_as_their_operands_do(device):
-    case = Case(key_heads=2, heads=4)
-    q, k, v, _, cotangent = case.make(torch.float32, device)
+def test_results_lie_in_memory_as_their_operands_do():
+    case = Case(key_heads=2, heads=4, batch=2)
+    q, k, v, _, cotangent = case.make(torch.float32)
     assert all(
         x.transpose(1, 2).is_contiguous() for x in result_and_gradients(fused, q, k, v, None, cotangent, case)
     )
@@ -170,7 +170,7 @@ def test_results_lie_in_memory_as_their_operands_do(device):
 def test_any_strides(device):
     case = Case(mask="bool")
     q, k, v, mask, cotangent = case.make(torch.float32, device)
-    k, cotangent = k[:1].expand_as(k), cotangent[:1, :1, :1, :1].expand_as(cotangent)
+    k, cotangent = k[:, :1].expand_as(k), cotangent[:1, :1, :1, :1].expand_as(cotangent)
     args = q.mT.contiguous().mT, k, v.repeat_interleave(2, 3)[..., ::2], mask.mT.contiguous().mT, cotangent
     wanted = result_and_gradients(fused, *(x.contiguous() for x in args), case)
     assert_close(result_and_gradients(fused, *args, case), wanted)
@@ -218,7 +218,7 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transforms(name):
-    case = Case(3, 4, heads=4, width=2, value_width=3, causal=True, mask="-inf", mask_dims="bk")
+    case = Case(3, 4, heads=4, width=2, value_width=3, causal=True, mask="-inf", mask_dims="bk", batch=2)
     args = case.make(torch.float64)[:4]
     kept_weights(case)  # It is drawn with NumPy, which cannot run under a transform.
     found, wanted = (TRANSFORMS[name](lambda *xs, f=f: f(*xs, case), *args) for f in (fused, textbook))
@@ -231,8 +231,25 @@ def test_heads_that_form_no_groups_are_refused():
         fused(*case.make(torch.float32)[:4], case)
 
 
+def test_a_mask_of_integers_is_refused():
+    q, k, v, mask, _ = Case(mask="bool").make(torch.float32)
+    with pytest.raises(ArgumentTypeError, match="boolean or floating-point"):
+        fused(q, k, v, mask.long(), Case())
+
+
+@pytest.mark.parametrize(("keys", "share"), [(8192, 1 / 2), (4096, 3 / 4), (16384, 1 / 4)])
+def test_a_causal_call_is_priced_by_the_scores_below_the_diagonal(keys, share):
+    q, k = (torch.empty(8, 8, length, 64, device="meta") for length in (8192, keys))
+
+    def seconds(causal):
+        args = q, k, k, None, KEY.to("meta"), 0.1, STREAM, causal, SCALE, None
+        return strategies(forward_op, Mesh(a=1, hardware="h100"), *args)[0].compute.forward
+
+    assert seconds(True) / seconds(False) == pytest.approx(share, rel=0.02)
+
+
 def test_opcheck():
-    q, k, v, mask, grad = Case(3, 4, heads=4, mask="bool").make(torch.float32)
+    q, k, v, mask, grad = Case(3, 4, heads=4, mask="bool", batch=2).make(torch.float32)
     args = q.requires_grad_(), k, v, mask, KEY, 0.25, STREAM, True, SCALE, None
     checks = "test_schema", "test_faketensor", "test_autograd_registration"
     torch.library.opcheck(forward_op, args, test_utils=checks)

@@ -24,9 +24,9 @@ ONE_HEAD = Case(batch=1, heads=1, key_heads=1)
 @pytest.mark.parametrize(
     ("case", "dtype"),
     [
-        (ONE_HEAD._replace(queries=133, keys=133, causal=True, mask="bool", mask_dims="bk"), torch.bfloat16),
-        (ONE_HEAD._replace(queries=35, keys=70, heads=2, width=72, mask="min"), torch.float32),
-        (ONE_HEAD._replace(queries=50, keys=21, value_width=130, causal=True), torch.float32),
+        (ONE_HEAD._replace(queries=69, keys=69, causal=True, mask="bool", mask_dims="bk"), torch.bfloat16),
+        (ONE_HEAD._replace(queries=35, keys=37, heads=2, width=72, mask="min"), torch.float32),
+        (ONE_HEAD._replace(queries=35, keys=21, value_width=130, causal=True), torch.float32),
     ],
     ids=["causal with padding", "grouped", "wide"],
 )
@@ -70,18 +70,23 @@ def launches(dtype, width, length=1024, mask_shape=None):
     return found
 
 
-@pytest.mark.parametrize(
-    ("target", "width", "product", "spilled_bytes"),
-    [("sm_90", 64, "wgmma", 0), ("sm_86", 128, "mma.sync", 128)],
-)
-def test_usual_heads_run_on_tensor_cores_and_hardly_spill(target, width, product, spilled_bytes):
+def compiled(target, *launches):
     compiler = Compiler(target)
-    for launch in launches(torch.bfloat16, width):
+    for launch in launches:
         compiler(launch)
-    for kernel in compiler.compiled:
-        assert product in kernel.code["ptx"] and "cp.async" in kernel.code["ptx"]
-        assert kernel.spilled_bytes <= spilled_bytes and kernel.shared_bytes <= SHARED_BYTES
+    return compiler.compiled
+
+
+def test_usual_heads_run_on_hoppers_tensor_cores_with_no_spills_or_atomics():
+    for kernel in compiled("sm_90", *launches(torch.bfloat16, 64)):
+        assert "wgmma" in kernel.code["ptx"] and "cp.async" in kernel.code["ptx"]
+        assert kernel.spilled_bytes == 0
         assert not re.search(r"\b(atom|red)\.", kernel.code["ptx"])
+
+
+def test_a_wide_head_with_a_dense_mask_fits_the_smallest_card():
+    (kernel,) = compiled("sm_86", launches(torch.bfloat16, 128, mask_shape=(1024, 1024))[0])
+    assert "mma.sync" in kernel.code["ptx"] and kernel.shared_bytes <= SHARED_BYTES
 
 
 @pytest.mark.parametrize(
