@@ -55,6 +55,16 @@ def _addmv(site: Site, bias: torch.Tensor, *args: Any, **kwargs: Any) -> torch.T
     return aten.addmv(bias.expand(site.out.shape), *args, **kwargs)
 
 
+def _int_mm(site: Site, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """CUDA's kernel needs over 16 rows and other sizes that 8 divides, so its pieces are padded to that."""
+    (m, k), n = left.shape, right.shape[1]
+    if not left.is_cuda or (m > 16 and k % 8 == n % 8 == 0):
+        return aten._int_mm(left, right)
+    left = torch.constant_pad_nd(left, (0, -k % 8, 0, max(17 - m, 0)))
+    right = torch.constant_pad_nd(right, (0, -n % 8, 0, -k % 8))
+    return aten._int_mm(left, right)[:m, :n].contiguous()
+
+
 def _trilinear(call: Call) -> str:
     """Each operand lacks the dimensions that it is expanded along, and the result those that are summed."""
     ndim = call.i1.ndim + len(call.expand1)
@@ -65,7 +75,8 @@ def _trilinear(call: Call) -> str:
 
 TABLE: Table = {
     aten.mm.default: _on_tensor_cores(_product("m k, k n -> m n", "self", "mat2"), _wide_product),
-    **rows(_product("m k, k n -> m n", "self", "mat2"), aten.mm.dtype, aten._int_mm.default),
+    aten.mm.dtype: _product("m k, k n -> m n", "self", "mat2"),
+    aten._int_mm.default: replace(_product("m k, k n -> m n", "self", "mat2"), local=_int_mm),
     aten.bmm.dtype: _product("b m k, b k n -> b m n", "self", "mat2"),
     aten.addmm.dtype: _biased("m k, k n -> m n", "mat1", "mat2"),
     aten.bmm.default: _on_tensor_cores(_product("b m k, b k n -> b m n", "self", "mat2"), _wide_product),

@@ -13,7 +13,7 @@ def samples():
         yield aten.addmm.default, (bias, t(5, 4), t(4, 3)), {"beta": 0.5, "alpha": 2}
     yield aten.baddbmm.default, (t(2, 5), t(3, 2, 4), t(3, 4, 5)), {"beta": 3}
     yield from [(aten.vdot.default, (t(5), t(5))), (aten.addr.default, (t(3), t(4), t(3)))]
-    yield aten._int_mm.default, (index(9, 5, 4).to(torch.int8), index(9, 4, 3).to(torch.int8))
+    yield aten._int_mm.default, (index(9, 17, 16).to(torch.int8), index(9, 16, 8).to(torch.int8))
     yield aten.addbmm.default, (t(5), t(3, 2, 4), t(3, 4, 5)), {"beta": 3}
     yield aten._trilinear.default, (t(3, 4), t(5, 4, 2), t(3, 2), [1, 3], [0], [1, 2], [2, 3])
     x, y = t(2, 3, 4), t(2, 5, 4)
