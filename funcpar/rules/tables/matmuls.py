@@ -75,10 +75,11 @@ def _trilinear(call: Call) -> str:
 
 TABLE: Table = {
     aten.mm.default: _on_tensor_cores(_product("m k, k n -> m n", "self", "mat2"), _wide_product),
-    aten.mm.dtype: _product("m k, k n -> m n", "self", "mat2"),
     aten._int_mm.default: replace(_product("m k, k n -> m n", "self", "mat2"), local=_int_mm),
-    aten.bmm.dtype: _product("b m k, b k n -> b m n", "self", "mat2"),
-    aten.addmm.dtype: _biased("m k, k n -> m n", "mat1", "mat2"),
+    # These take no partial sums, which are held in float32 where their operands are float16.
+    aten.mm.dtype: _product("m k, k n -> m n"),
+    aten.bmm.dtype: _product("b m k, b k n -> b m n"),
+    aten.addmm.dtype: replace(_biased("m k, k n -> m n", "mat1", "mat2"), linear=()),
     aten.bmm.default: _on_tensor_cores(_product("b m k, b k n -> b m n", "self", "mat2"), _wide_product),
     aten.mv.default: _product("m k, k -> m", "self", "vec"),
     aten.dot.default: _product("k, k ->", "self", "tensor"),
