@@ -206,9 +206,10 @@ def fused_calls() -> dict[str, tuple[CallSite, tuple[Any, ...]]]:
     return calls
 
 
-def call_microseconds(call: Step, is_prepared: bool = True, repeats: int = 20) -> float:
+def call_microseconds(call: Step, is_prepared: bool = True) -> float:
+    repeats = 50 if is_prepared else 2  # About equally long, so that other processes disturb both alike.
     with contextlib.nullcontext() if is_prepared else use(run_on_gpu):
-        call()  # In a step, too, the code is in the processor's caches.
+        call()
         return host_seconds(lambda: [call() is None for _ in range(repeats)]) / repeats * 1e6
 
 

@@ -16,7 +16,7 @@ from funcpar._torch.memory import share_memory
 from funcpar._torch.ops import Op, is_mutable
 from funcpar._torch.pytree import tree_leaves
 from funcpar.ops.backends import reporting_launches
-from funcpar.ops.replay import ALIGNMENT, Pointer, RecordedCall, RecordedLaunch, Replay, replay_of
+from funcpar.ops.replay import ALIGNMENT, STREAM, Pointer, RecordedCall, RecordedLaunch, Replay, replay_of
 
 if TYPE_CHECKING:
     from funcpar.triton_kernels.launch import Launch
@@ -36,7 +36,7 @@ def record(
     # One tensor may be two operands in this call and not in the next, so each gets an object of its own.
     args = [x.detach() if isinstance(x, Tensor) else x for x in args]
     recorder = _Recorder([x for x in args if isinstance(x, Tensor)], kernels)
-    if any(isinstance(x, Tensor) for arg in args if not isinstance(arg, Tensor) for x in tree_leaves(arg)):
+    if any(_holds_tensor(x) for x in args if not isinstance(x, Tensor)):
         recorder.give_up()
     with reporting_launches(recorder.launch), recorder:
         result = function(*args)
@@ -90,7 +90,7 @@ class _Recorder(LightDispatchMode):
             self.give_up()
         if not self._repeatable:
             return
-        arguments = started.launcher_arguments()
+        arguments = started.arguments()
         for position, x in enumerate(arguments):
             if id(x) in self._buffer_of and x.numel():
                 buffer = self._buffer_of[id(x)]
@@ -98,11 +98,11 @@ class _Recorder(LightDispatchMode):
             elif isinstance(x, Tensor) and not (x.numel() and any(share_memory(x, y) for y in self._buffers)):
                 self._keep_alive.append(x)  # It comes from a cache, as a piece's global rows do.
                 arguments[position] = x.data_ptr()
-            elif any(isinstance(leaf, Tensor) for leaf in tree_leaves(x)):
+            elif _holds_tensor(x):
                 self.give_up()
                 return
         self._keep_alive.append(started.compiled)
-        self._launches.append(RecordedLaunch(started.compiled.run, started.programs, arguments))
+        self._launches.append(RecordedLaunch(*started.call_again(STREAM, arguments)))
 
     def replay(self, returned: Any) -> Replay | None:
         """The replay of the call that returned this, unless a result is not memory of its own."""
@@ -126,6 +126,15 @@ class _Recorder(LightDispatchMode):
         return replay_of(call)
 
 
+def _holds_tensor(value: Any) -> bool:
+    """Whether it is a tensor or has one inside, as a list or one of Triton's descriptors may."""
+    return any(
+        isinstance(x, Tensor)
+        for leaf in tree_leaves(value)
+        for x in (leaf, *getattr(leaf, "__dict__", {}).values())
+    )
+
+
 def _is_view(op: Op, x: Tensor, result: Any) -> bool:
     """Told from the result, because `reshape` and `contiguous` copy for some strides and not for others."""
     return not is_mutable(op) and all(
@@ -136,4 +145,4 @@ def _is_view(op: Op, x: Tensor, result: Any) -> bool:
 def _fills_storage(x: Tensor) -> bool:
     """Whether allocating a tensor of this shape and these strides gives all of its storage again."""
     extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride())) if x.numel() else 0
-    return x.storage_offset() == 0 and extent * x.itemsize == x.untyped_storage().nbytes()
+    return int(x.storage_offset()) == 0 and extent * x.itemsize == x.untyped_storage().nbytes()

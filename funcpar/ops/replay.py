@@ -9,7 +9,7 @@ For `bias_gelu` that function reads, in short:
         buffer2 = empty(*constant0)
         address2 = buffer2.data_ptr()
         stream = current_raw_stream(0)
-        constant1(12288, 1, 1, stream, constant2, constant3, ..., address0, 3072, 1, address1, address2, ...)
+        constant1(12288, 1, 1, stream, ..., address0, 3072, 1, address1, address2, ...)
         return buffer2
 
 Loops over the same data would take a third longer, and a step makes hundreds of these calls.
@@ -25,6 +25,9 @@ from funcpar._torch.cuda import current_device, current_raw_stream, empty_on_cur
 ALIGNMENT = 16
 """Triton compiles a kernel anew for each pointer that is or is not a multiple of this."""
 
+STREAM = object()
+"""Stands for the current stream among a launch's arguments."""
+
 Replay = Callable[..., Any]
 """Takes operands of the recorded shapes, strides, dtypes and device. It gives the call's results, or None if
 an operand is aligned otherwise than the kernels assume."""
@@ -38,11 +41,10 @@ class Pointer(NamedTuple):
 
 
 class RecordedLaunch(NamedTuple):
-    """`launcher(programs, 1, 1, stream, *arguments)` starts the kernel, given an address for each pointer."""
+    """`start(*arguments)` starts the kernel, once `STREAM` and the pointers are filled in."""
 
-    launcher: Callable[..., None]
-    programs: int
-    arguments: list[Pointer | Any]
+    start: Callable[..., None]
+    arguments: list[Any]
 
 
 class RecordedCall(NamedTuple):
@@ -64,6 +66,10 @@ def replay_of(call: RecordedCall) -> Replay:
     def source(value: Any) -> str:
         if isinstance(value, Pointer):
             return f"address{value.buffer}" + (f" + {value.offset_bytes}" if value.offset_bytes else "")
+        if value is STREAM:
+            return "stream"
+        if type(value) is tuple and any(isinstance(item, Pointer) for item in value):
+            return f"({', '.join(map(source, value))},)"
         if value is None or type(value) in (int, bool):
             return repr(value)
         name = f"constant{len(constants)}"
@@ -82,8 +88,8 @@ def replay_of(call: RecordedCall) -> Replay:
         lines.append(f"buffer{at} = empty(*{source(allocation)})")
         lines.append(f"address{at} = buffer{at}.data_ptr()")
     lines.append(f"stream = current_raw_stream({call.device})")
-    for launcher, programs, arguments in call.launches:
-        lines.append(f"{source(launcher)}({programs}, 1, 1, stream, {', '.join(map(source, arguments))})")
+    for start, arguments in call.launches:
+        lines.append(f"{source(start)}({', '.join(map(source, arguments))})")
     if isinstance(call.results, int):
         lines.append(f"return buffer{call.results}")
     else:

@@ -1,5 +1,6 @@
 """One launch of a kernel as a value, and running it on a GPU."""
 
+import copy
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -57,17 +58,29 @@ class Started(NamedTuple):
     tile: Tile
     compiled: Any
 
-    @property
-    def programs(self) -> int:
-        return self.launch.programs(self.tile)
-
-    def launcher_arguments(self) -> list[Any]:
-        """What `compiled.run` takes after the grid and the stream, in Triton 3.6 to 3.8, with no hooks."""
+    def arguments(self) -> list[Any]:
+        """The kernel's arguments, in the order of its parameters."""
         keywords, parameters = self.launch.keywords(self.tile), self.launch.kernel.signature.parameters
-        values = [keywords.get(name, parameter.default) for name, parameter in parameters.items()]
-        metadata_for_hooks = enter_hook = exit_hook = None
-        kernel = self.compiled.function, self.compiled.packed_metadata
-        return [*kernel, metadata_for_hooks, enter_hook, exit_hook, *values]
+        return [keywords.get(name, parameter.default) for name, parameter in parameters.items()]
+
+    def call_again(self, stream: Any, arguments: list[Any]) -> tuple[Callable[..., None], list[Any]]:
+        """A function that starts this kernel again, with no hooks, and what to call it with.
+
+        `stream` and `arguments` are only put in their places, so they may be placeholders.
+        """
+        compiled, launcher = self.compiled, self.compiled.run
+        grid, no_hooks = (self.launch.programs(self.tile), 1, 1), (None, None, None)
+        given = [*grid, stream, compiled.function, compiled.packed_metadata, *no_hooks, *arguments]
+        extras = ("global_scratch_size", "profile_scratch_size", "instrumentation_mode")
+        if any(getattr(compiled.metadata, name, None) for name in extras):
+            return launcher, given
+        # Without those, the launcher only rearranges its arguments for a C function, in an order that differs
+        # between Triton's versions. A copy of it shows that order, and launches nothing.
+        rearranged: list[Any] = []
+        stand_in = copy.copy(launcher)
+        stand_in.launch = lambda *args: rearranged.extend(args)
+        stand_in(*given)
+        return launcher.launch, rearranged
 
 
 def run_on_gpu(launch: Launch) -> None:

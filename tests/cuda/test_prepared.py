@@ -11,6 +11,7 @@ import pytest
 import torch
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import funcpar
 from funcpar import Mesh, P, ops
@@ -18,6 +19,7 @@ from funcpar.ops.attention import attention
 from funcpar.ops.backends import use
 from funcpar.ops.prepared import KERNELS, CallSite
 from funcpar.triton_kernels import launch
+from tests.mock_gpu.counters import on_mock
 from tests.mock_gpu.values import without_values
 
 fused = torch.ops.funcpar
@@ -26,31 +28,43 @@ WIDTH = 64
 pytestmark = pytest.mark.filterwarnings("ignore:This mesh is simulated")
 
 
+class Launches(list):
+    """What Triton's C function was given. `bound` counts the launches that took the ordinary way to it."""
+
+    bound = 0
+
+
+LAUNCHES = Launches()  # One for all tests, because a replay outlives its test and holds on to the spy.
+
+
+def spy(start, *args):
+    def plain(x):
+        is_for_hooks = isinstance(x, triton.knobs.HookChain | triton.compiler.LazyDict)
+        return x.data_ptr() if isinstance(x, torch.Tensor) else None if is_for_hooks else x
+
+    LAUNCHES.append([torch.cuda.current_device(), *map(plain, tree_leaves(args))])
+    start(*args)
+
+
 @pytest.fixture
 def launches(counters, monkeypatch):
-    """What the launcher is given, on the bare card. `launches.bound` counts Triton's ordinary launches."""
+    """On the bare card. Each is the device, the grid, the stream, the kernel, and then its arguments."""
+    launcher_of, bind = triton.compiler.CompiledKernel.run.fget, triton.JITFunction.run
 
-    class Launches(list):
-        bound = 0
+    def spied_on(kernel):
+        launcher = launcher_of(kernel)
+        if not isinstance(launcher.launch, functools.partial):
+            monkeypatch.setattr(launcher, "launch", functools.partial(spy, launcher.launch))
+        return launcher
 
-    seen = Launches()
+    def counted(*args, **kwargs):
+        LAUNCHES.bound += 1
+        return bind(*args, **kwargs)
+
+    monkeypatch.setattr(triton.compiler.CompiledKernel, "run", property(spied_on))
+    monkeypatch.setattr(triton.JITFunction, "run", counted)
     with without_values():
-        launcher = triton.runtime.driver.active.launcher_cls
-        start, bind = launcher.__call__, triton.JITFunction.run
-
-        def spy(self, *args):
-            *grid_stream_and_kernel, _metadata, _enter_hook, _exit_hook = args[:9]
-            values = [x.data_ptr() if isinstance(x, torch.Tensor) else x for x in args[9:]]
-            seen.append([self, torch.cuda.current_device(), *grid_stream_and_kernel, *values])
-            start(self, *args)
-
-        def counted(*args, **kwargs):
-            seen.bound += 1
-            return bind(*args, **kwargs)
-
-        monkeypatch.setattr(launcher, "__call__", spy)
-        monkeypatch.setattr(triton.JITFunction, "run", counted)
-        yield seen
+        yield LAUNCHES
 
 
 def observed(launches, function, args):
@@ -73,7 +87,7 @@ def observed(launches, function, args):
             scratch.append(value)
         return "scratch", scratch.index(value)
 
-    calls = [[*call[:8], *map(name, call[8:])] for call in launches]
+    calls = [[*call[:6], *map(name, call[6:])] for call in launches]
     return calls, [(x.shape, x.stride(), x.dtype, x.device) for x in results]
 
 
@@ -133,9 +147,9 @@ def test_operands_may_change_between_calls(launches, in_plan):
         assert_prepared_like_ordinary(launches, op, function, (x, bias, "tanh"))
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         assert_prepared_like_ordinary(launches, op, function, (dense, bias, "tanh"))
-    assert launches[0][5] == stream.cuda_stream != torch.cuda.current_stream().cuda_stream
+    assert launches[0][4] == stream.cuda_stream != torch.cuda.current_stream().cuda_stream
     assert_prepared_like_ordinary(launches, op, function, (dense.to("cuda:1"), bias.to("cuda:1"), "tanh"))
-    assert launches[0][1] == 1 != torch.cuda.current_device()
+    assert launches[0][0] == 1 != torch.cuda.current_device()
 
 
 def test_one_tensor_as_two_operands_does_not_tie_them(launches):
@@ -175,7 +189,7 @@ def test_a_plan_replays_pieces_at_their_global_rows(launches):
         launches.bound = 0
         with context:
             step()
-        global_rows = [call[20] for call in launches if len(call) == 29]
+        global_rows = [dropout[-9] for dropout in launches[1::2]]
         found.append((launches.bound, global_rows))
     assert len(set(global_rows)) == 2
     assert found == [(0, global_rows), (4, global_rows)]
@@ -215,6 +229,22 @@ def test_whatever_watches_a_plan_still_sees_its_ops(launches):
     finally:
         triton.knobs.runtime.launch_enter_hook.remove(hook)
     assert len(heard) == 2
+
+
+@pytest.mark.skipif(on_mock(), reason="the mock's values come from the interpreter, which is never replayed")
+def test_replays_have_the_bits_of_ordinary_launches():
+    def loss(x, bias):
+        heads = ops.bias_gelu(x, bias).view(4, 16, 2, 32).transpose(1, 2)
+        y = attention(heads, heads, heads, None, key, 0.1, 3, True, 0.125).transpose(1, 2).flatten(2)
+        return ops.add_relu(ops.bias_dropout_add(y, bias, x, 0.1, key=key), x).sum()
+
+    key = funcpar.random.key(0).cuda()
+    step = funcpar.shard(torch.func.grad(loss, (0, 1)), Mesh(data=2), in_specs=(P("data"), P()))
+    for _ in range(3):
+        x, bias = empty(4, 16, WIDTH).normal_(), empty(WIDTH).normal_()
+        with use(launch.run_on_gpu):
+            expected = step(x, bias)
+        torch.testing.assert_close(step(x, bias), expected, rtol=0, atol=0)
 
 
 WITHOUT_COMPILER = """
