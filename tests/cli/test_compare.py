@@ -38,6 +38,7 @@ def test_a_device_on_which_eager_is_wrong_too_does_not_pass():
     answer = torch.randn(100, dtype=torch.float64)
     for garbage in (torch.zeros(100), torch.full((100,), torch.nan)):
         assert judged(garbage.bfloat16(), garbage.bfloat16(), answer) == "wrong"
+        assert judged(garbage, garbage, garbage.double()) == "wrong"
 
 
 def with_fused(name, replacement):

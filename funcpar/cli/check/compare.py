@@ -76,8 +76,10 @@ class Comparison:
 
 
 def _error(x: Tensor, exact: Tensor, order: float) -> float:
-    """The norm of the difference over that of the answer; infinite if there is a NaN."""
+    """The norm of the difference over that of the answer. It is infinite if there is a NaN, or if the answer
+    is all zeros, which here means that the device computed nothing."""
     exact = exact.detach().double()
     difference = float(torch.linalg.vector_norm(x.detach().to(exact) - exact, order))
-    error = difference / (float(torch.linalg.vector_norm(exact, order)) or 1.0)
+    size = float(torch.linalg.vector_norm(exact, order))
+    error = difference / size if size else math.inf
     return math.inf if math.isnan(error) else error

@@ -86,7 +86,7 @@ def _rank_jobs(machine: Machine, own: list[Check], theirs: list[Check]) -> Itera
 
 def _speed_jobs(machine: Machine, folder: Path) -> Iterator[Job]:
     measure = functools.partial(speed.measure_hardware, folder / "hardware.json", machine.hosts)
-    with_ranks = [Check("hardware file", measure, seconds=60), *speed.step_checks(machine)]
+    with_ranks = [Check("hardware file", measure), *speed.step_checks(machine)]
     on_each_device = list(speed.op_checks(machine))
     if machine.ranks == 1:
         yield Job("Speed", with_ranks + on_each_device)
