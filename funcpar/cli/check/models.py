@@ -121,14 +121,29 @@ class TransformersModel(nn.Module):
         return torch.randint(self._VOCABULARY, (rows, 17))
 
 
+class PaddedModel(TransformersModel):
+    """One of transformers' models on batches in which the token 0 is padding, at either end of a row."""
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        is_token = tokens != 0
+        # A token that follows padding would be predicted by a query that may see no key.
+        labels = tokens.masked_fill(~(is_token & is_token.roll(1, 1)), -100)
+        return self.model(tokens, attention_mask=is_token, labels=labels, use_cache=False).loss
+
+    def batch(self, rows: int) -> Tensor:
+        tokens = super().batch(rows)
+        tokens[0, :3] = tokens[1, -4:] = 0
+        return tokens
+
+
 def gpt2(dropout: float = 0.0) -> TransformersModel:
     dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
     return TransformersModel("gpt2", n_layer=1, n_embd=64, n_head=2, n_positions=32, **dropouts)
 
 
-def llama() -> TransformersModel:
+def llama(kind: type[TransformersModel] = TransformersModel) -> TransformersModel:
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    return TransformersModel("llama", num_hidden_layers=1, hidden_size=64, intermediate_size=96, **heads)
+    return kind("llama", num_hidden_layers=1, hidden_size=64, intermediate_size=96, **heads)
 
 
 def _cross_entropy(logits: Tensor, target: Tensor) -> Tensor:

@@ -66,9 +66,12 @@ def own_model_checks() -> Iterator[Check]:
 
 def transformers_checks() -> Iterator[Check]:
     gpt2_with_dropout, half = functools.partial(models.gpt2, 0.1), torch.bfloat16
+    padded_llama = functools.partial(models.llama, models.PaddedModel)
     trainings = {
         "shard, GPT-2, float32": Training(models.gpt2, FunctionTrainer),
         "shard_module, Llama, autocast": Training(models.llama, ModuleTrainer, half, True, P("model")),
+        "shard, padded Llama, float32": Training(padded_llama, FunctionTrainer),
+        "shard, padded Llama, bfloat16": Training(padded_llama, FunctionTrainer, half),
         "shard_module, GPT-2, dropout, autocast": Training(
             gpt2_with_dropout, ModuleTrainer, half, True, has_dropout=True
         ),
