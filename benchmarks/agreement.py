@@ -3,8 +3,8 @@
     python benchmarks/agreement.py
 
 The ranks are processes on this machine, and talk over loopback. They may outnumber its cores, so the figures
-are CPU time, gloo's threads included, and counts. They leave out a network's latency, which a step pays once
-for each round.
+are CPU time and counts. A rank's time includes gloo's thread, which varies much on a crowded machine; that of
+the thread that calls is steadier. All leave out a network's latency, which a step pays once for each round.
 """
 
 import json
@@ -62,13 +62,15 @@ def _rank(rank: int, size: int, folder: Path) -> None:
     dist.init_process_group("gloo", f"file://{folder}/store", timedelta(minutes=5), size, rank)
     assert dist.group.WORLD is not None
     agreement = Agreement(Connections(dist.group.WORLD))
-    counts, times = _counts(agreement), []
+    counts, times, own_times = _counts(agreement), [], []
     for _ in range(REPEATS):
-        start = time.process_time()
+        start, own_start = time.process_time(), time.thread_time()
         for _ in range(STEPS):
             _steady_step(agreement)
         times.append((time.process_time() - start) / STEPS)
-    (folder / f"{rank}.json").write_text(json.dumps(counts | {"ms": 1e3 * statistics.median(times)}))
+        own_times.append((time.thread_time() - own_start) / STEPS)
+    figures = {"ms": 1e3 * statistics.median(times), "own_ms": 1e3 * statistics.median(own_times)}
+    (folder / f"{rank}.json").write_text(json.dumps(counts | figures))
     dist.barrier()
 
 
@@ -84,6 +86,7 @@ def _world(size: int) -> dict[str, float]:
     return {
         "busiest_rank_cpu_ms": max(each["ms"] for each in ranks),
         "mean_rank_cpu_ms": statistics.mean(each["ms"] for each in ranks),
+        "calling_thread_cpu_ms": statistics.mean(each["own_ms"] for each in ranks),
         "messages_per_rank": max(each["messages"] for each in ranks),
         "bytes_per_rank": max(each["bytes"] for each in ranks),
     }

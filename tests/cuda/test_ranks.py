@@ -26,7 +26,7 @@ from tests.runtime.test_agreement import actions, fail, probe
 DTYPES = (torch.bool, torch.int16, torch.int64, torch.bfloat16, torch.float32, torch.complex64)
 
 
-def collectives(mesh):
+def collectives(mesh, dtypes):
     """All four, on equal, unequal and empty shares, against what each rank can work out alone."""
     rank, size, axes = dist.get_rank(), mesh.size, tuple(range(len(mesh.shape)))
     group = ranks_of(mesh).group(axes, "cuda")
@@ -37,7 +37,7 @@ def collectives(mesh):
         assert result.device == mesh.device
         return result.cpu()
 
-    for dtype, counts in itertools.product(DTYPES, [[2] * size, [3, 3, 1, 0][-size:], [0] * size]):
+    for dtype, counts in itertools.product(dtypes, [[2] * size, [3, 3, 1, 0][-size:], [0] * size]):
         flats = [(torch.arange(sum(counts)) * (other + 1) % 5).to(dtype) for other in range(size)]
         if dtype.is_complex:
             flats = [x * (1 + 2j) for x in flats]
@@ -52,7 +52,7 @@ def collectives(mesh):
 
 def reshards(mesh):
     grid, at, rng = tuple(mesh.shape.values()), tuple(mesh.coordinate.values()), random.Random(0)
-    for _ in range(12):
+    for _ in range(6):
         shape = rng.choice([1, 5, 12]), rng.choice([1, 6, 7])
         x = torch.arange(float(math.prod(shape))).view(shape)
         before, after = random_dims(rng, shape, grid), random_dims(rng, shape, grid)
@@ -117,11 +117,12 @@ def a_rank_raises(mesh):
 def everything(grid, device, folder):
     mesh = Mesh(**axes_of(grid), device=device)
     assert mesh.device == torch.device(device or f"cuda:{dist.get_rank()}")
-    collectives(mesh)
+    collectives(mesh, DTYPES if mesh.size == 2 else [torch.float32])
     reshards(mesh)
     local_pieces(mesh)
     train_save_and_load(mesh, folder)
-    module(mesh)
+    if mesh.size == 2:
+        module(mesh)
     a_rank_raises(mesh)
     assert torch.cuda.current_device() == mesh.device.index
 

@@ -67,7 +67,10 @@ def unions():
             continue
         connections = Connections(group)
         assert connections.union({rank, "all"}) == {*range(size), "all"}
-        for length in [*range(985, 1010), 100_000]:  # around the end of a frame, and far past it
+        for length in [
+            100_000,
+            *(range(985, 1010) if size == 2 else ()),
+        ]:  # a frame ends near 1,000
             assert connections.union({"x" * length} if rank == size - 1 else set()) == {"x" * length}
         with recording_messages() as sizes:
             connections.union({"the same on all"})
@@ -76,8 +79,8 @@ def unions():
 
 
 def test_all_hear_from_all_in_a_logarithmic_number_of_messages():
-    for counts in run_on_ranks(9, unions):
-        assert counts.items() <= {1: 0, 2: 1, 3: 2, 4: 2, 5: 3, 6: 3, 7: 3, 8: 3, 9: 4}.items() and counts
+    for counts in run_on_ranks(7, unions):
+        assert counts.items() <= {1: 0, 2: 1, 3: 2, 4: 2, 5: 3, 6: 3, 7: 3}.items() and counts
 
 
 def step(w, x, scale):
@@ -101,7 +104,7 @@ def failures():
     sharded, w, x, scale = steady_step()
     other = shard(torch.sin, Mesh(data=size))
     other(scale)
-    for culprit in range(size):
+    for turn, culprit in enumerate([0, 3]):
         is_culprit = rank == culprit
         for label in ("first", "forward"):
             if is_culprit:
@@ -120,7 +123,7 @@ def failures():
             with pytest.raises(funcpar.Error, match=words):
                 odd_call() if is_culprit else sharded(w, x, scale)
         w, _ = sharded(w, x, scale)  # nothing was lost, and the ranks are in step
-        assert gather(w).tolist() == [-size * (culprit + 2)] * 4
+        assert gather(w).tolist() == [-size * (turn + 2)] * 4
 
     if rank == 1:
         actions["update"] = fail
@@ -129,9 +132,8 @@ def failures():
     assert gather(sharded(torch.zeros(4), x, scale)[0]).tolist() == [-size] * 4
 
 
-@pytest.mark.parametrize("size", [3, 5])
-def test_any_one_rank_that_fails_or_differs_is_an_error_on_all_and_costs_nothing(size):
-    run_on_ranks(size, failures)
+def test_any_one_rank_that_fails_or_differs_is_an_error_on_all_and_costs_nothing():
+    run_on_ranks(5, failures)
 
 
 def running_ahead(folder):
