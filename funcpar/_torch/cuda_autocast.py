@@ -20,7 +20,7 @@ from funcpar._torch.pytree import tree_leaves, tree_map_only
 from funcpar._torch.tracing import unobserved
 from funcpar.errors import CaptureError
 
-_SPARE_DEVICE, _SPARE_KEY = "ipu", torch._C.DispatchKey.AutocastIPU
+_SPARE_DEVICE, _SPARE_KEY = "ipu", torch._C.DispatchKey.AutocastIPU  # type: ignore[attr-defined]
 _CPU_KEY = torch._C.DispatchKey.AutocastCPU
 _BOTH_KEYS = torch._C.DispatchKeySet(_SPARE_KEY).add(_CPU_KEY)
 

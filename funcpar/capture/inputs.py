@@ -117,10 +117,12 @@ class Inputs:
 
 _READS_DATA = {Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__}
 # These would pick an op of cuDNN's, which has no rule. Its batch norm also updates the running statistics
-# without saying so in its schema.
+# without saying so in its schema. On a CPU, oneDNN's LSTM has no rule either.
 _AVOIDS_CUDNN = {F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm}
-_AVOIDS_CUDNN |= {F.grid_sample, torch.grid_sampler, F.ctc_loss, torch.ctc_loss}
+_AVOIDS_CUDNN |= {F.grid_sample, torch.grid_sampler}
 _AVOIDS_CUDNN |= {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
+_ASKS_FOR_CUDNN = ("aten::_use_cudnn_", "aten::_use_miopen_")
+"""The ops with which `ctc_loss` asks whether a vendor's kernel serves. They cannot run without data."""
 _DIFFERENTIATES = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 _GET_GRAD, _SET_DATA = Tensor.grad.__get__, Tensor.data.__set__  # type: ignore[attr-defined, union-attr]
 _GET_FLAG = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
@@ -175,6 +177,8 @@ class LiftBelow(TorchDispatchMode):
                 f"The higher-order op {op.name()} cannot be sharded. Write it with plain tensor operations, "
                 "such as torch.where for a condition."
             )
+        if op.name().startswith(_ASKS_FOR_CUDNN):
+            return False
         if op is aten.lift_fresh.default:  # a literal, such as `torch.tensor([1, 2])`
             return op(self._inputs.home.literal(args[0]))
         args, kwargs = map_tensors(self._inputs.lift, (args, kwargs or {}))

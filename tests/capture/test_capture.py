@@ -171,3 +171,10 @@ def test_cross_entropy_never_gathers_the_logits(shape, options, dtype):
         assert max(collective.bytes for collective in sharded.plan(x, y).collectives) < x.nbytes / 100
         with pytest.raises((IndexError, RuntimeError), match="out of"):
             sharded(x, torch.full_like(y, 60_000))
+
+
+def test_a_float32_lstm_is_written_out_on_a_cpu():
+    layer, x = torch.nn.LSTM(4, 4), torch.randn(2, 3, 4)
+    program = capture(layer, (x,), {}).program
+    assert not any("mkldnn" in str(node.target) for node in program.graph.nodes)
+    torch.testing.assert_close(program.module()(x), layer(x))
