@@ -32,7 +32,11 @@ def _is_eligible(x: Any) -> bool:
 
 
 def _run_in(dtype: torch.dtype, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    args, kwargs = tree_map_only(Tensor, lambda x: x.to(dtype) if _is_eligible(x) else x, (args, kwargs))
+    """Casts the last argument first, as PyTorch's kernel does. The order decides what collectives overlap."""
+    kwargs, backwards = tree_map_only(
+        Tensor, lambda x: x.to(dtype) if _is_eligible(x) else x, (kwargs, args[::-1])
+    )
+    args = backwards[::-1]
     return op(*args, **kwargs)
 
 

@@ -175,6 +175,6 @@ def test_cross_entropy_never_gathers_the_logits(shape, options, dtype):
 
 def test_a_float32_lstm_is_written_out_on_a_cpu():
     layer, x = torch.nn.LSTM(4, 4), torch.randn(2, 3, 4)
-    program = capture(layer, (x,), {}).program
-    assert not any("mkldnn" in str(node.target) for node in program.graph.nodes)
-    torch.testing.assert_close(program.module()(x), layer(x))
+    sharded = funcpar.shard(layer, funcpar.Mesh(data=2))
+    torch.testing.assert_close(sharded(x), layer(x))
+    assert sharded.plan(x).fallbacks == ()

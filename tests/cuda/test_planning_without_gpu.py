@@ -45,7 +45,7 @@ def training_step(width):
 
     def loss(params, x):
         with torch.autocast("cuda", torch.bfloat16):
-            return torch.func.functional_call(model, params, x).softmax(-1).square().sum()
+            return torch.func.functional_call(model, params, x).square().mean()
 
     return torch.func.grad(loss), {name: p.detach() for name, p in model.named_parameters()}
 
