@@ -22,7 +22,6 @@ _KERNELS = {
     fused.bias_dropout_add.default: "bias_dropout_add",
     fused.add_relu.default: "add_relu",
     fused.batch_norm.default: "batch_norm",
-    fused.dropout_attention.default: "dropout_attention",
 }
 
 

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 from funcpar import Mesh, P, random, shard
 from funcpar.ops.uniform import uniform
+from tests.attention import attention_calls
 from tests.mock_gpu.values import without_values
 from tests.ops.test_attention import Case, check
 
@@ -32,7 +33,7 @@ def test_the_mask_is_the_same_on_every_mesh():
         gradients(Mesh(a=2, b=2), (P("a", "b"), P("a"), P("a"))),
     )
     assert_close(split, whole, rtol=1e-5, atol=1e-4)
-    assert plan.kernels == {"dropout_attention": 1} and not plan.fallbacks
+    assert [call.op.namespace for call in attention_calls(plan)] == ["funcpar"] * 2 and not plan.fallbacks
 
 
 def test_attention_is_one_launch_forward_and_two_backward(counters):

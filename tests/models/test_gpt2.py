@@ -103,9 +103,7 @@ def test_a_batch_pinned_over_three_ranks_moves_no_activation(dropout):
     assert {c.kind for c in plan.collectives} == {"all_reduce"} and reduced <= gradients
     assert sum(c.bytes for c in plan.collectives) <= sum(p.nbytes for p in params.values())
     assert plan.fallbacks == ()
-    assert plan.kernels == {"bias_gelu": 6} | (
-        {"bias_dropout_add": 12, "dropout_attention": 6} if dropout else {}
-    )
+    assert plan.kernels == {"bias_gelu": 6} | ({"bias_dropout_add": 12} if dropout else {})
 
 
 def megatron(params, axis):
@@ -173,7 +171,7 @@ def test_the_triton_source_trains_to_the_same_losses():
                     in_specs=(P(), None, P("a", "b")),
                 )
             )
-    assert runs[1][2].kernels == {"bias_gelu": 1, "bias_dropout_add": 2, "dropout_attention": 1}
+    assert runs[1][2].kernels == {"bias_gelu": 1, "bias_dropout_add": 2}
     assert_close(runs[0][:2], runs[1][:2], **EXACT)
 
 
