@@ -100,7 +100,7 @@ class Recorder(FakeTensorMode):
             self._nested = False
         if not tensors_in(out):
             return out
-        if op is torch.ops.aten.lift_fresh.default and out.is_cuda:
+        if op is torch.ops.aten.lift_fresh.default and isinstance(out, Tensor) and out.is_cuda:
             forget_value(out)  # capture computes nothing on a GPU
         if is_mutable(op):
             raise CaptureError(
