@@ -57,6 +57,8 @@ def shard_module(
         from funcpar.transform.state import distribute  # imports DTensor
 
         distribute(module, mesh, forward._specs)
+    elif mesh.device.type == "cuda" and torch.cuda.is_available() and not _has_meta_tensors(module):
+        module.to(mesh.device)  # as on real ranks; each gradient would otherwise be copied back, with a wait
     module.forward = forward
     return module
 
@@ -148,6 +150,10 @@ def _pure(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
 
     run.__name__ = type(module).__name__
     return types.MethodType(run, module)
+
+
+def _has_meta_tensors(module: nn.Module) -> bool:
+    return any(x.is_meta for x in (*module.parameters(), *module.buffers()))
 
 
 def _wanted_whole(results: Sequence[Meta]) -> list[bool]:

@@ -72,6 +72,10 @@ def foreach_form(name: str) -> Callable[..., Any]:
     return getattr(torch, f"_foreach_{name}_")
 
 
+foreach_norm = torch._foreach_norm
+"""The norm of each tensor of a list, as `clip_grad_norm_` takes it."""
+
+
 def is_composite(op: Op) -> bool:
     """Whether autograd takes the op apart before a dispatch mode can see it."""
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)

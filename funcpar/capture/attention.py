@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from funcpar._torch.interception import seen_into
 from funcpar._torch.ops import argument_values, parameters_of, split_arguments
@@ -161,7 +162,14 @@ def _on_pytorchs_kernel(fusion: Fusion, call: _Call) -> Tensor | None:
     kernel = next((record for record in records if "_scaled_dot_product" in record.op.name()), None)
     if kernel is None:
         return None
-    return _again_as_causal(kernel, call) if needs_both else out
+    if not needs_both:
+        return out
+    if "cudnn" in kernel.op.name() and fusion.masks.simplify(kernel.args[3]) is None:
+        # PyTorch 2.11 hides keys from cuDNN by a finite number, so a query with none would not get zeros.
+        others = [SDPBackend.EFFICIENT_ATTENTION] if torch.backends.cuda.mem_efficient_sdp_enabled() else []
+        with sdpa_kernel([*others, SDPBackend.MATH]):
+            return _on_pytorchs_kernel(fusion, call)
+    return _again_as_causal(kernel, call)
 
 
 def _again_as_causal(kernel: Record, call: _Call) -> Tensor | None:

@@ -2,7 +2,8 @@
 
 from funcpar.lower.bindings import with_bindings
 from funcpar.lower.compiled import compiled
+from funcpar.lower.lists import with_lists
 from funcpar.lower.program import lower, lower_route
 from funcpar.lower.seeding import drawing_from
 
-__all__ = ["compiled", "drawing_from", "lower", "lower_route", "with_bindings"]
+__all__ = ["compiled", "drawing_from", "lower", "lower_route", "with_bindings", "with_lists"]

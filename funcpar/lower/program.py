@@ -30,6 +30,8 @@ from funcpar.transfer import to_device
 
 EAGER, VIEW = "eager", "view"
 """Flags in a node's `meta`: it must not be compiled; it is not worth compiling."""
+CALL = "call"
+"""The key in a node's `meta` of the graph's call, of which the node runs this rank's piece."""
 
 
 def lower(timeline: Timeline, coordinate: Coordinate, compiling: bool = False) -> fx.Graph:
@@ -173,7 +175,7 @@ class _Lowering:
             if node.call.op in KERNELS and node.call.out.device.type == "cuda" and args and not kwargs:
                 function = _prepared(node.call.op, function, args)
         result = self.program.call_function(function, args, kwargs)
-        result.meta |= {EAGER: node.draws or uploads or not task.writes, VIEW: task.is_view}
+        result.meta |= {EAGER: node.draws or uploads or not task.writes, VIEW: task.is_view, CALL: node.call}
         returns = node.call.returns
         return list(_results(result, returns[0] if len(returns) == 1 else returns))
 
@@ -200,7 +202,9 @@ class _Lowering:
         if row.into and not (row.each and alike and replaced == [0] and task.writes[0] in self._in_donated):
             self._flush()
             kwargs = {**kwargs, parameters_of(row.into)[-1].name: operands[replaced[0]]}
-            return [_eager(self.program.call_function(row.into, args, kwargs))]
+            result = _eager(self.program.call_function(row.into, args, kwargs))
+            result.meta[CALL] = node.call
+            return [result]
         assert row.each is not None
         written = [places[0] for places in row.targets] if row.targets else [0]
         if copied := [at for at in written if at not in replaced]:

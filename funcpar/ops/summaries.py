@@ -1,4 +1,4 @@
-"""Reductions whose results, stacked along a new first dimension, can be merged across ranks.
+"""Reductions whose results can be merged across ranks. Several are stacked along a new first dimension.
 
 Capture puts them in below autograd, so they have no derivatives of their own.
 """
@@ -46,4 +46,9 @@ extreme = define(
     "extreme(Tensor x, int dim, bool largest) -> Tensor",
     _extreme,
     lambda x, dim, largest: _stacked(x, 2, [dim], _exact(x)),
+)
+sum_of_squares = define(
+    "sum_of_squares(Tensor x) -> Tensor",
+    lambda x: torch.linalg.vector_norm(x, dtype=compute_dtype(x)).square(),
+    lambda x: x.new_empty((), dtype=compute_dtype(x)),
 )

@@ -10,7 +10,7 @@ from torch import Tensor
 from funcpar.capture import Captured
 from funcpar.graph import Graph
 from funcpar.layout import Layout
-from funcpar.lower import compiled, lower, with_bindings
+from funcpar.lower import compiled, lower, with_bindings, with_lists
 from funcpar.plan import Plan
 from funcpar.progress import showing_progress
 from funcpar.rules.notation import Meta
@@ -131,7 +131,10 @@ class Entry:
     def load(self, ranks: Ranks, timeline: Timeline) -> Program:
         """Makes any timeline over this entry's graph runnable. Every rank must load it at the same point."""
         graphs = [lower(timeline, at, self.options.compile) for at in ranks.coordinates]
-        program = ranks.load(list(map(compiled if self.options.compile else with_bindings, graphs)))
+        if self.options.compile:
+            program = ranks.load([compiled(graph) for graph in graphs])
+        else:
+            program = ranks.load([with_bindings(with_lists(graph)) for graph in graphs])
         on_host = timeline.ledger.peak.bytes * len(graphs) * (self.boundary.device == "cpu")
 
         def run(inputs: list[Pieces], on_commit: Callable[[], None] = nothing) -> list[Pieces]:

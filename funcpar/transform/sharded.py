@@ -187,7 +187,7 @@ class Sharded:
 def _warn_of_idle_gpus(simulating: bool) -> None:
     if simulating and (count := torch.cuda.device_count()) > 1:
         warnings.warn(
-            "This mesh is simulated in one process, which leaves GPUs idle. Launch with `torchrun "
-            f"--nproc-per-node {count}` to use all {count}.",
+            "This mesh is simulated in one process, which leaves GPUs idle. To use all "
+            f"{count}, give it {count} ranks and launch with `torchrun --nproc-per-node {count}`.",
             stacklevel=6,
         )

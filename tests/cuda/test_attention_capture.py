@@ -41,14 +41,14 @@ def test_every_strategy_of_cudas_attention_gives_the_whole_ops_numbers():
         ("triangle", torch.float32, EFFICIENT, "efficient"),
         ("padded", torch.float32, EFFICIENT, "efficient"),
         ("padded_by_adding", torch.bfloat16, EFFICIENT, "efficient"),
-        ("padded", torch.float16, CUDNN, "cudnn"),
+        ("padded", torch.float16, CUDNN, "cudnn" if torch.__version__ >= "2.14" else "attention"),
     ],
 )
 @pytest.mark.parametrize("spec", [P("a"), P(None, "a")], ids=["by_batch", "by_head"])
 def test_a_causal_mask_reaches_the_kernel_as_a_flag(name, dtype, backend, kernel, spec):
     fn, args = with_gradients((CAUSAL | PADDED)[name]), operands(33, dtype, "cuda")
     sharded = funcpar.shard(fn, MESH, in_specs=(spec, spec, spec, None))
-    with sdpa_kernel(backend):
+    with sdpa_kernel([backend, EFFICIENT], set_priority=True):
         found, plan = sharded(*args), sharded.plan(*args)
     tolerance = 30 * torch.finfo(dtype).eps
     assert_close(exactly(found), fn(*exactly(args)), rtol=tolerance, atol=tolerance)

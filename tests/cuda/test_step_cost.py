@@ -149,3 +149,33 @@ def test_the_card_never_reads_the_callers_memory(pinned):
     batch.zero_()
     assert [(x.is_pinned(), x.data_ptr() == batch.data_ptr()) for x in sources] == [(True, False)]
     assert_close(result.cpu(), torch.arange(8.0))
+
+
+def clipped(grads):
+    return funcpar.optim.clip_by_global_norm([g + 1 for g in grads], 1.0)
+
+
+def test_clipping_takes_no_launch_for_each_tensor(counters, mesh):
+    def launches(count):
+        grads, sharded = (
+            [torch.ones(8, 8).bfloat16().cuda() for _ in range(count)],
+            funcpar.shard(clipped, mesh),
+        )
+        return steady_counts(counters, lambda: sharded(grads)).launches
+
+    assert launches(13) - launches(3) == 10  # each tensor's `+ 1`
+
+
+@pytest.mark.parametrize("spec", [P(), P("a")])
+def test_clipping_on_lists_has_eagers_numbers(spec):
+    dtypes = [torch.bfloat16] * 2 + [torch.float32] * 3
+    grads = [torch.randn(3, rows).to("cuda", dtype).T for rows, dtype in enumerate(dtypes, 1)]
+    sharded = funcpar.shard(clipped, Mesh(a=2), in_specs=spec)
+    (found, norm), (expected, its_norm) = sharded(grads), clipped(grads)
+    assert_close([x.cpu() for x in (*found, norm)], [x.cpu() for x in (*expected, its_norm)])
+
+
+def test_a_module_moves_to_a_simulated_meshs_gpu(counters, mesh):
+    x = torch.ones(4, 8, device="cuda")
+    module = funcpar.shard_module(torch.nn.Linear(8, 8), mesh, (x,))
+    assert steady_counts(counters, lambda: module(x).sum().backward()).syncs == 0 and module.weight.is_cuda

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from funcpar._torch.ops import Op
 from funcpar.capture.rewriter import Rewrite, Rewriter, wide
-from funcpar.ops.summaries import extreme, moments
+from funcpar.ops.operands import compute_dtype
+from funcpar.ops.summaries import extreme, moments, sum_of_squares
 
 aten = torch.ops.aten
 
@@ -80,12 +81,30 @@ def _norm(r: Rewriter, x: Tensor, p: float | None, dim: Any, keepdim: bool = Fal
     return _vector_norm(r, x, 2 if p is None else p, dim or None, keepdim)
 
 
+def _sum(r: Rewriter, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """On a GPU, a sum of all of a tensor's squares reads it once, and makes neither those nor a wide copy."""
+    maker = r.maker(x)
+    squares = maker and maker.op is aten.pow.Tensor_Scalar and maker.args[1] == 2
+    if not (maker and squares and x.is_cuda and x.ndim and r.out.ndim == 0):
+        return NotImplemented
+    base = maker.args[0]
+    if not base.dtype == r.out.dtype == compute_dtype(base):
+        return NotImplemented
+    cast = r.maker(base)
+    if cast and cast.op is aten._to_copy.default and base.dtype == torch.float32:
+        narrow = cast.args[0]
+        base = narrow if narrow.is_cuda and narrow.dtype in (torch.float16, torch.bfloat16) else base
+    return sum_of_squares(base)
+
+
 def _aminmax(r: Rewriter, x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Any:
     dims = () if dim is None else dim
     return x.amin(dims, keepdim), x.amax(dims, keepdim)
 
 
 TABLE: dict[Op, Rewrite] = {
+    aten.sum.default: _sum,
+    aten.sum.dim_IntList: _sum,
     aten.var.correction: _spread(root=False, with_mean=False),
     aten.std.correction: _spread(root=True, with_mean=False),
     aten.var_mean.correction: _spread(root=False, with_mean=True),

@@ -65,6 +65,7 @@ TABLE: Table = {
     aten.logsumexp.default: Rule(
         reduction, reduce=lambda call: {} if call.out.dtype.is_complex else {"r": "logsumexp"}
     ),
+    summaries.sum_of_squares: Rule("... ->", reduce={"...": "sum"}, flops=2),
     summaries.moments: Rule(lambda call: _summary(call, call.dims), reduce={"r": "moments"}, flops=3),
     summaries.extreme: Rule(
         lambda call: _summary(call, (call.dim,)), reduce={"r": "greatest_pair"}, local=_extreme_of_piece

@@ -33,6 +33,7 @@ def samples():
     for op in (aten.var, aten.std, aten.var_mean, aten.std_mean):
         yield op.correction, (t(5, 3, 2) + 100, [0, -1]), {"correction": 2}
     yield aten.var.correction, (t(5, 3).float() + 1e4,), {"keepdim": True}
+    yield fused.sum_of_squares.default, (t(5, 3),)
     yield from [(aten.var.dim, (t(5, 3), [0])), (fused.moments.default, (t(5, 3), [0, 1]))]
     lowest, nan, inf = torch.iinfo(torch.int64).min, torch.nan, torch.inf
     for ties in (
