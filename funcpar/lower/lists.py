@@ -4,7 +4,7 @@ Clipping gradients makes two such runs: it sums each tensor's squares, and then 
 """
 
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, fx
@@ -27,7 +27,7 @@ def _scaled(tensors: list[Tensor], scale: Tensor) -> list[Tensor]:
     return tensors
 
 
-def _kind(node: fx.Node) -> tuple[Callable[..., object], Hashable] | None:
+def _kind(node: fx.Node) -> tuple[Callable[..., object], object] | None:
     """The function on lists that can stand for this node, and what all the nodes of its run must share."""
     call = node.meta.get(CALL)
     if call is None or not node.args or any(x.device.type != "cuda" for x in call.operands):
