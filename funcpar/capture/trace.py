@@ -4,13 +4,10 @@ import contextlib
 import enum
 import numbers
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.export import ExportedProgram
 
 from funcpar._torch.cuda_autocast import autocast_as_on_gpu
 from funcpar._torch.interception import (
@@ -25,6 +22,7 @@ from funcpar._torch.pytree import TreeSpec, keystr, tree_flatten, tree_flatten_w
 from funcpar._torch.tracing import FunctionalTensorMode, from_functional, tracing, untransformed, was_written
 from funcpar._torch.transforms import without_saved_tensor_hooks
 from funcpar.capture.batch_norm import traceable_momenta
+from funcpar.capture.captured import Backward, Captured
 from funcpar.capture.channels_last import keep_channels_last
 from funcpar.capture.explain import explained
 from funcpar.capture.export import Buffer, export_tape
@@ -40,75 +38,10 @@ from funcpar.capture.rewrites.simplify import READS_STRIDES
 from funcpar.capture.tape import Record, Recorder, mark_update, prune
 from funcpar.capturing import CAPTURING
 from funcpar.errors import CaptureError
-from funcpar.gradient_sums import with_gradient_sums
-from funcpar.graph import BACKWARD, FORWARD, Graph, read_graph
+from funcpar.graph import BACKWARD, FORWARD
 from funcpar.rules.notation import Meta
 
 _STATIC_RESULTS = (type(None), numbers.Number, str, bytes, enum.Enum, torch.dtype, torch.device, torch.Size)
-
-
-@dataclass(frozen=True, eq=False)
-class Captured:
-    """A program's inputs are `hidden`, the key if it is `random`, then the arguments' tensors. Its outputs
-    are the new values of the `mutated` inputs, then the result's tensors. A `pullback` adds to both."""
-
-    program: ExportedProgram
-    hidden: tuple[Tensor, ...]
-    """The tensors that the function closes over, and its literals."""
-    random: bool
-    mutated: tuple[int, ...]
-    result_tree: TreeSpec
-    result_leaves: tuple[Any, ...]
-    """Static values, and a `Meta` for each tensor."""
-    differentiable: tuple[bool, ...]
-    """Which of the result's tensors would require gradients."""
-    training: dict[torch.nn.Module, bool]
-    reads_grad_flags: bool
-    reads_strides: bool
-    pullback: Pullback
-    refusal: str
-    """Why there is no backward pass, though some outputs require gradients."""
-    tracked: tuple[int, ...]
-    """The positions in `mutated` of the changes that autograd would record."""
-    uses_autocast: bool
-    """Whether the function runs under autocast, whose policy depends on the device."""
-    as_on_gpu: bool
-    """Whether it was traced on the CPU under CUDA's autocast policy."""
-    reduce_dtype: torch.dtype | None = None
-    parameter_count: int | None = None
-    """How many of the arguments' tensors are parameters, where it is known that the later ones are data."""
-
-    @cached_property
-    def graph(self) -> Graph:
-        graph, wrt = read_graph(self.program), self.pullback.wrt
-        first_data = (
-            graph.inputs if self.parameter_count is None else self.first_argument + self.parameter_count
-        )
-        of_data = [at for at, value in enumerate(wrt, len(graph.outputs) - len(wrt)) if value >= first_data]
-        return with_gradient_sums(graph, self.reduce_dtype, of_data)
-
-    @property
-    def first_argument(self) -> int:
-        return len(self.hidden) + self.random
-
-    @property
-    def arguments(self) -> slice:
-        """Of the program's inputs."""
-        return slice(self.first_argument, self.graph.inputs - len(self.pullback.seeds))
-
-    @property
-    def results(self) -> slice:
-        """Of the program's outputs."""
-        return slice(len(self.mutated), len(self.graph.outputs) - len(self.pullback.wrt))
-
-
-class Backward(enum.Enum):
-    """When to add a backward pass, if grad mode is on and an output requires gradients."""
-
-    NEVER = enum.auto()
-    UNLESS_INSIDE = enum.auto()
-    """A function that takes gradients itself is most likely a whole training step, which needs none."""
-    ALWAYS = enum.auto()
 
 
 def capture(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from funcpar._torch.ops import Op
+from funcpar.ops import efficient_attention
 from funcpar.ops.softmax import GPU_BLOCK, cross_entropy_backward, sum_exp
 from funcpar.rules.notation import Meta
 
@@ -49,6 +50,7 @@ def _cross_entropy_backward(operands: Sequence[Meta], results: Sequence[Meta]) -
 CUDA_SCRATCH: Mapping[Op, Scratch] = {
     aten._scaled_dot_product_flash_attention_backward.default: _attention_backward,
     aten._scaled_dot_product_efficient_attention_backward.default: _attention_backward,
+    efficient_attention.backward_op: _attention_backward,
     aten._scaled_dot_product_cudnn_attention_backward.default: _attention_backward,  # assumed to be alike
     aten._softmax_backward_data.default: lambda operands, results: results[0].nbytes,
     aten.embedding_dense_backward.default: _embedding_backward,

@@ -20,14 +20,7 @@ from funcpar.rules.user import rules_version
 from funcpar.runtime import is_dtensor
 from funcpar.spec import P, Pin
 from funcpar.transform.arguments import Arguments
-from funcpar.transform.boundary import (
-    Boundary,
-    binding_layout,
-    cotangents_beside_a_loss,
-    make_boundary,
-    pins_of,
-    result_specs,
-)
+from funcpar.transform.boundary import Boundary
 from funcpar.transform.call import Binding
 from funcpar.transform.checks import check_given, check_not_donated
 from funcpar.transform.default_limit import default_limit, with_default_room
@@ -37,6 +30,13 @@ from funcpar.transform.nested import capturing_for
 from funcpar.transform.older_plans import carried_over
 from funcpar.transform.options import Options
 from funcpar.transform.placement import CPU, Placement, placement_of
+from funcpar.transform.requests import (
+    binding_layout,
+    cotangents_beside_a_loss,
+    make_boundary,
+    pins_of,
+    result_specs,
+)
 
 _CACHED_CALLS, _RECENT_CALLS = 64, 4
 _CHANGES = 3

@@ -1,0 +1,79 @@
+"""What capture gives for one call: the program, and all else that a plan for it depends on."""
+
+import enum
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from funcpar._torch.pytree import TreeSpec
+from funcpar.capture.pullback import Pullback
+from funcpar.gradient_sums import with_gradient_sums
+from funcpar.graph import Graph, read_graph
+
+
+@dataclass(frozen=True, eq=False)
+class Captured:
+    """A program's inputs are `hidden`, the key if it is `random`, then the arguments' tensors. Its outputs
+    are the new values of the `mutated` inputs, then the result's tensors. A `pullback` adds to both."""
+
+    program: ExportedProgram
+    hidden: tuple[Tensor, ...]
+    """The tensors that the function closes over, and its literals."""
+    random: bool
+    mutated: tuple[int, ...]
+    result_tree: TreeSpec
+    result_leaves: tuple[Any, ...]
+    """Static values, and a `Meta` for each tensor."""
+    differentiable: tuple[bool, ...]
+    """Which of the result's tensors would require gradients."""
+    training: dict[torch.nn.Module, bool]
+    reads_grad_flags: bool
+    reads_strides: bool
+    pullback: Pullback
+    refusal: str
+    """Why there is no backward pass, though some outputs require gradients."""
+    tracked: tuple[int, ...]
+    """The positions in `mutated` of the changes that autograd would record."""
+    uses_autocast: bool
+    """Whether the function runs under autocast, whose policy depends on the device."""
+    as_on_gpu: bool
+    """Whether it was traced on the CPU under CUDA's autocast policy."""
+    reduce_dtype: torch.dtype | None = None
+    parameter_count: int | None = None
+    """How many of the arguments' tensors are parameters, where it is known that the later ones are data."""
+
+    @cached_property
+    def graph(self) -> Graph:
+        graph, wrt = read_graph(self.program), self.pullback.wrt
+        first_data = (
+            graph.inputs if self.parameter_count is None else self.first_argument + self.parameter_count
+        )
+        of_data = [at for at, value in enumerate(wrt, len(graph.outputs) - len(wrt)) if value >= first_data]
+        return with_gradient_sums(graph, self.reduce_dtype, of_data)
+
+    @property
+    def first_argument(self) -> int:
+        return len(self.hidden) + self.random
+
+    @property
+    def arguments(self) -> slice:
+        """Of the program's inputs."""
+        return slice(self.first_argument, self.graph.inputs - len(self.pullback.seeds))
+
+    @property
+    def results(self) -> slice:
+        """Of the program's outputs."""
+        return slice(len(self.mutated), len(self.graph.outputs) - len(self.pullback.wrt))
+
+
+class Backward(enum.Enum):
+    """When to add a backward pass, if grad mode is on and an output requires gradients."""
+
+    NEVER = enum.auto()
+    UNLESS_INSIDE = enum.auto()
+    """A function that takes gradients itself is most likely a whole training step, which needs none."""
+    ALWAYS = enum.auto()
