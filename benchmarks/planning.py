@@ -24,6 +24,7 @@ from measuring import RESULTS, adamw_step, write_results
 import funcpar
 from funcpar import Mesh, P, Strided
 from funcpar.transform.arguments import Arguments
+from funcpar.transform.placement import placement_of
 
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
 CLUSTER = {"data": 8, "model": 8}
@@ -141,8 +142,11 @@ def variants(call: Call, options: dict[str, dict[str, Any]]) -> dict[str, Any]:
     (step, args), captured = call, None
     results: dict[str, Any] = {}
     for name, its_options in options.items():
-        sharded = funcpar.shard(step, Mesh(hardware="h100", **CLUSTER), **its_options)
-        entry = sharded._cache._new_entry(Arguments(args, {}, sharded._parameters), captured)
+        mesh = Mesh(hardware="h100", **CLUSTER)
+        sharded = funcpar.shard(step, mesh, **its_options)
+        arguments = Arguments(args, {}, sharded._parameters)
+        placement = placement_of(mesh, mesh.hardware, arguments.tensors, runs=False)
+        entry = sharded._cache._new_entry(arguments, placement, captured)
         captured = entry.captured
         try:
             results[name] = predictions(entry.plan) | {"gap": entry.plan.gap}
