@@ -143,6 +143,7 @@ REFERENCES = {
     aten._fused_rms_norm_backward.default: _rms_norm_backward,
     aten.cudnn_batch_norm.default: _cudnn_batch_norm,
     aten.cudnn_batch_norm_backward.default: _cudnn_batch_norm_backward,
+    aten._cudnn_rnn_flatten_weight.default: lambda *args: torch.empty(0),  # the weights stay apart
     aten.log_sigmoid_backward.default: _log_sigmoid_backward,
     aten._softmax.default: lambda x, dim, to_float: x.softmax(dim),
     aten._log_softmax.default: lambda x, dim, to_float: x.log_softmax(dim),
