@@ -83,7 +83,7 @@ def test_a_sharded_recurrent_module_takes_a_first_state():
     assert_close(*results, check_device=False)
     for each in results:
         sum(y.square().sum() for y in each).backward()
-    assert_close(*([p.grad for p in layer.parameters()] for layer in (sharded, eager)))
+    assert_close(*([p.grad.cpu() for p in layer.parameters()] for layer in (sharded, eager)))
 
 
 def test_dropout_falls_between_recurrent_layers_and_is_the_same_on_every_mesh():
