@@ -19,6 +19,8 @@ def to_cuda(value):
 
 
 def runs_on_cuda(op, args, kwargs):
+    if "group_norm" in op.name() and torch.__version__ < "2.14" and not args[0].is_contiguous():
+        return False  # the whole op refuses channels-last
     tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
     return "for_cpu" not in op.name() and tensors and not any(x.is_meta for x in tensors)
 
