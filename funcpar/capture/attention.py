@@ -157,7 +157,7 @@ def _on_pytorchs_kernel(fusion: Fusion, call: _Call) -> Tensor | None:
             out = F.scaled_dot_product_attention(
                 *call[:5], call.causal and not needs_both, scale=call.scale, enable_gqa=call.grouped
             )
-    except RuntimeError:  # the caller has turned off the kernels that would
+    except RuntimeError:  # as when `sdpa_kernel` allows no kernel that takes this form
         return None
     kernel = next((record for record in records if "_scaled_dot_product" in record.op.name()), None)
     if kernel is None:
@@ -165,7 +165,8 @@ def _on_pytorchs_kernel(fusion: Fusion, call: _Call) -> Tensor | None:
     if not needs_both:
         return out
     if "cudnn" in kernel.op.name() and fusion.masks.simplify(kernel.args[3]) is None:
-        # PyTorch 2.11 hides keys from cuDNN by a finite number, so a query with none would not get zeros.
+        # PyTorch 2.11 gives cuDNN a finite number in place of -inf. A query whose keys are all padding would
+        # then attend to them, where the efficient kernel gives it zeros.
         others = [SDPBackend.EFFICIENT_ATTENTION] if torch.backends.cuda.mem_efficient_sdp_enabled() else []
         with sdpa_kernel([*others, SDPBackend.MATH]):
             return _on_pytorchs_kernel(fusion, call)

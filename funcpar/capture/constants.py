@@ -7,7 +7,7 @@ from torch import Tensor
 
 from funcpar._torch.ops import Op, argument_values, draws, split_arguments
 from funcpar._torch.tracing import really
-from funcpar.capture.tape import Record, Recorder, map_tensors
+from funcpar.capture.tape import Record, Recorder, map_tensors, tensors_in
 
 aten = torch.ops.aten
 
@@ -90,8 +90,7 @@ class Constants:
         else:
             args, kwargs = map_tensors(lambda x: self._values[id(x)], (record.args, record.kwargs))
             found = run_on_cpu(record.op, args, kwargs)
-        results = record._replace(out=found).results
-        self._values.update(zip(map(id, record.results), results, strict=True))
+        self._values.update(zip(map(id, record.results), tensors_in(found), strict=True))
 
 
 def _needed(record: Record) -> list[Tensor]:

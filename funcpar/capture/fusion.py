@@ -78,13 +78,18 @@ _TOUCHES_GRADIENT = {Tensor.register_hook, Tensor.retain_grad, torch.autograd.gr
 
 class Fusion(TorchFunctionMode):
     def __init__(
-        self, patterns: Mapping[Any, Pattern], recorder: Recorder, key: Tensor, spoiled: set[int]
+        self,
+        patterns: Mapping[Any, Pattern],
+        recorder: Recorder,
+        masks: Masks,
+        key: Tensor,
+        spoiled: set[int],
     ) -> None:
         super().__init__()
         self._patterns, self.recorder, self.key, self._spoiled = patterns, recorder, key, spoiled
         self.streams = itertools.count()
         """Each random op takes the next number."""
-        self.masks = Masks(recorder)
+        self.masks = masks
         self._sites: list[Site] = []
         self._calls = 0
         self._facts: dict[int, tuple[Chain, Any]] = {}

@@ -21,7 +21,7 @@ from torch import Tensor
 from funcpar._torch.ops import argument_values, draws
 from funcpar._torch.tracing import really, to_functional
 from funcpar.capture.constants import Constants, fill_value, run_on_cpu
-from funcpar.capture.tape import Record, Recorder, map_tensors
+from funcpar.capture.tape import Record, map_tensors
 from funcpar.layout import Shape
 
 aten = torch.ops.aten
@@ -74,8 +74,10 @@ class SimpleMask(NamedTuple):
 
 
 class Masks:
-    def __init__(self, recorder: Recorder) -> None:
-        self._constants = Constants(recorder)
+    """Describes the masks of one trace, and remembers them, since every layer asks about the same one."""
+
+    def __init__(self, constants: Constants) -> None:
+        self._constants = constants
         self._described: dict[int, Description | None] = {}
 
     def simplify(self, mask: Tensor) -> SimpleMask | None:

@@ -28,6 +28,7 @@ from funcpar.capture.explain import explained
 from funcpar.capture.export import Buffer, export_tape
 from funcpar.capture.fusion import Fusion
 from funcpar.capture.inputs import Input, Inputs, LiftAbove, LiftBelow
+from funcpar.capture.masks import Masks
 from funcpar.capture.modules import watch_modules
 from funcpar.capture.patterns import PATTERNS
 from funcpar.capture.pullback import Pullback, TracedPullback, trace_pullback
@@ -88,7 +89,8 @@ class _Trace:
         key = torch.zeros(2, dtype=torch.int64, device="cpu")
         with self.recorder, self.functional:
             self.key = self.inputs.add(key)
-        self.fusion = Fusion(PATTERNS, self.recorder, self.key.stand_in, spoiled)
+        masks = Masks(self.inputs.constants)
+        self.fusion = Fusion(PATTERNS, self.recorder, masks, self.key.stand_in, spoiled)
 
     def run(
         self, fn: Callable[..., Any], call: tuple[tuple[Any, ...], dict[str, Any]], backward: Backward
