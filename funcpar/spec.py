@@ -41,6 +41,7 @@ class P:
     """
 
     __slots__ = ("_entries", "_free")
+    _stands_for_tensor = True  # in a pytree
 
     def __init__(self, *dims: Entry | list[str | Strided], free: str | Iterable[str] = ()) -> None:
         self._entries = tuple(map(_entry, dims))

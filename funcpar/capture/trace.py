@@ -18,7 +18,14 @@ from funcpar._torch.interception import (
     without_weight_packing,
 )
 from funcpar._torch.ops import draws
-from funcpar._torch.pytree import TreeSpec, keystr, tree_flatten, tree_flatten_with_path, tree_unflatten
+from funcpar._torch.pytree import (
+    TreeSpec,
+    contents,
+    keystr,
+    tree_flatten,
+    tree_flatten_with_path,
+    tree_unflatten,
+)
 from funcpar._torch.tracing import FunctionalTensorMode, from_functional, tracing, untransformed, was_written
 from funcpar._torch.transforms import without_saved_tensor_hooks
 from funcpar.capture.batch_norm import traceable_momenta
@@ -41,8 +48,19 @@ from funcpar.capturing import CAPTURING
 from funcpar.errors import CaptureError
 from funcpar.graph import BACKWARD, FORWARD
 from funcpar.rules.notation import Meta
+from funcpar.withheld import Withheld
 
-_STATIC_RESULTS = (type(None), numbers.Number, str, bytes, enum.Enum, torch.dtype, torch.device, torch.Size)
+_STATIC_RESULTS = (
+    type(None),
+    numbers.Number,
+    str,
+    bytes,
+    enum.Enum,
+    torch.dtype,
+    torch.device,
+    torch.Size,
+    Withheld,
+)
 
 
 def capture(
@@ -171,11 +189,11 @@ class _Trace:
     def _result(self, path: str, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return untransformed(self.fusion.current(self.inputs.lift(leaf)))
-        if not isinstance(leaf, _STATIC_RESULTS):
+        if (values := contents(leaf)) is None or not all(isinstance(x, _STATIC_RESULTS) for x in values):
             raise CaptureError(
                 f"result{path} is a {type(leaf).__name__}, which is neither a tensor, a plain value nor a "
-                "pytree. Return tensors in tuples, lists and dicts (for a transformers cache, pass "
-                "use_cache=False)."
+                "pytree. Return tensors in tuples, lists, dicts and dataclasses (for a transformers cache, "
+                "pass use_cache=False)."
             )
         return leaf
 

@@ -7,7 +7,13 @@ from typing import Any
 
 import torch
 
-from funcpar._torch.pytree import tree_flatten, tree_flatten_with_path, tree_is_leaf, tree_unflatten
+from funcpar._torch.pytree import (
+    is_registered,
+    tree_flatten,
+    tree_flatten_with_path,
+    tree_is_leaf,
+    tree_unflatten,
+)
 
 
 def state_of(node: Any) -> Any:
@@ -45,7 +51,7 @@ def rebuilt(node: Any, items: dict[Any, Any]) -> Any:
         for key, item in items.items():
             new[key] = item
         return new
-    if not tree_is_leaf(node):
+    if is_registered(node) or not (isinstance(node, Mapping) or is_sequence(node)):
         return tree_unflatten(list(items.values()), tree_flatten(node, lambda x: x is not node)[1])
     return items if isinstance(node, Mapping) else type(node)(items.values())
 

@@ -68,6 +68,7 @@ class Meta:
     device: torch.device
     sum_dtype: torch.dtype | None = field(default=None, repr=False)
     """The dtype in which ranks sum it, if that is not their pieces' own. Only a graph's values have one."""
+    _stands_for_tensor = True  # in a pytree
 
     @staticmethod
     def of(x: torch.Tensor) -> "Meta":

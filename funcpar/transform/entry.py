@@ -23,7 +23,7 @@ from funcpar.timeline import Timeline
 from funcpar.transform.arguments import Arguments
 from funcpar.transform.boundary import Boundary
 from funcpar.transform.options import Options
-from funcpar.transform.outline import builder
+from funcpar.transform.outline import builder, fresh
 from funcpar.transform.passes import Passes
 
 
@@ -158,7 +158,7 @@ class Entry:
         """The function's result, from its tensors."""
         found, leaves = iter(tensors), self.captured.result_leaves
         if len(tensors) < len(leaves):
-            return self._build(next(found) if isinstance(leaf, Meta) else leaf for leaf in leaves)
+            return self._build(next(found) if isinstance(leaf, Meta) else fresh(leaf) for leaf in leaves)
         return self._build(found)
 
     @cached_property

@@ -1,5 +1,6 @@
 """Flattens and rebuilds pytrees for a cached call. PyTorch's own functions would take most of its time."""
 
+import copy
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -8,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from funcpar._torch.pytree import TreeSpec, tree_flatten, tree_unflatten
+from funcpar.containers import is_plain_container
 
 
 def flatten(tree: Any, leaves: list[Any], outline: list[Any]) -> None:
@@ -45,3 +47,8 @@ def builder(structure: TreeSpec) -> Callable[[Iterator[Any]], Any]:
     if kind is dict:
         return lambda leaves: {key: build(leaves) for key, build in zip(keys, builders)}
     return lambda leaves: kind([build(leaves) for build in builders])
+
+
+def fresh(leaf: Any) -> Any:
+    """A static result for one call. A container that holds no tensor is copied, as the caller may edit it."""
+    return copy.deepcopy(leaf) if is_plain_container(leaf) else leaf

@@ -1,17 +1,31 @@
 """Names the leaves of pytrees, and spreads spec prefixes over them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from funcpar._torch.pytree import tree_flatten_with_path, tree_is_leaf
+from torch import Tensor
+
+from funcpar._torch.pytree import (
+    children_with_keys,
+    is_registered,
+    tree_flatten_with_path,
+    tree_is_leaf,
+    tree_leaves,
+)
+from funcpar.containers import is_plain_container
 from funcpar.errors import ArgumentError, ArgumentTypeError
+from funcpar.rules.notation import Meta
 from funcpar.spec import P
 
 
 def _step(key: Any) -> str:
     name = getattr(key, "key", None)
-    return f"[{json.dumps(name, ensure_ascii=False)}]" if isinstance(name, str) else str(key)
+    return _subscript(name) if isinstance(name, str) else str(key)
+
+
+def _subscript(name: str) -> str:
+    return f"[{json.dumps(name, ensure_ascii=False)}]"
 
 
 def named_leaves(tree: Any, root: str) -> list[tuple[str, Any]]:
@@ -21,9 +35,32 @@ def named_leaves(tree: Any, root: str) -> list[tuple[str, Any]]:
 
 def children(tree: Any) -> dict[str, Any] | None:
     """A container's items by the step to each; None for a leaf."""
-    if tree_is_leaf(tree):
-        return None
-    return {_step(path[0]): child for path, child in tree_flatten_with_path(tree, lambda x: x is not tree)[0]}
+    return None if tree_is_leaf(tree) else _by_step(tree)
+
+
+def _by_step(container: Any) -> dict[str, Any]:
+    return {_step(key): child for key, child in children_with_keys(container)}
+
+
+def _holds_tensor(tree: Any) -> bool:
+    return any(isinstance(leaf, Tensor | Meta) for leaf in tree_leaves(tree))
+
+
+def _entries(specs: Any, tree: Any, wanted: dict[str, Any]) -> dict[str, Any]:
+    """The children of `specs`, by the steps to the children of `tree` that they are for."""
+    given = _by_step(specs)
+    # A sequence of specs may stand for a named tuple, and a dict for any container with those keys or fields.
+    if isinstance(specs, tuple | list) and isinstance(tree, tuple | list) and len(given) == len(wanted):
+        return dict(zip(wanted, given.values()))
+    if isinstance(specs, Mapping):
+        fields = {_subscript(step[1:]): step for step in wanted if step.startswith(".")}
+        given = {step if step in wanted else fields.get(step, step): spec for step, spec in given.items()}
+    if is_registered(tree):
+        return given
+    # Attributes that hold no tensor need no entry. Nor do a mapping's, which a dict of specs leaves out.
+    attributes = [step for step in wanted if step.startswith(".")]
+    optional = [step for step in attributes if isinstance(tree, Mapping) or not _holds_tensor(wanted[step])]
+    return given | {step: None for step in optional if step not in given or not _holds_tensor(wanted[step])}
 
 
 def spread(specs: Any, tree: Any, root: str, option: str) -> Iterator[P | None]:
@@ -31,19 +68,19 @@ def spread(specs: Any, tree: Any, root: str, option: str) -> Iterator[P | None]:
     if specs is None or isinstance(specs, P):
         yield from (specs for _ in named_leaves(tree, root))
         return
-    given, wanted = children(specs), children(tree)
-    if given is None:
+    if not (is_registered(specs) or is_plain_container(specs)):
         raise ArgumentTypeError(
             f"{option} for '{root}' is {specs!r}, which is no spec. Write P(...), or None."
         )
-    if wanted is None:
+    if (wanted := children(tree)) is None:
+        if is_plain_container(tree):  # it holds no tensor, so no spec matters
+            yield None
+            return
         raise ArgumentError(
             f"{option} does not match the structure of '{root}': it has a {type(specs).__name__} of specs "
             f"where the value is one {type(tree).__name__}. Give one P(...) there."
         )
-    # A sequence of specs may stand for a named tuple, and a dict for any container with those keys.
-    if isinstance(specs, tuple | list) and isinstance(tree, tuple | list) and len(given) == len(wanted):
-        given = dict(zip(wanted, given.values()))
+    given = _entries(specs, tree, wanted)
     if given.keys() != wanted.keys():
         extra, missing = (
             [key for key in given if key not in wanted],
