@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from funcpar._torch.parameters import keep_parameters_when_converted
 from funcpar._torch.transforms import holding
 from funcpar.capture import Backward
 from funcpar.errors import ArgumentError, ArgumentTypeError, CaptureError
@@ -37,9 +38,9 @@ def shard_module(
 ) -> M:
     """Plans the module's forward and backward for the example, and lays rank 0's parameters out by that plan.
 
-    The module is changed in place and returned. On real ranks DTensors replace its parameters, so make the
-    optimizer afterwards. Calls of other shapes or in other modes get plans of their own, with the same
-    layouts. `module.forward.plan()` is the plan.
+    The module is changed in place and returned. On real ranks DTensors replace its parameters, wherever they
+    are held, and take over their hooks. Calls of other shapes or in other modes get plans of their own, with
+    the same layouts. `module.forward.plan()` is the plan.
 
     Args:
         example_args: The positional arguments of one call. Meta tensors serve.
@@ -59,6 +60,7 @@ def shard_module(
         distribute(module, mesh, forward._specs)
     elif mesh.device.type == "cuda" and torch.cuda.is_available() and not _has_meta_tensors(module):
         module.to(mesh.device)  # as on real ranks; each gradient would otherwise be copied back, with a wait
+    keep_parameters_when_converted(module)
     module.forward = forward
     return module
 
@@ -77,6 +79,7 @@ class ShardedForward:
     ) -> None:
         self._module, self._forward, self._mesh, self._options = module, forward, mesh, options
         self._specs, self._example = specs, example
+        self._shapes: dict[str, torch.Size] = {}
         self.__signature__, self.__name__ = inspect.signature(forward), "forward"
         self._names = positional_names(forward)
         state = [name + "_" * (name in self.__signature__.parameters) for name in ("params", "buffers")]
@@ -99,7 +102,9 @@ class ShardedForward:
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedForward":
         module, forward = copy.deepcopy((self._module, self._forward), memo)
         options = self._options._replace(plan=None)
-        return ShardedForward(module, forward, self._mesh, options, self._specs, self._example)
+        twin = ShardedForward(module, forward, self._mesh, options, self._specs, self._example)
+        twin._shapes = self._shapes
+        return twin
 
     def __reduce__(self) -> Any:
         raise ArgumentTypeError("A sharded module cannot be pickled. Write it with funcpar.save.")
@@ -108,6 +113,7 @@ class ShardedForward:
         """Plans the example. All later plans keep its parameters' layouts, and are searched for."""
         self._example = self._sharded._shared_plan((*self._state(), *args), self._without_cache(args, kwargs))
         self._specs = self._example.in_specs[0]
+        self._shapes = {name: x.shape for name, x in self._module.named_parameters()}
         self._sharded._cache.options = self._sharded._cache.options._replace(plan=None)
 
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -124,6 +130,8 @@ class ShardedForward:
         given = [given] * len(rest) if given is None or isinstance(given, P) else list(given)
         free = P(free=self._mesh._names)
         specs = {name: self._specs.get(name, free) for name in params}
+        if self._example:  # a spec is for the shape that it was chosen for
+            specs.update({name: free for name, x in params.items() if self._shapes.get(name) != x.shape})
         return specs, P(), *given, *[None] * (len(rest) - len(given))
 
 

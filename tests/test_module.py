@@ -91,7 +91,7 @@ def an_ordinary_loop(mesh):
 def the_module_stays_a_module(mesh):
     torch.manual_seed(0)
     model, x = nn.Linear(3, 4).double(), torch.randn(5, 3, dtype=torch.float64)
-    twin, early, calls = copy.deepcopy(model), torch.optim.SGD(model.parameters(), 0.1), []
+    twin, calls = copy.deepcopy(model), []
     assert shard_module(model, mesh, x, param_specs=P("a")) is model
     average = copy.deepcopy(model)
     model.register_forward_hook(lambda *_: calls.append(1))
@@ -99,9 +99,6 @@ def the_module_stays_a_module(mesh):
     for each in (model, twin):
         each(input=x).square().sum().backward()
         torch.optim.SGD(each.parameters(), 0.1).step()
-    if dist.is_initialized():
-        with pytest.raises(funcpar.Error, match="after shard_module"):
-            early.step()
     assert_close([model(x), average(x)], [twin(x), before])
     assert len(calls) == 2
 
@@ -177,6 +174,13 @@ def test_only_a_large_result_beside_a_loss_stays_split():
     x = torch.empty(1 << 16, 8, device="meta")
     plan = shard_module(Head(8, 8), MESH, x, in_specs=P("a")).forward.plan
     assert plan().out_specs == (P(),) and plan(x, loss=True).out_specs == (P("a"), P(), P())
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_module_that_does_not_fit_is_not_told_to_donate(trains):
+    with pytest.raises(funcpar.Error, match="No plan fits") as raised:
+        shard_module(nn.Linear(4, 4).requires_grad_(trains), MESH, torch.ones(4), memory_limit=8)
+    assert "donate" not in str(raised.value)
 
 
 def test_autocast_and_unfreezing():

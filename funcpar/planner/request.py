@@ -41,6 +41,8 @@ class Request:
     """Follow the pinned splits and only reduce, even where moving the values would be quicker."""
     donated: tuple[int, ...] = ()
     """The inputs whose memory may be reused once the update begins."""
+    may_donate: bool = True
+    """Whether the caller has any way to donate inputs, for errors."""
     pauses: bool = False
     """Whether the caller runs between forward and backward."""
     copies_of_inputs: Mapping[int, int] = field(default_factory=dict)

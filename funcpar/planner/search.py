@@ -117,7 +117,8 @@ def _solve(request: Request, shared: Shared, recomputed: frozenset[int] = frozen
 
 def _nothing_fits(request: Request, smallest: _Found) -> str:
     graph, peak = smallest.graph, smallest.peak
-    donated = request.donated or all(output.like is None for output in request.outputs)
+    replaces = any(output.like is not None for output in request.outputs)
+    should_donate = replaces and request.may_donate and not request.donated
     makers = {value: node for node in graph.nodes for value in node.results}
 
     def describe(value: int) -> str:
@@ -144,5 +145,5 @@ def _nothing_fits(request: Request, smallest: _Found) -> str:
         f"The smallest peak found is {show_bytes(peak.bytes)} ({peak.bytes} bytes), of which the arguments "
         f"take {show_bytes(arguments)}. Its largest tensors, with their bytes on one device:{largest}\nRaise "
         "memory_limit, use more devices, a smaller batch or a narrower dtype, or pin fewer layouts"
-        + ("." if donated else ", and donate the arguments that the step replaces (donate_argnums).")
+        + (", and donate the arguments that the step replaces (donate_argnums)." if should_donate else ".")
     )

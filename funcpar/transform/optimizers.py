@@ -12,18 +12,14 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
-from torch.utils.weak import WeakIdKeyDictionary
 
 from funcpar._torch.dtensor_ops import run_on_pieces
-from funcpar.errors import ArgumentError
-
-REPLACED = WeakIdKeyDictionary()
-"""The names of the parameters that `shard_module` has replaced, while anything still holds them."""
+from funcpar.transform.state_dicts import check_same_on_all_ranks, has_form_of, laid_out_like
 
 
 @functools.cache
 def watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_refuse_replaced)
+    register_optimizer_step_pre_hook(_lay_out_state)
     register_optimizer_step_post_hook(_count_changes)
     for name in ("_fused_sgd_", "_fused_adagrad_"):
         packet = getattr(torch.ops.aten, name)
@@ -35,13 +31,21 @@ def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
     return (x for group in optimizer.param_groups for x in group["params"])
 
 
-def _refuse_replaced(optimizer: Optimizer, *_: Any) -> None:
-    stale = (REPLACED[x] for x in _parameters(optimizer) if x in REPLACED and x.grad is None)
-    if REPLACED and (name := next(stale, None)):
-        raise ArgumentError(
-            f"The optimizer holds the parameter '{name}' that a DTensor has replaced, so it would train "
-            "nothing. Make the optimizer after shard_module."
-        )
+def _lay_out_state(optimizer: Optimizer, *_: Any) -> None:
+    """Gives each parameter's layout to state that lacks it: what was loaded, or is older than the layout."""
+    unlike = {
+        f"{key} of parameter {number}": (parameter, key, x)
+        for number, parameter in enumerate(_parameters(optimizer))
+        if isinstance(parameter, DTensor)
+        for key, x in optimizer.state.get(parameter, {}).items()
+        if isinstance(x, Tensor) and not has_form_of(x, parameter) and x.ndim and x.shape == parameter.shape
+    }
+    if not unlike:
+        return
+    mesh = next(parameter.device_mesh for parameter, _, _ in unlike.values())
+    check_same_on_all_ranks({name: x for name, (_, _, x) in unlike.items()}, mesh, "an optimizer's state")
+    for parameter, key, x in unlike.values():
+        optimizer.state[parameter][key] = laid_out_like(x, parameter)
 
 
 def _count_changes(optimizer: Optimizer, *_: Any) -> None:

@@ -116,6 +116,7 @@ def make_boundary(
             memory_limit,
             names,
             donated=tuple(first + at for at in donated if first + at not in captured.mutated),
+            may_donate=captured.parameter_count is None and not captured.pullback.wrt,
             pauses=bool(captured.pullback.wrt),
         ),
         captured,

@@ -1,50 +1,166 @@
 """Puts a module's parameters and buffers on real ranks. This module imports DTensor."""
 
+import contextlib
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from funcpar.layout import replicated, storable
+from funcpar.layout import Layout, storable
 from funcpar.mesh import Mesh
-from funcpar.runtime.distributed import RealRanks, real_ranks, whole
-from funcpar.runtime.dtensors import covers_world, layout_of
+from funcpar.runtime.distributed import real_ranks, whole
+from funcpar.runtime.dtensors import layout_of
 from funcpar.spec import P, resolve
+from funcpar.transform.aliases import Aliases, find_aliases
 from funcpar.transform.forms import laid_out
-from funcpar.transform.optimizers import REPLACED, watch_optimizers
+from funcpar.transform.optimizers import watch_optimizers
+from funcpar.transform.references import repoint
+from funcpar.transform.replaced import succeed
+from funcpar.transform.state_dicts import watch_loads
+
+_ACTIVITY = "laying out a module's parameters"
+
+
+class _Source(NamedTuple):
+    """What the other ranks must know of rank 0's module. Tensors go by their first names."""
+
+    without_data: set[str]
+    with_gradient: set[str]
+    aliases: Aliases
 
 
 def distribute(module: nn.Module, mesh: Mesh, specs: dict[str, P]) -> None:
-    """Replaces each parameter by rank 0's as a DTensor, and each buffer by rank 0's whole.
+    """Replaces each parameter by rank 0's as a DTensor, and gives each buffer rank 0's value.
 
-    The other ranks' may be meta tensors. If rank 0's is, so is the new one.
+    The other ranks' may be meta tensors. If rank 0's is, so is the new one. Whatever pointed at an old
+    parameter then points at the new.
     """
-    ranks, places = real_ranks(mesh), defaultdict(list)
-    for name, x in _named_state(module):
-        places[id(x)].append(name)
-    missing = ranks.agreement.share({name for name, x in _named_state(module) if x.is_meta})[0]
-    for first, *tied in places.values():  # one at a time, so that each whole tensor is freed at once
-        old = getattr(*_owner(module, first))
-        new = old.detach()
-        if not isinstance(new, DTensor):
-            new = torch.empty_like(new, device="meta") if first in missing else _rank_0s(new, mesh, ranks)
-        if first in specs:
-            shape = tuple(old.shape)
-            layout = resolve(specs[first], shape, mesh._names, mesh._grid, first).layout
-            new = laid_out(new, storable(shape, layout, mesh._grid), ranks.device_mesh)
-            new = nn.Parameter(new, old.requires_grad)
-            vars(new).update(vars(old) | vars(new))  # libraries mark parameters with attributes
-            REPLACED[old] = first
-        elif isinstance(new, DTensor):
-            new = whole(new)
-        for name in (first, *tied):
-            setattr(*_owner(module, name), new)
-    module.register_load_state_dict_pre_hook(_lay_out_loaded)
+    distribution = _Distribution(module, mesh, specs)
+    try:
+        for name in distribution.names:
+            distribution.receive(name)
+        for name in distribution.names:
+            distribution.install(name)
+    finally:
+        repoint(distribution.replaced)
+    watch_loads(module)
     watch_optimizers()
+
+
+class _Distribution:
+    """The module changes only once every value has arrived, so a failure leaves it as it was. The exception
+    is a parameter on a GPU, which goes at once: a card may have no room for the model beside its pieces."""
+
+    def __init__(self, module: nn.Module, mesh: Mesh, specs: dict[str, P]) -> None:
+        self._module, self._mesh, self._specs, self._ranks = module, mesh, specs, real_ranks(mesh)
+        places = defaultdict(list)
+        for name, x in _named_state(module):
+            places[id(x)].append(name)
+        self.names = {names[0]: names for names in places.values()}
+        """All the names of each tensor, under its first."""
+        held = {name: self._held(name) for name in self.names}
+        mine = _Source(
+            {name for name, x in held.items() if x.is_meta},
+            {name for name, x in held.items() if name in specs and x.grad is not None},
+            find_aliases(module),
+        )
+        self._source = self._ranks.agreement.share(mine)[0]
+        self._received: dict[str, tuple[Tensor, Tensor | None]] = {}
+        self.replaced: list[tuple[weakref.ref[Tensor], Tensor]] = []
+        """Each old tensor that has left the module, and its successor."""
+
+    def receive(self, name: str) -> None:
+        """Gets a tensor's new value and gradient."""
+        old, aliases = self._held(name), self._source.aliases
+        is_split = name in self._specs and name not in aliases.overlapping
+        layout = self._layout(aliases.same_as.get(name, name)) if is_split else None
+        if isinstance(old, DTensor) and layout and layout_of(old, self._mesh._grid) == layout:
+            return  # another sharded module has it too
+        if original := aliases.same_as.get(name):
+            value = self._received[original][0] if original in self._received else self._held(original)
+        else:
+            value = self._rank_0s(old, old.detach(), layout, name in self._source.without_data)
+        gradient = None
+        if name in self._source.with_gradient:
+            gradient = self._rank_0s(old, old.grad, layout, name in self._source.without_data)
+        self._received[name] = value.detach(), gradient
+        if old.is_cuda and is_split:
+            self.install(name)
+
+    def install(self, name: str) -> None:
+        if name not in self._received:
+            return
+        old, (new, gradient) = self._held(name), self._received.pop(name)
+        if type(old) in (Tensor, nn.Parameter) and type(new) is Tensor and old.is_meta == new.is_meta:
+            _overwrite(old, new)
+            if name in self._specs:
+                old.grad = gradient
+            return
+        if name in self._specs:
+            new = nn.Parameter(new, old.requires_grad)
+            new.grad = gradient
+            if old.grad is not None and gradient is not None:
+                self.replaced.append((weakref.ref(old.grad), gradient))
+            old.grad = None
+            succeed(old, new, name)
+        for each in self.names[name]:
+            setattr(*_owner(self._module, each), new)
+        self.replaced.append((weakref.ref(old), new))
+
+    def _held(self, name: str) -> Tensor:
+        return getattr(*_owner(self._module, name))
+
+    def _layout(self, name: str) -> Layout:
+        mesh, shape = self._mesh, tuple(self._held(name).shape)
+        return storable(
+            shape, resolve(self._specs[name], shape, mesh._names, mesh._grid, name).layout, mesh._grid
+        )
+
+    def _rank_0s(self, like: Tensor, x: Tensor | None, layout: Layout | None, is_meta: bool) -> Tensor:
+        """Rank 0's `x`, in the layout, or else whole. A DTensor is one value already."""
+        if isinstance(x, DTensor):
+            return whole(x) if layout is None else laid_out(x, layout, self._ranks.device_mesh)
+        shared = torch.empty_like(like, device="meta") if is_meta else self._broadcast(like, x)
+        if layout is None:
+            return shared
+        with self._together():
+            return laid_out(shared, layout, self._ranks.device_mesh)
+
+    def _broadcast(self, like: Tensor, x: Any) -> Tensor:
+        device = self._mesh.device
+        group = self._ranks.group(tuple(range(len(self._ranks.grid))), device.type)
+        with self._together():
+            shared = torch.empty(like.shape, dtype=like.dtype, device=device)
+            if group.rank() == 0:
+                shared.copy_(x.to_dense())
+        if shared.numel():
+            with self._ranks.agreement.connections.noticing_lost_ranks():
+                dist.broadcast(shared.view(-1).view(torch.uint8), 0, group)
+        return shared
+
+    @contextlib.contextmanager
+    def _together(self) -> Iterator[None]:
+        """An error in the block, such as running out of memory, is raised on every rank."""
+        error = None
+        try:
+            yield
+        except Exception as raised:
+            error = raised
+        self._ranks.agreement.pool(_ACTIVITY, error=error)
+
+
+def _overwrite(old: Tensor, new: Tensor) -> None:
+    """Keeps the memory where it can, since views of it must follow."""
+    is_expanded = any(size > 1 and stride == 0 for size, stride in zip(old.shape, old.stride()))
+    if old.device != new.device or is_expanded or old.is_inference():
+        old.data = new
+    elif not old.is_meta and not torch.equal(old, new):  # the memory may be a read-only file's
+        old.data.copy_(new)
 
 
 def _named_state(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -55,34 +171,3 @@ def _named_state(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 def _owner(module: nn.Module, name: str) -> tuple[nn.Module, str]:
     path, _, attribute = name.rpartition(".")
     return module.get_submodule(path), attribute
-
-
-def _rank_0s(x: Tensor, mesh: Mesh, ranks: RealRanks) -> Tensor:
-    group = ranks.group(tuple(range(len(ranks.grid))), mesh.device.type)
-    shared = torch.empty(x.shape, dtype=x.dtype, device=mesh.device)
-    if group.rank() == 0:
-        shared.copy_(x)
-    if shared.numel():
-        with ranks.agreement.connections.noticing_lost_ranks():
-            dist.broadcast(shared.view(-1).view(torch.uint8), 0, group)
-    return shared
-
-
-def _lay_out_loaded(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Lets `load_state_dict` take whole tensors, and DTensors in other layouts."""
-    for name, held in _named_state(module):
-        given = state.get(prefix + name)
-        if not isinstance(given, Tensor) or given.shape != held.shape or _form(given) == _form(held):
-            continue
-        new: Any = given.detach()
-        if not isinstance(held, DTensor):
-            state[prefix + name] = whole(new)
-            continue
-        grid = tuple(held.device_mesh.shape)
-        if isinstance(new, DTensor) and not covers_world(new.device_mesh, grid):
-            new = whole(new)
-        state[prefix + name] = laid_out(new, layout_of(held, grid) or replicated(held.ndim), held.device_mesh)
-
-
-def _form(x: Tensor) -> Any:
-    return isinstance(x, DTensor) and (x.device_mesh, x.placements)
