@@ -35,14 +35,14 @@ def _steady_step(agreement: Agreement) -> None:
     """A call's three exchanges, with no program between them."""
 
     def run(key: Any, recipe: Any) -> None:
-        agreement.catch_up()  # at the first collective
-        agreement.raise_together(None)  # before the update
-        agreement.raise_together(None)  # at the end
+        agreement.check_in()  # at the first collective
+        agreement.check_in()  # before the update
 
     def search() -> Any:
         raise AssertionError("A steady step has its plan.")
 
-    agreement.call(Greeting("f" * 64, 1, (1, 2), [], list), search, run)
+    with agreement.together():
+        agreement.call(Greeting("f" * 64, 1, (1, 2), [], list), search, run)
 
 
 def _counts(agreement: Agreement) -> dict[str, int]:

@@ -35,6 +35,10 @@ class RankOutOfMemoryError(RankError, OutOfMemoryError):
     """Another rank's device ran out of memory, so that one `except` serves on every rank."""
 
 
+class RankInterrupt(RankError, KeyboardInterrupt):
+    """Another rank got a Ctrl-C during a call, so that every rank comes to the same `except`."""
+
+
 class BackendError(Error, RuntimeError):
     """The chosen kernel backend cannot run here."""
 

@@ -1,10 +1,14 @@
 """Who can see a tensor's memory. PyTorch counts references to it, but shows the counts only privately."""
 
+import operator
+
 import torch
 from torch import Tensor
 
 share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 _storage_users = torch._C._storage_Use_Count
+version_of = operator.attrgetter("_version")
+"""How often the tensor was changed in place. Only autograd's own checks read that count publicly."""
 
 
 def is_sole_owner(x: Tensor) -> bool:

@@ -1,10 +1,20 @@
 """Runs the ranks' programs: on `torch.distributed`, or all of them in this process."""
 
-from funcpar.mesh import Mesh
+import contextlib
+
+from funcpar.mesh import Mesh, _group_is_up
 from funcpar.runtime.ranks import Greeting, Pieces, Program, Ranks, is_dtensor
 from funcpar.runtime.simulated import SimulatedRanks
+from funcpar.runtime.world import world_agreement
 
-__all__ = ["Greeting", "Pieces", "Program", "Ranks", "is_dtensor", "ranks_of"]
+__all__ = ["Greeting", "Pieces", "Program", "Ranks", "is_dtensor", "ranks_of", "together"]
+
+
+def together(mesh: Mesh) -> contextlib.AbstractContextManager[None]:
+    """Goes around a call on this mesh. An error in the block, on any rank, is raised on all of them."""
+    if mesh._simulated or not _group_is_up():
+        return contextlib.nullcontext()
+    return world_agreement().together()
 
 
 def ranks_of(mesh: Mesh) -> Ranks:

@@ -32,7 +32,10 @@ class Connections:
 
     def __init__(self, world: dist.ProcessGroup) -> None:
         self.rank, self.size = world.rank(), world.size()
-        self._world, self._gloo_groups = world, {world}
+        self.world, self._gloo_groups = world, {world}
+        self.is_closed = False
+        self._unfinished: list[dist.Work] = []
+        """The messages of the present union. gloo may abort the process if one is freed on its way."""
         distances = [1 << power for power in range((self.size - 1).bit_length())]
         self._rounds = [_Round(world, distance) for distance in distances]
 
@@ -43,14 +46,22 @@ class Connections:
         ceil(log2(size)) rounds it has heard from all, for any size. Equal items merge on the way, so the
         messages of ranks that agree do not grow.
         """
-        with self.noticing_lost_ranks():
-            frames = [each.listen() for each in self._rounds]
-            sends = []
-            for each, frame in zip(self._rounds, frames):
-                sends += each.send(pickle.dumps(items))
-                items = items | pickle.loads(each.receive(frame))
-            for send in sends:
-                send.wait()
+        if self.is_closed:
+            raise LinkError(
+                "The ranks lost contact in an earlier call, so none can be made. Restart the job."
+            )
+        try:
+            with self.noticing_lost_ranks():
+                works = self._unfinished = [each.listen() for each in self._rounds]
+                for each, frame in zip(self._rounds, list(works)):
+                    works += each.send(pickle.dumps(items))
+                    items = items | pickle.loads(each.receive(frame))
+                for send in works[len(self._rounds) :]:
+                    send.wait()
+        except BaseException:
+            self.hang_up()  # the messages that are left would be taken for the next union's
+            raise
+        self._unfinished = []
         return items
 
     def watch(self, group: dist.ProcessGroup) -> None:
@@ -68,7 +79,8 @@ class Connections:
                 raise
             self.hang_up()
             raise LinkError(
-                f"A collective failed, most likely because another rank died or never made this call: {error}"
+                f"A collective failed, most likely because another rank died or never made this call. Every "
+                f"rank must make the same calls, including save, load, gather and from_local. ({error})"
             ) from error
 
     def hang_up(self) -> None:
@@ -77,6 +89,9 @@ class Connections:
         Only a dead rank's neighbours see it die. gloo has no call that closes a group's connections, but it
         closes them all when a wait times out.
         """
+        if self.is_closed:
+            return
+        self.is_closed = True
         for group in self._gloo_groups:
             with contextlib.suppress(RuntimeError):
                 never_sent = torch.empty(1, device="cpu")

@@ -1,10 +1,11 @@
 """Real ranks: this process's program, with its collectives on `torch.distributed`."""
 
+import contextlib
 import functools
 import math
 import traceback
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -21,11 +22,12 @@ from funcpar.lower import lower_route
 from funcpar.mesh import Mesh, as_mesh
 from funcpar.rules.notation import Meta
 from funcpar.rules.reshard import Exchange, route
-from funcpar.runtime.agreement import Agreement
-from funcpar.runtime.connections import Connections
+from funcpar.runtime.agreement import MIDWAY
 from funcpar.runtime.dtensors import covers_world, dtensor_maker, layout_of
 from funcpar.runtime.link import Link, Planned
+from funcpar.runtime.origins import require_same
 from funcpar.runtime.ranks import Greeting, Key, Pieces, Program, T, nothing
+from funcpar.runtime.world import world_agreement
 from funcpar.schedule import Recipe
 from funcpar.transfer import to_device
 
@@ -43,13 +45,52 @@ def real_ranks(mesh: Mesh) -> "RealRanks":
 
 def whole(x: DTensor) -> Tensor:
     """`x.full_tensor()`, which lacks some dtypes and, in PyTorch 2.11, strided splits. It still serves other
-    meshes and placements, and values that may be differentiated."""
-    grid = tuple(x.device_mesh.shape)
-    ours = x.device_mesh.size() == dist.get_world_size() and covers_world(x.device_mesh, grid)
-    if not ours or (layout := layout_of(x, grid)) is None or (x.requires_grad and torch.is_grad_enabled()):
+    meshes and placements, and values that may be differentiated. Unless `x` is replicated, every rank must
+    call this, or it raises on all."""
+    is_tracked = x.requires_grad and torch.is_grad_enabled()
+    if _is_replicated(x) and not is_tracked:
+        return local_of(x).detach()
+    with gathering([("a tensor", x)]):
+        grid = tuple(x.device_mesh.shape)
+        ours = _spans_world(x) and covers_world(x.device_mesh, grid)
+        if not ours or (layout := layout_of(x, grid)) is None or is_tracked:
+            return _full_tensor(x)
+        reshard = real_ranks(as_mesh(x.device_mesh)).reshard(Meta.of(x), layout, replicated(x.ndim))
+        return reshard(local_of(x).detach())
+
+
+@contextlib.contextmanager
+def gathering(tensors: Sequence[tuple[str, DTensor]]) -> Iterator[None]:
+    """Goes around the gathering of these named tensors, once all ranks are found to have the same ones."""
+    tensors = [(name, x) for name, x in tensors if _needs_all_ranks(x)]
+    if not tensors or (agreement := world_agreement()).is_in_call:
+        yield
+        return
+    with agreement.together(last_activity=None):
+        require_same(agreement, "gathering a split tensor", "gathers", tensors)
+        yield
+
+
+def _is_replicated(x: DTensor) -> bool:
+    return all(placement.is_replicate() for placement in x.placements)
+
+
+def _spans_world(x: DTensor) -> bool:
+    return x.device_mesh.size() == dist.get_world_size()
+
+
+def _needs_all_ranks(x: DTensor) -> bool:
+    """A tensor on a part of the world is a matter for those ranks alone."""
+    return _spans_world(x) and not _is_replicated(x)
+
+
+def _full_tensor(x: DTensor) -> Tensor:
+    if not _needs_all_ranks(x):
         return x.full_tensor()
-    reshard = real_ranks(as_mesh(x.device_mesh)).reshard(Meta.of(x), layout, replicated(x.ndim))
-    return reshard(local_of(x).detach())
+    agreement = world_agreement()
+    agreement.check_in(f"gathering a tensor of shape {list(x.shape)}")
+    with agreement.connections.noticing_lost_ranks():
+        return x.full_tensor()
 
 
 def _new_device_mesh(mesh: Mesh) -> DeviceMesh:
@@ -66,18 +107,26 @@ class RealRanks:
         self.grid, self.coordinates = mesh._grid, [mesh._coordinate()]
         if mesh.device.type == "cuda":  # the user may have started the group without
             torch.cuda.set_device(mesh.device)
+        self.agreement = world_agreement()
+        # Making a process group waits for all ranks, and cannot tell what they do instead.
+        self.agreement.pool(f"making its first call on {mesh} with {mesh.device.type} tensors")
         self.device_mesh = mesh._device_mesh or _new_device_mesh(mesh)
         self._given = mesh._device_mesh is not None
-        all_axes = tuple(range(len(self.grid)))
-        self._groups = {(all_axes, "cpu"): self._find_group(all_axes, "cpu")}
-        self.agreement = Agreement(Connections(self._groups[all_axes, "cpu"]))
+        self._groups = {(tuple(range(len(self.grid))), "cpu"): self.agreement.connections.world}
         self._hardware = self.agreement.share(mesh.hardware)[0]  # routes must not differ between hosts
         self.reshard = functools.lru_cache(maxsize=1024)(self._reshard)
+
+    @property
+    def call_number(self) -> int:
+        return self.agreement.call_number
+
+    def settle(self) -> None:
+        self.agreement.settle()
 
     def group(self, axes: tuple[int, ...], device: str) -> dist.ProcessGroup:
         """The ranks that differ from this one only along `axes`. All ranks must ask at the same point."""
         if (axes, device) not in self._groups:
-            self.agreement.catch_up()
+            self.agreement.pool(f"making the process groups for the axes {axes} of a mesh {self.grid}")
             self._groups[axes, device] = self._find_group(axes, device)
             self.agreement.connections.watch(self._groups[axes, device])
         return self._groups[axes, device]
@@ -108,7 +157,7 @@ class RealRanks:
     ) -> T:
         return self.agreement.call(greeting, search, run)
 
-    def load(self, programs: list[fx.Graph]) -> Program:
+    def load(self, programs: list[fx.Graph], activity: str = MIDWAY) -> Program:
         planned: list[Planned | None] = []
         for node in programs[0].nodes:
             if node.op == "call_method" and node.target == "start":
@@ -119,15 +168,21 @@ class RealRanks:
         forward = fx.GraphModule(torch.nn.Module(), programs[0]).forward
 
         def run(inputs: list[Pieces], on_commit: Callable[[], None] = nothing) -> list[Pieces]:
-            link, box = Link(planned, self.agreement, on_commit), [pieces[0] for pieces in inputs]
+            agreement = self.agreement
+            if not agreement.is_in_call:
+                with agreement.together():
+                    return run(inputs, on_commit)
+            link, box = Link(planned, agreement, activity, on_commit), [pieces[0] for pieces in inputs]
             inputs.clear()
             try:
                 outputs = forward(link, box)
-            except Exception as error:
+            except BaseException as error:
                 box.clear()  # after an out-of-memory error, there must be room to tell the other ranks
                 traceback.clear_frames(error.__traceback__)
-                link.finish(error)
-            link.finish(None)
+                raise
+            finally:
+                link.finish()
+            agreement.is_unsettled = True
             return [[x] for x in outputs]
 
         return run
@@ -136,7 +191,11 @@ class RealRanks:
         if source == target:
             return lambda piece: piece
         steps = route(meta, source, target, self.grid, self._hardware)
-        program = self.load([lower_route(steps, meta, self.grid, self.coordinates[0])])
+        graph = lower_route(steps, meta, self.grid, self.coordinates[0])
+        if not any(node.op == "call_method" and node.target == "start" for node in graph.nodes):
+            forward = fx.GraphModule(torch.nn.Module(), graph).forward  # one rank may do this alone
+            return lambda piece: forward(None, [piece])[0]
+        program = self.load([graph], f"moving the pieces of a tensor of shape {list(meta.shape)}")
         return lambda piece: program([[piece]])[0][0]
 
     def splitter(self, x: Tensor, meta: Meta, layout: Layout) -> Callable[[Tensor], Pieces]:
@@ -144,15 +203,11 @@ class RealRanks:
         if not isinstance(x, DTensor):
             return lambda x: [to_device(take(x), meta.device)]
         if (brought := layout_of(x, self.grid)) is None:
-            return lambda x: [take(self._full_tensor(cast(DTensor, x))).to(meta.device)]
+            return lambda x: [take(_full_tensor(cast(DTensor, x))).to(meta.device)]
         if brought == layout and local_of(x).device == meta.device:
             return lambda x: [local_of(x)]
         reshard = self.reshard(meta, brought, layout)
         return lambda x: [reshard(to_device(local_of(x), meta.device))]
-
-    def _full_tensor(self, x: DTensor) -> Tensor:
-        self.agreement.catch_up()
-        return x.full_tensor()
 
     def joiner(self, meta: Meta, layout: Layout, strides: Sequence[int] = ()) -> Callable[[Pieces], Tensor]:
         if not meta.ndim:
@@ -161,8 +216,13 @@ class RealRanks:
 
     def write(self, target: Tensor, pieces: Pieces, meta: Meta, layout: Layout) -> None:
         held: Layout | None = replicated(meta.ndim)
+        is_plain = not isinstance(target, DTensor)
         if isinstance(target, DTensor):
             held, target = layout_of(target, self.grid), local_of(target)
         if held is None:
             raise ArgumentError("The function changes a partial DTensor in place. Redistribute it first.")
-        target.copy_(self.reshard(meta, layout, held)(pieces[0]))
+        new = self.reshard(meta, layout, held)(pieces[0])
+        self.settle()
+        target.copy_(new)
+        if target.is_cuda and is_plain:
+            self.agreement.on_cards.trust(target)

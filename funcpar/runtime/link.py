@@ -1,4 +1,4 @@
-"""Carries out the collectives of one call on real ranks, and ends the call on all of them if one fails."""
+"""Carries out the collectives of one program on real ranks, also after this rank has failed."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -11,7 +11,6 @@ from funcpar.rules.notation import Meta
 from funcpar.rules.reshard import Exchange
 from funcpar.runtime.agreement import Agreement
 from funcpar.runtime.collectives import Pending, start_collective
-from funcpar.runtime.connections import LinkError
 
 
 class Planned(NamedTuple):
@@ -21,22 +20,27 @@ class Planned(NamedTuple):
 
 
 class Link:
-    """`planned` lists the program's collectives in order, with None for its commit."""
+    """`planned` lists the program's collectives in order, with None for its commit. `activity` is what the
+    other ranks must be doing too."""
 
     def __init__(
-        self, planned: Sequence[Planned | None], agreement: Agreement, on_commit: Callable[[], None]
+        self,
+        planned: Sequence[Planned | None],
+        agreement: Agreement,
+        activity: str,
+        on_commit: Callable[[], None],
     ) -> None:
         self._planned, self._agreement, self._on_commit = planned, agreement, on_commit
+        self._activity = activity
         self._next, self._pending = 0, dict[int, Pending]()
-        self._in_exchange = False
-        """Stays true if an exchange between the hosts raises. No rank then waits for this one."""
+        self._is_awaited = False
+        """Whether the others have passed an exchange, and so count on this rank for the next collectives."""
 
     def start(self, description: tuple, flat: Tensor) -> int:
         planned = self._planned[self._next]
         assert planned is not None
-        self._in_exchange = True
-        self._agreement.catch_up()
-        self._in_exchange = False
+        if not self._is_awaited:
+            self._check_in()
         with self._agreement.connections.noticing_lost_ranks():
             self._pending[self._next] = start_collective(planned.call, flat, planned.group)
         self._next += 1
@@ -48,32 +52,28 @@ class Link:
 
     def commit(self) -> None:
         self._next += 1
-        self._in_exchange = True
-        self._agreement.raise_together(None)
-        self._in_exchange = False
+        self._check_in()
         self._on_commit()
 
-    def finish(self, error: Exception | None) -> None:
-        """Raises if any rank has an error."""
-        if isinstance(error, LinkError):
-            raise error
-        if error and self._agreement.is_running_ahead:  # nothing has started, and `Agreement.call` reports it
-            raise error
+    def _check_in(self) -> None:
+        self._is_awaited = False
+        self._agreement.check_in(self._activity)
+        self._is_awaited = True
+
+    def finish(self) -> None:
+        """Awaits what has started. After an error, it takes part with zeros in the collectives up to the
+        next exchange, where the other ranks will listen."""
+        if self._agreement.connections.is_closed:
+            return
         try:
             for started in list(self._pending):
                 self.wait(started)
-            if error and not self._in_exchange:
-                self._send_zeros()
-        except Exception:
+            while self._is_awaited and self._next < len(self._planned):
+                if (planned := self._planned[self._next]) is None:
+                    break
+                sent = planned.sent
+                self.wait(self.start((), torch.zeros(sent.shape, dtype=sent.dtype, device=sent.device)))
+        except BaseException:
             # As after an illegal access, which spoils a CUDA context: the others cannot be told the cause.
             self._agreement.connections.hang_up()
             raise
-        if error and self._in_exchange:
-            raise error
-        self._agreement.raise_together(error)
-
-    def _send_zeros(self) -> None:
-        """Takes part in the collectives up to the next exchange, where the other ranks will listen."""
-        while self._next < len(self._planned) and (planned := self._planned[self._next]):
-            sent = planned.sent
-            self.wait(self.start((), torch.zeros(sent.shape, dtype=sent.dtype, device=sent.device)))

@@ -13,7 +13,8 @@ from funcpar.layout import Grid, Layout, Piece, Shape, Split, assemble, coordina
 from funcpar.mesh import Mesh
 from funcpar.rules.notation import Meta
 from funcpar.rules.reshard import Exchange
-from funcpar.runtime.agreement import Facts, checksum
+from funcpar.runtime.agreement import Facts
+from funcpar.runtime.checksums import checksum
 from funcpar.runtime.collectives import start_collective
 from funcpar.runtime.distributed import RealRanks, real_ranks
 from funcpar.runtime.dtensors import to_dtensor

@@ -46,6 +46,14 @@ class Ranks(Protocol):
     def coordinates(self) -> list[Coordinate]:
         """Of the ranks that this process runs."""
 
+    @property
+    def call_number(self) -> int:
+        """Tells the latest `call` from the others, by a number that is the same on every rank."""
+
+    def settle(self) -> None:
+        """Raises if a program failed on another rank. Until then, its results must change nothing that the
+        caller can see."""
+
     def agree(
         self, greeting: Greeting | Exception, search: Callable[[], Recipe]
     ) -> tuple[Key, Recipe | None]:
@@ -59,7 +67,7 @@ class Ranks(Protocol):
         run: Callable[[Key, Recipe | None], T],
     ) -> T:
         """`run(*agree(greeting, search))`, but `run` may start before the ranks have agreed. It may then be
-        cut short at its program's first collective, commit or end, and run again."""
+        cut short at its first collective, commit or `settle`, or after its end, and run again."""
 
     def load(self, programs: list[fx.Graph]) -> Program:
         """Makes each rank's lowered graph runnable."""

@@ -46,10 +46,14 @@ _COLLECTIVES: dict[str, Callable[[Sequence[Exchange], Sequence[Tensor]], list[Te
 @dataclass(frozen=True)
 class SimulatedRanks:
     _grid: Grid
+    call_number = 0
 
     @functools.cached_property
     def coordinates(self) -> list[Coordinate]:
         return coordinates(self._grid)
+
+    def settle(self) -> None:
+        pass
 
     def agree(
         self, greeting: Greeting | Exception, search: Callable[[], Recipe]

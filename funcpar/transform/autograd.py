@@ -1,6 +1,7 @@
 """Ties a call that has already run into autograd's graph, at every level of `torch.func`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -32,6 +33,8 @@ class Finished:
     saved: Sequence[Tensor] = ()
     mapped: tuple[Dims, ...] = ()
     """For each `vmap` that the call ran under, from the innermost: the inputs' batch dimensions."""
+    together: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Goes around the backward pass, so that an error on one rank is raised on all."""
 
 
 @dataclass(eq=False)
@@ -59,7 +62,7 @@ class ShardedCall(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         call = _finished(inputs[0])
-        ctx.pull, ctx.mapped = call.pull, call.mapped
+        ctx.pull, ctx.mapped, ctx.together = call.pull, call.mapped, call.together
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
             *(x for x, flag in zip_longest(output[:-1], call.differentiable) if not flag)
@@ -68,12 +71,13 @@ class ShardedCall(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        check_reverse_mode()
-        if cotangents[-1] is not None:
-            raise _second_order()
-        saved = take_saved(ctx)
-        token, job = saved.pop(), _Job(ctx.pull, saved, ctx.needs_input_grad[1:], ctx.mapped)
-        return None, *ShardedBackward.apply(job, token, *cotangents[:-1])
+        with ctx.together():
+            check_reverse_mode()
+            if cotangents[-1] is not None:
+                raise _second_order()
+            saved = take_saved(ctx)
+            token, job = saved.pop(), _Job(ctx.pull, saved, ctx.needs_input_grad[1:], ctx.mapped)
+            return None, *ShardedBackward.apply(job, token, *cotangents[:-1])
 
     @staticmethod
     def vmap(info: Any, dims: Dims, call: Pending, *inputs: Tensor) -> tuple[Any, Any]:

@@ -2,18 +2,23 @@
 
 import hashlib
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from funcpar._torch.transforms import is_legacy_batch
+from funcpar._torch.wrappers import local_of
 from funcpar.capture import Captured
 from funcpar.errors import CaptureError
 from funcpar.layout import local_shape
 from funcpar.rules.reshard import local_bytes
 from funcpar.rules.widening import piece_dtype
 from funcpar.runtime import Greeting, Pieces, Program, Ranks, is_dtensor
+from funcpar.runtime.origins import mark_memory
+from funcpar.runtime.ranks import nothing
 from funcpar.schedule import Schedule, Slot
 from funcpar.timeline import Setting, Timeline, arrange
 from funcpar.transform.halves import Pass, cut, specialised
@@ -42,7 +47,8 @@ class Passes:
         setting = self._with_room_for(schedule.inputs[captured.arguments.stop :])
         self.forward = load(ranks, arrange(self.halves.forward, self._graph, setting))
         self._backward: dict[tuple[tuple[bool, ...], tuple[int, ...]], tuple[Program, Pass]] = {}
-        self.calls = itertools.count()
+        self.calls = iter(lambda: ranks.call_number, None)
+        """Gives the number of the forward call that is running."""
 
     def backward(
         self, call: int, saved: list[Pieces], cotangents: Sequence[Tensor | None], wanted: tuple[int, ...]
@@ -50,7 +56,14 @@ class Passes:
         """Takes a cotangent or None for each seed, and empties `saved`. A gradient of zero is left out."""
         given = tuple(x is not None for x in cotangents)
         present = [x for x in cotangents if x is not None]
-        self._agree(call, given, present, wanted)
+        greeting = self._greeting(call, given, present, wanted)
+        # There is neither a key nor a plan to take from rank 0, so the pass never has to start over.
+        no_plan: Any = nothing
+        return self._ranks.call(greeting, no_plan, lambda *_: self._run(saved, given, present, wanted))
+
+    def _run(
+        self, saved: list[Pieces], given: tuple[bool, ...], present: list[Tensor], wanted: tuple[int, ...]
+    ) -> dict[int, Pieces]:
         if (given, wanted) not in self._backward:
             found = specialised(self.halves, self._graph, given, wanted)
             inputs = enumerate(found.schedule.inputs)
@@ -67,6 +80,9 @@ class Passes:
         outputs = program(saved)
         for at in shared:  # optimizers and clipping change a gradient in place
             outputs[at] = [x.clone() for x in outputs[at]]
+        if len(self._ranks.coordinates) < math.prod(self._setting.grid):
+            for number, (piece,) in zip(gradients, outputs):
+                mark_memory(piece, f"gradient {number} of a backward pass")
         return dict(zip(gradients, outputs))
 
     def _with_room_for(self, slots: Iterable[Slot]) -> Setting:
@@ -79,33 +95,32 @@ class Passes:
         zero = torch.zeros((), dtype=piece_dtype(meta, slot.layout), device=meta.device)
         return [zero.expand(local_shape(meta.shape, slot.layout, grid, at)) for at in self._ranks.coordinates]
 
-    def _agree(
+    def _greeting(
         self, call: int, given: tuple[bool, ...], present: list[Tensor], wanted: tuple[int, ...]
-    ) -> None:
+    ) -> Greeting:
         """Each rank has worked out its cotangents alone, so they are compared like arguments."""
         seeds = list(itertools.compress(self._pullback.seeds, given))
-        greeting: Greeting | Exception
         if any(map(is_legacy_batch, present)):
-            greeting = CaptureError(
+            raise CaptureError(
                 "is_grads_batched=True and vectorize=True cannot go through a sharded function. Use "
                 "torch.func.jacrev, or torch.vmap around torch.autograd.grad."
             )
-        elif any(each.isdisjoint(seeds) for each in self._pullback.needed):
-            greeting = CaptureError(
+        if any(each.isdisjoint(seeds) for each in self._pullback.needed):
+            raise CaptureError(
                 "A custom backward in the sharded function returns a gradient that no cotangent goes into, "
                 "and this backward pass does not reach it. Detach the results that you do not differentiate."
             )
-        else:
-            placements = [is_dtensor(x) and x.placements for x in present]  # type: ignore[attr-defined]
-            text = repr((self._graph.fingerprint, call, given, wanted, placements))
-            names = [
-                f"The cotangent of output {at}, of shape {list(x.shape)}," for at, x in zip(seeds, present)
-            ]
-            greeting = Greeting(
-                hashlib.sha256(text.encode()).hexdigest(),
-                int((given, wanted) in self._backward),
-                (0, 0),
-                [(name, x) for name, x, placed in zip(names, present, placements) if not placed],
-                lambda: [f"a backward pass from the outputs {seeds} of call {call}"],
-            )
-        self._ranks.agree(greeting, lambda: None)  # type: ignore[arg-type, return-value]
+        placements = [is_dtensor(x) and x.placements for x in present]  # type: ignore[attr-defined]
+        text = repr((self._graph.fingerprint, call, given, wanted, placements))
+        whole = [
+            (f"The cotangent of output {at}, of shape {list(x.shape)},", local_of(x) if placed else x)
+            for at, x, placed in zip(seeds, present, placements)
+            if not placed or all(placement.is_replicate() for placement in placed)
+        ]
+        return Greeting(
+            hashlib.sha256(text.encode()).hexdigest(),
+            int((given, wanted) in self._backward),
+            (0, 0),
+            whole,
+            lambda: [f"a backward pass from the outputs {seeds} of call {call}"],
+        )

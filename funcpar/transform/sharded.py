@@ -14,7 +14,9 @@ from funcpar.capture import Backward, is_capturing
 from funcpar.errors import ArgumentTypeError
 from funcpar.mesh import Mesh, as_mesh
 from funcpar.plan import Plan
-from funcpar.runtime import Greeting, ranks_of
+from funcpar.runtime import Greeting, ranks_of, together
+from funcpar.runtime.interrupts import interruptible
+from funcpar.runtime.origins import mark_results
 from funcpar.schedule import Recipe
 from funcpar.transform.arguments import Arguments, positional_names
 from funcpar.transform.autograd import Dims, Finished, ShardedCall, check_reverse_mode
@@ -98,12 +100,13 @@ class Sharded:
 
     def warmup(self, /, *args: Any, **kwargs: Any) -> None:
         """Plans and compiles ahead of the first step, by a call whose results and changes are dropped."""
-        call = self._forward(args, kwargs, rehearsal=True)
-        if call.pull and not is_refusal(call.pull):
-            # Backward most likely starts from the losses, if there are any.
-            losses = any(flag and not x.ndim for x, flag in zip(call.outputs, call.differentiable))
-            cotangents = [None if losses and x.ndim else torch.zeros_like(x) for x in call.outputs]
-            call.pull(list(call.saved), cotangents, [x is not None for x in call.inputs])
+        with together(self._mesh):
+            call = self._forward(args, kwargs, rehearsal=True)
+            if call.pull and not is_refusal(call.pull):
+                # Backward most likely starts from the losses, if there are any.
+                losses = any(flag and not x.ndim for x, flag in zip(call.outputs, call.differentiable))
+                cotangents = [None if losses and x.ndim else torch.zeros_like(x) for x in call.outputs]
+                call.pull(list(call.saved), cotangents, [x is not None for x in call.inputs])
         del call
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
@@ -113,11 +116,12 @@ class Sharded:
             arguments, options = Arguments(args, kwargs, self._parameters), self._cache.options
             specs = arguments.specs(options.in_specs)
             return call_inline(self._cache.fn, self._mesh, arguments, specs, options.out_specs)
-        check_reverse_mode()
-        if under_torch_func():
-            return call_transformed(self, args, kwargs)
-        call = self._forward(args, kwargs)
-        return call.rebuild(ShardedCall.apply(call, *call.inputs)[:-1] if call.pull else call.outputs)
+        with together(self._mesh):
+            check_reverse_mode()
+            if under_torch_func():
+                return call_transformed(self, args, kwargs)
+            call = self._forward(args, kwargs)
+            return call.rebuild(ShardedCall.apply(call, *call.inputs)[:-1] if call.pull else call.outputs)
 
     def _forward(
         self,
@@ -127,14 +131,12 @@ class Sharded:
         enclosed: bool = False,
         backward: Backward | None = None,
     ) -> Finished:
+        """Call it within `together`. The results are sure to be right only once that has ended."""
         ranks = ranks_of(self._mesh)
-        greeting: Greeting | Exception
-        try:
+        with interruptible():
             arguments = Arguments(args, kwargs, self._parameters, backward or self._backward, enclosed)
             binding = self._cache.binding(arguments)
             greeting = binding.greeting(arguments, rehearsal)
-        except Exception as error:
-            greeting = error
 
         def run(key: tuple[int, int], recipe: Recipe | None) -> Finished:
             if recipe:
@@ -147,25 +149,29 @@ class Sharded:
         try:
             call = ranks.call(greeting, lambda: binding.entry.plan._recipe, run)
         except RuntimeError as error:
-            if isinstance(greeting, Greeting) and is_out_of_memory(error):
+            if is_out_of_memory(error):
                 raise explained(error, binding.entry.plan, self._mesh._simulated) from None
             raise
+        if binding.entry.captured.tracked:  # `rebuild` writes to these inputs
+            ranks.settle()
+        if not self._mesh._simulated:
+            mark_results(call.outputs, ranks.call_number)
         self._cache.remember_layouts(binding.entry, call.outputs)
+        call.together = functools.partial(together, self._mesh)
         return call
 
     def _shared_plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
         """Rank 0's plan, on every rank. The arguments' values may differ, or be missing."""
-        greeting: Greeting | Exception
-        try:
-            arguments = Arguments(args, kwargs, self._parameters, self._backward)
-            entry = self._cache.entry(arguments, runs=False)
+        with together(self._mesh):
+            ranks = ranks_of(self._mesh)
+            with interruptible():
+                arguments = Arguments(args, kwargs, self._parameters, self._backward)
+                entry = self._cache.entry(arguments, runs=False)
             fingerprint = hashlib.sha256(entry.fingerprint.encode()).hexdigest()
             greeting = Greeting(fingerprint, 0, (0, 0), [], arguments.describe)
-        except Exception as error:
-            greeting = error
-        _, recipe = ranks_of(self._mesh).agree(greeting, lambda: entry.plan._recipe)
-        assert recipe
-        entry.adopt(recipe)
+            _, recipe = ranks.agree(greeting, lambda: entry.plan._recipe)
+            assert recipe
+            entry.adopt(recipe)
         entry.agreed = 0
         return entry.plan
 

@@ -33,16 +33,19 @@ def constrain(x: Any, spec: Any) -> Any:
 
 
 def gather(tree: Any) -> Any:
-    """Every tensor of a pytree as a plain, whole tensor. If any is a DTensor, every rank must call this."""
+    """Every tensor of a pytree as a plain, whole tensor. If any is split, every rank must call this."""
+    leaves = [] if is_capturing() else named_leaves(tree, "tree")
+    dtensors: list[tuple[str, Any]] = [
+        (path, raw) for path, x in leaves if isinstance(x, Tensor) and is_dtensor(raw := untransformed(x))
+    ]
+    if not dtensors:
+        return tree_map_only(Tensor, lambda x: x, tree)
+    # These import DTensor.
+    from funcpar.runtime.distributed import gathering
+    from funcpar.transform.forms import gathered
 
-    def gathered(x: Any) -> Tensor:
-        if is_capturing() or not is_dtensor(untransformed(x)):
-            return x
-        from funcpar.transform import forms  # imports DTensor
-
-        return forms.gathered(x)
-
-    return tree_map_only(Tensor, gathered, tree)
+    with gathering(dtensors):
+        return tree_map_only(Tensor, lambda x: gathered(x) if is_dtensor(untransformed(x)) else x, tree)
 
 
 def from_local(tree: Any, mesh: Mesh | DeviceMesh, spec: Any) -> Any:

@@ -143,6 +143,7 @@ def _failures(path):
         assert words in error_of(funcpar.save, tree, to)
         assert_same(funcpar.load(path), OLD)
 
+    funcpar.load(path)  # an import under the limit below would leave a truncated .pyc
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     # Either rank's data does not fit; then the data fits, and the manifest does not.

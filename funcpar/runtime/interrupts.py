@@ -1,0 +1,89 @@
+"""Holds signals such as Ctrl-C back during a call that needs all ranks.
+
+Python runs a signal's handler between any two bytecodes. One that raised, or saved a checkpoint, between a
+message and its answer would leave the ranks out of step for good.
+"""
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2")
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+
+_handlers: dict[int, Callable[[int, FrameType | None], Any]] = {}
+"""The program's own handlers, while `_receive` stands in for them."""
+_pending: dict[int, FrameType | None] = {}
+_is_holding = False
+
+
+def _receive(number: int, frame: FrameType | None) -> None:
+    _pending[number] = frame
+    if not _is_holding:
+        _deliver()
+
+
+def _deliver() -> None:
+    while _pending:
+        number, frame = _pending.popitem()
+        _handlers[number](number, frame)
+
+
+def _gets_signals() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+@contextlib.contextmanager
+def holding_signals() -> Iterator[None]:
+    """Signals that arrive in the block are handled at its end."""
+    global _is_holding
+    if _is_holding or not _gets_signals():
+        yield
+        return
+    replaced = []
+    try:
+        _is_holding = True
+        for number in _SIGNALS:
+            if callable(handler := signal.getsignal(number)) and handler is not _receive:
+                _handlers[number] = handler
+                replaced.append(number)
+                signal.signal(number, _receive)
+        yield
+    finally:
+        _is_holding = False
+        for number in replaced:
+            if signal.getsignal(number) is _receive:
+                signal.signal(number, _handlers[number])
+        _deliver()
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """Lets signals through again, for long work that involves no other rank, such as planning."""
+    global _is_holding
+    if not (_is_holding and _gets_signals()):
+        yield
+        return
+    try:
+        _is_holding = False
+        _deliver()
+        yield
+    finally:
+        _is_holding = True
+
+
+def take_interrupt() -> KeyboardInterrupt | None:
+    """What Python would have raised for a Ctrl-C that is being held back. The caller must raise it."""
+    if signal.SIGINT in _pending and _handlers[signal.SIGINT] is signal.default_int_handler:
+        del _pending[signal.SIGINT]
+        return KeyboardInterrupt()
+    return None
+
+
+def is_handling_interrupt() -> bool:
+    """Whether the caller runs in an `except` or `finally` block that a Ctrl-C led to."""
+    return isinstance(sys.exc_info()[1], KeyboardInterrupt)
