@@ -7,20 +7,37 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 # The only placement for a strided split, or for axes that split a dimension against the mesh's order.
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 
 from funcpar._torch.memory import without_base
-from funcpar._torch.wrappers import local_of
+from funcpar._torch.wrappers import local_of, spec_of
 
-__all__ = ["StridedShard", "local_of"]
+__all__ = ["StridedShard", "local_of", "spec_of"]
+
+new_dtensor: Any = DTensor.__new__
+"""Takes a class, a piece and a spec. `__init__` only costs time."""
+stored_local: Any = vars(DTensor)["_local_tensor"]
+"""The slot that holds the piece, for a subclass that puts a property in its place."""
 
 
-def maker_like(x: DTensor) -> Callable[[Sequence[Tensor]], DTensor]:
+def make_spec(
+    mesh: DeviceMesh,
+    placements: tuple[Placement, ...],
+    shape: Sequence[int],
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+) -> Any:
+    return DTensorSpec(mesh, placements, TensorMeta(torch.Size(shape), strides, dtype))
+
+
+def maker_like(x: DTensor, kind: type[DTensor] = DTensor) -> Callable[[Sequence[Tensor]], DTensor]:
     """`from_local` of a list's first piece, with the shape, dtype, strides and placements of `x`."""
-    spec, new = x._spec, DTensor.__new__  # `__init__` only costs time
+    spec, new = x._spec, new_dtensor
     is_plain, order = x.is_contiguous(), list(range(x.ndim))
     order.sort(key=lambda dim: 0 if is_plain else -x.stride()[dim])
 
@@ -28,13 +45,13 @@ def maker_like(x: DTensor) -> Callable[[Sequence[Tensor]], DTensor]:
         piece = pieces[0]
         dense = (piece if is_plain else piece.permute(order)).is_contiguous()
         if dense and piece._base is None and not piece.requires_grad:
-            return new(DTensor, piece, spec, requires_grad=False)
+            return new(kind, piece, spec, requires_grad=False)
         # A slice of a larger buffer would keep all of it alive.
         if not dense or piece.untyped_storage().nbytes() > piece.nbytes:
             piece = torch.empty_permuted(piece.shape, order, dtype=piece.dtype, device=piece.device).copy_(
                 piece
             )
-        return new(DTensor, without_base(piece), spec, requires_grad=False)
+        return new(kind, without_base(piece), spec, requires_grad=False)
 
     return make
 

@@ -10,6 +10,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
+from funcpar._torch.wrappers import FORM_HOOK
 from funcpar.capturing import is_capturing
 
 
@@ -106,7 +107,7 @@ def without_weight_packing() -> contextlib.AbstractContextManager[None]:
 
 def has_outside_autograd(tensors: list[Tensor]) -> bool:
     """Whether one of these has a gradient hook, or was computed from another of them."""
-    if any(x._backward_hooks for x in tensors):
+    if any(key != FORM_HOOK for x in tensors for key in x._backward_hooks or ()):
         return True
     ids, own = set(map(id, tensors)), {x.grad_fn for x in tensors if x.grad_fn}
     nodes, seen = list(own), set(own)

@@ -61,6 +61,17 @@ def is_mutable(op: Op) -> bool:
 
 
 @functools.cache
+def written_parameters(op: Op) -> tuple[tuple[int, str], ...]:
+    """The position and name of each parameter that the op changes. Batch norm's schema hides its two."""
+    hidden = ("running_mean", "running_var") if "backward" not in op.name() else ()
+    return tuple(
+        (at, a.name)
+        for at, a in enumerate(op._schema.arguments)
+        if (a.alias_info and a.alias_info.is_write) or a.name in hidden
+    )
+
+
+@functools.cache
 def may_alias(op: Op) -> bool:
     """Whether a result may show an operand's memory. ATen's unsafe views leave that out of their schema."""
     hidden = op.name().startswith(("aten::unsafe_", "aten::_unsafe_view"))

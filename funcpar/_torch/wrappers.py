@@ -10,6 +10,8 @@ local_of = operator.attrgetter("_local_tensor")
 """`to_local()` without its autograd function, which costs more than a small op."""
 spec_of = operator.attrgetter("_spec")
 """The mesh, placements, shape and dtype as one value."""
+FORM_HOOK = -1
+"""The key of funcpar's own gradient hook among a tensor's, which PyTorch numbers from 0."""
 
 
 def is_local_private(x: Any) -> bool:

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import LBFGS, Optimizer
 
-from funcpar._torch.dtensor import local_of
+from funcpar._torch.dtensor import local_of, maker_like
 from funcpar.checkpoint.manifest import Pickled
 from funcpar.checkpoint.stored import Stored, read_value
+from funcpar.runtime.split.tensor import SplitTensor
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -72,8 +73,10 @@ def _beside(parameter: Tensor, x: Stored) -> Tensor:
     if not isinstance(parameter, DTensor):
         return piece
     mesh = parameter.device_mesh
-    if not alike:
-        return DTensor.from_local(piece, mesh, [Replicate()] * mesh.ndim)
-    return DTensor.from_local(
-        piece, mesh, parameter.placements, shape=parameter.shape, stride=parameter.stride()
-    )
+    if alike:
+        like = DTensor.from_local(
+            piece, mesh, parameter.placements, shape=parameter.shape, stride=parameter.stride()
+        )
+    else:
+        like = DTensor.from_local(piece, mesh, [Replicate()] * mesh.ndim)
+    return maker_like(like, SplitTensor)([piece]) if isinstance(parameter, SplitTensor) else like

@@ -13,6 +13,7 @@ from funcpar.errors import ArgumentError, ArgumentTypeError
 from funcpar.layout import Layout, Piece, Split, replicated
 from funcpar.runtime.donation import ADVICE, was_donated
 from funcpar.runtime.dtensors import covers_world, layout_of
+from funcpar.runtime.split.tensor import SplitTensor
 
 
 class Held(NamedTuple):
@@ -77,4 +78,6 @@ def empty_piece(like: Tensor) -> Tensor:
 
 def placed_like(piece: Tensor, like: Tensor) -> Tensor:
     """Not by `from_local`, whose result is a view, and could not be donated."""
-    return maker_like(like)([piece]) if isinstance(like, DTensor) else piece
+    if not isinstance(like, DTensor):
+        return piece
+    return maker_like(like, SplitTensor if isinstance(like, SplitTensor) else DTensor)([piece])

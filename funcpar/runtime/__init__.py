@@ -5,6 +5,7 @@ import contextlib
 from funcpar.mesh import Mesh, _group_is_up
 from funcpar.runtime.ranks import Greeting, Pieces, Program, Ranks, is_dtensor
 from funcpar.runtime.simulated import SimulatedRanks
+from funcpar.runtime.split import pickling  # noqa: F401  (tells torch.load of our DTensors)
 from funcpar.runtime.world import world_agreement
 
 __all__ = ["Greeting", "Pieces", "Program", "Ranks", "is_dtensor", "ranks_of", "together"]

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from funcpar._torch.dtensor import local_of, world_timeout
 from funcpar._torch.memory import without_base
-from funcpar.errors import ArgumentError
+from funcpar.errors import ArgumentError, RankError
 from funcpar.layout import Layout, Piece, replicated
 from funcpar.lower import lower_route
 from funcpar.mesh import Mesh, as_mesh
@@ -41,6 +41,29 @@ def real_ranks(mesh: Mesh) -> "RealRanks":
     if (key := (mesh._names, mesh._grid, mesh.device, mesh._device_mesh)) not in made:
         made[key] = RealRanks(mesh)
     return made[key]
+
+
+def ranks_with_axes(axes: dict[str, int], device_type: str) -> "RealRanks":
+    """Any ranks with these axes. It is a collective only if there are none yet."""
+    for (names, grid, device, _), ranks in _live().items():
+        if (names, grid, device.type) == (tuple(axes), tuple(axes.values()), device_type):
+            return ranks
+    return real_ranks(Mesh(device=device_type, simulate=False, **axes))  # type: ignore[arg-type]
+
+
+def ranks_on(mesh: DeviceMesh) -> "RealRanks":
+    """The ranks that made a DTensor on this mesh. It is a collective only if funcpar has not met the mesh."""
+    known = (ranks for ranks in _live().values() if ranks.device_mesh is mesh)
+    return next(known, None) or real_ranks(as_mesh(mesh))
+
+
+def _live() -> dict[Any, "RealRanks"]:
+    if dist.group.WORLD is None:
+        raise RankError(
+            "The other ranks hold pieces of this tensor, but the process group is gone. Call funcpar.gather "
+            "before destroy_process_group."
+        )
+    return _made.get(dist.group.WORLD, {})
 
 
 def whole(x: DTensor) -> Tensor:
@@ -215,14 +238,17 @@ class RealRanks:
         return dtensor_maker(meta.shape, meta.dtype, layout, self.device_mesh, strides)
 
     def write(self, target: Tensor, pieces: Pieces, meta: Meta, layout: Layout) -> None:
+        from funcpar.runtime.split.mirrors import note_writes  # it needs this module
+
         held: Layout | None = replicated(meta.ndim)
-        is_plain = not isinstance(target, DTensor)
+        local = target
         if isinstance(target, DTensor):
-            held, target = layout_of(target, self.grid), local_of(target)
+            held, local = layout_of(target, self.grid), local_of(target)
         if held is None:
             raise ArgumentError("The function changes a partial DTensor in place. Redistribute it first.")
         new = self.reshard(meta, layout, held)(pieces[0])
         self.settle()
-        target.copy_(new)
-        if target.is_cuda and is_plain:
+        local.copy_(new)
+        note_writes([target])
+        if target.is_cuda and local is target:
             self.agreement.on_cards.trust(target)

@@ -48,12 +48,14 @@ def takeable(inputs: Sequence[Tensor], donated: Sequence[int]) -> list[int]:
     if donated and len(set(map(id, inputs))) < len(inputs):
         uses = Counter(map(id, inputs))
         donated = [at for at in donated if uses[id(inputs[at])] == 1]
-    dtensor = dtensor_type()
+    dtensor = dtensor_type() or ()
     return [
         at
         for at in donated
         if not (x := inputs[at]).requires_grad
-        and (is_local_private(x) and is_sole_owner(local_of(x)) if type(x) is dtensor else is_sole_owner(x))
+        and (
+            is_local_private(x) and is_sole_owner(local_of(x)) if isinstance(x, dtensor) else is_sole_owner(x)
+        )
     ]
 
 

@@ -36,7 +36,7 @@ def placements_of(shape: Shape, layout: Layout, grid: Grid) -> tuple[Placement, 
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _read(shape: Shape, placements: tuple[Placement, ...], grid: Grid) -> Layout | None:
+def read_layout(shape: Shape, placements: tuple[Placement, ...], grid: Grid) -> Layout | None:
     dims: list[tuple[Split, ...]] = [()] * len(shape)
     for axis, placement in enumerate(placements):
         if isinstance(placement, Shard | StridedShard):
@@ -56,7 +56,7 @@ def layout_of(x: DTensor, grid: Grid, name: Callable[[], str] = lambda: "A tenso
             f"{name()} is a DTensor on {x.device_mesh}, but this mesh has the shape {grid}. Pass "
             "funcpar.gather of it, or use one mesh for both."
         )
-    return _read(tuple(x.shape), tuple(x.placements), grid)
+    return read_layout(tuple(x.shape), tuple(x.placements), grid)
 
 
 @functools.lru_cache(maxsize=64)
@@ -68,10 +68,15 @@ def covers_world(mesh: DeviceMesh, grid: Grid) -> bool:
 def _maker(
     shape: Shape, dtype: torch.dtype, order: tuple[int, ...], layout: Layout, mesh: DeviceMesh, _: int
 ) -> Callable[[Sequence[Tensor]], DTensor]:
+    from funcpar.runtime.split.tensor import SplitTensor  # its ops need this module
+
     whole = torch.empty_permuted(shape, order, dtype=dtype, device="meta")
     placements = placements_of(shape, layout, mesh.shape)
     return maker_like(
-        DTensor.from_local(whole, mesh, placements, run_check=False, shape=whole.shape, stride=whole.stride())
+        DTensor.from_local(
+            whole, mesh, placements, run_check=False, shape=whole.shape, stride=whole.stride()
+        ),
+        SplitTensor,
     )
 
 

@@ -42,10 +42,10 @@ def _modes() -> Hashable:
 
 def signature_of(tensors: Sequence[Tensor]) -> list[Any]:
     """All that a call's checks and preparations depend on in each tensor."""
-    dtensor = dtensor_type()
+    dtensor = dtensor_type() or ()
     return [
         (type(local_of(x)) is not Donated and spec_of(x))
-        if (kind := type(x)) is dtensor
+        if issubclass(kind := type(x), dtensor)
         else kind is not Donated and (kind, x.shape, x.dtype, x.device, is_transformed(x))
         for x in tensors
     ]

@@ -1,0 +1,92 @@
+"""What a subclass of DTensor needs from PyTorch, none of which has a public name."""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
+from torch.utils._foreach_utils import _foreach_supported_types as _clipping_types
+from torch.utils.hooks import unserializable_hook
+
+from funcpar._torch.ops import Op
+from funcpar._torch.wrappers import FORM_HOOK
+
+hidden_from_dynamo: Any = torch._disable_dynamo
+"""As `torch.compiler.disable`, which would import Dynamo at once."""
+tensor_data: Any = vars(torch._C.TensorBase)["data"]
+"""The descriptor behind `Tensor.data`."""
+reference: Callable[[Op], Callable[..., Any]] = decomposition_table.__getitem__
+"""An op written in simpler ones."""
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_library = torch.library.Library("aten", "IMPL")
+
+
+def allow_in_foreach(kind: type) -> None:
+    """Optimizers and clipping use ops on lists only for the exact types that they know."""
+    _optimizer_types.append(kind)
+    _clipping_types.append(kind)
+
+
+def has_composite_kernel(op: Op) -> bool:
+    """As `is_composite`, but without the kernels in Python that only tracing uses."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
+
+
+def decompose(op: Op, args: Any, kwargs: Any) -> Any:
+    """Runs a composite op's C++ kernel. `op.decompose` would prefer one that is written for tracing."""
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def viewing(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """The block in which to make a view of `x`. It must be an inference tensor only if `x` is one."""
+    if torch.is_inference_mode_enabled() == x.is_inference():
+        return contextlib.nullcontext()
+    return _viewing_across_modes(x)
+
+
+@contextlib.contextmanager
+def _viewing_across_modes(x: Tensor) -> Any:
+    with torch.inference_mode(x.is_inference()), torch._C._AutoDispatchBelowADInplaceOrView():  # type: ignore[attr-defined]
+        yield
+
+
+def replace_contents(x: Any, value: Any) -> None:
+    """`x.data = value` for two DTensors. PyTorch's setter leaves the old piece in place."""
+    tensor_data.__set__(x, value)
+    x._local_tensor, x._spec = value._local_tensor, value._spec
+
+
+def before_setting_data(check: Callable[[Tensor, Tensor], None]) -> None:
+    """Calls `check(x, value)` in `x.data = value`, if either is a subclass with `__torch_dispatch__`.
+
+    A plain `x` would be left without memory, and its next use would crash the process. The setter asks no
+    subclass, but it does call this op. Plain tensors lack the key, so they never reach the kernel.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(x: Tensor, value: Tensor) -> bool:
+        check(x, value)
+        return decompose(op, (x, value), {})
+
+    _library.impl(op, kernel, "PythonTLSSnapshot")
+
+
+def add_first_hook(x: Any, hook: Callable[[Tensor | None], Tensor | None]) -> None:
+    """`register_hook`, from inside an op. A leaf keeps one such hook, which runs before the user's."""
+    hooks = x._backward_hooks
+    if x.grad_fn is not None:
+        # In a dict of its own: after an op in place, the user's next hook would else join the old node.
+        x._backward_hooks = OrderedDict({FORM_HOOK: hook})
+        x.grad_fn._register_hook_dict(x)
+        x._backward_hooks = hooks
+    elif hooks is None:
+        x._backward_hooks = OrderedDict({FORM_HOOK: unserializable_hook(hook)})
+    elif FORM_HOOK not in hooks:
+        theirs = dict(hooks)
+        hooks.clear()  # the engine reads it as a plain dict, so `move_to_end` would not do
+        hooks.update({FORM_HOOK: unserializable_hook(hook)} | theirs)
