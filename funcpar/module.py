@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from funcpar._torch.dynamo import never_compiled
 from funcpar._torch.parameters import keep_parameters_when_converted
 from funcpar._torch.transforms import holding
 from funcpar.capture import Backward
@@ -20,6 +21,7 @@ from funcpar.rules.notation import Meta
 from funcpar.spec import P
 from funcpar.transform import Sharded
 from funcpar.transform.arguments import Arguments, positional_names
+from funcpar.transform.caches import withholding_caches
 from funcpar.transform.options import Options, checked_options
 
 M = TypeVar("M", bound=nn.Module)
@@ -29,6 +31,7 @@ _SMALL = 1 << 20
 """A result of up to this many bytes is gathered even if nobody may read it."""
 
 
+@never_compiled
 def shard_module(
     module: M,
     mesh: Mesh | DeviceMesh,
@@ -84,20 +87,24 @@ class ShardedForward:
         self._names = positional_names(forward)
         state = [name + "_" * (name in self.__signature__.parameters) for name in ("params", "buffers")]
         options = options._replace(in_specs=self._in_specs, whole=_wanted_whole, is_module=True)
-        self._sharded = Sharded(_pure(module, forward), mesh, options, state + self._names, Backward.ALWAYS)
+        pure = _pure(module, withholding_caches(forward))
+        self._sharded = Sharded(pure, mesh, options, state + self._names, Backward.ALWAYS)
 
+    @never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._sharded(*self._state(), *args, **self._without_cache(args, kwargs))
+        return self._sharded(*self._state(), *args, **kwargs)
 
+    @never_compiled
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan for this call, in the module's present mode. Without arguments, the example's."""
         if self._example and not (args or kwargs):
             return self._example
-        return self._sharded.plan(*self._state(), *args, **self._without_cache(args, kwargs))
+        return self._sharded.plan(*self._state(), *args, **kwargs)
 
+    @never_compiled
     def warmup(self, /, *args: Any, **kwargs: Any) -> None:
         """Plans and compiles ahead of the first step, by a call whose results and changes are dropped."""
-        self._sharded.warmup(*self._state(), *args, **self._without_cache(args, kwargs))
+        self._sharded.warmup(*self._state(), *args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedForward":
         module, forward = copy.deepcopy((self._module, self._forward), memo)
@@ -111,19 +118,13 @@ class ShardedForward:
 
     def _settle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Plans the example. All later plans keep its parameters' layouts, and are searched for."""
-        self._example = self._sharded._shared_plan((*self._state(), *args), self._without_cache(args, kwargs))
+        self._example = self._sharded._shared_plan((*self._state(), *args), kwargs)
         self._specs = self._example.in_specs[0]
         self._shapes = {name: x.shape for name, x in self._module.named_parameters()}
         self._sharded._cache.options = self._sharded._cache.options._replace(plan=None)
 
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         return dict(self._module.named_parameters()), dict(self._module.named_buffers())
-
-    def _without_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """A language model builds a cache for generating unless told not to, and a graph cannot return
-        one."""
-        takes = "use_cache" in self.__signature__.parameters and "use_cache" not in self._names[: len(args)]
-        return kwargs | {"use_cache": False} if takes and kwargs.get("use_cache") is None else kwargs
 
     def _in_specs(self, arguments: Arguments) -> tuple[Any, ...]:
         (params, _, *rest), given = arguments.args, self._options.in_specs

@@ -240,12 +240,12 @@ def test_a_causal_language_model():
     shard_module(model, MESH, (), batch)
     assert inspect.signature(model.forward) == inspect.signature(twin.forward)
     ours, theirs = model(**batch), twin(**batch)
-    assert type(ours) is type(theirs) and ours.past_key_values is None
+    assert type(ours) is type(theirs)
     assert_close([ours.loss, ours.logits], [theirs.loss, theirs.logits])
     (ours.loss + theirs.loss).backward()
     assert_close(*([p.grad for p in each.parameters()] for each in (model, twin)), rtol=1e-5, atol=1e-6)
     with pytest.raises(funcpar.Error, match="use_cache=False"):
-        model(tokens, use_cache=True)
+        len(model(tokens, use_cache=True).past_key_values)
 
 
 @pytest.mark.parametrize(

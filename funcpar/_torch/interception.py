@@ -2,16 +2,22 @@
 
 import contextlib
 import functools
+import sys
+import traceback
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils.checkpoint
-from torch import Tensor
+from torch import Tensor, nn
 
+from funcpar._torch.autograd import under_torch_func
 from funcpar._torch.wrappers import FORM_HOOK
 from funcpar.capturing import is_capturing
+
+StopRecomputation = torch.utils.checkpoint._StopRecomputationError
+"""Ends a checkpoint's second run of its function. It has no public name."""
 
 
 @contextlib.contextmanager
@@ -32,7 +38,14 @@ def without_checkpoints() -> Iterator[None]:
     """Has `torch.utils.checkpoint` simply call its function. Its replay would draw other random numbers and
     miss the fusions, and what to recompute is the planner's choice."""
     module = torch.utils.checkpoint
-    reentrant, direct = module.CheckpointFunction, lambda function, preserve, *args: function(*args)
+    reentrant = module.CheckpointFunction
+
+    def direct(function: Callable[..., Any], preserves_random_state: bool, *args: Any) -> Any:
+        # The reentrant form gives no gradient, not even to parameters, unless an argument needs one.
+        if under_torch_func() or any(isinstance(x, Tensor) and x.requires_grad for x in args):
+            return function(*args)
+        with torch.no_grad():
+            return function(*args)
 
     def no_hooks(*args: Any, **kwargs: Any) -> Iterator[None]:
         yield
@@ -47,6 +60,12 @@ def without_checkpoints() -> Iterator[None]:
             yield
         finally:
             module.CheckpointFunction = reentrant  # type: ignore[misc]
+
+
+def is_from_checkpoint(error: BaseException) -> bool:
+    """Whether it was raised within `torch.utils.checkpoint`."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code.co_filename == torch.utils.checkpoint.__file__ for frame, _ in frames)
 
 
 @functools.cache
@@ -66,6 +85,39 @@ def without_reading_masks() -> contextlib.AbstractContextManager[None]:
         return is_causal is True
 
     return _replaced(torch.nn.modules.transformer, "_detect_is_causal_mask", as_hinted)
+
+
+class EncoderCall(NamedTuple):
+    encoder: nn.TransformerEncoder
+    src: Tensor
+    mask: Tensor | None
+    padding: Tensor | None
+
+
+@contextlib.contextmanager
+def after_last_encoder_layer(change: Callable[[EncoderCall, Tensor], Tensor]) -> Iterator[None]:
+    """Has `change` replace what an `nn.TransformerEncoder` gets from its last layer.
+
+    No hook sees a direct call of the encoder's `forward`, so its arguments are read from its frame.
+    """
+    layers_run = 0  # a layer may be listed several times, so the last is found by counting
+
+    def call_layer(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal layers_run
+        output, caller = nn.Module.__call__(layer, *args, **kwargs), sys._getframe(1)
+        if caller.f_code is not nn.TransformerEncoder.forward.__code__ or not is_capturing():
+            return output
+        call = EncoderCall(
+            *(caller.f_locals[name] for name in ("self", "src", "mask", "src_key_padding_mask"))
+        )
+        layers_run = (layers_run + 1) % len(call.encoder.layers)
+        return output if layers_run else change(call, output)
+
+    nn.TransformerEncoderLayer.__call__ = call_layer  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        del nn.TransformerEncoderLayer.__call__
 
 
 @contextlib.contextmanager

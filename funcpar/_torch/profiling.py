@@ -3,6 +3,8 @@
 from torch import _C, Tensor, autograd
 from torch.autograd.graph import Node
 
+from funcpar._torch.tracing import in_backward
+
 ACCUMULATES = 2**64 - 1
 """The number of every node that stores a leaf's `.grad`."""
 
@@ -15,7 +17,7 @@ def newest_node() -> int:
 def running_node() -> int | None:
     """The number of the node whose backward is running, if any."""
     node = _C._current_autograd_node()
-    return None if node is None else node._sequence_nr()
+    return None if node is None or not in_backward() else node._sequence_nr()
 
 
 def runs_write_to_view() -> bool:

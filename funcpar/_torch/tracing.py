@@ -3,6 +3,7 @@ functionalisation, which removes mutation, over fake tensors, which have no data
 """
 
 import contextlib
+import contextvars
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -21,6 +22,7 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from funcpar._torch.autograd import forward_mode_depth
+from funcpar._torch.dynamo import compiled_code_as_written
 
 __all__ = [
     "DataDependentOutputException",
@@ -37,6 +39,9 @@ __all__ = [
 unobserved = torch._C.DisableTorchFunction
 """A context that no torch function mode sees into."""
 
+_CALLERS_BACKWARD = contextvars.ContextVar("caller's backward", default=-1)
+"""The backward pass that a trace is made in, as when `checkpoint` runs a sharded function again."""
+
 
 @contextlib.contextmanager
 def tracing() -> Iterator[None]:
@@ -48,14 +53,17 @@ def tracing() -> Iterator[None]:
     compiling, caching = torch.compiler._is_compiling_flag, torch.is_autocast_cache_enabled()
     torch.compiler._is_compiling_flag = True
     torch.set_autocast_cache_enabled(False)
+    token = _CALLERS_BACKWARD.set(torch._C._current_graph_task_id())
     try:
         with (
+            compiled_code_as_written(),
             _disable_current_modes(),
             torch.autograd._force_original_view_tracking(True),
             torch.autograd.set_multithreading_enabled(False),
         ):
             yield
     finally:
+        _CALLERS_BACKWARD.reset(token)
         torch.compiler._is_compiling_flag = compiling
         torch.set_autocast_cache_enabled(caching)
 
@@ -139,9 +147,22 @@ def untransformed(x: Tensor) -> Tensor:
 
 
 def version(x: Tensor) -> int:
-    """A number that grows whenever the tensor, or a view of it, is changed in place."""
+    """A number that grows whenever the tensor, or a view of it, is changed in place. For a traced tensor
+    that includes changes through `.data`."""
     own = 0 if x.is_inference() else x._version
-    return own + (version(_functorch.get_unwrapped(x)) if is_transformed(x) else 0)
+    return own + (version(_functorch.get_unwrapped(x)) if is_transformed(x) else _writes(x))
+
+
+def unversioned_writes(x: Tensor) -> int:
+    """A number that changes when a traced tensor is written behind autograd's back, as through `.data`."""
+    return _writes(untransformed(x)) - (0 if x.is_inference() else x._version)
+
+
+def _writes(x: Tensor) -> int:
+    """Functionalisation counts the writes to a tensor's memory, by whatever alias they are made."""
+    if not isinstance(x, FunctionalTensor):
+        return 0
+    return torch._functionalize_mutation_counter(x.elem)  # type: ignore[attr-defined]
 
 
 def in_transform() -> bool:
@@ -163,7 +184,8 @@ def may_be_differentiated(x: Tensor) -> bool:
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    """Whether a backward pass that the traced function started is running."""
+    return torch._C._current_graph_task_id() not in (-1, _CALLERS_BACKWARD.get())
 
 
 def vmap_refuses_randomness() -> bool:

@@ -2,6 +2,7 @@
 
     a mask that is causal, or the same for every query       is_causal, and one row of a mask at most
     key and value heads repeated for their groups            the heads as they were, with enable_gqa
+    keys and values that were added to an empty cache        the tensors as they were, without that copy
     dropout                                                  our kernel, whose mask is the same on every mesh
 
 A model that sees its data passes `is_causal` and `enable_gqa` itself. While it is traced it cannot tell that
@@ -23,9 +24,16 @@ from funcpar._torch.tracing import from_functional, may_be_differentiated, to_fu
 from funcpar.capture.fusion import Chain, Fusion, Pattern, is_counter_based
 from funcpar.capture.masks import SimpleMask
 from funcpar.capture.tape import Record, map_tensors
+from funcpar.graph import leaves
 from funcpar.ops.attention import attention
 
 Run = Callable[[], Tensor]
+
+
+class Copied(NamedTuple):
+    """The tensor has the values of `original()`."""
+
+    original: Run
 
 
 class Expanded(NamedTuple):
@@ -55,7 +63,36 @@ class _KeysAndValues(NamedTuple):
     key: Tensor
     value: Tensor
     chains: tuple[Chain, ...] = ()
-    """The repeats that these two come before."""
+    """The repeats and copies that these two come before."""
+
+
+def _cat(fusion: Fusion, run: Run, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    is_pair = isinstance(tensors, list | tuple) and [getattr(x, "ndim", None) for x in tensors] == [1, 4]
+    if not is_pair or tensors[0].numel() or tensors[0].dtype != tensors[1].dtype or tensors[1].stride(3) != 1:
+        return NotImplemented
+    x = tensors[1]
+    with fusion.recorder.watch() as records:
+        y = run()
+    copies = [record for record in records if record.op is torch.ops.aten.cat.default]
+    return fusion.note(y, fusion.start(copies).through(x), Copied(lambda: x))
+
+
+def _add_group_dimension(fusion: Fusion, run: Run, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """An index of `None` and slices, or `unsqueeze`, with which the repeating of heads begins."""
+    if not (found := fusion.recall(input, Copied)) or input.ndim != 4:
+        return NotImplemented
+    (chain, copied), y = found, run()
+    is_view = all(x is None or isinstance(x, int | slice) for x in leaves((args, tuple(kwargs.values()))))
+    if not is_view or y.shape != (*input.shape[:2], 1, *input.shape[2:]):
+        return y
+    return fusion.note(y, chain, Copied(lambda: copied.original().unsqueeze(2)))
+
+
+def _before_copy(fusion: Fusion, x: Tensor) -> tuple[Chain, Tensor]:
+    """The start of a repeat of `x`, and the tensor that is repeated."""
+    if found := fusion.recall(x, Copied):
+        return found[0], found[1].original()
+    return fusion.start([]).through(x), x
 
 
 def _expand(fusion: Fusion, run: Run, input: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -64,7 +101,8 @@ def _expand(fusion: Fusion, run: Run, input: Tensor, *args: Any, **kwargs: Any) 
     y = run()
     if y.ndim != 5 or y.shape[:2] + y.shape[3:] != input.shape[:2] + input.shape[3:]:
         return y
-    return fusion.note(y, fusion.start([]).through(input), Expanded(input))
+    chain, heads = _before_copy(fusion, input)
+    return fusion.note(y, chain, Expanded(heads))
 
 
 def _merge_groups(fusion: Fusion, run: Run, input: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -82,16 +120,20 @@ def _repeat_interleave(
 ) -> Any:
     if input.ndim != 4 or not isinstance(repeats, int) or dim not in (1, -3):
         return NotImplemented
-    return fusion.note(run(), fusion.start([]).through(input), Repeated(lambda: input))
+    chain, heads = _before_copy(fusion, input)
+    return fusion.note(run(), chain, Repeated(lambda: heads))
 
 
 def _keys_and_values(fusion: Fusion, query: Tensor, key: Tensor, value: Tensor) -> Iterator[_KeysAndValues]:
-    """The two before their heads were repeated, if they were; then the two as they are."""
+    """The two before any repeat of their heads or copy into a cache; then the two as they are."""
     keys, values = fusion.recall(key, Repeated), fusion.recall(value, Repeated)
     if keys and values and query.ndim == 4 and query.shape[:2] == key.shape[:2] == value.shape[:2]:
         few = _KeysAndValues(keys[1].heads(), values[1].heads(), (keys[0], values[0]))
         if few.key.shape[1] == few.value.shape[1]:
             yield few
+    key_copy, value_copy = fusion.recall(key, Copied), fusion.recall(value, Copied)
+    if key_copy and value_copy:
+        yield _KeysAndValues(key_copy[1].original(), value_copy[1].original(), (key_copy[0], value_copy[0]))
     yield _KeysAndValues(key, value)
 
 
@@ -130,7 +172,7 @@ def _attention(
     for operands in _keys_and_values(fusion, query, key, value):
         if not (drops or simple or operands.chains):
             break
-        grouped = enable_gqa or bool(operands.chains)
+        grouped = enable_gqa or operands.key.shape != key.shape
         tensors = _as_autocast_would(query, operands.key, operands.value)
         call = _Call(*tensors, mask, dropout_p, causal, scale, grouped)
         out = _with_dropout(fusion, call) if drops else _on_pytorchs_kernel(fusion, call)
@@ -204,6 +246,8 @@ def _multi_head_attention(fusion: Fusion, run: Run, *args: Any, **kwargs: Any) -
 
 
 ROWS: list[tuple[Pattern, list[Any]]] = [
+    (_cat, [torch.cat, torch.concat]),
+    (_add_group_dimension, [Tensor.__getitem__, Tensor.unsqueeze, torch.unsqueeze]),
     (_expand, [Tensor.expand]),
     (_merge_groups, [Tensor.reshape, torch.reshape, Tensor.flatten, torch.flatten]),
     (_repeat_interleave, [Tensor.repeat_interleave, torch.repeat_interleave]),

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from funcpar._torch.tracing import autograd_state, version, vmap_refuses_randomness
+from funcpar._torch.tracing import autograd_state, unversioned_writes, version, vmap_refuses_randomness
 from funcpar.capture.masks import Masks
 from funcpar.capture.tape import Record, Recorder, map_tensors, tensors_in
 from funcpar.ops.operands import DTYPES
@@ -55,6 +55,14 @@ class Site:
     """The costly records that the fused op does again, and that must therefore die."""
     fused: bool = False
     redirected: list[tuple[Tensor, int]] = field(default_factory=list)
+    watched: list[tuple[Tensor, Callable[[Tensor], int], int]] = field(default_factory=list)
+    """Tensors that either form saves for backward, each with a count of its writes and what that was."""
+    is_differentiated: bool = False
+    is_overwritten: bool = False
+    """Whether a watched tensor had been written when a backward pass began."""
+
+    def has_writes(self) -> bool:
+        return any(count(x) != seen for x, count, seen in self.watched)
 
 
 class Chain(NamedTuple):
@@ -73,7 +81,8 @@ class Chain(NamedTuple):
 Pattern = Callable[..., Any]
 """`pattern(fusion, run, *args, **kwargs)`: `run()` makes the call as written. NotImplemented declines it."""
 
-_TOUCHES_GRADIENT = {Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad, torch.autograd.backward}
+_DIFFERENTIATES = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
+_TOUCHES_GRADIENT = {Tensor.register_hook, Tensor.retain_grad, *_DIFFERENTIATES}
 
 
 class Fusion(TorchFunctionMode):
@@ -90,6 +99,8 @@ class Fusion(TorchFunctionMode):
         self.streams = itertools.count()
         """Each random op takes the next number."""
         self.masks = masks
+        self.has_hooks = False
+        """Whether the function has put a gradient hook on any tensor."""
         self._sites: list[Site] = []
         self._calls = 0
         self._facts: dict[int, tuple[Chain, Any]] = {}
@@ -100,9 +111,14 @@ class Fusion(TorchFunctionMode):
         args, kwargs = (
             map_tensors(self.current, (args, kwargs or {})) if self._redirects else (args, kwargs or {})
         )
-        if func in _TOUCHES_GRADIENT or func is Tensor.backward:
+        if func in _TOUCHES_GRADIENT:
             found = (self._facts.get(id(x)) for x in tensors_in((args, tuple(kwargs.values()))))
             self._touched.update(fact[0].site.number for fact in found if fact)
+            self.has_hooks |= func is Tensor.register_hook
+        if func in _DIFFERENTIATES:
+            for site in self._sites:
+                site.is_overwritten |= site.has_writes()
+                site.is_differentiated = True
         if (pattern := self._patterns.get(func)) and "out" not in kwargs:
             self._calls += 1
             result = pattern(self, lambda: func(*args, **kwargs), *args, **kwargs)
@@ -126,9 +142,17 @@ class Fusion(TorchFunctionMode):
         intact = chain.site.context == _context() and all(_stamp(y) == stamp for y, stamp in chain.stamps)
         return (chain, fact) if intact else None
 
-    def finish(self, chain: Chain, fused: Tensor, written: Tensor | None = None) -> Tensor:
-        """Ends a pattern. If its last call has `written` in place, later uses of that go to `fused`."""
+    def finish(
+        self, chain: Chain, fused: Tensor, written: Tensor | None = None, saved: Tensor | None = None
+    ) -> Tensor:
+        """Ends a pattern. If its last call has `written` in place, later uses of that go to `fused`.
+        `saved` is an operand that the fused op's backward reads, and the unfused ops' would not."""
         chain.site.fused = True
+        if fused.requires_grad:
+            # The two forms save different tensors, and backward reads what was written through `.data`.
+            counted = [(x, unversioned_writes) for x in (fused, *(x for x, _ in chain.stamps))]
+            counted += [] if saved is None else [(saved, version)]
+            chain.site.watched += [(x, count, count(x)) for x, count in counted]
         if written is not None:
             self._redirects[id(written)] = version(written), fused
             chain.site.redirected += [(written, version(written)), (fused, version(fused))]
@@ -149,5 +173,7 @@ class Fusion(TorchFunctionMode):
                 site.number in self._touched
                 or any(id(record) in living for record in site.replaced)
                 or any(version(x) != seen for x, seen in site.redirected)
+                or site.is_overwritten
+                or (not site.is_differentiated and site.has_writes())
             )
         }

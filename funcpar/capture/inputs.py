@@ -33,7 +33,8 @@ from funcpar._torch.tracing import (
 )
 from funcpar.capture.constants import Constants
 from funcpar.capture.devices import HomeDevice
-from funcpar.capture.recurrent import is_recurrent, run_recurrent
+from funcpar.capture.recurrent import as_onednn_would, is_recurrent, run_recurrent
+from funcpar.capture.sparse import check_sparse_use
 from funcpar.capture.tape import Recorder, map_tensors, tensors_in
 from funcpar.errors import CaptureError
 
@@ -158,6 +159,8 @@ class LiftAbove(TorchFunctionMode):
         lifted, kwargs = inputs.home.together(func, lifted, kwargs)
         if is_recurrent(func, lifted) and (lifted[0].is_cuda or (inputs.as_on_gpu and under_autocast)):
             return run_recurrent(func, lifted, kwargs)
+        if func is torch.lstm:
+            lifted = as_onednn_would(lifted)
         with without_cudnn() if func in _AVOIDS_CUDNN else contextlib.nullcontext():
             result = func(*lifted, **kwargs)
         # `self.count += 1` stores what comes back, which must not be the stand-in.
@@ -183,6 +186,7 @@ class LiftBelow(TorchDispatchMode):
             return op(self._inputs.home.literal(args[0]))
         args, kwargs = map_tensors(self._inputs.lift, (args, kwargs or {}))
         kwargs = self._inputs.home.options(args, kwargs)
+        check_sparse_use(op, args, kwargs)
         if op is aten._local_scalar_dense.default and (number := self._inputs.number_in(args[0])) is not None:
             return number
         if is_mutable(op) and op.namespace != "aten":

@@ -87,7 +87,7 @@ def _gelu(fusion: Fusion, run: Run, input: Tensor, approximate: str = "none") ->
     if not (found := _plain_affine(fusion, input)) or approximate not in ("none", "tanh"):
         return NotImplemented
     chain, affine = found
-    return fusion.finish(chain, bias_gelu(affine.product(), affine.bias, approximate))
+    return fusion.finish(chain, bias_gelu(affine.product(), affine.bias, approximate), saved=affine.bias)
 
 
 def _arithmetic(
@@ -110,7 +110,9 @@ def _arithmetic(
     if form := polynomial.gelu_form(
         expression, 4 * min(torch.finfo(y.dtype).eps, torch.finfo(torch.float32).eps)
     ):
-        return fusion.finish(chain, bias_gelu(affine.product(), affine.bias, form).to(y.dtype))
+        return fusion.finish(
+            chain, bias_gelu(affine.product(), affine.bias, form).to(y.dtype), saved=affine.bias
+        )
     return fusion.note(y, chain, affine._replace(expression=expression))
 
 

@@ -154,3 +154,18 @@ def run_recurrent(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         dtype = torch.get_autocast_dtype(kind)
         args, kwargs = map_tensors(lambda x: x if x.dtype == torch.float64 else x.to(dtype), (args, kwargs))
     return _WRITTEN_OUT[func](*args, **kwargs)
+
+
+def as_onednn_would(args: Sequence[Any]) -> Sequence[Any]:
+    """The arguments of `torch.lstm`, cast as a CPU's autocast casts them for oneDNN's kernel.
+
+    Capture avoids that kernel, and PyTorch's own would keep the state, and so the results, in float32.
+    """
+    x, state = args[:2]
+    if isinstance(state, Tensor) or x.device.type != "cpu" or not torch.is_autocast_enabled("cpu"):
+        return args
+    has_projection = state[0].shape[-1] != state[1].shape[-1]
+    is_enabled = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    if has_projection or not is_enabled or x.dtype == torch.float64:
+        return args
+    return map_tensors(lambda each: each.to(torch.get_autocast_dtype("cpu")), args)

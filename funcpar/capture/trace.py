@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.cuda_autocast import autocast_as_on_gpu
+from funcpar._torch.dynamo import preferring_eager_paths
 from funcpar._torch.interception import (
     has_outside_autograd,
     noting_reseeds,
@@ -31,6 +32,7 @@ from funcpar._torch.transforms import without_saved_tensor_hooks
 from funcpar.capture.batch_norm import traceable_momenta
 from funcpar.capture.captured import Backward, Captured
 from funcpar.capture.channels_last import keep_channels_last
+from funcpar.capture.encoders import zeros_at_padding
 from funcpar.capture.explain import explained
 from funcpar.capture.export import Buffer, export_tape
 from funcpar.capture.fusion import Fusion
@@ -63,6 +65,7 @@ _STATIC_RESULTS = (
 )
 
 
+@preferring_eager_paths
 def capture(
     fn: Callable[..., Any],
     args: Sequence[Any],
@@ -125,6 +128,7 @@ class _Trace:
                 self.recorder.origins.scopes.watching(fn),
                 without_checkpoints(),
                 without_reading_masks(),
+                zeros_at_padding(),
                 noting_reseeds() as self.reseeded,
                 without_weight_packing(),
                 traceable_momenta(),
@@ -189,7 +193,7 @@ class _Trace:
     def _result(self, path: str, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return untransformed(self.fusion.current(self.inputs.lift(leaf)))
-        if (values := contents(leaf)) is None or not all(isinstance(x, _STATIC_RESULTS) for x in values):
+        if not is_static_result(leaf):
             raise CaptureError(
                 f"result{path} is a {type(leaf).__name__}, which is neither a tensor, a plain value nor a "
                 "pytree. Return tensors in tuples, lists, dicts and dataclasses (for a transformers cache, "
@@ -270,6 +274,12 @@ class _Trace:
                 record = record._replace(op=torch.ops.aten.clone.default, args=(literals[-1][0],))
             lifted.append(record)
         return lifted, literals
+
+
+def is_static_result(leaf: Any) -> bool:
+    """Whether it is a plain value, or a container of nothing else."""
+    values = contents(leaf)
+    return values is not None and all(isinstance(x, _STATIC_RESULTS) for x in values)
 
 
 def _is_mutated(x: Input) -> bool:

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from funcpar._torch.dynamo import never_compiled
 from funcpar.files import PathLike
 
 __all__ = ["load", "save"]
 
 
+@never_compiled
 def save(tree: Any, path: PathLike) -> None:
     """Writes a checkpoint to the folder `path`, in the format of `torch.distributed.checkpoint`.
 
@@ -24,6 +26,7 @@ def save(tree: Any, path: PathLike) -> None:
     save_tree(tree, path)
 
 
+@never_compiled
 def load(path: PathLike, like: Any = None) -> Any:
     """The tree that was saved at `path`, on whatever mesh it was saved.
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from funcpar._torch.interception import is_from_checkpoint, without_checkpoints
 from funcpar._torch.ops import Op, is_mutable
 from funcpar._torch.profiling import newest_node, nodes_behind, running_node
 from funcpar._torch.pytree import tree_leaves, tree_map_only
@@ -87,6 +88,20 @@ def trace(
     fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], every_argument: bool = False
 ) -> Trace:
     """With `every_argument`, all floating arguments get gradients, whether or not they require them."""
+    try:
+        return _trace(fn, args, kwargs, every_argument)
+    except RuntimeError as error:
+        if not is_from_checkpoint(error):
+            raise
+    # PyTorch has no checkpoints under `torch.func`, and no reentrant ones under `autograd.grad`. `shard`
+    # takes such a step, by calling the checkpointed function directly.
+    with without_checkpoints():
+        return _trace(fn, args, kwargs, every_argument)
+
+
+def _trace(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], every_argument: bool
+) -> Trace:
     inputs = Inputs(Recorder(), lambda x: torch.device("cpu") if x.is_meta else x.device, as_leaves=True)
     scopes = Holdings(inputs.lift)
     watch, given = _Watch(inputs, scopes), dict[int, Input]()

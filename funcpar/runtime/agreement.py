@@ -11,6 +11,7 @@ import pickle
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
+from funcpar._torch.interception import StopRecomputation
 from funcpar.errors import OutOfMemoryError, RankError, RankInterrupt, RankOutOfMemoryError
 from funcpar.runtime.checksums import CardChecksums, HostChecksums, checksum
 from funcpar.runtime.connections import Connections
@@ -88,6 +89,9 @@ class Agreement:
                 else:
                     self.settle()
             except _StartOver:
+                raise
+            except StopRecomputation:  # no failure: a checkpoint has all that it ran the call again for
+                self.pool(last_activity or MIDWAY)
                 raise
             except BaseException as error:
                 self._report(error)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.autograd import forward_mode_depth
+from funcpar._torch.dynamo import never_compiled
 from funcpar._torch.transforms import take_saved
 from funcpar.errors import CaptureError
 
@@ -70,6 +71,7 @@ class ShardedCall(torch.autograd.Function):
         ctx.save_for_backward(*call.saved, output[-1])
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         with ctx.together():
             check_reverse_mode()
@@ -77,7 +79,7 @@ class ShardedCall(torch.autograd.Function):
                 raise _second_order()
             saved = take_saved(ctx)
             token, job = saved.pop(), _Job(ctx.pull, saved, ctx.needs_input_grad[1:], ctx.mapped)
-            return None, *ShardedBackward.apply(job, token, *cotangents[:-1])
+            return None, *ShardedBackward.apply(job, token, *map(as_dense, cotangents[:-1]))
 
     @staticmethod
     def vmap(info: Any, dims: Dims, call: Pending, *inputs: Tensor) -> tuple[Any, Any]:
@@ -103,6 +105,7 @@ class ShardedBackward(torch.autograd.Function):
         ctx.set_materialize_grads(False)
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, *cotangents: Any) -> Any:
         raise _second_order()
 
@@ -124,6 +127,11 @@ class ShardedBackward(torch.autograd.Function):
         columns: Any = zip(*map(row, range(max(size, 1))))
         stacked = tuple(None if each[0] is None else torch.stack(each)[:size] for each in columns)
         return stacked, tuple(None if x is None else 0 for x in stacked)
+
+
+def as_dense(cotangent: Tensor | None) -> Any:
+    """A lookup with `sparse=True` in a result sends back a sparse cotangent, which no layout can hold."""
+    return cotangent.to_dense() if cotangent is not None and cotangent.is_sparse else cotangent
 
 
 def batch_first(x: Tensor, dim: int | None, size: int) -> Tensor:

@@ -25,6 +25,7 @@ from funcpar.transform.boundary import Boundary
 from funcpar.transform.options import Options
 from funcpar.transform.outline import builder, fresh
 from funcpar.transform.passes import Passes
+from funcpar.transform.sparse import check_sparse_values
 
 
 def _assumed(captured: Captured, arguments: Arguments) -> list[Any]:
@@ -130,6 +131,7 @@ class Entry:
 
     def load(self, ranks: Ranks, timeline: Timeline) -> Program:
         """Makes any timeline over this entry's graph runnable. Every rank must load it at the same point."""
+        check_sparse_values(timeline.tasks, self.boundary.mesh._simulated)
         graphs = [lower(timeline, at, self.options.compile) for at in ranks.coordinates]
         if self.options.compile:
             program = ranks.load([compiled(graph) for graph in graphs])

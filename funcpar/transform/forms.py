@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from funcpar._torch.dynamo import never_compiled
 from funcpar._torch.memory import share_memory, without_base
 from funcpar._torch.tracing import is_transformed, untransformed
 from funcpar._torch.transforms import batch_dims
@@ -21,6 +22,7 @@ from funcpar.rules.notation import Meta
 from funcpar.runtime import Pieces
 from funcpar.runtime.distributed import RealRanks, real_ranks, whole
 from funcpar.runtime.dtensors import covers_world, dtensor_maker, layout_of, to_dtensor
+from funcpar.transform.autograd import as_dense
 
 
 def laid_out(x: Tensor, layout: Layout, mesh: DeviceMesh) -> DTensor:
@@ -72,8 +74,9 @@ class _Recast(torch.autograd.Function):
         _, ctx.mesh, ctx.source, ctx.target = inputs
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, cotangent: Tensor) -> Any:
-        return _Recast.apply(cotangent, ctx.mesh, ctx.target, ctx.source), None, None, None
+        return _Recast.apply(as_dense(cotangent), ctx.mesh, ctx.target, ctx.source), None, None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:

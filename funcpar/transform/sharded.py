@@ -10,6 +10,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from funcpar._torch.autograd import under_torch_func
+from funcpar._torch.dynamo import never_compiled
 from funcpar.capture import Backward, is_capturing
 from funcpar.errors import ArgumentTypeError
 from funcpar.mesh import Mesh, as_mesh
@@ -94,10 +95,12 @@ class Sharded:
         self._cache = PlanCache(fn, mesh, options)
         self._batched = functools.lru_cache(_BATCHED)(self._vmapped)
 
+    @never_compiled
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan for these arguments. Meta and fake tensors serve; nothing runs, and no rank is asked."""
         return self._cache.entry(Arguments(args, kwargs, self._parameters, self._backward), runs=False).plan
 
+    @never_compiled
     def warmup(self, /, *args: Any, **kwargs: Any) -> None:
         """Plans and compiles ahead of the first step, by a call whose results and changes are dropped."""
         with together(self._mesh):
@@ -111,6 +114,7 @@ class Sharded:
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
 
+    @never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_capturing():
             arguments, options = Arguments(args, kwargs, self._parameters), self._cache.options

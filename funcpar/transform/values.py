@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from funcpar._torch.dynamo import never_compiled
 from funcpar._torch.pytree import tree_flatten, tree_map_only, tree_unflatten
 from funcpar._torch.tracing import untransformed
 from funcpar.capture import is_capturing
@@ -32,6 +33,7 @@ def constrain(x: Any, spec: Any) -> Any:
     return tree_unflatten(pinned, tree)
 
 
+@never_compiled
 def gather(tree: Any) -> Any:
     """Every tensor of a pytree as a plain, whole tensor. If any is split, every rank must call this."""
     leaves = [] if is_capturing() else named_leaves(tree, "tree")
@@ -48,6 +50,7 @@ def gather(tree: Any) -> Any:
         return tree_map_only(Tensor, lambda x: gathered(x) if is_dtensor(untransformed(x)) else x, tree)
 
 
+@never_compiled
 def from_local(tree: Any, mesh: Mesh | DeviceMesh, spec: Any) -> Any:
     """Declares the pieces that the ranks hold, such as a data loader's batches, to be one global value.
 

@@ -56,6 +56,14 @@ def _same_if_same_shape(r: Rewriter, x: Tensor, *args: Any, **kwargs: Any) -> An
     return x if x.shape == r.out.shape else NotImplemented
 
 
+def _cat(r: Rewriter, tensors: Sequence[Tensor], dim: int = 0) -> Any:
+    """A cache of keys starts as an empty vector, which `cat` skips whatever the others' shapes."""
+    others = [x for x in tensors if x.shape != (0,)]
+    if len(others) != 1 or len(tensors) == 1:
+        return NotImplemented
+    return others[0].clone(memory_format=torch.contiguous_format)
+
+
 def _full(r: Rewriter, value: Any) -> Tensor:
     return torch.full(r.out.shape, value, dtype=r.out.dtype, device=r.out.device)
 
@@ -132,6 +140,7 @@ READS_STRIDES = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_
 TABLE: dict[Op, Rewrite] = {
     **_each(_view, *_VIEWS),
     aten.t.default: _t,
+    aten.cat.default: _cat,
     aten.squeeze.dim: _squeeze,
     **_each(
         _same_if_same_shape, aten.alias.default, aten.detach.default, aten.slice.Tensor, aten.expand.default

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Placement
 
 from funcpar._torch import subclass
 from funcpar._torch.dtensor import local_of, new_dtensor, stored_local
+from funcpar._torch.dynamo import keep_out_of_graphs, never_compiled
 from funcpar._torch.memory import share_memory
 from funcpar.errors import ArgumentTypeError
 from funcpar.layout import Layout, conform, replicated
@@ -222,6 +223,7 @@ class _InForm(torch.autograd.Function):
         ctx.source = form_of(x) if isinstance(x, SplitTensor) else None
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, cotangent: Tensor) -> Any:
         return in_form(cotangent, ctx.source), None
 
@@ -239,6 +241,7 @@ def _refuse_as_data(target: Tensor, value: Tensor) -> None:
 
 
 subclass.allow_in_foreach(SplitTensor)
+keep_out_of_graphs(SplitTensor)  # a compiled graph would treat it as any DTensor
 subclass.before_setting_data(_refuse_as_data)
 
 # These build on the type above.
