@@ -29,9 +29,15 @@ def file_text(kind: str, version: int, body: dict[str, Any], indent: int | None 
 
 @contextlib.contextmanager
 def reading(path: PathLike, kind: str) -> Iterator[BinaryIO]:
+    with explaining_reads(path, kind), as_path(path).open("rb") as file:
+        yield file
+
+
+@contextlib.contextmanager
+def explaining_reads(path: PathLike, kind: str) -> Iterator[None]:
+    """Turns the system's errors in the block into a `FileError` about this file."""
     try:
-        with as_path(path).open("rb") as file:
-            yield file
+        yield
     except OSError as error:
         kind_of_error = MissingFileError if isinstance(error, FileNotFoundError) else FileError
         raise kind_of_error(

@@ -18,6 +18,7 @@ from funcpar.errors import ArgumentError, ArgumentTypeError, CaptureError
 from funcpar.mesh import Mesh, as_mesh
 from funcpar.plan import Plan
 from funcpar.rules.notation import Meta
+from funcpar.runtime import together
 from funcpar.spec import P
 from funcpar.transform import Sharded
 from funcpar.transform.arguments import Arguments, positional_names
@@ -53,18 +54,19 @@ def shard_module(
             the plan's memory leave out the optimizer's state. The default limit leaves room for Adam's.
     """
     args = (example_args,) if isinstance(example_args, Tensor) else example_args
-    _check(module, args, example_kwargs, options)
-    mesh, specs = as_mesh(mesh), _parameter_specs(module, options.pop("param_specs", None))
-    forward = ShardedForward(module, module.forward, mesh, checked_options(mesh, **options), specs)
-    forward._settle(tuple(args), dict(example_kwargs or {}))
-    if not mesh._simulated:
-        from funcpar.transform.state import distribute  # imports DTensor
+    with together(mesh := as_mesh(mesh)):
+        _check(module, args, example_kwargs, options)
+        specs = _parameter_specs(module, options.pop("param_specs", None))
+        forward = ShardedForward(module, module.forward, mesh, checked_options(mesh, **options), specs)
+        forward._settle(tuple(args), dict(example_kwargs or {}))
+        if not mesh._simulated:
+            from funcpar.transform.state import distribute  # imports DTensor
 
-        distribute(module, mesh, forward._specs)
-    elif mesh.device.type == "cuda" and torch.cuda.is_available() and not _has_meta_tensors(module):
-        module.to(mesh.device)  # as on real ranks; each gradient would otherwise be copied back, with a wait
-    keep_parameters_when_converted(module)
-    module.forward = forward
+            distribute(module, mesh, forward._specs)
+        elif mesh.device.type == "cuda" and torch.cuda.is_available() and not _has_meta_tensors(module):
+            module.to(mesh.device)  # as on real ranks, or each gradient would be copied back, with a wait
+        keep_parameters_when_converted(module)
+        module.forward = forward
     return module
 
 

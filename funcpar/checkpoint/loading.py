@@ -1,9 +1,10 @@
 """Reads a checkpoint. Each rank reads its own pieces from the files, so no tensor passes between ranks."""
 
+import contextlib
 import os
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from funcpar.checkpoint.folder import is_checkpoint, was_committed
 from funcpar.checkpoint.manifest import read_checkpoint
 from funcpar.checkpoint.matching import Matcher
 from funcpar.checkpoint.metadata import METADATA
+from funcpar.checkpoint.open_files import keeping_files_open
 from funcpar.checkpoint.optimizers import parameters_of
 from funcpar.checkpoint.pieces import empty_piece, held, identity, placed_like
 from funcpar.checkpoint.stored import Stored, read_into
@@ -22,6 +24,11 @@ from funcpar.checkpoint.trees import holds, items_of, leaves_of, rebuilt, state_
 from funcpar.checkpoint.world import World
 from funcpar.errors import FileError, MissingFileError, RankError
 from funcpar.files import PathLike, as_path
+from funcpar.runtime.interrupts import interruptible
+
+T = TypeVar("T")
+
+_ATTEMPTS = 100
 
 
 def load_tree(path: PathLike, like: Any) -> Any:
@@ -30,16 +37,77 @@ def load_tree(path: PathLike, like: Any) -> Any:
         holds(parameters_of(leaf) if isinstance(leaf, Optimizer) else leaf, DTensor)
         for _, leaf in leaves_of(like)
     )
-    world = World(alone=not distributed)
-    with world.together():
+    world = World("calling funcpar.load", alone=not distributed)
+    with world.call():
         location = as_path(path)
+        for _ in range(_ATTEMPTS):
+            before = _current_save(location)
+            with keeping_files_open():
+                try:
+                    return _attempt(world, location, like, distributed, before)
+                except _Replaced:
+                    continue
+        raise FileError(
+            f"Another process replaced the checkpoint {path} {_ATTEMPTS} times while it was being loaded. "
+            "Save less often, or to a new path each time."
+        )
+
+
+class _Replaced(Exception):
+    """A save has spoiled an attempt to load. Every rank raises this at the same point."""
+
+
+def _attempt(world: World, location: Path, like: Any, distributed: bool, before: bytes | None) -> Any:
+    """Loads the checkpoint whose `.metadata` was `before`, or a later one."""
+
+    def on_all_ranks(step: Callable[[], T]) -> T:
+        spoiled = False
+        with world.together():
+            try:
+                with interruptible():
+                    result = step()
+            except FileError:
+                if _current_save(location) == before:
+                    raise
+                spoiled = True
+        if any(world.share(spoiled)):
+            raise _Replaced
+        return result
+
+    def find() -> tuple[Any, Hashable]:
         saved, mark = _open(location, like)
         Matcher(location, _rehearse, distributed).result(saved, like)  # finds a mismatch before the long part
+        return saved, mark
+
+    def read() -> Any:
+        with _as_incomplete(location):
+            return Matcher(location, _Reader(), distributed).result(saved, like)
+
+    saved, mark = on_all_ranks(find)
     if len(set(world.share(mark))) > 1:
-        raise RankError(f"The ranks see different checkpoints at {path}. Give all the same path and files.")
-    with world.together():
-        result = Matcher(location, _Reader(), distributed).result(saved, like)
-    return result
+        if any(world.share(_current_save(location) != before)):
+            raise _Replaced
+        raise RankError(
+            f"The ranks see different checkpoints at {location}. Give all the same path and files."
+        )
+    return on_all_ranks(read)
+
+
+def _current_save(location: Path) -> bytes | None:
+    """What changes when a save at this path switches over."""
+    try:
+        return (location / METADATA).read_bytes()
+    except OSError:
+        return None
+
+
+@contextlib.contextmanager
+def _as_incomplete(path: Path) -> Iterator[None]:
+    """A script that starts afresh on FileNotFoundError would save over the rest of the checkpoint."""
+    try:
+        yield
+    except MissingFileError as error:
+        raise FileError(f"The checkpoint {path} is incomplete. {error}") from error
 
 
 def _with_state_dicts(like: Any) -> Any:
@@ -62,7 +130,7 @@ def _open(path: Path, like: Any) -> tuple[Any, Hashable]:
         ) from None
     except OSError as error:
         raise FileError(f"Cannot read the checkpoint {path}: {error.strerror}. Check the path.") from error
-    try:
+    with _as_incomplete(path):
         if names is not None and is_checkpoint(names) and was_committed(names):
             return read_checkpoint(path)
         if files := [path] if names is None else huggingface.files_in(path):
@@ -71,9 +139,6 @@ def _open(path: Path, like: Any) -> tuple[Any, Hashable]:
             return saved, tuple(file.stat().st_size for file in files)
         if (path / METADATA).is_file():
             return read_checkpoint(path)
-    except MissingFileError as error:
-        # A script that starts afresh on FileNotFoundError would save over the rest.
-        raise FileError(f"The checkpoint {path} is incomplete. {error}") from error
     raise MissingFileError(
         f"{path} holds no finished checkpoint: it has neither {METADATA} nor a .safetensors file. Check the "
         "path. Files of torch.save are read with torch.load."

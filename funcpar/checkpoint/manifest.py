@@ -9,6 +9,7 @@ from typing import Any
 
 from funcpar.checkpoint.folder import manifest_file, save_id_of
 from funcpar.checkpoint.metadata import METADATA, Contents, extents_of, unpickled
+from funcpar.checkpoint.open_files import opened
 from funcpar.checkpoint.outline import decode
 from funcpar.checkpoint.stored import Extent, Stored, damaged, read_extent
 from funcpar.files import file_text, read_file, reading
@@ -62,7 +63,7 @@ def check_lengths(contents: Contents) -> None:
     for name, entry in contents.entries.items():
         for path, offset, length, _ in extents_of(entry):
             if path not in sizes:
-                with reading(path, "checkpoint") as file:
+                with opened(path) as file:
                     sizes[path] = os.fstat(file.fileno()).st_size
             if offset + length > sizes[path]:
                 raise damaged(path, f"is truncated: it ends before {name!r} does")

@@ -30,6 +30,7 @@ from funcpar.checkpoint.trees import shown
 from funcpar.checkpoint.world import World
 from funcpar.errors import ArgumentError, FileError, RankError
 from funcpar.files import PathLike, as_path
+from funcpar.runtime.interrupts import interruptible
 
 
 class _Tensor(NamedTuple):
@@ -53,18 +54,20 @@ class _Written(NamedTuple):
 
 
 def save_tree(tree: Any, path: PathLike) -> None:
-    world = World()
-    with contextlib.ExitStack() as stack:
+    world = World("calling funcpar.save")
+    with world.call(), contextlib.ExitStack() as stack:
         with world.together():
             folder = as_path(path).absolute()
             outline, tensors = _take_apart(tree)
             entries = flattened(decode(outline, lambda number: tensors[number].value))
             ties = _firsts([identity(x.value) for x in tensors])
         save_id, ties = _agree(world, folder, tensors, ties)
+        world.check_pieces([(x.label, x.value) for x in tensors if isinstance(x.value, DTensor)])
         with world.together():
             if world.rank == 0:
                 stack.enter_context(claimed(folder))
-        with world.together(), writing(own := data_file(folder, save_id, world.rank)) as file:
+        own = data_file(folder, save_id, world.rank)
+        with world.together(), writing(own) as file, interruptible():
             written = _write(file, own, world.rank, tensors, ties, entries)
         shares = world.share(written)
         with world.together():

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from funcpar.checkpoint.boxes import Box, Runs, copy_into, overlaps, whole_box
+from funcpar.checkpoint.open_files import opened
 from funcpar.errors import FileError
-from funcpar.files import reading
 from funcpar.layout import Shape
 
 
@@ -44,7 +44,7 @@ def damaged(file: Path, fault: str) -> FileError:
 
 
 def read_extent(extent: Extent, name: str) -> bytes:
-    with reading(extent.file, "checkpoint") as file:
+    with opened(extent.file) as file:
         file.seek(extent.offset)
         data = file.read(extent.length)
     if len(data) < extent.length:

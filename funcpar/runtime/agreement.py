@@ -115,6 +115,9 @@ class Agreement:
         It raises on every rank if one has an `error`, or is in another `activity`, such as "calling
         from_local". A rank raises its own error, or else names the first rank's.
         """
+        if not self.is_in_call:
+            with self.together(last_activity=None):
+                return self.pool(activity, facts, error)
         if self._ended_by is not None:
             raise error or self._ended_by
         self.catch_up()

@@ -86,11 +86,14 @@ def whole(x: DTensor) -> Tensor:
 def gathering(tensors: Sequence[tuple[str, DTensor]]) -> Iterator[None]:
     """Goes around the gathering of these named tensors, once all ranks are found to have the same ones."""
     tensors = [(name, x) for name, x in tensors if _needs_all_ranks(x)]
-    if not tensors or (agreement := world_agreement()).is_in_call:
+    if not tensors:
         yield
         return
+    agreement = world_agreement()
+    is_checked = agreement.is_in_call  # by the call that this is a part of
     with agreement.together(last_activity=None):
-        require_same(agreement, "gathering a split tensor", "gathers", tensors)
+        if not is_checked:
+            require_same(agreement, "gathering or reading a split tensor", "gathers", tensors)
         yield
 
 

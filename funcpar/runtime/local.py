@@ -1,15 +1,33 @@
 """Makes one global value of the pieces that real ranks hold."""
 
 import functools
+import itertools
 import math
 from collections import Counter
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
-from funcpar.errors import RankError
-from funcpar.layout import Grid, Layout, Piece, Shape, Split, assemble, coordinates, local_shape, storable
+from funcpar._torch.tracing import is_transformed, untransformed
+from funcpar._torch.transforms import batch_dims, outside_transforms
+from funcpar.errors import ArgumentError, RankError
+from funcpar.layout import (
+    Coordinate,
+    Grid,
+    Layout,
+    Piece,
+    Shape,
+    Split,
+    assemble,
+    coordinates,
+    local_shape,
+    replicated,
+    storable,
+)
 from funcpar.mesh import Mesh
 from funcpar.rules.notation import Meta
 from funcpar.rules.reshard import Exchange
@@ -18,27 +36,39 @@ from funcpar.runtime.checksums import checksum
 from funcpar.runtime.collectives import start_collective
 from funcpar.runtime.distributed import RealRanks, real_ranks
 from funcpar.runtime.dtensors import to_dtensor
+from funcpar.runtime.origins import mark_results
 from funcpar.spec import P, resolve, splits_of
 from funcpar.transfer import to_device
 
 _ACTIVITY = "calling from_local"
+_NOT_UNDER_VMAP = (
+    "vmap and jacrev cannot go through from_local. Join the pieces first, and map over the result."
+)
 
 
-def from_pieces(leaves: list[tuple[str, Tensor, P]] | Exception, mesh: Mesh) -> list[Tensor]:
-    """Takes each piece with its name and spec, or the error that this rank met in finding them.
+def from_pieces(leaves: list[tuple[str, Tensor, P]], mesh: Mesh) -> list[Tensor]:
+    """Takes each piece with its name and spec. Call it within `together`.
 
     Pieces of the same shapes on all ranks take one exchange, and no work for each rank.
     """
+    if any(batch_dims(x) for _, x, _ in leaves):
+        raise ArgumentError(_NOT_UNDER_VMAP)
     ranks = real_ranks(mesh)
-    if isinstance(leaves, Exception):
-        ranks.agreement.pool(_ACTIVITY, error=leaves)
-    assert not isinstance(leaves, Exception)
+    agreement, call = ranks.agreement, ranks.agreement.exchanges
     shapes = tuple(tuple(x.shape) for _, x, _ in leaves)
-    pooled = ranks.agreement.pool(_ACTIVITY, [("shapes", shapes), *_described(leaves, mesh)])
+    with outside_transforms():
+        plain = [(name, untransformed(x).detach(), spec) for name, x, spec in leaves]
+        facts = [("shapes", shapes), *_described(plain, mesh)]
+    pooled = agreement.pool(_ACTIVITY, facts)
     _check_alike(leaves, pooled)
-    everyones = ranks.agreement.share(shapes) if len(pooled["shapes"]) > 1 else [shapes]
-    with torch.no_grad():
-        return [_global_value(ranks, mesh, *leaf, its) for leaf, its in zip(leaves, zip(*everyones))]
+    everyones = agreement.share(shapes) if len(pooled["shapes"]) > 1 else [shapes]
+    values = []
+    for (name, x, spec), its_shapes in zip(leaves, zip(*everyones)):
+        joining = _Joining(ranks, mesh, name, spec, its_shapes, x.device)
+        is_tracked = is_transformed(x) or x.requires_grad or unpack_dual(x).tangent is not None
+        values.append(_JoinOrCut.apply(x, joining, True) if is_tracked else joining.join(x))
+    mark_results(values, call)
+    return values
 
 
 def _described(leaves: list[tuple[str, Tensor, P]], mesh: Mesh) -> Facts:
@@ -67,29 +97,92 @@ def _check_alike(leaves: list[tuple[str, Tensor, P]], pooled: dict[str, set[Any]
         )
 
 
-def _global_value(
-    ranks: RealRanks, mesh: Mesh, name: str, x: Tensor, spec: P, shapes: tuple[Shape, ...]
-) -> Tensor:
-    """`shapes` has one for each rank's piece, or one for all."""
-    grid, x = ranks.grid, to_device(x.detach(), mesh.device)
-    shape, layout, stored, fits = _joined(name, spec, mesh._names, grid, shapes)
-    dims = splits_of(spec, x.ndim, mesh._names, name)
-    if fits:
-        x = ranks.reshard(Meta(shape, x.dtype, x.device), layout, stored)(x)
-    elif any(split.outer * split.inner > 1 for splits in dims for split in splits):
-        raise RankError(
-            f"{name} is {spec}, but the pieces do not have torch.chunk's sizes, as Strided needs."
-        )
-    else:  # pieces of any other sizes are joined, and split again
-        shapes = shapes * mesh.size if len(shapes) == 1 else shapes
-        counts = tuple(map(math.prod, shapes))
-        call = Exchange("all_gather", tuple(range(len(grid))), receive=counts)
-        group = ranks.group(call.axes, x.device.type)
+@dataclass(frozen=True)
+class _Joining:
+    """The way from this rank's piece to one global value, and back."""
+
+    ranks: RealRanks
+    mesh: Mesh
+    name: str
+    spec: P
+    shapes: tuple[Shape, ...]
+    """One for each rank's piece, or one for all."""
+    device: torch.device
+    """The piece's."""
+
+    def join(self, x: Tensor) -> Tensor:
+        x = to_device(x.detach(), self.mesh.device)
+        shape, layout, stored, fits = self._value()
+        if fits:
+            x = self.ranks.reshard(Meta(shape, x.dtype, x.device), layout, stored)(x)
+        else:  # pieces of any other sizes are joined, and split again
+            x = Piece(shape, stored, self.ranks.grid, self.ranks.coordinates[0]).take(self._gathered(x))
+        return to_dtensor(x, shape, stored, self.ranks.device_mesh) if shape else x
+
+    def cut(self, x: Tensor) -> Tensor:
+        """The part of a global value that lies where this rank's piece does."""
+        shape, layout, _, fits = self._value()
+        meta = Meta(shape, x.dtype, self.mesh.device)
+        (piece,) = self.ranks.splitter(x, meta, layout if fits else replicated(x.ndim))(x)
+        if not fits:
+            pieces, here = self._pieces(), self.ranks.coordinates[0]
+            for dim, splits in enumerate(self._dims()):
+                lengths = _lengths(self.name, self.spec, dim, splits, pieces)
+                mine = tuple(here[split.axis] for split in splits)
+                start = sum(length for position, length in lengths.items() if position < mine)
+                piece = piece.narrow(dim, start, lengths[mine])
+        return piece.detach().to(self.device)
+
+    def _value(self) -> "_Joined":
+        return _joined(self.name, self.spec, self.mesh._names, self.ranks.grid, self.shapes)
+
+    def _dims(self) -> Sequence[tuple[Split, ...]]:
+        return splits_of(self.spec, len(self.shapes[0]), self.mesh._names, self.name)
+
+    def _pieces(self) -> dict[Coordinate, Shape]:
+        return dict(zip(coordinates(self.ranks.grid), itertools.cycle(self.shapes)))
+
+    def _gathered(self, x: Tensor) -> Tensor:
+        ranks, dims, pieces = self.ranks, self._dims(), self._pieces()
+        if any(split.outer * split.inner > 1 for splits in dims for split in splits):
+            raise RankError(
+                f"{self.name} is {self.spec}, but the pieces do not have torch.chunk's sizes, as "
+                "Strided needs."
+            )
+        counts = tuple(map(math.prod, pieces.values()))
+        call = Exchange("all_gather", tuple(range(len(ranks.grid))), receive=counts)
+        group, sent = ranks.group(call.axes, x.device.type), x.contiguous().view(-1)
+        ranks.agreement.check_in(_ACTIVITY)
         with ranks.agreement.connections.noticing_lost_ranks():
-            flat = start_collective(call, x.contiguous().view(-1), group)()
-        parts = {at: part.view(its) for at, its, part in zip(coordinates(grid), shapes, flat.split(counts))}
-        x = Piece(shape, stored, grid, ranks.coordinates[0]).take(assemble(parts, Layout(tuple(dims)), grid))
-    return to_dtensor(x, shape, stored, ranks.device_mesh) if shape else x
+            flat = start_collective(call, sent, group)()
+        parts = {at: part.view(shape) for (at, shape), part in zip(pieces.items(), flat.split(counts))}
+        return assemble(parts, Layout(tuple(dims)), ranks.grid)
+
+
+class _JoinOrCut(torch.autograd.Function):
+    """Joins a piece or cuts one out, and does the other to the gradient. Ranks that hold replicas of a piece
+    each get its whole gradient."""
+
+    @staticmethod
+    def forward(x: Tensor, joining: _Joining, joins: bool) -> Tensor:
+        with joining.ranks.agreement.together(last_activity=None):
+            return joining.join(x) if joins else joining.cut(x)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, ctx.joining, ctx.joins = inputs
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Any:
+        return _JoinOrCut.apply(cotangent, ctx.joining, not ctx.joins), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
+        return _JoinOrCut.apply(tangent, ctx.joining, ctx.joins)
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, x: Tensor, joining: _Joining, joins: bool) -> NoReturn:
+        raise ArgumentError(_NOT_UNDER_VMAP)
 
 
 class _Joined(NamedTuple):
@@ -112,16 +205,17 @@ def _joined(name: str, spec: P, names: tuple[str, ...], grid: Grid, shapes: tupl
         shape = tuple(length * count for length, count in zip(shapes[0], parts))
     else:
         pieces = dict(zip(coordinates(grid), shapes))
-        shape = tuple(_length(name, spec, dim, splits, pieces) for dim, splits in enumerate(dims))
+        lengths = (_lengths(name, spec, dim, splits, pieces) for dim, splits in enumerate(dims))
+        shape = tuple(sum(each.values()) for each in lengths)
     layout = resolve(spec, shape, names, grid, name).layout
     fits = all(piece == local_shape(shape, layout, grid, at) for at, piece in pieces.items())
     return _Joined(shape, layout, storable(shape, layout, grid), fits)
 
 
-def _length(
+def _lengths(
     name: str, spec: P, dim: int, splits: tuple[Split, ...], pieces: dict[tuple[int, ...], Shape]
-) -> int:
-    """A dimension's global length: the sum over the axes that split it, which no other axis may affect."""
+) -> dict[tuple[int, ...], int]:
+    """The pieces' lengths in a dimension, by position on the axes that split it. No other axis may matter."""
     lengths: dict[tuple[int, ...], int] = {}
     for coordinate, shape in pieces.items():
         if lengths.setdefault(tuple(coordinate[split.axis] for split in splits), shape[dim]) != shape[dim]:
@@ -129,4 +223,4 @@ def _length(
                 f"{name} is {spec}, but the ranks' pieces differ in the length of dimension {dim}, which "
                 "the spec does not explain. Pad them to one length, or split that dimension."
             )
-    return sum(lengths.values())
+    return lengths

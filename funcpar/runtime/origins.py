@@ -7,15 +7,19 @@ of two others, matches any.
 
 import hashlib
 import itertools
+import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from funcpar._torch.memory import version_of
 from funcpar._torch.wrappers import local_of
 from funcpar.errors import RankError
 from funcpar.runtime.agreement import Agreement
-from funcpar.runtime.ranks import dtensor_type
+from funcpar.runtime.ranks import dtensor_type, is_dtensor
 
 _NOTE = "_funcpar_origin"
 
@@ -34,6 +38,12 @@ def mark_memory(piece: Tensor, origin: str) -> None:
     two origins keeps neither, since another rank may have copied where this one did not."""
     notes = vars(piece.untyped_storage())
     notes[_NOTE] = origin if notes.get(_NOTE, origin) == origin else None
+
+
+def mark_parameters(module: nn.Module) -> None:
+    for name, x in module.named_parameters():
+        if is_dtensor(x):
+            mark_memory(local_of(x), f"the parameter '{name}'")
 
 
 def _origins(x: Tensor) -> tuple[str | None, str | None]:
@@ -68,3 +78,30 @@ def require_same(
                         "order."
                     )
                 )
+
+
+def require_same_changes(agreement: Agreement, activity: str, tensors: Sequence[tuple[str, Tensor]]) -> None:
+    """Raises on every rank if a Ctrl-C has stopped them at different points of a change to these DTensors.
+
+    At other times their counts of changes prove nothing, since ranks may rightly write one at a time.
+    """
+    versions = tuple(0 if x.is_inference() else version_of(x) for _, x in tensors)
+    in_step = bool(tensors) and agreement.is_cleaning_up and _was_optimizer_interrupted()
+    pooled = agreement.pool(activity, [("versions", hash(versions)), ("in a step", in_step)])
+    if "cleaning up" in pooled and (len(pooled["versions"]) > 1 or True in pooled["in a step"]):
+        agreement.end(
+            RankError(
+                "The Ctrl-C came while the ranks were changing their pieces in place, as an optimizer's step "
+                "does, so the pieces may be of different steps. Nothing was saved, and an earlier checkpoint "
+                "is unchanged. Let a signal handler set a flag instead, and save between steps."
+            )
+        )
+
+
+def _was_optimizer_interrupted() -> bool:
+    """Ops on lists count no changes, so this looks at where the exception that is being handled arose."""
+    frames = (frame for frame, _ in traceback.walk_tb(sys.exc_info()[2]))
+    return any(
+        frame.f_code.co_name == "step" and isinstance(frame.f_locals.get("self"), Optimizer)
+        for frame in frames
+    )

@@ -15,6 +15,7 @@ from funcpar.layout import Layout, storable
 from funcpar.mesh import Mesh
 from funcpar.runtime.distributed import real_ranks, whole
 from funcpar.runtime.dtensors import layout_of
+from funcpar.runtime.origins import mark_parameters
 from funcpar.spec import P, resolve
 from funcpar.transform.aliases import Aliases, find_aliases
 from funcpar.transform.forms import laid_out
@@ -48,6 +49,7 @@ def distribute(module: nn.Module, mesh: Mesh, specs: dict[str, P]) -> None:
             distribution.install(name)
     finally:
         repoint(distribution.replaced)
+    mark_parameters(module)
     watch_loads(module)
     watch_optimizers()
 

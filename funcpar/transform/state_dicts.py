@@ -14,7 +14,7 @@ from funcpar._torch.wrappers import local_of
 from funcpar.errors import RankError
 from funcpar.layout import replicated
 from funcpar.mesh import as_mesh
-from funcpar.runtime.agreement import checksum
+from funcpar.runtime.checksums import checksum
 from funcpar.runtime.distributed import real_ranks, whole
 from funcpar.runtime.dtensors import covers_world, layout_of
 from funcpar.transform.forms import laid_out

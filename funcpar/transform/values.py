@@ -9,11 +9,13 @@ from funcpar._torch.dynamo import never_compiled
 from funcpar._torch.pytree import tree_flatten, tree_map_only, tree_unflatten
 from funcpar._torch.tracing import untransformed
 from funcpar.capture import is_capturing
-from funcpar.errors import ArgumentError, ArgumentTypeError
+from funcpar.errors import ArgumentError, ArgumentTypeError, CaptureError
 from funcpar.mesh import Mesh, as_mesh
 from funcpar.ops.constraint import constrained, encode
 from funcpar.runtime import is_dtensor
+from funcpar.runtime.world import world_agreement
 from funcpar.spec import P, resolve, splits_of
+from funcpar.transform.hiding import refuse_hidden
 from funcpar.transform.trees import named_leaves, spread
 
 
@@ -37,6 +39,7 @@ def constrain(x: Any, spec: Any) -> Any:
 def gather(tree: Any) -> Any:
     """Every tensor of a pytree as a plain, whole tensor. If any is split, every rank must call this."""
     leaves = [] if is_capturing() else named_leaves(tree, "tree")
+    refuse_hidden(leaves, is_dtensor, "gather")
     dtensors: list[tuple[str, Any]] = [
         (path, raw) for path, x in leaves if isinstance(x, Tensor) and is_dtensor(raw := untransformed(x))
     ]
@@ -56,6 +59,7 @@ def from_local(tree: Any, mesh: Mesh | DeviceMesh, spec: Any) -> Any:
 
     Every rank must call this. Pieces are joined in the order of the ranks' coordinates, and may differ in
     length along a split dimension. On a simulated mesh this process holds everything, so `tree` is the whole.
+    A piece that requires gradients gets its part of the global value's.
     """
     mesh = as_mesh(mesh)
     mesh._check_world()
@@ -63,20 +67,22 @@ def from_local(tree: Any, mesh: Mesh | DeviceMesh, spec: Any) -> Any:
         for name, x, its_spec in _pieces(tree, spec, mesh):
             resolve(its_spec, tuple(x.shape), mesh._names, mesh._grid, name)
         return tree
+    if is_capturing():
+        raise CaptureError(
+            "from_local cannot be called inside a sharded function, where every tensor is a global value "
+            "already. Call it first, and pass its result as an argument."
+        )
     from funcpar.runtime.local import from_pieces  # imports DTensor
 
-    pieces: list[tuple[str, Tensor, P]] | Exception
-    try:
-        pieces = _pieces(tree, spec, mesh)
-    except Exception as error:
-        pieces = error
-    values = iter(from_pieces(pieces, mesh))
-    return tree_map_only(Tensor, lambda _: next(values), tree)
+    with world_agreement().together(last_activity=None):
+        values = iter(from_pieces(_pieces(tree, spec, mesh), mesh))
+        return tree_map_only(Tensor, lambda _: next(values), tree)
 
 
 def _pieces(tree: Any, specs: Any, mesh: Mesh) -> list[tuple[str, Tensor, P]]:
-    pieces = []
-    for (path, x), spec in zip(named_leaves(tree, "tree"), spread(specs, tree, "tree", "from_local's spec")):
+    pieces, leaves = [], named_leaves(tree, "tree")
+    refuse_hidden(leaves, lambda _: True, "from_local")
+    for (path, x), spec in zip(leaves, spread(specs, tree, "tree", "from_local's spec")):
         if not isinstance(x, Tensor):
             continue
         subject = f"from_local's spec for '{path}'"

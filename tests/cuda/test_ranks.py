@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -114,6 +115,27 @@ def a_rank_raises(mesh):
     assert gather(sharded(w, x)).tolist() == [-2.0 * len(x) ** 2] * 16
 
 
+def different_batches(mesh, folder):
+    """The verdict may come late, but no later than a save."""
+    rank, total = dist.get_rank(), shard(lambda x: x.float().sum(), mesh, in_specs=P("a"))
+    for rows, dtype in ((3, torch.float32), (301, torch.bfloat16)):
+        batch = (torch.arange(rows * 257).view(rows, 257) % 7).to(mesh.device, dtype)
+        for other in (batch.roll(1, 0), -batch):
+            for same in (batch, batch.clone() if rank else batch):
+                assert total(same).item() == batch.float().sum().item()
+            with pytest.raises(funcpar.Error, match="'x' differs between ranks"):
+                total(other if rank else batch)
+                funcpar.save({"step": 1}, folder / "never")
+
+    # On a busy card, the checksums are not ready during their own call.
+    with mock.patch.object(torch.cuda.Event, "query", lambda event: rank == 0):
+        total(batch + rank)
+        total(batch)
+        with pytest.raises(funcpar.Error, match="shortly before"):
+            funcpar.save({"step": 1}, folder / "never")
+    assert not (folder / "never").exists() and total(batch).item() == batch.float().sum().item()
+
+
 def everything(grid, device, folder):
     mesh = Mesh(**axes_of(grid), device=device)
     assert mesh.device == torch.device(device or f"cuda:{dist.get_rank()}")
@@ -123,6 +145,7 @@ def everything(grid, device, folder):
     train_save_and_load(mesh, folder)
     if mesh.size == 2:
         module(mesh)
+        different_batches(mesh, folder)
     a_rank_raises(mesh)
     assert torch.cuda.current_device() == mesh.device.index
 

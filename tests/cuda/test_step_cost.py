@@ -120,6 +120,13 @@ def test_a_whole_step_never_waits(counters, mesh):
     assert counted.syncs == counted.pageable_copies == 0
 
 
+def test_comparing_batches_on_the_card_never_waits(counters, mesh):
+    total, batch = funcpar.shard(torch.sum, mesh), torch.ones(1024, 1024, device="cuda")
+    counted = steady_counts(counters, lambda: total(batch + 1))
+    assert counted.launches > 0
+    assert counted.syncs == counted.pageable_copies == 0
+
+
 def test_a_modules_step_never_waits(counters, mesh):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8), torch.nn.RReLU()).cuda()
     model = funcpar.shard_module(model, mesh, torch.randn(8, 8))
