@@ -7,13 +7,15 @@ import collections
 import copy
 import dataclasses
 import functools
+import inspect
 import io
 import weakref
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.optim import SGD, AdamW
+from torch.nn.utils import parametrizations, prune
+from torch.optim import SGD, AdamW, lr_scheduler, swa_utils
 
 import funcpar
 from funcpar import P
@@ -427,3 +429,306 @@ def a_deep_copy(s):
     twin = copy.deepcopy(model).float().double()
     tied = twin.head.weight is twin.body.weight is twin.decayed[0]
     return train(twin), tied, model(X), train(filled(twin))
+
+
+@program
+def a_tie_to_a_plain_module(s):
+    model, other = s.build(), nn.Linear(4, 4)
+    other.weight = model.body.weight
+    both = nn.Sequential(other, s.shard(model))
+    return train(both), other.weight is model.body.weight
+
+
+# Parameters and submodules that are added or replaced afterwards.
+
+
+def _new_head(model):
+    model.head = nn.Linear(4, 7)
+
+
+def _new_shapes(model):
+    model.head.weight, model.head.bias = nn.Parameter(torch.randn(2, 4)), nn.Parameter(torch.randn(()))
+
+
+def _new_weight(model):
+    model.body.weight = nn.Parameter(torch.randn(4, 4))
+
+
+def _grown(model):
+    old = model.head
+    model.head = nn.Linear(4, 5)
+    model.head.weight.data[:3] = old.weight.data
+    model.head.bias.data[:3] = old.bias.data
+
+
+def _cut(model):
+    model.head.weight, model.head.bias = (nn.Parameter(x.detach()[:2]) for x in model.head.parameters())
+
+
+def _tied(model):
+    model.head = nn.Linear(4, 4, bias=False)
+    model.head.weight = model.body.weight
+
+
+def _untied(model):
+    model.body.weight = nn.Parameter(model.body.weight.detach().clone())
+
+
+def _new_data(model):
+    model.body.weight.data = torch.randn(4, 4)
+
+
+def _new_data_of_another_shape(model):
+    model.head.weight.data, model.head.bias.data = torch.randn(6, 4), torch.randn(6)
+
+
+def _pruned_for_good(model):
+    prune.l1_unstructured(model.body, "weight", 0.5)
+    prune.remove(model.body, "weight")
+
+
+def _merged(model):
+    parametrizations.weight_norm(model.body)
+    nn.utils.parametrize.remove_parametrizations(model.body, "weight")
+
+
+CHANGES = {
+    change.__name__[1:]: change
+    for change in (_new_head, _new_shapes, _new_weight, _grown, _cut, _tied, _untied, _new_data)
+    + (_new_data_of_another_shape, _pruned_for_good, _merged)
+} | {
+    "wrapped": lambda model: setattr(model, "body", nn.Sequential(model.body, nn.Linear(4, 4))),
+    "no_bias": lambda model: setattr(model.body, "bias", None),
+    "pruned": lambda model: prune.l1_unstructured(model.body, "weight", 0.5),
+    "pruned_rows": lambda model: prune.ln_structured(model.body, "weight", 0.5, 2, 0),
+    "weight_norm": lambda model: parametrizations.weight_norm(model.body),
+    "old_weight_norm": lambda model: nn.utils.weight_norm(model.body),
+    "spectral_norm": lambda model: parametrizations.spectral_norm(model.body, n_power_iterations=300),
+    "orthogonal": lambda model: parametrizations.orthogonal(model.body, orthogonal_map="cayley"),
+}
+
+
+def clipped(model, optimizer, clip=nn.utils.clip_grad_norm_, **options):
+    norms = []
+    optimizer.register_step_pre_hook(lambda *_: norms.append(clip(model.parameters(), 0.05, **options)))
+    return train(model, optimizer), norms
+
+
+@program(each=CHANGES)
+def a_change(change, s):
+    model = s.model()
+    train(model, steps=1)
+    model.zero_grad()
+    change(model)
+    return clipped(model, AdamW(model.parameters(), 0.1))
+
+
+@program(each={"foreach": {"foreach": True}, "fused": {"fused": True}})
+def a_new_head_under_ops_on_lists(options, s):
+    model = s.model()
+    _new_head(model)
+    optimizers = AdamW(model.parameters(), 0.1, **options), SGD(model.parameters(), 0.1, 0.9, **options)
+    by_value = clipped(model, SGD(model.parameters(), 0.1), nn.utils.clip_grad_value_, foreach=True)
+    return [clipped(model, each, foreach=True) for each in optimizers], by_value
+
+
+@program(refused="head.*differs between ranks")
+def a_new_head_that_differs(s):
+    model = s.model()
+    train(model)
+    model.head = s.build(lambda: nn.Linear(4, 3))
+    return train(model)
+
+
+@program(refused="head.*differs between ranks")
+def a_large_new_head_that_differs(s):
+    model = s.model()
+    for make in (lambda make: make(), s.build):
+        model.head = make(lambda: nn.Linear(4, 1 << 16, bias=False))
+        loss = model(X).mean()
+    return loss
+
+
+@program(refused="differ")
+def a_plain_head_outside_that_differs(s):
+    return train(nn.Sequential(s.model(), s.build(lambda: nn.Linear(3, 2))))
+
+
+def _by_rank(s, model):
+    if s.rank == 0:
+        model[1].bias.data.add_(1)
+
+
+@program(
+    refused="differ",
+    each={
+        "write": _by_rank,
+        "buffer": lambda s, model: model[1].running_var.add_(s.rank),
+        "rate": lambda s, model: train(model, SGD(model.parameters(), 0.1 + s.rank), 1),
+        "noise": lambda s, model: model[1].weight.data.add_(s.build(lambda: torch.randn(4))),
+    },
+)
+def replicas_drift_apart(change, s):
+    model = s.shard(s.build(normed), spec=P())
+    train(model)
+    change(s, model)
+    return train(model, steps=1)
+
+
+@program
+def resized_embeddings(s):
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=5, n_layer=1, n_embd=4, n_head=1, bos_token_id=0, eos_token_id=0)
+    model = s.shard(s.build(lambda: transformers.GPT2LMHeadModel(config).eval()), TOKENS)
+    embedded = model.get_input_embeddings()(TOKENS).detach()
+    model.resize_token_embeddings(7, mean_resizing=False)
+    optimizer = SGD(model.parameters(), 0.1)
+    model(TOKENS + 2).logits.square().sum().backward()
+    optimizer.step()
+    return embedded, model(TOKENS).logits, model.lm_head.weight is model.transformer.wte.weight
+
+
+# Calls that do not go through the module's forward.
+
+
+@program(each={"rows": P("a"), "columns": P(None, "a")})
+def calling_submodules(spec, s):
+    def make():
+        layers = nn.Embedding(5, 4, padding_idx=0), nn.LayerNorm(4), nn.Conv1d(2, 4, 2), nn.BatchNorm1d(4)
+        return nn.Sequential(*layers, nn.Linear(3, 4), nn.TransformerEncoderLayer(4, 2, 6, 0.0))
+
+    tokens = TOKENS.T
+    model = s.shard(s.build(make), tokens, spec)
+    optimizer, seen = SGD(model.parameters(), 0.1), []
+    for _ in range(2):
+        h = tokens
+        for layer in model:
+            seen.append(h := layer(h))
+        (h.sin().sum() + model(tokens).cos().sum()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    with torch.no_grad():
+        return seen, model.state_dict(), model.eval()[5](seen[4]), model(tokens)
+
+
+@program
+def an_average(s):
+    model = s.model(normed)
+    averages = [
+        swa_utils.AveragedModel(model),
+        swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.9), use_buffers=True),
+        swa_utils.AveragedModel(model, avg_fn=swa_utils.get_ema_avg_fn(0.9)),
+    ]
+    for _ in range(3):
+        train(model, steps=1)
+        for each in averages:
+            each.update_parameters(model)
+    swa_utils.update_bn([X, X * 2], averages[0])
+    return [(each.eval()(X), each.state_dict()) for each in averages]
+
+
+@program
+def a_plain_average_from_before(s):
+    torch.manual_seed(0)
+    model = Net()
+    average, teacher = swa_utils.AveragedModel(model), copy.deepcopy(model)
+    s.shard(model)
+    for _ in range(2):
+        train(model, steps=1)
+        average.update_parameters(model)
+        for old, new in zip(teacher.parameters(), model.parameters()):
+            old.data.lerp_(new.data, 0.5)
+    first = teacher(X)
+    teacher.load_state_dict(model.state_dict())
+    return average(X), first, teacher(X)
+
+
+@program
+def parameters_as_a_vector(s):
+    model = s.model()
+    vector = nn.utils.parameters_to_vector(model.parameters())
+    nn.utils.vector_to_parameters(vector.detach() * 2, model.parameters())
+    first = train(model)
+    nn.utils.vector_to_parameters(torch.linspace(0, 1, len(vector)), model.parameters())
+    return vector, first, train(model)
+
+
+@program
+def gradients_by_hand(s):
+    model = s.model()
+    optimizer = AdamW(model.parameters(), 0.1, fused=True)
+    gradients = torch.autograd.grad(model(X).square().sum(), list(model.parameters()))
+    for p, gradient in zip(model.parameters(), gradients):
+        p.grad = funcpar.gather(gradient)
+    model(X).sum().backward()
+    optimizer.step()
+    with torch.no_grad():
+        for p in model.parameters():
+            p -= 0.1 * p.grad / p.grad.norm()
+    optimizer.zero_grad(set_to_none=False)
+    return model.state_dict(), [p.grad for p in model.parameters()]
+
+
+@program
+def a_hook_returns_a_plain_gradient(s):
+    model = s.build()
+    model.body.weight.register_hook(lambda gradient: torch.ones(4, 4))
+    model.head.weight.register_hook(lambda gradient: gradient * torch.ones(3, 4).tril())
+    return train(s.shard(model), AdamW(model.parameters(), 0.1, fused=True))
+
+
+@program(each={"foreach": {"foreach": True}, "fused": {"fused": True}})
+def a_gradient_scaler(options, s):
+    model = s.model().float()
+    optimizer, scaler, scales = AdamW(model.parameters(), 0.1, **options), torch.amp.GradScaler("cpu"), []
+    for factor in (1, torch.inf, 1):
+        weights = torch.tensor([factor, 1, 1], dtype=torch.float32)  # only one rank's piece overflows
+        scaler.scale(model(X.float()).square().mean() + (model.head.bias * weights).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        scales.append(scaler.get_scale())
+    return scales, model.state_dict()
+
+
+OPTIMIZERS = {
+    name: kind
+    for name, kind in vars(torch.optim).items()
+    if isinstance(kind, type) and name not in ("Optimizer", "SparseAdam")
+}
+
+
+@program(each=OPTIMIZERS)
+def an_optimizer(kind, s):
+    model, losses = s.model(), []
+    parameters = [p for p in model.parameters() if p.ndim == 2 or kind.__name__ != "Muon"]
+
+    def closure():
+        model.zero_grad()
+        losses.append(model(X).square().mean())
+        losses[-1].backward()
+        return losses[-1]
+
+    takes = inspect.signature(kind).parameters
+    variants = [{"foreach": False}, {"foreach": True}] if "foreach" in takes else [{}]
+    variants += [{"fused": True}] * ("fused" in takes)
+    for options in [{"max_iter": 3, "line_search_fn": "strong_wolfe"}] if "max_iter" in takes else variants:
+        optimizer = kind(parameters, lr=0.05, **options)
+        for _ in range(2):
+            optimizer.step(closure)
+            optimizer.load_state_dict(copy.deepcopy(funcpar.gather(optimizer.state_dict())))
+    return losses, model.state_dict()
+
+
+@program
+def schedules(s):
+    model = s.model()
+    optimizer = AdamW(model.parameters(), torch.tensor(0.1))
+    cycle = lr_scheduler.OneCycleLR(optimizer, 0.1, 5)
+    plateau = lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+    for _ in range(3):
+        train(model, optimizer, 1)
+        cycle.step()
+        plateau.step(model.head.weight.detach().norm())
+    return model.state_dict(), plateau.best
