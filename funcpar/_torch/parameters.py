@@ -29,6 +29,11 @@ def move_hooks(source: Tensor, target: Tensor) -> None:
             setattr(target, name, hooks)
 
 
+def has_accumulator(x: Tensor) -> bool:
+    """Whether anything keeps alive the node that accumulates the gradient of `x`, which refers to `x`."""
+    return x.requires_grad and x._use_count() > 1 and not torch.is_inference_mode_enabled()  # type: ignore[attr-defined]
+
+
 def has_load_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
     return any(getattr(each, "hook", None) is hook for each in module._load_state_dict_pre_hooks.values())
 

@@ -263,17 +263,27 @@ class Agreement:
         ]
         if self.connections.rank == 0:
             facts.append(("key", greeting.key))
+        if self.connections.size > 1:
+            facts.append(("replicas", greeting.replicas.sums(self.exchanges, bool(greeting.agreed))))
         pooled = self.pool(activity, facts)
         (key,) = pooled["key"]
         if any(greeting.key):
             self._seeded_apart = key != greeting.key
         is_steady = greeting.agreed and len(pooled["call"]) == 1
         self._all_ran_ahead = bool(is_steady) and pooled["ran ahead with"] == {key}
+        if not is_steady:
+            self._compare(greeting)
+        if len(reports := pooled.get("replicas", ())) > 1 and (name := greeting.replicas.drifted(reports)):
+            self.end(
+                RankError(
+                    f"The ranks' copies of the parameter '{name}' differ, so they were changed in different "
+                    "ways. Make the same edits and optimizer steps on every rank, with the same values."
+                )
+            )
         if is_steady:
             if readings:
                 self.on_cards.expect(self.exchanges, readings)
             return key, None
-        self._compare(greeting)
         return key, self._rank_0s(search)
 
     def _rank_0s(self, search: Callable[[], Recipe]) -> Recipe:

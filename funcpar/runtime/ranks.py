@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from funcpar.layout import Coordinate, Layout
 from funcpar.rules.notation import Meta
+from funcpar.runtime.replicas import Replicas
 from funcpar.schedule import Recipe
 
 T = TypeVar("T")
@@ -39,6 +40,7 @@ class Greeting(NamedTuple):
     """The inputs that must be the same on every rank, by name."""
     shapes: Callable[[], list[str]]
     """Describes the arguments, for an error."""
+    replicas: Replicas = Replicas()
 
 
 class Ranks(Protocol):

@@ -14,6 +14,7 @@ from torch.optim.optimizer import (
 )
 
 from funcpar._torch.dtensor_ops import run_on_pieces
+from funcpar.runtime.split.tensor import SplitTensor
 from funcpar.transform.state_dicts import check_same_on_all_ranks, has_form_of, laid_out_like
 
 
@@ -36,14 +37,13 @@ def _lay_out_state(optimizer: Optimizer, *_: Any) -> None:
     unlike = {
         f"{key} of parameter {number}": (parameter, key, x)
         for number, parameter in enumerate(_parameters(optimizer))
-        if isinstance(parameter, DTensor)
+        if isinstance(parameter, SplitTensor)  # a user's own DTensors are left alone
         for key, x in optimizer.state.get(parameter, {}).items()
         if isinstance(x, Tensor) and not has_form_of(x, parameter) and x.ndim and x.shape == parameter.shape
     }
     if not unlike:
         return
-    mesh = next(parameter.device_mesh for parameter, _, _ in unlike.values())
-    check_same_on_all_ranks({name: x for name, (_, _, x) in unlike.items()}, mesh, "an optimizer's state")
+    check_same_on_all_ranks({name: x for name, (_, _, x) in unlike.items()}, "an optimizer's state")
     for parameter, key, x in unlike.values():
         optimizer.state[parameter][key] = laid_out_like(x, parameter)
 

@@ -15,13 +15,14 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
+Pair = tuple[Callable[[], Any], Any]
+"""A reference to an old object, weak if possible, and its successor."""
 Successors = dict[int, Any]
 """Each new object, under the `id` of the old."""
 
 
-def repoint(pairs: Sequence[tuple[Callable[[], Any], Any]]) -> None:
-    """Each pair is a weak reference to an old object, and its successor. References that Python cannot
-    change, such as a bound method's, stay."""
+def repoint(pairs: Sequence[Pair]) -> None:
+    """References that Python cannot change, such as a bound method's, stay."""
     old, successors = _still_held(pairs)
     if old:
         _repoint_variables(successors)
@@ -33,7 +34,7 @@ def repoint(pairs: Sequence[tuple[Callable[[], Any], Any]]) -> None:
             _repoint_variables(successors)
 
 
-def _still_held(pairs: Sequence[tuple[Callable[[], Any], Any]]) -> tuple[list[Any], Successors]:
+def _still_held(pairs: Sequence[Pair]) -> tuple[list[Any], Successors]:
     alive = [(x, new) for reference, new in pairs if (x := reference()) is not None]
     return [x for x, _ in alive], {id(x): new for x, new in alive}
 

@@ -2,19 +2,33 @@
 
 import contextlib
 import functools
+import weakref
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
-from funcpar._torch.parameters import move_hooks, without_overrides
+from funcpar._torch.parameters import has_accumulator, move_hooks, without_overrides
 from funcpar.errors import ArgumentError
+from funcpar.transform.references import Pair
 
 _DESCRIBING = {
     getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad", "is_leaf")
 }
 
 
-def succeed(old: Tensor, new: Tensor, name: str) -> None:
+def succeed(old: Tensor, new: Tensor, name: str) -> list[Pair]:
+    """Returns what belonged to `old`, each with what belongs to `new` in its place."""
+    pairs: list[Pair] = []
+    if old.grad is not None and new.grad is not None:
+        pairs.append((weakref.ref(old.grad), new.grad))
+    old.grad = None
+    if has_accumulator(old):  # `register_multi_grad_hook` holds these nodes, and some libraries hook them
+        node, new_node = get_gradient_edge(old).node, get_gradient_edge(new).node
+        _forward_hooks(node.register_prehook, new_node.register_prehook)
+        _forward_hooks(node.register_hook, new_node.register_hook)
+        pairs.append((lambda: node, new_node))
     vars(new).update(vars(old) | vars(new))  # libraries mark parameters with attributes
     move_hooks(old, new)
     if old.requires_grad:
@@ -22,6 +36,19 @@ def succeed(old: Tensor, new: Tensor, name: str) -> None:
     with contextlib.suppress(TypeError):  # a DTensor cannot change its class
         old.__class__ = ReplacedParameter
         vars(old)["_replaced_name"] = name
+    return pairs
+
+
+def _forward_hooks(register_on_old: Callable[..., Any], register_on_new: Callable[..., Any]) -> None:
+    """A node shows its hooks only through the handle of another."""
+    with register_on_old(lambda *_: None) as handle:
+        hooks = handle.hooks_dict_ref()
+
+    def run_unless_removed(key: int, *gradients: Any) -> Any:
+        return hooks[key](*gradients) if key in hooks else None
+
+    for key in hooks:
+        register_on_new(functools.partial(run_unless_removed, key))
 
 
 def _refuse_gradient(name: str, gradient: Tensor) -> NoReturn:

@@ -18,6 +18,7 @@ from funcpar.plan import Plan
 from funcpar.runtime import Greeting, ranks_of, together
 from funcpar.runtime.interrupts import interruptible
 from funcpar.runtime.origins import mark_results
+from funcpar.runtime.replicas import Replicas
 from funcpar.schedule import Recipe
 from funcpar.transform.arguments import Arguments, positional_names
 from funcpar.transform.autograd import Dims, Finished, ShardedCall, check_reverse_mode
@@ -141,6 +142,8 @@ class Sharded:
             arguments = Arguments(args, kwargs, self._parameters, backward or self._backward, enclosed)
             binding = self._cache.binding(arguments)
             greeting = binding.greeting(arguments, rehearsal)
+            if self._cache.options.is_module and not rehearsal:
+                greeting = greeting._replace(replicas=Replicas(list(args[0]), list(args[0].values())))
 
         def run(key: tuple[int, int], recipe: Recipe | None) -> Finished:
             if recipe:

@@ -1,6 +1,5 @@
 """Puts a module's parameters and buffers on real ranks. This module imports DTensor."""
 
-import contextlib
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ from funcpar.spec import P, resolve
 from funcpar.transform.aliases import Aliases, find_aliases
 from funcpar.transform.forms import laid_out
 from funcpar.transform.optimizers import watch_optimizers
-from funcpar.transform.references import repoint
+from funcpar.transform.references import Pair, repoint
 from funcpar.transform.replaced import succeed
 from funcpar.transform.state_dicts import watch_loads
 
@@ -43,8 +42,10 @@ def distribute(module: nn.Module, mesh: Mesh, specs: dict[str, P]) -> None:
     """
     distribution = _Distribution(module, mesh, specs)
     try:
-        for name in distribution.names:
-            distribution.receive(name)
+        with real_ranks(mesh).agreement.together(_ACTIVITY):
+            distribution.hear_from_rank_0()
+            for name in distribution.names:
+                distribution.receive(name)
         for name in distribution.names:
             distribution.install(name)
     finally:
@@ -65,16 +66,18 @@ class _Distribution:
             places[id(x)].append(name)
         self.names = {names[0]: names for names in places.values()}
         """All the names of each tensor, under its first."""
+        self._received: dict[str, tuple[Tensor, Tensor | None]] = {}
+        self.replaced: list[Pair] = []
+        """Each old tensor that has left the module, and its successor."""
+
+    def hear_from_rank_0(self) -> None:
         held = {name: self._held(name) for name in self.names}
         mine = _Source(
             {name for name, x in held.items() if x.is_meta},
-            {name for name, x in held.items() if name in specs and x.grad is not None},
-            find_aliases(module),
+            {name for name, x in held.items() if name in self._specs and x.grad is not None},
+            find_aliases(self._module),
         )
         self._source = self._ranks.agreement.share(mine)[0]
-        self._received: dict[str, tuple[Tensor, Tensor | None]] = {}
-        self.replaced: list[tuple[weakref.ref[Tensor], Tensor]] = []
-        """Each old tensor that has left the module, and its successor."""
 
     def receive(self, name: str) -> None:
         """Gets a tensor's new value and gradient."""
@@ -106,10 +109,7 @@ class _Distribution:
         if name in self._specs:
             new = nn.Parameter(new, old.requires_grad)
             new.grad = gradient
-            if old.grad is not None and gradient is not None:
-                self.replaced.append((weakref.ref(old.grad), gradient))
-            old.grad = None
-            succeed(old, new, name)
+            self.replaced += succeed(old, new, name)
         for each in self.names[name]:
             setattr(*_owner(self._module, each), new)
         self.replaced.append((weakref.ref(old), new))
@@ -128,32 +128,19 @@ class _Distribution:
         if isinstance(x, DTensor):
             return whole(x) if layout is None else laid_out(x, layout, self._ranks.device_mesh)
         shared = torch.empty_like(like, device="meta") if is_meta else self._broadcast(like, x)
-        if layout is None:
-            return shared
-        with self._together():
-            return laid_out(shared, layout, self._ranks.device_mesh)
+        return shared if layout is None else laid_out(shared, layout, self._ranks.device_mesh)
 
     def _broadcast(self, like: Tensor, x: Any) -> Tensor:
         device = self._mesh.device
         group = self._ranks.group(tuple(range(len(self._ranks.grid))), device.type)
-        with self._together():
-            shared = torch.empty(like.shape, dtype=like.dtype, device=device)
-            if group.rank() == 0:
-                shared.copy_(x.to_dense())
+        shared = torch.empty(like.shape, dtype=like.dtype, device=device)
+        if group.rank() == 0:
+            shared.copy_(x.to_dense())
+        self._ranks.agreement.pool(_ACTIVITY)  # no rank may wait for one that has run out of memory
         if shared.numel():
             with self._ranks.agreement.connections.noticing_lost_ranks():
                 dist.broadcast(shared.view(-1).view(torch.uint8), 0, group)
         return shared
-
-    @contextlib.contextmanager
-    def _together(self) -> Iterator[None]:
-        """An error in the block, such as running out of memory, is raised on every rank."""
-        error = None
-        try:
-            yield
-        except Exception as raised:
-            error = raised
-        self._ranks.agreement.pool(_ACTIVITY, error=error)
 
 
 def _overwrite(old: Tensor, new: Tensor) -> None:

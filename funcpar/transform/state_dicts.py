@@ -6,17 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from funcpar._torch.parameters import has_load_hook
 from funcpar._torch.wrappers import local_of
 from funcpar.errors import RankError
 from funcpar.layout import replicated
-from funcpar.mesh import as_mesh
 from funcpar.runtime.checksums import checksum
-from funcpar.runtime.distributed import real_ranks, whole
+from funcpar.runtime.distributed import whole
 from funcpar.runtime.dtensors import covers_world, layout_of
+from funcpar.runtime.world import world_agreement
 from funcpar.transform.forms import laid_out
 
 _last_load = threading.local()
@@ -30,18 +29,15 @@ def watch_loads(module: nn.Module) -> None:
             each.register_load_state_dict_pre_hook(_prepare)
 
 
-def check_same_on_all_ranks(values: Mapping[str, Any], mesh: DeviceMesh, subject: str) -> None:
+def check_same_on_all_ranks(values: Mapping[str, Any], subject: str) -> None:
     """Raises on every rank unless all have these names, and the same tensors under them.
 
     `subject` is what they are, such as "a state dict".
     """
-    facts: list[tuple[str, Hashable]] = []
-    error = None
-    try:
-        facts.append(("entries", frozenset((name, _summary(x)) for name, x in values.items())))
-    except Exception as raised:
-        error = raised
-    versions = real_ranks(as_mesh(mesh)).agreement.pool(f"loading {subject}", facts, error)["entries"]
+    agreement = world_agreement()
+    with agreement.together(None):
+        entries = frozenset((name, _summary(x)) for name, x in values.items())
+        versions = agreement.pool(f"loading {subject}", [("entries", entries)])["entries"]
     differing = [name for name, _ in frozenset.union(*versions) - frozenset.intersection(*versions)]
     if differing:
         raise RankError(
@@ -96,8 +92,8 @@ def _prepare(
     held: dict[str, Tensor] = dict(module.named_parameters(prefix[:-1], remove_duplicate=False))
     held.update(module.named_buffers(prefix[:-1], remove_duplicate=False))
     given = {name: state[name] for name in held if isinstance(state.get(name), Tensor)}
-    if mesh := next((x.device_mesh for x in held.values() if isinstance(x, DTensor)), None):
-        check_same_on_all_ranks(given, mesh, "a state dict")
+    if any(isinstance(x, DTensor) for x in held.values()):
+        check_same_on_all_ranks(given, "a state dict")
 
     made: dict[Hashable, Tensor] = {}  # with assign=True, entries that share memory must go on sharing it
     for name, x in given.items():

@@ -20,6 +20,7 @@ from torch.optim import SGD, AdamW, lr_scheduler, swa_utils
 import funcpar
 from funcpar import P
 
+SPLIT = P("a")
 PROGRAMS = {}
 """Each program by name, with the words of the error that real ranks raise in place of running it, if any."""
 
@@ -50,12 +51,10 @@ class Setting:
         torch.manual_seed(100)
         return module
 
-    def shard(self, module, example=None, spec=None):
+    def shard(self, module, example=None, spec=SPLIT):
         if self.mesh is None:
             return module
-        return funcpar.shard_module(
-            module, self.mesh, X if example is None else example, param_specs=spec or P("a")
-        )
+        return funcpar.shard_module(module, self.mesh, X if example is None else example, param_specs=spec)
 
     def model(self, make=None):
         return self.shard(self.build(make))
@@ -134,6 +133,29 @@ def an_optimizer_for_each_parameter_in_backward(s):
     for _ in range(2):
         model(X).square().mean().backward()
     return model.state_dict()
+
+
+@program
+def hooks_on_accumulators(s):
+    model, sums, seen = s.build(), [], []
+    torch.autograd.graph.register_multi_grad_hook(
+        list(model.parameters()), lambda all_: sums.append(sum(g.sum() for g in all_))
+    )
+    model.node = torch.autograd.graph.get_gradient_edge(model.head.bias).node
+    model.node.register_prehook(lambda gradients: (-gradients[0],))
+    handle = model.node.register_hook(lambda *_: seen.append(model.head.bias.grad.clone()))
+    first = train(s.shard(model))
+    handle.remove()
+    return first, train(model), sums, seen
+
+
+@program
+def a_hook_on_a_frozen_parameter(s):
+    model = s.build()
+    model.body.weight.register_hook(torch.zeros_like)
+    model.body.requires_grad_(False)
+    s.shard(model).requires_grad_(True)
+    return train(model, SGD(model.parameters(), 0.1))
 
 
 @program
@@ -343,6 +365,16 @@ def moving_to_the_same_device_between_forward_and_backward(s):
 
 
 @program
+def through_the_meta_device(s):
+    model = s.model()
+    state = copy.deepcopy(model.state_dict())
+    model.to("meta").to_empty(device="cpu").load_state_dict(state)
+    model.share_memory()
+    model.type(torch.float64).cpu()
+    return train(model)
+
+
+@program
 def a_recurrent_layer(s):
     class Recurrent(nn.GRU):
         def forward(self, x):
@@ -492,11 +524,8 @@ def _merged(model):
     nn.utils.parametrize.remove_parametrizations(model.body, "weight")
 
 
-CHANGES = {
-    change.__name__[1:]: change
-    for change in (_new_head, _new_shapes, _new_weight, _grown, _cut, _tied, _untied, _new_data)
-    + (_new_data_of_another_shape, _pruned_for_good, _merged)
-} | {
+_NEW = _new_head, _new_shapes, _new_weight, _grown, _cut, _new_data, _new_data_of_another_shape
+CHANGES = {change.__name__[1:]: change for change in (*_NEW, _tied, _untied, _pruned_for_good, _merged)} | {
     "wrapped": lambda model: setattr(model, "body", nn.Sequential(model.body, nn.Linear(4, 4))),
     "no_bias": lambda model: setattr(model.body, "bias", None),
     "pruned": lambda model: prune.l1_unstructured(model.body, "weight", 0.5),
@@ -563,6 +592,7 @@ def _by_rank(s, model):
     refused="differ",
     each={
         "write": _by_rank,
+        "nan": lambda s, model: model[1].bias.data.fill_(torch.nan if s.rank else 0),
         "buffer": lambda s, model: model[1].running_var.add_(s.rank),
         "rate": lambda s, model: train(model, SGD(model.parameters(), 0.1 + s.rank), 1),
         "noise": lambda s, model: model[1].weight.data.add_(s.build(lambda: torch.randn(4))),
@@ -576,10 +606,19 @@ def replicas_drift_apart(change, s):
 
 
 @program
+def replicas_round_apart(s):
+    model = s.shard(s.build(), spec=P())
+    model.head.weight.data.mul_(1 + 1e-13 * s.rank)
+    return [model(X) for _ in range(2)]
+
+
+@program
 def resized_embeddings(s):
     import transformers
 
-    config = transformers.GPT2Config(vocab_size=5, n_layer=1, n_embd=4, n_head=1, bos_token_id=0, eos_token_id=0)
+    config = transformers.GPT2Config(
+        vocab_size=5, n_layer=1, n_embd=4, n_head=1, bos_token_id=0, eos_token_id=0
+    )
     model = s.shard(s.build(lambda: transformers.GPT2LMHeadModel(config).eval()), TOKENS)
     embedded = model.get_input_embeddings()(TOKENS).detach()
     model.resize_token_embeddings(7, mean_resizing=False)
@@ -605,7 +644,8 @@ def calling_submodules(spec, s):
         h = tokens
         for layer in model:
             seen.append(h := layer(h))
-        (h.sin().sum() + model(tokens).cos().sum()).backward()
+        h.sin().sum().backward()
+        model(tokens).cos().sum().backward()
         optimizer.step()
         optimizer.zero_grad()
     with torch.no_grad():
@@ -652,6 +692,21 @@ def parameters_as_a_vector(s):
     first = train(model)
     nn.utils.vector_to_parameters(torch.linspace(0, 1, len(vector)), model.parameters())
     return vector, first, train(model)
+
+
+@program
+def other_values_for_the_parameters(s):
+    model, plain = s.model(), dict(Net().named_parameters())
+    for values in (plain, {name: p * 2 for name, p in model.named_parameters()}):
+        torch.func.functional_call(model, values, X).square().sum().backward()
+    return [p.grad for p in (*model.parameters(), *plain.values())]
+
+
+@program(refused="funcpar.gather")
+def safetensors_of_a_state_dict(s):
+    from safetensors.torch import save
+
+    return len(save(s.model().state_dict()))
 
 
 @program

@@ -130,6 +130,13 @@ class SplitTensor(DTensor):
         Mover("redistribute", [self]).agree(form)
         return super().redistribute(device_mesh, placements, **options)
 
+    def storage(self) -> Any:
+        """safetensors asks for this, and so `save_pretrained` does. PyTorch itself uses `untyped_storage`."""
+        raise ArgumentTypeError(
+            "A DTensor has no one storage to read or to write to a file. Use funcpar.save, or funcpar.gather "
+            "it on every rank first, as in save_pretrained(path, state_dict=gather(model.state_dict()))."
+        )
+
     def share_memory_(self) -> "SplitTensor":
         local_of(self).share_memory_()
         return self
