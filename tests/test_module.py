@@ -1,8 +1,11 @@
 """`shard_module` in an ordinary loop, against the same loop in eager PyTorch in float64."""
 
 import copy
+import gc
 import inspect
+import weakref
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -129,6 +132,31 @@ def each_rank_brings_its_batch(mesh):
         shard_module(nn.Linear(3, 4 + dist.get_rank()), mesh, torch.ones(3))
 
 
+def a_failure_on_one_rank_leaves_the_module_as_it_was(mesh):
+    model, x = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)), torch.ones(5, 3)
+    parameters, before, empty = list(map(id, model.parameters())), model(x), torch.empty
+
+    def empty_until_the_last_layer(*args, **kwargs):
+        if args == ((2, 4),) and kwargs.get("device") == mesh.device and dist.get_rank() == 1:
+            raise MemoryError("no room")
+        return empty(*args, **kwargs)
+
+    with mock.patch("torch.empty", empty_until_the_last_layer), pytest.raises(Exception, match="no room"):
+        shard_module(model, mesh, x, param_specs=P("a"))
+    assert list(map(id, model.parameters())) == parameters and torch.equal(model(x), before)
+    shard_module(model, mesh, x)(x)
+
+
+def whole_parameters_are_freed(mesh):
+    model, batch = nn.Linear(3, 4), torch.ones(3)
+    weight = model.weight
+    old = [weakref.ref(x) for x in (weight, model.bias, batch)]
+    shard_module(model, mesh, batch, param_specs=P("a"))
+    del batch
+    gc.collect()
+    assert weight is model.weight and [each() for each in old] == [None] * 3
+
+
 def on_ranks(axes, names):
     for name in names:
         globals()[name](Mesh(**axes))
@@ -139,7 +167,8 @@ def test_on_a_simulated_mesh():
 
 
 def test_on_two_ranks():
-    run_on_ranks(2, on_ranks, {"a": 2}, ["the_module_stays_a_module", "each_rank_brings_its_batch"])
+    names = ["the_module_stays_a_module", "each_rank_brings_its_batch", "whole_parameters_are_freed"]
+    run_on_ranks(2, on_ranks, {"a": 2}, [*names, "a_failure_on_one_rank_leaves_the_module_as_it_was"])
 
 
 @pytest.mark.parametrize("axes", [{"a": 3}, {"a": 2, "b": 2}])
