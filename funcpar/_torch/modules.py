@@ -1,0 +1,35 @@
+"""Where a module keeps its members and hooks. The public iterators skip empty slots, and cannot assign."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
+HOOK_TABLES = frozenset(
+    ["_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks"]
+    + ["_forward_pre_hooks_with_kwargs", "_backward_hooks", "_backward_pre_hooks"]
+)
+MODULE_FILE = nn.Module.__init__.__code__.co_filename
+"""Its globals hold the hooks for all modules. Its code uses `__dict__` only to find the member tables."""
+
+
+@contextlib.contextmanager
+def holding(module: nn.Module, replacements: Mapping[int, Tensor]) -> Iterator[None]:
+    """Swaps each parameter and buffer for the tensor under its `id`. What the block assigns stays."""
+    swapped: list[tuple[dict[str, Any], str, Tensor]] = [
+        (table, name, x)
+        for submodule in module.modules()
+        for table in (submodule._parameters, submodule._buffers)
+        for name, x in table.items()
+        if x is not None
+    ]
+    for table, name, x in swapped:
+        table[name] = replacements[id(x)]
+    try:
+        yield
+    finally:
+        for table, name, x in swapped:
+            if table.get(name) is replacements[id(x)]:
+                table[name] = x

@@ -1,0 +1,33 @@
+"""The random generators of Python and NumPy that a trace can draw from."""
+
+import pickle
+import random
+from typing import Any
+
+import numpy as np
+
+GLOBAL_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
+
+
+def is_generator(value: Any) -> bool:
+    if isinstance(value, random.SystemRandom):  # it has no state
+        return False
+    return isinstance(value, random.Random | np.random.RandomState | np.random.Generator)
+
+
+def state_of(generator: Any) -> bytes:
+    if isinstance(generator, random.Random):
+        return pickle.dumps(generator.getstate())
+    if isinstance(generator, np.random.RandomState):
+        return pickle.dumps(generator.get_state(legacy=False))
+    return pickle.dumps(generator.bit_generator.state)
+
+
+def set_state(generator: Any, pickled: bytes) -> None:
+    state = pickle.loads(pickled)
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.bit_generator.state = state

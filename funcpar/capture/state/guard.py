@@ -1,0 +1,209 @@
+"""Checks that a call finds the Python state that a trace read, or state that holds the same.
+
+Nearly always every object is still the very same one, and a few loops in C show that. An object that was
+replaced is compared with the old one, part by part, and then takes its place. Tensors are fetched anew.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from funcpar.capture.state import kinds
+from funcpar.capture.state.kinds import ABSENT, is_constant, same_constant
+from funcpar.capture.state.reached import Node
+
+
+class State(NamedTuple):
+    """What one call found in the places that the trace read."""
+
+    objects: Sequence[Any]
+    tensors: Sequence[Tensor]
+    tensor_positions: Mapping[int, int]
+    """For the nodes that are among `tensors`, and not among `objects`."""
+
+    def value(self, number: int) -> Any:
+        """What stands in the place of the node with this number."""
+        position = self.tensor_positions.get(number)
+        return self.objects[number] if position is None else self.tensors[position]
+
+
+class Mismatch(NamedTuple):
+    name: str
+    """Of what has changed."""
+
+
+class _Slot(NamedTuple):
+    """A place that the trace read: `get(objects[holder], key, ABSENT)` gave `objects[found]`."""
+
+    get: Callable[[Any, Any, Any], Any]
+    holder: int
+    key: Any
+    found: int
+    name: str
+
+
+class _Outline(NamedTuple):
+    """`measure(objects[holder])` gave `expected`: a class, a length or the keys."""
+
+    measure: Callable[[Any], Any]
+    holder: int
+    expected: Any
+    name: str
+
+
+class _Reader:
+    """Reads many slots at once."""
+
+    def __init__(self, slots: Sequence[_Slot], objects: Sequence[Any]) -> None:
+        self._getters, self._keys = [slot.get for slot in slots], [slot.key for slot in slots]
+        self._holders = [objects[slot.holder] for slot in slots]
+
+    def __call__(self) -> "map[Any]":
+        return map(operator.call, self._getters, self._holders, self._keys, itertools.repeat(ABSENT))
+
+
+class Guard:
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        """The first node is the list of the call's roots. The trace's changes must have been undone."""
+        self._tensor_positions: dict[int, int] = {}
+        """For the node of each tensor that is fetched anew, the first of its slots."""
+        self._objects = [node.value for node in nodes]
+        self._is_pinned = [node.is_pinned or isinstance(node.value, Tensor) for node in nodes]
+        self._slots: list[_Slot] = []
+        self._tensor_slots: list[_Slot] = []
+        self._outlines: list[_Outline] = []
+        for node in nodes:
+            if not _is_fetched(node) and not is_constant(node.value):
+                self._add(node)
+        for number in self._tensor_positions:
+            self._objects[number] = None  # a guard must not keep a tensor alive
+        self._distinct = [
+            node.number
+            for node in nodes
+            if not (_is_fetched(node) or is_constant(node.value) or type(node.value) is tuple)
+        ]
+        self._slots_of: dict[int, list[_Slot]] = {}
+        for slot in self._slots:
+            self._slots_of.setdefault(slot.holder, []).append(slot)
+        self._first_slots = [slot.found for slot in self._tensor_slots]
+        self._measures = [outline.measure for outline in self._outlines]
+        self._expected_outlines = [outline.expected for outline in self._outlines]
+        self._roots = self._objects[0]
+        self._adopt(self._objects)
+
+    def _add(self, node: Node) -> None:
+        number = node.number
+        places = [(node.kind.get, key, found) for key, found in node.read.items()]
+        if node.is_hooks and node.is_whole:
+            places = [(_hook_at, at, found) for at, found in enumerate(node.read.values())]
+        if node.attributes:
+            places.append((getattr, "__dict__", node.attributes))
+            self._outlines.append(_Outline(type, number, type(node.value), f"the class of {node.name}"))
+        for get, key, found in places:
+            slot = _Slot(get, number, key, found.number, found.name)
+            if (now := get(node.value, key, ABSENT)) is not found.value:
+                # Capture's own patches of PyTorch were in place when the snapshot was taken.
+                self._slots.append(slot._replace(found=len(self._objects)))
+                self._objects.append(now)
+                self._is_pinned.append(True)
+            elif _is_fetched(found):
+                first = self._tensor_positions.setdefault(found.number, len(self._tensor_slots))
+                self._tensor_slots.append(slot._replace(found=first))
+            else:
+                self._slots.append(slot)
+        if node.is_whole and (measure := _measure_for(node)):
+            self._outlines.append(_Outline(measure, number, measure(node.value), node.name))
+
+    def _adopt(self, objects: list[Any]) -> None:
+        self._objects = objects
+        self._read_slots = _Reader(self._slots, objects)
+        self._read_tensors = _Reader(self._tensor_slots, objects)
+        self._expected = [objects[slot.found] for slot in self._slots]
+        self._measured = [objects[outline.holder] for outline in self._outlines]
+
+    def check(self, roots: Sequence[Any]) -> State | Mismatch:
+        """`roots` are the function and those of its arguments that are neither tensors nor constants."""
+        self._roots[:] = roots
+        if not all(map(operator.is_, self._read_slots(), self._expected)) and (mismatch := self._follow()):
+            return mismatch
+        outlines = list(map(operator.call, self._measures, self._measured))
+        if outlines != self._expected_outlines:
+            return next(Mismatch(then.name) for now, then in zip(outlines, self._outlines) if now != then.expected)
+        tensors = list(self._read_tensors())
+        return self._check_tensors(tensors) or State(self._objects, tensors, self._tensor_positions)
+
+    def unchecked(self) -> State:
+        """The state for the very call that was traced."""
+        return State(self._objects, list(self._read_tensors()), self._tensor_positions)
+
+    def _check_tensors(self, tensors: list[Any]) -> Mismatch | None:
+        """They must be tensors, and those that were one must be one, and no others."""
+        if (
+            all(issubclass(cls, Tensor) for cls in set(map(type, tensors)))
+            and len(set(map(id, tensors))) == len(self._tensor_positions)
+            and all(map(operator.is_, tensors, map(tensors.__getitem__, self._first_slots)))
+        ):
+            return None
+        first: dict[int, int] = {}
+        return next(
+            Mismatch(slot.name)
+            for at, (x, slot) in enumerate(zip(tensors, self._tensor_slots))
+            if not isinstance(x, Tensor) or first.setdefault(id(x), at) != slot.found
+        )
+
+    def _follow(self) -> Mismatch | None:
+        """Puts the objects that have replaced others in their places, if they hold the same."""
+        changed = list(itertools.compress(self._slots, map(operator.is_not, self._read_slots(), self._expected)))
+        objects, replaced = list(self._objects), dict[int, str]()
+        changed.sort(key=lambda slot: slot.holder, reverse=True)  # holders before what they hold
+        while changed:
+            slot = changed.pop()
+            old, new = objects[slot.found], slot.get(objects[slot.holder], slot.key, ABSENT)
+            if new is old or (is_constant(old) and same_constant(old, new)):
+                continue
+            if is_constant(old) or self._is_pinned[slot.found] or slot.found in replaced:
+                return Mismatch(slot.name)
+            if type(new) is not type(old) or not _same_globals(old, new):
+                return Mismatch(slot.name)
+            objects[slot.found], replaced[slot.found] = new, slot.name
+            changed += self._slots_of.get(slot.found, ())
+        if not replaced:
+            return None
+        # An object that two places shared must still be shared, and no two may have become one.
+        for slot in self._slots:
+            if slot.found in replaced and slot.get(objects[slot.holder], slot.key, ABSENT) is not objects[slot.found]:
+                return Mismatch(slot.name)
+        if len(set(map(id, map(objects.__getitem__, self._distinct)))) < len(self._distinct):
+            return Mismatch(next(iter(replaced.values())))
+        self._adopt(objects)
+        return None
+
+
+def _is_fetched(node: Node) -> bool:
+    """Whether it is a tensor in whose place any other may stand."""
+    if not isinstance(node.value, Tensor) or node.is_pinned:
+        return False
+    return not (node.attributes and node.attributes.read)
+
+
+def _same_globals(old: Any, new: Any) -> bool:
+    return kinds.kind_of(old) is not kinds.FUNCTION or old.__globals__ is new.__globals__
+
+
+def _hook_at(hooks: dict[int, Any], at: int, default: Any) -> Any:
+    return next(itertools.islice(hooks.values(), at, None), default)
+
+
+def _key_ids(mapping: Any) -> tuple[Any, ...]:
+    return tuple(key if is_constant(key) or type(key) is tuple else id(key) for key in mapping)
+
+
+def _measure_for(node: Node) -> Callable[[Any], Any] | None:
+    if node.kind.outline is not tuple:
+        return node.kind.outline
+    if node.is_hooks or not node.value:
+        return len
+    return tuple if all(map(is_constant, node.value)) else _key_ids  # `==` of tensors is no answer

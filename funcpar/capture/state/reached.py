@@ -1,0 +1,280 @@
+"""The objects that a trace has come to, each as it was before the trace could change it.
+
+An object is reached before any code can get hold of it, so its snapshot is of the state that the call found.
+"""
+
+import functools
+import gc
+import types
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from funcpar._torch.modules import HOOK_TABLES, MEMBER_TABLES
+from funcpar.capture.state import kinds
+from funcpar.capture.state.bytecode import Path, Step, uses_of
+from funcpar.capture.state.kinds import ABSENT, Contents, Kind, is_constant
+
+CachedFunction = type(functools.cache(print))
+_PLAIN_DICTS = (dict, OrderedDict, defaultdict)
+_APPENDS = ((Step(True, "append"),), (Step(True, "extend"),))
+
+
+@dataclass(eq=False)
+class Node:
+    """One object, with its snapshot and the parts of it that the trace has read."""
+
+    value: Any
+    name: str
+    """An expression that leads to it, for messages."""
+    kind: Kind = kinds.NOTHING
+    before: Contents = field(default_factory=dict)
+    number: int = -1
+    read: dict[Any, "Node"] = field(default_factory=dict)
+    """What it held under each key that the trace may have read."""
+    attributes: "Node | None" = None
+    """Its `__dict__`."""
+    is_whole: bool = False
+    """Whether the trace may have read all of it."""
+    is_pinned: bool = False
+    """Whether only this very object serves, and not another that holds the same."""
+    prefix: str | None = None
+    """For a dict of attributes or variables, what their names start with."""
+    assigned: set[str] = field(default_factory=set)
+    """The attributes that the trace has set, even to the value that they had."""
+    is_appended_to: bool = False
+    is_frameworks: bool = False
+    """Whether it is the namespace of one of Python's or PyTorch's modules, whose changes are their own."""
+    is_hooks: bool = False
+    """Whether it is a module's table of hooks, whose keys are serial numbers that do not matter."""
+
+
+class Reached:
+    def __init__(self, intercept: Callable[[type], bool]) -> None:
+        """`intercept(cls)` has the uses of its instances' attributes reported, and says whether it can."""
+        self._intercept = intercept
+        self.nodes: list[Node] = []
+        """Each after the one that it was first reached from."""
+        self.by_id: dict[int, Node] = {}
+        self.iterators: list[Node] = []
+        """Those whose position cannot be seen."""
+        self.names: set[str] = set()
+        """Every name that code of the trace may use on a class, a function or a Python module."""
+        self._namespaces: dict[Node, None] = {}
+        self._entered: dict[int, types.CodeType] = {}
+        self._waiting: dict[int, list[Node]] = defaultdict(list)
+        """The functions that have not run yet, by the `id` of their code."""
+
+    def start(self, roots: Sequence[tuple[str, Any]]) -> None:
+        """The first node is a list of the objects that each call brings."""
+        brought = self._add(Node([value for _, value in roots], "the arguments", kinds.TUPLE))
+        for at, (name, value) in enumerate(roots):
+            brought.read[at] = self.reach(value, name)
+            self.use(brought.read[at])
+
+    def _add(self, node: Node) -> Node:
+        node.number = len(self.nodes)
+        self.nodes.append(node)
+        return node
+
+    def root(self, value: Any, name: str) -> Node:
+        """Reaches an object that later calls will find in the same place, as it is not found by a key."""
+        node = self.reach(value, name)
+        node.is_pinned = True
+        return node
+
+    def reach(self, value: Any, name: str) -> Node:
+        if id(value) in self.by_id:
+            return self.by_id[id(value)]
+        if isinstance(value, nn.Module) and not name:
+            name = type(value).__name__
+        node = self._add(Node(value, name))
+        if is_constant(value):
+            return node
+        if type(value) is not tuple:  # equal tuples may or may not be one object
+            self.by_id[id(value)] = node
+        node.kind = kinds.kind_of(value)
+        node.before = node.kind.contents(value)
+        if (attributes := kinds.attributes_of(value)) is not None:
+            node.attributes = self.reach(attributes, name)
+            node.attributes.prefix = f"{name}."
+        self._explore(node)
+        return node
+
+    def _explore(self, node: Node) -> None:
+        """Reads what the trace could use of a new object without our seeing it."""
+        value = node.value
+        if isinstance(value, type):
+            node.is_pinned, node.prefix = True, f"{value.__name__}."
+            node.is_frameworks = kinds.is_framework_module(str(value.__module__))
+            self._use_as_namespace(node)
+            for base in value.__bases__:
+                self.root(base, base.__name__)
+        elif isinstance(value, types.ModuleType):
+            assert node.attributes
+            node.is_pinned = True
+            node.attributes.is_frameworks = kinds.is_framework_module(node.attributes.before["__name__"])
+        elif isinstance(value, Tensor | types.FunctionType):
+            assert node.attributes
+            self._use_as_namespace(node.attributes)
+            if isinstance(value, types.FunctionType):
+                self._await_entry(node)
+        elif node.kind is kinds.GENERATOR:
+            node.is_pinned = True
+        elif isinstance(value, CachedFunction):
+            node.is_pinned = True
+            for result in cached_results(value):
+                self.use(self.root(result, f"{node.name}()"))
+        elif type(value) not in (*_PLAIN_DICTS, list, types.CellType, types.SimpleNamespace):
+            self._explore_instance(node)
+
+    def _explore_instance(self, node: Node) -> None:
+        cls = type(node.value)
+        if not self._intercept(cls):
+            is_builtin = isinstance(node.value, types.BuiltinMethodType | types.MethodWrapperType)
+            is_opaque = kinds.has_hidden_state(cls) and node.kind is not kinds.ARRAY
+            node.is_pinned = is_builtin or is_opaque or (node.kind is kinds.NOTHING and not node.attributes)
+            if node.is_pinned and isinstance(node.value, Iterator):
+                self.iterators.append(node)
+            if node.attributes:
+                self.root(cls, cls.__name__)
+            self.use(node)
+            return
+        self.root(cls, cls.__name__)
+        self._read_all(node)
+        if isinstance(node.value, nn.Module) and node.attributes:
+            for table in MEMBER_TABLES:
+                members = self._read(node.attributes, table)
+                members.prefix = f"{node.name}."
+                self.use(members)
+
+    def use(self, node: Node, path: Path = ()) -> None:
+        """Notes that the trace follows `path` from an object, and may do anything with what it finds."""
+        value, step = node.value, path[0] if path else None
+        if is_constant(value) or node.kind is kinds.GENERATOR:
+            return
+        if step and not step.is_attribute and type(value) in _PLAIN_DICTS:
+            self.use(self._read(node, step.key), path[1:])
+        elif step and step.is_attribute and isinstance(value, type):
+            self._use_class_attribute(value, step.key, path[1:])
+        elif step and step.is_attribute and isinstance(value, types.ModuleType | types.SimpleNamespace):
+            assert node.attributes
+            self.use(self._read(node.attributes, step.key), path[1:])
+        elif type(value) is list and path in _APPENDS:
+            node.is_appended_to = True
+        elif isinstance(value, types.ModuleType):
+            assert node.attributes
+            if not node.attributes.is_frameworks:
+                self._use_as_namespace(node.attributes)
+        elif not isinstance(value, type | Tensor | types.FunctionType | CachedFunction):
+            self._read_all(node)
+            if node.attributes and not self._intercept(type(value)):
+                self._read_all(node.attributes)
+
+    def use_attribute(self, node: Node, name: str, path: Path) -> Node | None:
+        """Notes `instance.name`, and the steps that follow it. Returns the instance's own value, if any."""
+        found = None
+        if node.attributes and name == "__dict__":
+            self.use(node.attributes, path)
+        elif node.attributes and name in node.attributes.assigned and name in node.attributes.value:
+            pass  # the function reads what it has written itself
+        elif node.attributes and (found := self._read(node.attributes, name)).value is not ABSENT:
+            found.is_hooks = name in HOOK_TABLES and isinstance(node.value, nn.Module)
+            self.use(found, path)
+        else:
+            self._use_class_attribute(type(node.value), name, path)
+        return found
+
+    def _use_class_attribute(self, cls: type, name: str, path: Path) -> None:
+        for base in cls.__mro__[:-1]:
+            if (found := self._read(self.root(base, base.__name__), name)).value is not ABSENT:
+                self.use(found, path)
+                return
+
+    def _read(self, node: Node, key: Any) -> Node:
+        if key not in node.read:
+            if not is_constant(key):
+                self._pin_key(key, node.name)
+            found = self.reach(node.before.get(key, ABSENT), name_of(node, key))
+            node.read[key] = found
+        return node.read[key]
+
+    def _pin_key(self, key: Any, name: str) -> None:
+        for part in key if type(key) is tuple else [key]:
+            self.use(self.root(part, f"a key of {name}"))
+
+    def _read_all(self, node: Node) -> None:
+        if not node.is_whole:
+            node.is_whole = True
+            for key in node.before:
+                self.use(self._read(node, key))
+
+    def _use_as_namespace(self, node: Node) -> None:
+        """For objects that cannot report the uses of their attributes: any name in the code counts."""
+        if node not in self._namespaces:
+            self._namespaces[node] = None
+            self._use_names(node, self.names)
+
+    def add_names(self, names: Iterable[str]) -> None:
+        new = set(names) - self.names
+        self.names |= new
+        for node in [node for node in self._namespaces if not new.isdisjoint(node.before)]:
+            self._use_names(node, new)
+
+    def _use_names(self, node: Node, names: set[str]) -> None:
+        for name in [name for name in node.before if name in names]:
+            self.use(self._read(node, name))
+
+    def enter(self, code: types.CodeType) -> None:
+        """Notes that code runs. A function's closure and defaults count only from then on."""
+        self._entered[id(code)] = code
+        for function in self._waiting.pop(id(code), ()):
+            self._use_closure(function)
+
+    def _await_entry(self, function: Node) -> None:
+        code = self._read(function, "__code__").value
+        if id(code) in self._entered:
+            self._use_closure(function)
+        else:
+            self._waiting[id(code)].append(function)
+
+    def _use_closure(self, function: Node) -> None:
+        code = function.before["__code__"]
+        for defaults in ("__defaults__", "__kwdefaults__"):
+            self.use(self._read(function, defaults))
+        if not code.co_freevars:
+            return
+        cells = self._add(Node(function.before["__closure__"], function.name, kinds.TUPLE))
+        function.read["__closure__"] = cells
+        for at, name in enumerate(code.co_freevars):
+            if paths := uses_of(code).cells.get(name):
+                cells.read[at] = cell = self.reach(cells.value[at], name)
+                for path in paths:
+                    self.use(self._read(cell, "cell_contents"), path)
+
+    def use_globals(self, namespace: dict[str, Any], uses: dict[str, set[Path]]) -> None:
+        node = self.root(namespace, namespace.get("__name__", ""))
+        node.prefix = ""
+        for name, paths in uses.items():
+            for path in paths:
+                self.use(self._read(node, name), path)
+        if "globals" in uses:
+            self._use_as_namespace(node)
+
+
+def cached_results(function: Any) -> list[Any]:
+    """What a function under `functools.lru_cache` holds. It has no way to list that."""
+    held = [each for each in gc.get_referents(function) if each is not vars(function)]
+    results = [result for each in held for result in (each.values() if type(each) is dict else [each])]
+    return [result for result in results if not is_constant(result)]
+
+
+def name_of(node: Node, key: Any) -> str:
+    if node.prefix is not None:
+        return f"{node.prefix}{key}"
+    if node.kind.outline is not None and node.kind is not kinds.ARRAY:
+        return f"{node.name}[{key!r}]" if is_constant(key) else f"{node.name}[...]"
+    return f"{node.name}.{key}" if not str(key).startswith(("_", "cell_contents", "value")) else node.name
