@@ -146,8 +146,9 @@ def variants(call: Call, options: dict[str, dict[str, Any]]) -> dict[str, Any]:
         sharded = funcpar.shard(step, mesh, **its_options)
         arguments = Arguments(args, {}, sharded._parameters)
         placement = placement_of(mesh, mesh.hardware, arguments.tensors, runs=False)
+        captured = captured or sharded._cache._capture(arguments, placement)
+        arguments.closed_over = captured.hidden
         entry = sharded._cache._new_entry(arguments, placement, captured)
-        captured = entry.captured
         try:
             results[name] = predictions(entry.plan) | {"gap": entry.plan.gap}
         except funcpar.errors.PlanError:

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from funcpar._torch.dynamo import never_compiled
+from funcpar._torch.modules import holding
 from funcpar._torch.parameters import keep_parameters_when_converted
-from funcpar._torch.transforms import holding
 from funcpar.capture import Backward
-from funcpar.errors import ArgumentError, ArgumentTypeError, CaptureError
+from funcpar.errors import ArgumentError, ArgumentTypeError
 from funcpar.mesh import Mesh, as_mesh
 from funcpar.plan import Plan
 from funcpar.rules.notation import Meta
@@ -145,19 +145,9 @@ def _pure(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
     def run(
         module: nn.Module, params: dict[str, Tensor], buffers: dict[str, Tensor], /, *args: Any, **kwargs: Any
     ) -> Any:
-        before = params | buffers
-        with holding(module, after := dict(before)):
-            result = forward(*args, **kwargs)
-        for name, old in before.items():
-            if (new := after[name]) is not old:
-                if not isinstance(new, Tensor) or (new.shape, new.dtype) != (old.shape, old.dtype):
-                    raise CaptureError(
-                        f"forward gives '{name}' another shape or dtype, but a plan needs fixed ones. Call "
-                        "the module once before shard_module, or give it its final size at the start."
-                    )
-                with torch.no_grad():
-                    old.copy_(new)
-        return result
+        held = dict(module.named_parameters()) | dict(module.named_buffers())
+        with holding(module, {id(held[name]): x for name, x in (params | buffers).items()}):
+            return forward(*args, **kwargs)
 
     run.__name__ = type(module).__name__
     return types.MethodType(run, module)
@@ -167,11 +157,11 @@ def _has_meta_tensors(module: nn.Module) -> bool:
     return any(x.is_meta for x in (*module.parameters(), *module.buffers()))
 
 
-def _wanted_whole(results: Sequence[Meta]) -> list[bool]:
+def _wanted_whole(result: Meta, results: Sequence[Meta]) -> bool:
     """An ordinary loop mixes results with plain tensors. But a large one beside a loss, such as a language
     model's logits, is seldom read, and may not even fit on one device."""
     has_loss = any(meta.ndim == 0 and meta.dtype.is_floating_point for meta in results)
-    return [not has_loss or meta.nbytes <= _SMALL for meta in results]
+    return not has_loss or result.nbytes <= _SMALL
 
 
 def _check(module: Any, args: Any, kwargs: Any, options: dict[str, Any]) -> None:

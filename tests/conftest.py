@@ -16,3 +16,11 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def counts():
+    from tests.captures import counting
+
+    with counting() as counted:
+        yield counted

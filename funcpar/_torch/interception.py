@@ -157,9 +157,13 @@ def without_weight_packing() -> contextlib.AbstractContextManager[None]:
     return _replaced(torch.nn.RNNBase, "flatten_parameters", lambda module: None)
 
 
+def has_gradient_hooks(x: Tensor) -> bool:
+    return any(key != FORM_HOOK for key in x._backward_hooks or ()) or bool(x._post_accumulate_grad_hooks)
+
+
 def has_outside_autograd(tensors: list[Tensor]) -> bool:
     """Whether one of these has a gradient hook, or was computed from another of them."""
-    if any(key != FORM_HOOK for x in tensors for key in x._backward_hooks or ()):
+    if any(map(has_gradient_hooks, tensors)):
         return True
     ids, own = set(map(id, tensors)), {x.grad_fn for x in tensors if x.grad_fn}
     nodes, seen = list(own), set(own)

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 
 MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
-HOOK_TABLES = frozenset(
-    ["_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks"]
-    + ["_forward_pre_hooks_with_kwargs", "_backward_hooks", "_backward_pre_hooks"]
-)
+HOOK_TABLES = {
+    *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_backward_hooks", "_backward_pre_hooks"),
+}
 MODULE_FILE = nn.Module.__init__.__code__.co_filename
 """Its globals hold the hooks for all modules. Its code uses `__dict__` only to find the member tables."""
 

@@ -199,8 +199,3 @@ def vmap_refuses_randomness() -> bool:
 def autograd_state() -> tuple[bool, bool]:
     """Whether reverse and forward mode record. Both are off inside an `autograd.Function`'s forward."""
     return torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
-
-
-def module_tensors(module: torch.nn.Module) -> dict[str, Tensor | None]:
-    """A module's own parameters and buffers, empty slots and repeats included."""
-    return {**module._parameters, **module._buffers}

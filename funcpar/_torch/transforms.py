@@ -1,7 +1,6 @@
 """What a sharded function needs to know of the `torch.func` transforms around it. Nothing public tells."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,13 +10,6 @@ from torch._C import _functorch
 
 # Capture and the ranks' programs run on plain tensors, as if no transform were active.
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as outside_transforms
-
-# `functional_call` without the call.
-from torch.nn.utils.stateless import _reparametrize_module
-
-holding = functools.partial(_reparametrize_module, tie_weights=True)
-"""`with holding(module, tensors)` gives the module these by name. Afterwards the dict has what it held
-last."""
 
 __all__ = ["outside_transforms"]
 

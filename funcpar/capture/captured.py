@@ -3,7 +3,7 @@
 import enum
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,26 +11,56 @@ from torch.export import ExportedProgram
 
 from funcpar._torch.pytree import TreeSpec
 from funcpar.capture.pullback import Pullback
+from funcpar.capture.state import Guard, Writes
 from funcpar.gradient_sums import with_gradient_sums
 from funcpar.graph import Graph, read_graph
+
+
+class PythonState(NamedTuple):
+    """What a trace read of Python state, and what it wrote there."""
+
+    guard: Guard
+    sources: tuple[int | None, ...]
+    """Where a call's `State` has each hidden input. None for one that is always the same, as a literal is."""
+    inspected: tuple[int, ...]
+    """Where it has the tensors that the function looked at, but that the program does not read."""
+    writes: Writes
+    computed: tuple[int, ...]
+    """For each tensor that the writes take from the program, its position among the `results`."""
+    unrepeatable: str | None
+    """What the function does that has to be traced anew for every call, such as "draws from random"."""
+    generators: list[Any]
+    """Those of Python and NumPy that it can reach, if it draws from any."""
+
+
+class StoredResult(NamedTuple):
+    """A tensor that the function leaves in Python state and does not return."""
+
+    name: str
+    replaces: int | None
+    """The input of the same shape and dtype whose place it takes."""
 
 
 @dataclass(frozen=True, eq=False)
 class Captured:
     """A program's inputs are `hidden`, the key if it is `random`, then the arguments' tensors. Its outputs
-    are the new values of the `mutated` inputs, then the result's tensors. A `pullback` adds to both."""
+    are the new values of the `mutated` inputs, then the result's tensors and the `stored` ones. A `pullback`
+    adds to both."""
 
     program: ExportedProgram
     hidden: tuple[Tensor, ...]
-    """The tensors that the function closes over, and its literals."""
+    """The tensors that the function closed over in the traced call, and its literals."""
     random: bool
     mutated: tuple[int, ...]
     result_tree: TreeSpec
     result_leaves: tuple[Any, ...]
     """Static values, and a `Meta` for each tensor."""
+    stored: tuple[StoredResult, ...]
     differentiable: tuple[bool, ...]
-    """Which of the result's tensors would require gradients."""
-    training: dict[torch.nn.Module, bool]
+    """Which of the `results` would require gradients."""
+    state: PythonState
+    calls_autograd: bool
+    """Whether the function takes gradients of its inputs, outside `torch.func`."""
     reads_grad_flags: bool
     reads_strides: bool
     pullback: Pullback
@@ -66,7 +96,7 @@ class Captured:
 
     @property
     def results(self) -> slice:
-        """Of the program's outputs."""
+        """Of the program's outputs: the result's tensors, then the stored ones."""
         return slice(len(self.mutated), len(self.graph.outputs) - len(self.pullback.wrt))
 
 

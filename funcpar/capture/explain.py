@@ -1,8 +1,11 @@
 """Turns the ways in which tracing fails into errors that point at the user's line."""
 
 import contextlib
+import os
 import traceback
 from collections.abc import Iterator
+
+import torch
 
 from funcpar._torch.tracing import (
     DataDependentOutputException,
@@ -11,6 +14,8 @@ from funcpar._torch.tracing import (
 )
 from funcpar.capture.origins import is_users
 from funcpar.errors import CaptureError
+
+_OPTIMIZERS = os.path.dirname(torch.optim.__file__)
 
 
 def _users_line(error: BaseException) -> str:
@@ -25,6 +30,12 @@ def explained() -> Iterator[None]:
     try:
         yield
     except DataDependentOutputException as error:
+        if any(frame.filename.startswith(_OPTIMIZERS) for frame in traceback.extract_tb(error.__traceback__)):
+            raise CaptureError(
+                "This optimizer of torch.optim reads a number from a tensor, such as its step count, but the "
+                "function is captured without data. Use funcpar.optim inside the function, or shard the model "
+                f"with shard_module and call optimizer.step() outside.{_users_line(error)}"
+            ) from error
         raise CaptureError(
             "The function's control flow depends on a tensor's value (a branch, `.item()`, `bool()` or "
             "`.tolist()`), but it is captured once, without data. Use `torch.where` in place of the "

@@ -33,6 +33,7 @@ from funcpar._torch.tracing import (
 )
 from funcpar.capture.constants import Constants
 from funcpar.capture.devices import HomeDevice
+from funcpar.capture.escapes import LEFT_BEHIND, StandIns
 from funcpar.capture.recurrent import as_onednn_would, is_recurrent, run_recurrent
 from funcpar.capture.sparse import check_sparse_use
 from funcpar.capture.tape import Recorder, map_tensors, tensors_in
@@ -60,6 +61,7 @@ class Inputs:
         self.constants = Constants(recorder)
         self.hidden: dict[int, Input] = {}
         self.by_stand_in: dict[int, Input] = {}
+        self.stand_ins = StandIns()
         self.reads_grad_flags = False
         """Whether the trace may depend on which inputs require gradients."""
         self.differentiates = False
@@ -78,6 +80,9 @@ class Inputs:
             raise CaptureError("Sparse, nested and quantised tensors cannot be sharded. Pass dense ones.")
         fake = self.recorder.like(real, self._place(real))
         stand_in = to_functional(fake, real.requires_grad, self._as_leaves or real.is_leaf)
+        # Libraries mark tensors with attributes. The private ones are those of a tensor's class.
+        vars(stand_in).update({name: value for name, value in vars(real).items() if name[0] != "_"})
+        self.stand_ins.add([stand_in])
         added = Input(real, fake, stand_in, stand_in.grad_fn)
         self.by_stand_in[id(added.stand_in)] = added
         return added
@@ -85,6 +90,14 @@ class Inputs:
     def is_traced(self, x: Tensor) -> bool:
         x = untransformed(x)
         return isinstance(x, FunctionalTensor) or (isinstance(x, FakeTensor) and x.fake_mode is self.recorder)
+
+    def original(self, x: Tensor) -> Tensor | None:
+        """The closed-over tensor or the argument's stand-in that `x` is. None if the function computed it."""
+        if not self.is_traced(x):
+            return x
+        if (found := self.by_stand_in.get(id(untransformed(x)))) is None:
+            return None
+        return found.real if self.hidden.get(id(found.real)) is found else found.stand_in
 
     def number_in(self, x: Tensor) -> Any:
         """`x.item()` of a GPU's tensor that depends on no input, or else None. On the CPU, a fake literal
@@ -96,11 +109,7 @@ class Inputs:
 
     def lift(self, x: Tensor) -> Tensor:
         if isinstance(x, FunctionalTensor) and fake_mode_of(x) is not self.recorder:
-            raise CaptureError(
-                "The function reads a tensor that an earlier capture left in a cache or a global, and that "
-                "has no data. Clear the cache, and fill it by calling the plain function once, or make the "
-                "tensor outside."
-            )
+            raise CaptureError(LEFT_BEHIND)
         if self.is_traced(x):
             return x
         if is_transformed(x):
@@ -208,4 +217,5 @@ class LiftBelow(TorchDispatchMode):
         densified = op is aten.clone.default and kwargs.get("memory_format") is not None
         if densified or (op is aten._unsafe_view.default and id(args[0]) in copies):
             copies[id(result)] = result
+        self._inputs.stand_ins.add(tensors_in(result))
         return result

@@ -22,7 +22,7 @@ class Scopes:
 
     @contextlib.contextmanager
     def watching(self, fn: Callable[..., Any]) -> Iterator[None]:
-        """For use inside `watch_modules`, which has the lock on `nn.Module`. Global hooks would miss a module
+        """For use inside `state.watching`, which has the lock on classes. Global hooks would miss a module
         that raises while tracing, and make a compiled one warn."""
         if isinstance(root := getattr(fn, "__self__", fn), nn.Module):
             self._adopt(root, "")

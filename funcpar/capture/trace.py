@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ from funcpar._torch.pytree import (
 from funcpar._torch.tracing import FunctionalTensorMode, from_functional, tracing, untransformed, was_written
 from funcpar._torch.transforms import without_saved_tensor_hooks
 from funcpar.capture.batch_norm import traceable_momenta
-from funcpar.capture.captured import Backward, Captured
+from funcpar.capture.captured import Backward, Captured, PythonState, StoredResult
 from funcpar.capture.channels_last import keep_channels_last
 from funcpar.capture.encoders import zeros_at_padding
 from funcpar.capture.explain import explained
@@ -38,13 +38,14 @@ from funcpar.capture.export import Buffer, export_tape
 from funcpar.capture.fusion import Fusion
 from funcpar.capture.inputs import Input, Inputs, LiftAbove, LiftBelow
 from funcpar.capture.masks import Masks
-from funcpar.capture.modules import watch_modules
 from funcpar.capture.patterns import PATTERNS
 from funcpar.capture.pullback import Pullback, TracedPullback, trace_pullback
 from funcpar.capture.rewriter import Rewriter
 from funcpar.capture.rewrites import REWRITES
 from funcpar.capture.rewrites.random import without_rejection
 from funcpar.capture.rewrites.simplify import READS_STRIDES
+from funcpar.capture.state import watching
+from funcpar.capture.stores import check_storable
 from funcpar.capture.tape import Record, Recorder, mark_update, prune
 from funcpar.capturing import CAPTURING
 from funcpar.errors import CaptureError
@@ -89,7 +90,7 @@ def capture(
                 trace = _Trace(place, spoiled)
                 trace.inputs.enclosed, trace.inputs.as_on_gpu = enclosed, as_on_gpu
                 try:
-                    trace.run(fn, (tuple(args), kwargs), backward)
+                    trace.run(fn, (tuple(args), kwargs), names, backward)
                 except Exception:
                     # Asking for the gradient of a tensor that was fused away fails, and must not.
                     if not (failed := trace.fusion.failed_sites(())):
@@ -97,6 +98,8 @@ def capture(
                 else:
                     if not (failed := trace.fusion.failed_sites(trace.tape)):
                         return trace.finish(names)
+                finally:
+                    trace.inputs.stand_ins.retire()
                 spoiled |= failed
     finally:
         CAPTURING.reset(token)
@@ -114,7 +117,11 @@ class _Trace:
         self.fusion = Fusion(PATTERNS, self.recorder, masks, self.key.stand_in, spoiled)
 
     def run(
-        self, fn: Callable[..., Any], call: tuple[tuple[Any, ...], dict[str, Any]], backward: Backward
+        self,
+        fn: Callable[..., Any],
+        call: tuple[tuple[Any, ...], dict[str, Any]],
+        names: Sequence[str] | None,
+        backward: Backward,
     ) -> None:
         inputs = self.inputs
         self.leaves, self.argument_tree = tree_flatten(call)
@@ -122,44 +129,69 @@ class _Trace:
             tensors = {id(x): x for x in self.leaves if isinstance(x, Tensor)}
             self.given = {key: inputs.add(x) for key, x in tensors.items()}
             stand_ins = [self.given[id(x)].stand_in if isinstance(x, Tensor) else x for x in self.leaves]
-            args, kwargs = tree_unflatten(stand_ins, self.argument_tree)
-            with (
-                watch_modules(inputs.is_traced, inputs.hidden) as self.training,
-                self.recorder.origins.scopes.watching(fn),
-                without_checkpoints(),
-                without_reading_masks(),
-                zeros_at_padding(),
-                noting_reseeds() as self.reseeded,
-                without_weight_packing(),
-                traceable_momenta(),
-                without_rejection(),
-                LiftBelow(inputs),
-                self.fusion,
-                LiftAbove(inputs),
-            ):
-                result = fn(*args, **kwargs)
-
-            named, self.result_tree = tree_flatten_with_path(result)
-            results = [self._result(keystr(path), leaf) for path, leaf in named]
-            self.differentiable = tuple(x.requires_grad for x in results if isinstance(x, Tensor))
-            self.results = [from_functional(x) if isinstance(x, Tensor) else x for x in results]
-            every = [*inputs.hidden.values(), *self.given.values()]
-            if inputs.differentiates and has_outside_autograd([x.real for x in every]):
-                raise CaptureError(
-                    "The function calls autograd, but one of its inputs has a gradient hook or was "
-                    "computed from another, which capture cannot see. Do that inside the function, or "
-                    "detach the input."
-                )
-            mutated = [x for x in every if _is_mutated(x)]
-            self.updates = [(x.fake, from_functional(x.stand_in)) for x in mutated]
-            self.writes = bool(mutated) or any(map(was_written, inputs.dense_copies.values()))
-            self.tracked = tuple(at for at, x in enumerate(mutated) if x.stand_in.grad_fn is not x.made_by)
-            seeds = {at: mutated[at].stand_in for at in self.tracked}
-            returned = enumerate((x for x in results if isinstance(x, Tensor)), len(mutated))
-            self._pull_back(seeds | {at: x for at, x in returned if x.requires_grad}, backward)
-        self.outputs = [new for _, new in self.updates] + [x for x in self.results if isinstance(x, Tensor)]
+            args, kwargs = copy = tree_unflatten(stand_ins, self.argument_tree)
+            with watching(fn, call, copy, names) as self.watch:
+                named, self.result_tree = tree_flatten_with_path(self._call(fn, args, kwargs))
+                results = [self._result(keystr(path), leaf) for path, leaf in named]
+                tensors_out = self._with_stored([x for x in results if isinstance(x, Tensor)])
+                self.differentiable = tuple(x.requires_grad for x in tensors_out)
+                self.results = [from_functional(x) if isinstance(x, Tensor) else x for x in results]
+                values_out = list(map(from_functional, tensors_out))
+                mutated = self._find_updates()
+                seeds = {at: mutated[at].stand_in for at in self.tracked}
+                seeds |= {at: x for at, x in enumerate(tensors_out, len(mutated)) if x.requires_grad}
+                self._pull_back(seeds, backward)
+        self.outputs = [new for _, new in self.updates] + values_out
         self.outputs += [gradient for _, gradient in self.pullback.gradients]
         self.tape = prune(self.recorder.tape, self.outputs)
+
+    def _call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with (
+            self.recorder.origins.scopes.watching(fn),
+            without_checkpoints(),
+            without_reading_masks(),
+            zeros_at_padding(),
+            noting_reseeds() as self.reseeded,
+            without_weight_packing(),
+            traceable_momenta(),
+            without_rejection(),
+            LiftBelow(self.inputs),
+            self.fusion,
+            LiftAbove(self.inputs),
+            self.watch.running(),
+        ):
+            return fn(*args, **kwargs)
+
+    def _with_stored(self, returned: list[Tensor]) -> list[Tensor]:
+        """The result's tensors, then the others that the function has left in Python state."""
+        self.state_writes, stores = self.watch.writes(self.inputs.original)
+        tensors, self.computed, self.stores = list(returned), [], []
+        positions = {id(x): at for at, x in enumerate(returned)}
+        for store in stores:
+            check_storable(store, self.inputs.differentiates)
+            x = self._result(store.name, store.tensor)
+            if id(x) not in positions:
+                positions[id(x)] = len(tensors)
+                tensors.append(x)
+                self.stores.append(store)
+            self.computed.append(positions[id(x)])
+        return tensors
+
+    def _find_updates(self) -> list[Input]:
+        """Notes the new values of the inputs that the function has changed in place, and returns those."""
+        inputs = self.inputs
+        every = [*inputs.hidden.values(), *self.given.values()]
+        if inputs.differentiates and has_outside_autograd([x.real for x in every]):
+            raise CaptureError(
+                "The function calls autograd, but one of its inputs has a gradient hook or was "
+                "computed from another, which capture cannot see. Do that inside the function, or "
+                "detach the input."
+            )
+        mutated = [x for x in every if _is_mutated(x)]
+        self.updates = [(x.fake, from_functional(x.stand_in)) for x in mutated]
+        self.writes = bool(mutated) or any(map(was_written, inputs.dense_copies.values()))
+        self.tracked = tuple(at for at, x in enumerate(mutated) if x.stand_in.grad_fn is not x.made_by)
+        return mutated
 
     def _pull_back(self, seeds: dict[int, Tensor], backward: Backward) -> None:
         self.pullback, self.refusal, tape = TracedPullback({}, [], (), []), "", self.recorder.tape
@@ -174,8 +206,12 @@ class _Trace:
         self.inputs.reads_grad_flags, end = True, len(tape)
         if seeds and any(x.real.requires_grad for x in self.inputs.by_stand_in.values()):
             try:
-                with explained():
+                with explained(), self.watch.running():
                     traced = trace_pullback(self.inputs, seeds)
+                if name := self.watch.changed_since_writes():
+                    raise CaptureError(
+                        f"A hook or a custom backward changes {name}. Return gradients instead."
+                    )
                 self.pullback = traced if traced.gradients else self.pullback
             except Exception as error:  # forward still serves a caller who never calls backward
                 self.refusal = f"Its backward pass could not be captured. {error}"
@@ -244,7 +280,9 @@ class _Trace:
             result_tree=self.result_tree,
             result_leaves=tuple(Meta.of(x) if isinstance(x, Tensor) else x for x in results),
             differentiable=self.differentiable,
-            training=self.training,
+            stored=tuple(self._stored_results(positions)),
+            state=self._python_state([real for _, real in hidden]),
+            calls_autograd=self.inputs.differentiates,
             reads_grad_flags=self.inputs.reads_grad_flags,
             reads_strides=reads_strides,
             pullback=Pullback(
@@ -256,14 +294,41 @@ class _Trace:
             as_on_gpu=self.inputs.as_on_gpu,
         )
 
+    def _stored_results(self, positions: dict[int, int]) -> Iterator[StoredResult]:
+        """`positions` are those of the program's inputs, by the `id` of their fake tensors."""
+        inputs = self.inputs
+        by_tensor = inputs.hidden | self.given | inputs.by_stand_in
+        values = self.outputs[len(self.updates) + len(self.differentiable) - len(self.stores) :]
+        for store, value in zip(self.stores, values):
+            old = by_tensor.get(id(store.replaces))
+            is_alike = old is not None and (old.fake.shape, old.fake.dtype) == (value.shape, value.dtype)
+            yield StoredResult(store.name, positions.get(id(old.fake)) if old and is_alike else None)
+
+    def _python_state(self, hidden: list[Tensor]) -> PythonState:
+        watch = self.watch
+        sources = tuple(map(watch.number_of, hidden))
+        looked_at = {watch.number_of(x.real) for x in self.inputs.hidden.values()}
+        return PythonState(
+            guard=watch.guard(),
+            sources=sources,
+            inspected=tuple(sorted(number for number in looked_at.difference(sources) if number is not None)),
+            writes=self.state_writes,
+            computed=tuple(self.computed),
+            unrepeatable=watch.unrepeatable,
+            generators=watch.drawn_from(),
+        )
+
     def _trees(self) -> tuple[TreeSpec, TreeSpec]:
-        """With a pullback, the program also takes `cotangents=`, and returns `(result, gradients)`."""
-        if not self.pullback.gradients:
-            return self.argument_tree, self.result_tree
+        """The program returns `(result, stored)` if the function stores tensors. With a pullback, it also
+        takes `cotangents=`, and returns `(all that, gradients)`."""
         args, kwargs = tree_unflatten(self.leaves, self.argument_tree)
-        call = args, kwargs | {"cotangents": list(self.pullback.cotangents)}
-        result = tree_unflatten(self.results, self.result_tree), [0] * len(self.pullback.gradients)
-        return tree_flatten(call)[1], tree_flatten(result)[1]
+        result = tree_unflatten(self.results, self.result_tree)
+        if self.stores:
+            result = result, [0] * len(self.stores)
+        if self.pullback.gradients:
+            kwargs = kwargs | {"cotangents": list(self.pullback.cotangents)}
+            result = result, [0] * len(self.pullback.gradients)
+        return tree_flatten((args, kwargs))[1], tree_flatten(result)[1]
 
     def _lift_literals(self, tape: list[Record]) -> tuple[list[Record], list[tuple[Tensor, Tensor]]]:
         """Each `torch.tensor([...])` becomes a copy of one more input."""

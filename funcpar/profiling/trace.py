@@ -18,7 +18,7 @@ from funcpar._torch.pytree import tree_leaves, tree_map_only
 from funcpar._torch.tracing import FunctionalTensorMode, tracing, untransformed
 from funcpar.capture.explain import explained
 from funcpar.capture.inputs import Input, Inputs, LiftAbove, LiftBelow
-from funcpar.capture.modules import watch_modules
+from funcpar.capture.state import watching
 from funcpar.capture.tape import Recorder, tensors_in
 from funcpar.capturing import CAPTURING
 from funcpar.graph import make_call
@@ -127,14 +127,17 @@ def _trace(
         stack.enter_context(torch.backends.mkldnn.flags(False, None, None, None))
         for layer in (tracing(), explained(), inputs.recorder, FunctionalTensorMode()):
             stack.enter_context(layer)
-        args, kwargs = tree_map_only(Tensor, stand_in, (args, kwargs))
-        with watch_modules(inputs.is_traced), watch:
-            with scopes.watching(fn), LiftAbove(inputs):
+        arguments = args, kwargs
+        args, kwargs = copy = tree_map_only(Tensor, stand_in, arguments)
+        state = stack.enter_context(watching(fn, arguments, copy))  # which undoes the function's writes
+        with watch:
+            with scopes.watching(fn), LiftAbove(inputs), state.running():
                 result = fn(*args, **kwargs)
             results = [untransformed(inputs.lift(x)) for x in tree_leaves(result) if isinstance(x, Tensor)]
         reached = None
         if not any(event.backward for event in watch.events):
-            reached = _backward(results, watch)
+            with state.running():
+                reached = _backward(results, watch)
     return Trace(watch.events, list(given.values()), list(inputs.hidden.values()), results, reached, scopes)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from funcpar._torch.pytree import TreeSpec, tree_flatten, tree_leaves, tree_unfl
 from funcpar._torch.tracing import is_transformed
 from funcpar._torch.wrappers import local_of, spec_of
 from funcpar.capture import Backward
+from funcpar.capture.state import State, is_object
 from funcpar.errors import ArgumentError, ArgumentTypeError
 from funcpar.runtime.donation import Donated
 from funcpar.runtime.ranks import dtensor_type
@@ -29,10 +31,6 @@ def positional_names(fn: Callable[..., Any]) -> list[str]:
         parameters = inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn).parameters
         return [name for name, parameter in parameters.items() if parameter.kind in _POSITIONAL]
     return []
-
-
-def _plain(value: Any) -> str | int:
-    return repr(value) if isinstance(value, int | float | complex | str) else id(value)
 
 
 def _modes() -> Hashable:
@@ -52,6 +50,11 @@ def signature_of(tensors: Sequence[Tensor]) -> list[Any]:
 
 
 class Arguments:
+    state: State
+    """What the call finds in the Python state that its trace read. The plan cache sets it."""
+    closed_over: Sequence[Tensor]
+    """The program's hidden inputs for this call, which come with `state`."""
+
     def __init__(
         self,
         args: tuple[Any, ...],
@@ -68,6 +71,15 @@ class Arguments:
         flatten((args, kwargs), self.leaves, self._outline)
         kinds = {kind for kind in set(map(type, self.leaves)) if issubclass(kind, Tensor)}
         self.tensors: list[Tensor] = [leaf for leaf in self.leaves if type(leaf) in kinds]
+
+    @cached_property
+    def objects(self) -> list[Any]:
+        """The leaves that are neither tensors nor constants."""
+        return list(filter(is_object, self.leaves)) if len(self.leaves) > len(self.tensors) else []
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [*self.closed_over, *self.tensors]
 
     @cached_property
     def tree(self) -> TreeSpec:
@@ -125,18 +137,14 @@ class Arguments:
 
     def _static(self, leaf: Any, at: int) -> tuple[Any, ...]:
         """1, 1.0 and True are equal, as are 0.0 and -0.0, and NaN is not even equal to itself."""
-        try:
-            hash(leaf)
-        except TypeError:
+        if isinstance(leaf, np.ndarray) or not (is_object(leaf) or isinstance(leaf, Hashable)):
             raise ArgumentTypeError(
                 f"Argument '{self.names[at]}' is a {type(leaf).__name__}, which is neither a tensor, a "
                 "pytree nor hashable. Convert it to tensors or a dict, or close over it."
-            ) from None
-        if isinstance(leaf, torch.nn.Module):
-            return leaf, *map(id, leaf.parameters()), *map(id, leaf.buffers())
-        if type(leaf).__hash__ is object.__hash__:  # such an object may have changed since the last call
-            return leaf, *((name, _plain(value)) for name, value in getattr(leaf, "__dict__", {}).items())
-        return type(leaf), repr(leaf) if isinstance(leaf, float | complex) else leaf
+            )
+        if is_object(leaf):  # a guard watches what the function reads of it
+            return (type(leaf),)
+        return type(leaf), repr(leaf) if isinstance(leaf, float | complex | np.inexact) else leaf
 
     def specs(self, in_specs: Any) -> list[P | None]:
         """Each tensor's spec. A positional parameter keeps its entry when it is passed by keyword."""

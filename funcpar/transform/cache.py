@@ -1,10 +1,9 @@
-"""The plan cache of one sharded function: finds the entry for a call, or captures a new one."""
+"""The plan cache of one sharded function: finds a trace that holds for a call, and a plan for its graph."""
 
 import dataclasses
-import warnings
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -23,7 +22,9 @@ from funcpar.transform.arguments import Arguments
 from funcpar.transform.boundary import Boundary
 from funcpar.transform.call import Binding
 from funcpar.transform.checks import check_given, check_not_donated
+from funcpar.transform.churn import Churn
 from funcpar.transform.default_limit import default_limit, with_default_room
+from funcpar.transform.draws import with_rank_0s_draws
 from funcpar.transform.entry import Entry
 from funcpar.transform.joint import JointBinding
 from funcpar.transform.nested import capturing_for
@@ -37,63 +38,111 @@ from funcpar.transform.requests import (
     pins_of,
     result_specs,
 )
+from funcpar.transform.traced import Traced
+
+T = TypeVar("T")
 
 _CACHED_CALLS, _RECENT_CALLS = 64, 4
-_CHANGES = 3
-"""The number of new plans that one Python number may force before the warning."""
 _FORWARD_ONLY = "Its plan was made without a backward pass. Make one for arguments that require gradients."
+
+
+class _Recent(Generic[T]):
+    """Values under keys, several to a key, of which the least recently used are dropped."""
+
+    def __init__(self) -> None:
+        self._values: OrderedDict[Hashable, list[T]] = OrderedDict()
+
+    def under(self, key: Hashable) -> list[T]:
+        """The latest first."""
+        return self._values.get(key, [])
+
+    def use(self, key: Hashable, value: T) -> T:
+        self._values[key] = [value, *(other for other in self._values.pop(key, []) if other is not value)]
+        if sum(map(len, self._values.values())) > _CACHED_CALLS:
+            oldest_key, oldest = next(iter(self._values.items()))
+            oldest.pop()
+            if not oldest:
+                del self._values[oldest_key]
+        return value
 
 
 class PlanCache:
     def __init__(self, fn: Callable[..., Any], mesh: Mesh, options: Options) -> None:
         self.fn, self._mesh, self.options = fn, mesh, options
         self._title = getattr(fn, "__name__", type(fn).__name__)
-        self._entries: OrderedDict[Hashable, list[Entry]] = OrderedDict()
+        self._traces, self._entries = _Recent[Traced](), _Recent[Entry]()
         self._recent: list[tuple[Any, Binding]] = []
         self._simulated_layouts = WeakIdKeyDictionary()
         """What real ranks know from a DTensor: the layouts of results that may come back as arguments."""
-        self._numbers: dict[str, Any] = {}
-        self._changes: Counter[str] | None = Counter()
+        self._churn = Churn(self._title)
         self._trained: set[str] = set()
         """The names of a module's parameters that any call so far takes gradients for."""
 
     def binding(self, arguments: Arguments) -> Binding:
-        """A loop's calls are told by their signature alone, which is quicker than finding their entry."""
+        """A loop's calls are told by their signature and a guard, which is quicker than finding an entry."""
         remembered = self._simulated_layouts and list(map(self._simulated_layouts.get, arguments.tensors))
         context = self._mesh.device, self._mesh._simulated, rules_version(), remembered or None
-        for its_context, binding in self._recent:
+        for at, (its_context, binding) in enumerate(self._recent):
             if its_context == context and binding.serves(arguments):
+                self._recent.insert(0, self._recent.pop(at))
                 return binding
-        entry = self.entry(arguments)
-        binding = (JointBinding if entry.captured.pullback.wrt else Binding)(entry, arguments)
-        self._recent = [(context, binding), *self._recent[: _RECENT_CALLS - 1]]
+        traced, entry = self._find(arguments, runs=True, on_all_ranks=True)
+        binding = (JointBinding if entry.captured.pullback.wrt else Binding)(traced, entry, arguments)
+        if not traced.captured.state.unrepeatable:
+            self._recent = [(context, binding), *self._recent[: _RECENT_CALLS - 1]]
         return binding
 
-    def entry(self, arguments: Arguments, runs: bool = True) -> Entry:
-        """The entry for a call that `runs`, or for one that is only planned."""
+    def entry(self, arguments: Arguments, on_all_ranks: bool = False) -> Entry:
+        """The entry for a call that is only planned."""
+        return self._find(arguments, runs=False, on_all_ranks=on_all_ranks)[1]
+
+    def _find(self, arguments: Arguments, runs: bool, on_all_ranks: bool) -> tuple[Traced, Entry]:
         check_not_donated(arguments)
         given = self.options.plan
         hardware = self._mesh._hardware or (given._summary.hardware if given else None)
         placement = placement_of(self._mesh, hardware, arguments.tensors, runs)
-        devices = placement.planned_for, *map(placement.device_of, arguments.tensors)
-        key = arguments.key, devices, rules_version()
-        alike = [
-            entry
-            for entry in self._entries.get(key, ())
-            if entry.traces_alike(arguments) and placement.admits(entry.captured)
-        ]
-        for entry in alike:
-            if entry.takes(self._brought(entry.captured, arguments, entry.pins)):
-                self._entries.move_to_end(key)
-                return entry
-
+        setting = placement.planned_for, *map(placement.device_of, arguments.tensors), rules_version()
+        traced = self._traced((arguments.key, setting), arguments, placement, on_all_ranks)
+        key = traced.program_key, tuple(arguments.names), setting
+        for entry in self._entries.under(key):
+            trees = entry.boundary.argument_tree, entry.captured.result_tree
+            is_alike = trees == (arguments.tree, traced.captured.result_tree)
+            if is_alike and entry.takes(self._brought(arguments, entry.pins)):
+                return traced, self._entries.use(key, entry)
         with showing_progress(self._title):
-            entry = self._new_entry(arguments, placement, alike[0].captured if alike else None)
-        self._entries[key] = [*self._entries.pop(key, []), entry][-_CACHED_CALLS:]
-        while sum(map(len, self._entries.values())) > _CACHED_CALLS:
-            self._entries.popitem(last=False)
-        self._warn_of_changing_numbers(arguments)
-        return entry
+            return traced, self._entries.use(key, self._new_entry(arguments, placement, traced.captured))
+
+    def _traced(
+        self, key: Hashable, arguments: Arguments, placement: Placement, on_all_ranks: bool
+    ) -> Traced:
+        """A trace that holds for the call. Afterwards `arguments` have their state."""
+        changed = []
+        for traced in self._traces.under(key):
+            if placement.admits(traced.captured):
+                if (mismatch := traced.check(arguments)) is None:
+                    return self._traces.use(key, traced)
+                changed.append(mismatch.name)
+        with showing_progress(self._title):
+            captured = self._capture(arguments, placement)
+            if captured.state.generators and on_all_ranks:
+                captured = with_rank_0s_draws(
+                    captured, self._mesh, lambda: self._capture(arguments, placement)
+                )
+        traced = Traced(self.fn, captured, arguments)
+        self._churn.note_arguments(arguments)
+        if captured.state.unrepeatable:
+            self._churn.note_unrepeatable(captured.state.unrepeatable)
+            return traced
+        if changed and changed[0]:
+            self._churn.note_state(key, changed[0])
+        return self._traces.use(key, traced)
+
+    def _capture(self, arguments: Arguments, placement: Placement) -> Captured:
+        captured, given = self._trace(arguments, placement, arguments.backward), self.options.plan
+        if given and captured.pullback.wrt and len(given._schedule.outputs) <= captured.results.stop:
+            forward = self._trace(arguments, placement, Backward.NEVER)
+            return dataclasses.replace(forward, refusal=_FORWARD_ONLY, reads_grad_flags=True)
+        return captured
 
     def remember_layouts(self, entry: Entry, results: Sequence[Tensor]) -> None:
         if not self._mesh._simulated or self._mesh.size == 1:
@@ -104,23 +153,7 @@ class PlanCache:
             if pin is None and like is not None and like < end:
                 self._simulated_layouts[x] = slot.layout
 
-    def _warn_of_changing_numbers(self, arguments: Arguments) -> None:
-        if self._changes is None:
-            return
-        numbers = {n: x for n, x in zip(arguments.names, arguments.leaves) if type(x) in (int, float)}
-        self._changes.update(name for name, x in numbers.items() if self._numbers.get(name, x) != x)
-        self._numbers = numbers
-        if name := next((name for name, count in self._changes.items() if count >= _CHANGES), None):
-            self._changes = None
-            warnings.warn(
-                f"Argument '{name}' of {self._title} is a Python number that keeps changing, and each new "
-                "value is captured and planned again. Pass it as a 0-dim tensor.",
-                stacklevel=6,
-            )
-
-    def _brought(
-        self, captured: Captured, arguments: Arguments, pins: list[Pin | None]
-    ) -> list[Layout | None]:
+    def _brought(self, arguments: Arguments, pins: list[Pin | None]) -> list[Layout | None]:
         def layout(x: Any, at: int) -> Layout | None:
             if not is_dtensor(x):
                 return self._simulated_layouts.get(x) if at >= 0 and x.ndim else None
@@ -134,9 +167,9 @@ class PlanCache:
 
         pairs = enumerate(zip(arguments.tensors, pins))
         given = [binding_layout(x, layout(x, at), pin, self._mesh._grid) for at, (x, pin) in pairs]
-        return [layout(x, -1) for x in captured.hidden] + given
+        return [layout(x, -1) for x in arguments.closed_over] + given
 
-    def _new_entry(self, arguments: Arguments, placement: Placement, captured: Captured | None) -> Entry:
+    def _new_entry(self, arguments: Arguments, placement: Placement, captured: Captured) -> Entry:
         mesh, options, given = self._mesh, self.options, self.options.plan
         specs = arguments.specs(options.in_specs)
         pins, donated = pins_of(specs, arguments, mesh), arguments.donated(options.donate_argnums)
@@ -147,18 +180,15 @@ class PlanCache:
             limit = given._summary.memory_limit
 
         def bounded(captured: Captured, out_specs: list[P | None]) -> Boundary:
-            brought = self._brought(captured, arguments, pins)
+            brought = self._brought(arguments, pins)
             return make_boundary(
                 captured, arguments, specs, brought, out_specs, mesh, hardware, limit, traced_on, donated
             )
 
-        captured, recipe = captured or self._trace(arguments, placement, arguments.backward), None
+        recipe = None
         if given is None:
             boundary = bounded(captured, result_specs(captured, options))
         else:
-            if captured.pullback.wrt and len(given._schedule.outputs) <= captured.results.stop:
-                forward = self._trace(arguments, placement, Backward.NEVER)
-                captured = dataclasses.replace(forward, refusal=_FORWARD_ONLY, reads_grad_flags=True)
             # PyTorch picks other ops on a GPU. A plan made without one is checked against the graph that it
             # was made for; its layouts at the boundary are kept, and the rest is searched again.
             made_for = self._trace_as_planned(given, captured, arguments, placement)
@@ -175,8 +205,8 @@ class PlanCache:
             boundary = with_default_room(boundary, device, trained)
         elif given and given._recipe.revision != CAPTURE_REVISION:
             boundary, recipe = carried_over(given, boundary, bool(options.memory_limit), device, trained)
-        brought = self._brought(captured, arguments, pins)
-        return Entry(boundary, arguments, pins, brought, self._title, recipe, options)
+        brought = self._brought(arguments, pins)
+        return Entry(boundary, pins, brought, self._title, recipe, options)
 
     def _trained_inputs(self, captured: Captured, arguments: Arguments) -> list[int]:
         """The parameters that this call or an earlier one trains. An optimizer keeps its state while the

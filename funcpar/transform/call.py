@@ -1,6 +1,7 @@
 """One call of a planned function: how its arguments get in, and its results out."""
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from funcpar.transform.autograd import Finished
 from funcpar.transform.checks import check_has_data, check_unshared
 from funcpar.transform.entry import Entry
 from funcpar.transform.refusal import refuse_through, refusing
+from funcpar.transform.traced import Traced
 
 
 class _Loaded(NamedTuple):
@@ -27,13 +29,12 @@ class _Loaded(NamedTuple):
 
 
 class Binding:
-    """An entry, with what has been checked and prepared for arguments of one signature."""
+    """A trace and its entry, with what has been checked and prepared for arguments of one signature."""
 
-    def __init__(self, entry: Entry, arguments: Arguments) -> None:
-        self.entry, self._signature = entry, arguments.signature
-        hidden = entry.captured.hidden
-        self._hidden = signature_of(hidden)
-        inputs = (*hidden, *arguments.tensors)
+    def __init__(self, traced: Traced, entry: Entry, arguments: Arguments) -> None:
+        self.traced, self.entry, self._signature = traced, entry, arguments.signature
+        self._hidden = signature_of(arguments.closed_over)
+        inputs = arguments.inputs
         check_has_data(list(zip(entry.input_names, inputs)))
         placements = [is_dtensor(x) and x.placements for x in inputs]  # type: ignore[attr-defined]
         self._fingerprint = hashlib.sha256((entry.fingerprint + repr(placements)).encode()).hexdigest()
@@ -41,18 +42,24 @@ class Binding:
         self._loaded: _Loaded | None = None
 
     def serves(self, arguments: Arguments) -> bool:
+        """If it does, `arguments` have their state afterwards."""
         return (
             arguments.signature == self._signature
-            and signature_of(self.entry.captured.hidden) == self._hidden
-            and self.entry.still_holds(arguments)
+            and self.traced.check_state(arguments) is None
+            and signature_of(arguments.closed_over) == self._hidden
         )
 
     def greeting(self, arguments: Arguments, rehearsal: bool) -> Greeting:
         entry, captured = self.entry, self.entry.captured
-        names, inputs = entry.input_names, (*captured.hidden, *arguments.tensors)
+        names, inputs = entry.input_names, arguments.inputs
         if captured.mutated:
             mutated = [at - (captured.random and at >= len(captured.hidden)) for at in captured.mutated]
             check_unshared(names, inputs, mutated)
+        if arguments.enclosed and self.traced.captured.state.writes.changes_arguments:
+            raise CaptureError(
+                "Under a torch.func transform, a sharded function cannot change a list, a dict or another "
+                "container that it is passed. Change a copy, and return it."
+            )
         if captured.tracked and arguments.enclosed:
             raise CaptureError(
                 "Under a torch.func transform, a sharded function cannot change an input in place with "
@@ -65,24 +72,26 @@ class Binding:
 
     def run(self, ranks: Ranks, arguments: Arguments, key: tuple[int, int], rehearsal: bool) -> Finished:
         """The ranks must have agreed on the plan."""
-        entry, captured = self.entry, self.entry.captured
-        given = (*captured.hidden, *arguments.tensors)
+        captured = self.entry.captured
+        given, finish = arguments.inputs, functools.partial(self.traced.finish, arguments)
         refuses = captured.refusal and any(x.requires_grad for x in given)
         edges = [x if x.requires_grad else None for x in given] if refuses else []  # the rest may be donated
         with drawing_from(key):
             results = self._results(ranks, self._inputs(arguments, key), rehearsal)
         if not refuses:
-            return Finished(results, entry.result)
+            return Finished(results, finish)
         for at in () if rehearsal else captured.tracked:
             refuse_through(self._inputs(arguments, key)[captured.mutated[at]], captured.refusal)
         flags = (
-            captured.differentiable if entry.traced_with_grad else [x.is_floating_point() for x in results]
+            captured.differentiable
+            if self.traced.traced_with_grad
+            else [x.is_floating_point() for x in results]
         )
-        return refusing(Finished(results, entry.result), flags, edges, captured.refusal)
+        return refusing(Finished(results, finish), flags, edges, captured.refusal)
 
     def _inputs(self, arguments: Arguments, key: tuple[int, int]) -> list[Tensor]:
         keys = [torch.tensor(key, device="cpu")] if self.entry.captured.random else []
-        return [*self.entry.captured.hidden, *keys, *arguments.tensors]
+        return [*arguments.closed_over, *keys, *arguments.tensors]
 
     def _results(self, ranks: Ranks, inputs: list[Tensor], rehearsal: bool) -> list[Tensor]:
         entry, captured = self.entry, self.entry.captured
@@ -118,11 +127,13 @@ class Binding:
 
     def _joiners(self, ranks: Ranks) -> list[Callable[[Pieces], Tensor]]:
         entry = self.entry
+        slots = entry.schedule.outputs[entry.captured.results]
+        first_stored = len(slots) - len(entry.captured.stored)
         return [
             _first
-            if entry.options.whole and layout.is_replicated
+            if (entry.options.whole or at >= first_stored) and layout.is_replicated
             else ranks.joiner(entry.graph.values[value], layout, entry.graph.strides[value])
-            for value, layout in entry.schedule.outputs[entry.captured.results]
+            for at, (value, layout) in enumerate(slots)
         ]
 
 

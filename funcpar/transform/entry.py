@@ -1,48 +1,34 @@
-"""One entry of the plan cache: a captured call, the conditions under which it holds, and its plan."""
+"""One entry of the plan cache: a graph, the layouts that its arguments bring, and its plan.
+
+Traces that give the same graph share an entry. Its `captured` is the first one's.
+"""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
-from torch import Tensor
-
-from funcpar.capture import Captured
 from funcpar.graph import Graph
 from funcpar.layout import Layout
 from funcpar.lower import compiled, lower, with_bindings, with_lists
 from funcpar.plan import Plan
 from funcpar.progress import showing_progress
-from funcpar.rules.notation import Meta
 from funcpar.runtime import Pieces, Program, Ranks
 from funcpar.runtime.allocator import reusing_buffers
 from funcpar.runtime.ranks import nothing
 from funcpar.schedule import Recipe, Schedule
 from funcpar.spec import Pin
 from funcpar.timeline import Timeline
-from funcpar.transform.arguments import Arguments
 from funcpar.transform.boundary import Boundary
 from funcpar.transform.options import Options
-from funcpar.transform.outline import builder, fresh
 from funcpar.transform.passes import Passes
 from funcpar.transform.sparse import check_sparse_values
-
-
-def _assumed(captured: Captured, arguments: Arguments) -> list[Any]:
-    """What the trace relied on, beyond the cache's key."""
-    tensors = [*captured.hidden, *arguments.tensors]
-    return [
-        [(x.shape, x.dtype, x.device) for x in captured.hidden],
-        captured.reads_grad_flags and [x.requires_grad for x in tensors],
-        captured.reads_strides and [x.stride() for x in tensors],
-    ]
 
 
 class Entry:
     def __init__(
         self,
         boundary: Boundary,
-        arguments: Arguments,
         pins: list[Pin | None],
         brought: Sequence[Layout | None],
         title: str,
@@ -51,7 +37,7 @@ class Entry:
     ) -> None:
         self._given, self.options = given, options
         self.boundary, self.captured, self.pins, self._title = boundary, boundary.captured, pins, title
-        self._brought, self._assumed = brought, _assumed(self.captured, arguments)
+        self._brought = brought
         self._plan: Plan | None = None
         self._loaded: tuple[Any, Program] | None = None
         self._passes: tuple[Any, Passes] | None = None
@@ -59,16 +45,6 @@ class Entry:
         """The program, once it has run to its end."""
         self.agreed = 0
         """Stands for the schedule once all ranks hold it."""
-        self.traced_with_grad = any(x.requires_grad for x in (*self.captured.hidden, *arguments.tensors))
-
-    def traces_alike(self, arguments: Arguments) -> bool:
-        return arguments.tree == self.boundary.argument_tree and self.still_holds(arguments)
-
-    def still_holds(self, arguments: Arguments) -> bool:
-        return (
-            all(module.training == flag for module, flag in self.captured.training.items())
-            and _assumed(self.captured, arguments) == self._assumed
-        )
 
     def takes(self, brought: Sequence[Layout | None]) -> bool:
         """A plan also serves arguments that arrive in the layouts it chose, as its own results do."""
@@ -151,17 +127,6 @@ class Entry:
         first: dict[Any, int] = {}
         slots = self.schedule.outputs[self.captured.results]
         return [first.setdefault(slot, at) for at, slot in enumerate(slots)]
-
-    @cached_property
-    def _build(self) -> Callable[[Iterator[Any]], Any]:
-        return builder(self.captured.result_tree)
-
-    def result(self, tensors: Sequence[Tensor]) -> Any:
-        """The function's result, from its tensors."""
-        found, leaves = iter(tensors), self.captured.result_leaves
-        if len(tensors) < len(leaves):
-            return self._build(next(found) if isinstance(leaf, Meta) else fresh(leaf) for leaf in leaves)
-        return self._build(found)
 
     @cached_property
     def input_names(self) -> list[str]:

@@ -59,7 +59,7 @@ class JointBinding(Binding):
         saved += [inputs[at] for at in halves.read_inputs]
         saved += [outputs[len(tracked) + at] for at in halves.read_results]
 
-        given = [*captured.hidden, *arguments.tensors]
+        given = arguments.inputs
         edges: list[Tensor | None] = [None] * len(given)
         for at, _ in prepared.gradients:
             edges[at] = given[at]
@@ -67,7 +67,7 @@ class JointBinding(Binding):
         def rebuild(outputs: Sequence[Tensor]) -> Any:
             for at, new in zip(tracked, outputs):
                 inputs[mutated[at]].copy_(new)
-            return entry.result(outputs[len(tracked) :])
+            return self.traced.finish(arguments, outputs[len(tracked) :])
 
         pull = functools.partial(_pull, prepared, len(ranks.coordinates), next(prepared.passes.calls), key)
         return Finished(

@@ -25,8 +25,9 @@ class Options(NamedTuple):
     compile: bool = False
     plan: Plan | None = None
     reduce_dtype: torch.dtype | None = None
-    whole: Callable[[Sequence[Meta]], Sequence[bool]] | None = None
-    """Says which results to replicate, of those without a spec. Replicated results are then plain tensors."""
+    whole: Callable[[Meta, Sequence[Meta]], bool] | None = None
+    """Says whether to replicate a result without a spec, given all that the function returns. Replicated
+    results are then plain tensors."""
     is_module: bool = False
     """Whether the first argument is a dict of parameters, which an optimizer outside the plan may train."""
 

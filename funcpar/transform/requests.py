@@ -24,14 +24,25 @@ from funcpar.transform.trees import children, named_leaves, spread
 
 
 def result_specs(captured: Captured, options: Options) -> list[P | None]:
-    """The spec of each of the result's tensors."""
+    """The spec of each of the result's tensors, then of each stored one."""
     result = tree_unflatten(list(captured.result_leaves), captured.result_tree)
     leaves = zip(
         captured.result_leaves, spread(options.out_specs, result, "result", "out_specs"), strict=True
     )
     tensors = [(meta, spec) for meta, spec in leaves if isinstance(meta, Meta)]
-    whole = options.whole([meta for meta, _ in tensors]) if options.whole else [False] * len(tensors)
-    return [P() if spec is None and flag else spec for (_, spec), flag in zip(tensors, whole)]
+    returned, stored = [meta for meta, _ in tensors], _stored_metas(captured)
+    # The caller has no spec for a stored tensor. It is whole, unless it takes the place of an input.
+    is_whole = options.whole or (lambda meta, returned: False)
+    specs = [P() if spec is None and is_whole(meta, returned) else spec for meta, spec in tensors]
+    for store, meta in zip(captured.stored, stored):
+        is_free = store.replaces is not None or (options.whole and not is_whole(meta, returned))
+        specs.append(None if is_free else P())
+    return specs
+
+
+def _stored_metas(captured: Captured) -> list[Meta]:
+    graph, end = captured.graph, captured.results.stop
+    return [graph.values[value] for value in graph.outputs[end - len(captured.stored) : end]]
 
 
 def pins_of(specs: Sequence[P | None], arguments: Arguments, mesh: Mesh) -> list[Pin | None]:
@@ -76,12 +87,14 @@ def make_boundary(
 
     result = tree_unflatten(list(captured.result_leaves), captured.result_tree)
     named = [(name, meta) for name, meta in named_leaves(result, "result") if isinstance(meta, Meta)]
+    named += [(store.name, meta) for store, meta in zip(captured.stored, _stored_metas(captured))]
     results = [(name, meta, spec) for (name, meta), spec in zip(named, out_specs, strict=True)]
     constraints = constraints_of(graph, mesh)
     constrained = {
         node.results[0]: constraints[node.call] for node in graph.nodes if node.call.op is constrain_op
     }
-    partners = _pair(result, arguments)
+    partners = {name: first + at for name, at in _pair(result, arguments).items()}
+    partners |= {store.name: store.replaces for store in captured.stored if store.replaces is not None}
     outputs = [Output(like=value) for value in captured.mutated]
     for (name, meta, spec), value in zip(results, graph.outputs[captured.results], strict=True):
         if spec is not None:
@@ -89,7 +102,7 @@ def make_boundary(
         else:
             outputs.append(Output(constrained.get(value)))
         if name in partners:
-            outputs[-1] = outputs[-1]._replace(like=first + partners[name])
+            outputs[-1] = outputs[-1]._replace(like=partners[name])
 
     # An argument that comes with neither a spec nor a layout is whole, so its gradient must be.
     for value in captured.pullback.wrt:

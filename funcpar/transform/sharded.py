@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +22,7 @@ from funcpar.schedule import Recipe
 from funcpar.transform.arguments import Arguments, positional_names
 from funcpar.transform.autograd import Dims, Finished, ShardedCall, check_reverse_mode
 from funcpar.transform.cache import PlanCache
+from funcpar.transform.churn import warn_at_callers_line
 from funcpar.transform.nested import call_inline
 from funcpar.transform.options import Options, checked_options
 from funcpar.transform.out_of_memory import explained, is_out_of_memory
@@ -99,7 +99,7 @@ class Sharded:
     @never_compiled
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan for these arguments. Meta and fake tensors serve; nothing runs, and no rank is asked."""
-        return self._cache.entry(Arguments(args, kwargs, self._parameters, self._backward), runs=False).plan
+        return self._cache.entry(Arguments(args, kwargs, self._parameters, self._backward)).plan
 
     @never_compiled
     def warmup(self, /, *args: Any, **kwargs: Any) -> None:
@@ -159,7 +159,7 @@ class Sharded:
             if is_out_of_memory(error):
                 raise explained(error, binding.entry.plan, self._mesh._simulated) from None
             raise
-        if binding.entry.captured.tracked:  # `rebuild` writes to these inputs
+        if binding.entry.captured.tracked or binding.traced.captured.state.writes:  # `rebuild` will write
             ranks.settle()
         if not self._mesh._simulated:
             mark_results(call.outputs, ranks.call_number)
@@ -173,7 +173,7 @@ class Sharded:
             ranks = ranks_of(self._mesh)
             with interruptible():
                 arguments = Arguments(args, kwargs, self._parameters, self._backward)
-                entry = self._cache.entry(arguments, runs=False)
+                entry = self._cache.entry(arguments, on_all_ranks=True)
             fingerprint = hashlib.sha256(entry.fingerprint.encode()).hexdigest()
             greeting = Greeting(fingerprint, 0, (0, 0), [], arguments.describe)
             _, recipe = ranks.agree(greeting, lambda: entry.plan._recipe)
@@ -199,8 +199,7 @@ class Sharded:
 @functools.cache
 def _warn_of_idle_gpus(simulating: bool) -> None:
     if simulating and (count := torch.cuda.device_count()) > 1:
-        warnings.warn(
+        warn_at_callers_line(
             "This mesh is simulated in one process, which leaves GPUs idle. To use all "
-            f"{count}, give it {count} ranks and launch with `torchrun --nproc-per-node {count}`.",
-            stacklevel=6,
+            f"{count}, give it {count} ranks and launch with `torchrun --nproc-per-node {count}`."
         )

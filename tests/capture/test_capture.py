@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 
+import sys
 import pytest
 import torch
 import torch.nn.functional as F
@@ -23,15 +24,6 @@ def branches(x):
 
 def sets_data(x):
     x.data = x + 1
-
-
-class Rebinds(nn.Module):
-    def __init__(self, buffer=True):
-        super().__init__()
-        self.total = nn.Buffer(torch.zeros(4)) if buffer else torch.zeros(4)
-
-    def forward(self, x):
-        self.total = self.total + x
 
 
 closed, learned = torch.ones(4), torch.ones(4, requires_grad=True)
@@ -57,29 +49,18 @@ hooked.register_hook(torch.neg)
         (lambda x: (torch.manual_seed(0), torch.rand_like(x))[1], "before the step"),
         (lambda x: torch.autograd.grad((x * hooked).sum(), hooked), "gradient hook"),
         (lambda x: torch.autograd.grad((learned * tripled).sum(), learned), "computed from"),
-        (Rebinds(buffer=False), r"Rebinds\.total.*copy_"),
         (sets_data, "copy_"),
-        (Rebinds(), r"Rebinds\.total.*copy_"),
     ],
 )
 def test_what_cannot_be_captured_is_a_clear_error(fn, words):
     with pytest.raises(funcpar.Error, match=words):
         shard(fn, MESH)(torch.ones(4))
-    assert not torch.compiler.is_compiling() and "training" not in vars(nn.Module)
-    assert type(getattr(fn, "total", closed)) is torch.Tensor
+    assert not torch.compiler.is_compiling() and sys.getprofile() is None
 
 
 def test_the_users_own_error_comes_through():
     with pytest.raises(KeyError, match="missing"):
         shard(lambda batch: batch["missing"], MESH)({})
-
-
-def test_a_tensor_left_in_a_cache_is_named():
-    table = functools.cache(lambda: torch.arange(4.0))
-    sharded = shard(lambda x: x + table(), MESH)
-    sharded(torch.ones(4))
-    with pytest.raises(funcpar.Error, match="earlier capture left in a cache"):
-        sharded(torch.ones(2, 4))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

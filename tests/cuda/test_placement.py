@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import funcpar
 from funcpar import Mesh, P
+from tests.captures import counting
 from tests.ranks import run_on_ranks
 
 
@@ -27,12 +28,11 @@ class Positioned(nn.Module):
 
 
 def train(transform, batch_devices):
-    """The losses, the last parameters, and how often the step's code ran."""
+    """The losses and the last parameters."""
     torch.manual_seed(0)
-    model, optimizer, calls = Positioned().double(), funcpar.optim.adamw(0.1, eps=1e-3), []
+    model, optimizer = Positioned().double(), funcpar.optim.adamw(0.1, eps=1e-3)
 
     def train_step(params, state, x, labels):
-        calls.append(None)
         grads, loss = torch.func.grad_and_value(
             lambda params: F.cross_entropy(torch.func.functional_call(model, params, x), labels)
         )(params)
@@ -45,16 +45,15 @@ def train(transform, batch_devices):
         x, labels = torch.randn(6, 4, dtype=torch.float64), torch.randint(4, (6,))
         params, state, loss = step(params, state, x.to(device), labels)
         losses.append(loss.item())
-    return losses, {name: p.cpu() for name, p in funcpar.gather(params).items()}, len(calls)
+    return losses, {name: p.cpu() for name, p in funcpar.gather(params).items()}
 
 
 def check_training(mesh, batch_devices):
     specs = None, None, P("data"), None
-    *found, captures = train(
-        lambda fn: funcpar.shard(fn, mesh, in_specs=specs, donate_argnums=(0, 1)), batch_devices
-    )
-    assert_close(found, list(train(lambda fn: fn, ["cpu"] * len(batch_devices))[:2]))
-    assert captures == 1
+    with counting() as counts:
+        found = train(lambda fn: funcpar.shard(fn, mesh, in_specs=specs, donate_argnums=(0, 1)), batch_devices)
+    assert_close(found, train(lambda fn: fn, ["cpu"] * len(batch_devices)))
+    assert counts.captures.call_count == 1
 
 
 def test_a_loop_that_starts_on_the_cpu_is_captured_once():

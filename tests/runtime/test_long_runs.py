@@ -63,14 +63,13 @@ def test_large_buffers_are_not_faulted_in_again():
     assert run_on_ranks(1, large_buffers)[0] < 3  # of the twenty that the calls use
 
 
-def test_the_cache_is_bounded_and_warns_once_of_a_changing_number():
-    traces = []
-    scaled = shard(lambda x, options: traces.append(1) or x * options["scale"], Mesh(a=1))
+def test_the_cache_is_bounded_and_warns_once_of_a_changing_number(counts):
+    scaled = shard(lambda x, options: x * options["scale"], Mesh(a=1))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for scale in [*range(70), 69, 10, 0]:
             assert scaled(torch.ones(()), {"fixed": 1, "scale": scale}) == scale
-    assert len(traces) == 71
+    assert counts.captures.call_count == 71
     assert ["""'options["scale"]'""" in str(each.message) and each.filename for each in caught] == [__file__]
 
 

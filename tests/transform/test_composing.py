@@ -369,11 +369,10 @@ def test_the_plan_has_backward_only_where_it_is_needed(tmp_path):
         loss.backward()
 
 
-def test_a_step_that_takes_its_own_gradients_gets_no_backward():
-    traces, (w, x, _) = [], problem(MESH)
+def test_a_step_that_takes_its_own_gradients_gets_no_backward(counts):
+    w, x, _ = problem(MESH)
 
     def step(w, x):
-        traces.append(1)
         return {name: w[name] - 0.1 * g for name, g in grad(mse)(w, x).items()}
 
     sharded, parameters = shard(step, MESH), {name: nn.Parameter(value) for name, value in w.items()}
@@ -383,7 +382,7 @@ def test_a_step_that_takes_its_own_gradients_gets_no_backward():
         torch.autograd.grad(first["up"].sum() + parameters["up"].sum(), parameters["up"])
     second = sharded({name: value * 1 for name, value in first.items()}, x)
     assert not any(node for node, _ in second["up"].grad_fn.next_functions if node and node.next_functions)
-    assert len(traces) == 1
+    assert counts.captures.call_count == 1
 
 
 def test_transforms_nest():

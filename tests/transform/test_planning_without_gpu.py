@@ -90,9 +90,9 @@ def test_a_plan_for_a_gpu_can_be_followed_on_the_cpu():
     assert_close(following(x), inside(x))
 
 
-def test_without_autocast_planning_and_calling_share_one_capture():
-    calls, x = [], torch.ones(4)
-    sharded = funcpar.shard(lambda x: calls.append(None) or x * 2, Mesh(data=2, hardware="h100"))
+def test_without_autocast_planning_and_calling_share_one_capture(counts):
+    x = torch.ones(4)
+    sharded = funcpar.shard(lambda x: x * 2, Mesh(data=2, hardware="h100"))
     sharded.plan(x)
     sharded(x)
-    assert len(calls) == 1
+    assert counts.captures.call_count == 1

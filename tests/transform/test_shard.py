@@ -43,11 +43,8 @@ def test_functions_without_arguments_or_results():
     assert_close(shard(lambda x: x.sum(0), MESH, in_specs=P("data"))(torch.ones(0, 3)), torch.zeros(3))
 
 
-def test_a_loop_traces_and_plans_once_and_a_new_batch_size_keeps_the_layouts():
-    traces = []
-
+def test_a_loop_traces_and_plans_once_and_a_new_batch_size_keeps_the_layouts(counts):
     def step(w, x):
-        traces.append(x.shape)
         return w - 0.1 * torch.func.grad(lambda w: (x @ w).square().mean())(w), x.sum()
 
     sharded, w = shard(step, MESH), torch.randn(1024, 1024)
@@ -55,7 +52,7 @@ def test_a_loop_traces_and_plans_once_and_a_new_batch_size_keeps_the_layouts():
     for _ in range(3):
         w, _ = sharded(w, x := torch.randn(8, 1024))
         assert sharded.plan(w, x) is first
-    assert len(traces) == 1 and first.out_specs[0] == first.in_specs[0] != P()
+    assert counts.captures.call_count == 1 and first.out_specs[0] == first.in_specs[0] != P()
     huge = torch.empty(1 << 20, 1024, device="meta")
     assert (
         sharded.plan(w, huge).in_specs[0] == first.in_specs[0] != shard(step, MESH).plan(w, huge).in_specs[0]
@@ -124,8 +121,8 @@ def test_closed_over_tensors_are_live_and_mutations_reach_the_caller():
         model.weight.data.fill_(scale)
         x = torch.ones(4, 6)
         assert sharded(x)[:, 0].tolist() == [0, scale, scale, scale] and x[:, 0].tolist() == [0, 1, 1, 1]
-    sharded.warmup(x := torch.ones(4, 6))
-    assert model.total is buffer and buffer.tolist() == [8] * 6 and model.last is None and x.all()
+    sharded.warmup(rehearsed := torch.ones(4, 6))
+    assert model.total is buffer and buffer.tolist() == [8] * 6 and model.last is x and rehearsed.all()
     model.double()
     assert sharded(torch.ones(4, 6)).dtype == torch.float64 and model.total.tolist() == [12] * 6
 

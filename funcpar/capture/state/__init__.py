@@ -4,10 +4,9 @@
 those, `guard` checks that a later call would read the same, and `writes` repeats what the trace changed.
 """
 
-from funcpar.capture.state.arguments import ArgumentCopies, subtrees_of
+from funcpar.capture.state.arguments import subtrees_of
 from funcpar.capture.state.guard import Guard, Mismatch, State
-from funcpar.capture.state.kinds import is_constant
-from funcpar.capture.state.watch import Watch, watching
-from funcpar.capture.state.writes import Writes
+from funcpar.capture.state.watch import is_object, watching
+from funcpar.capture.state.writes import Stored, Writes
 
-__all__ = ["ArgumentCopies", "Guard", "Mismatch", "State", "Watch", "Writes", "is_constant", "subtrees_of", "watching"]
+__all__ = ["Guard", "Mismatch", "State", "Stored", "Writes", "is_object", "subtrees_of", "watching"]

@@ -48,8 +48,9 @@ class ArgumentCopies:
             original = self._originals[at]
             if id(original) in reached or sum(each is original for each in self._originals) > 1:
                 raise CaptureError(
-                    f"The function changes a {type(original).__name__} that it is passed, and gets the same one "
-                    "in a second way, where it would not see the change. Pass it once, and do not close over it."
+                    f"The function changes a {type(original).__name__} that it is passed, and gets the "
+                    "same one in a second way, where it would not see the change. Pass it once, and do not "
+                    "close over it."
                 )
         return changes
 

@@ -1,7 +1,7 @@
 """Reads from a function's bytecode which variables it uses, and which part of each.
 
-In `options["scale"] * x`, only one item of `options` is used. A form that is not known here counts as a use of
-the whole value, which is always safe.
+In `options["scale"] * x`, only one item of `options` is used. A form that is not known here counts as a
+use of the whole value, which is always safe.
 """
 
 import dis

@@ -131,9 +131,16 @@ class Guard:
             return mismatch
         outlines = list(map(operator.call, self._measures, self._measured))
         if outlines != self._expected_outlines:
-            return next(Mismatch(then.name) for now, then in zip(outlines, self._outlines) if now != then.expected)
+            return next(
+                Mismatch(then.name) for now, then in zip(outlines, self._outlines) if now != then.expected
+            )
         tensors = list(self._read_tensors())
         return self._check_tensors(tensors) or State(self._objects, tensors, self._tensor_positions)
+
+    def name_of(self, number: int) -> str:
+        """For a tensor's node."""
+        position = self._tensor_positions.get(number)
+        return "a tensor" if position is None else self._tensor_slots[position].name
 
     def unchecked(self) -> State:
         """The state for the very call that was traced."""
@@ -156,7 +163,9 @@ class Guard:
 
     def _follow(self) -> Mismatch | None:
         """Puts the objects that have replaced others in their places, if they hold the same."""
-        changed = list(itertools.compress(self._slots, map(operator.is_not, self._read_slots(), self._expected)))
+        changed = list(
+            itertools.compress(self._slots, map(operator.is_not, self._read_slots(), self._expected))
+        )
         objects, replaced = list(self._objects), dict[int, str]()
         changed.sort(key=lambda slot: slot.holder, reverse=True)  # holders before what they hold
         while changed:
@@ -174,7 +183,10 @@ class Guard:
             return None
         # An object that two places shared must still be shared, and no two may have become one.
         for slot in self._slots:
-            if slot.found in replaced and slot.get(objects[slot.holder], slot.key, ABSENT) is not objects[slot.found]:
+            if (
+                slot.found in replaced
+                and slot.get(objects[slot.holder], slot.key, ABSENT) is not objects[slot.found]
+            ):
                 return Mismatch(slot.name)
         if len(set(map(id, map(objects.__getitem__, self._distinct)))) < len(self._distinct):
             return Mismatch(next(iter(replaced.values())))

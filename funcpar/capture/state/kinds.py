@@ -85,7 +85,9 @@ def _fields(*names: str, mutable: bool = False) -> Kind:
             elif _field(target, name, ABSENT) is not ABSENT:
                 object.__delattr__(target, name)
 
-    return Kind(lambda x: {name: _field(x, name, ABSENT) for name in names}, _field, fill if mutable else None)
+    return Kind(
+        lambda x: {name: _field(x, name, ABSENT) for name in names}, _field, fill if mutable else None
+    )
 
 
 def _one_value(get: Callable[[Any], Any], put: Callable[[Any, Any], Any] | None = None) -> Kind:
@@ -105,7 +107,12 @@ def _set_variable(variable: contextvars.ContextVar[Any], value: Any) -> None:
 DICT = Kind(_dict_contents, dict.get, _fill_dict, tuple)
 LIST = Kind(lambda x: dict(enumerate(x)), _at, _fill_sequence, len)
 TUPLE = LIST._replace(fill=None)
-SET = Kind(lambda x: {key: key for key in x}, lambda x, key, default: key if key in x else default, _fill_collection, len)
+SET = Kind(
+    lambda x: {key: key for key in x},
+    lambda x, key, default: key if key in x else default,
+    _fill_collection,
+    len,
+)
 CLASS = Kind(lambda x: dict(vars(x)), lambda x, key, default: vars(x).get(key, default))
 CELL = _fields("cell_contents", mutable=True)
 FUNCTION = _fields("__code__", "__defaults__", "__kwdefaults__", "__closure__")
@@ -145,7 +152,7 @@ _KINDS: dict[type, Kind] = {
 def kind_of(value: Any) -> Kind:
     """What it holds apart from its `__dict__`."""
     cls = type(value)
-    if isinstance(value, Tensor) or isinstance(value, np.memmap):  # the latter may be a whole data set
+    if isinstance(value, Tensor | np.memmap):  # the latter may be a whole data set
         return NOTHING
     if isinstance(value, np.ndarray) and value.dtype.hasobject:
         return NOTHING
@@ -193,7 +200,15 @@ _CONSTANTS = (
 _SEALED_MODULES = (
     *("logging", "pathlib", "datetime", "re", "typing", "importlib", "_frozen_importlib", "_abc"),
     *("torch._ops", "torch._C", "torch._library", "torch.library", "torch._dynamo", "torch.distributed"),
-    *("funcpar.mesh", "funcpar.spec", "funcpar.plan", "funcpar.hardware", "funcpar.ops", "triton"),
+    *(
+        "funcpar.mesh",
+        "funcpar.spec",
+        "funcpar.plan",
+        "funcpar.hardware",
+        "funcpar.ops",
+        "funcpar.capture",
+        "triton",
+    ),
 )
 
 
@@ -226,6 +241,7 @@ _FUNCPAR = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _FRAMEWORKS = tuple(
     path + os.sep for path in (os.path.dirname(torch.__file__), os.path.dirname(np.__file__), _FUNCPAR)
 )
+_CAPTURES_FOLDERS = tuple(os.path.join(_FUNCPAR, name, "") for name in ("capture", "_torch"))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -234,6 +250,10 @@ def is_framework_file(filename: str) -> bool:
     """Whether it belongs to Python, NumPy, PyTorch or funcpar, whose globals are no state of the user's."""
     is_standard = filename.startswith(_STANDARD_LIBRARY) and "-packages" + os.sep not in filename
     return is_standard or filename.startswith((*_FRAMEWORKS, "<frozen "))
+
+
+def is_captures_patch(function: types.FunctionType) -> bool:
+    return function.__code__.co_filename.startswith(_CAPTURES_FOLDERS)
 
 
 def is_framework_module(name: str) -> bool:

@@ -117,6 +117,8 @@ class Reached:
             assert node.attributes
             node.is_pinned = True
             node.attributes.is_frameworks = kinds.is_framework_module(node.attributes.before["__name__"])
+        elif isinstance(value, types.FunctionType) and kinds.is_captures_patch(value):
+            node.is_pinned = True
         elif isinstance(value, Tensor | types.FunctionType):
             assert node.attributes
             self._use_as_namespace(node.attributes)

@@ -20,6 +20,8 @@ from typing import Any
 from torch import Tensor
 
 from funcpar._torch.modules import MODULE_FILE
+from funcpar._torch.pytree import tree_leaves
+from funcpar._torch.tracing import unobserved
 from funcpar.capture.state import kinds
 from funcpar.capture.state.arguments import ArgumentCopies
 from funcpar.capture.state.bytecode import Uses, uses_of
@@ -42,16 +44,32 @@ _NOTABLE_BUILTINS = _CLOCKS | {"now", "today", "urandom", "random", "getrandbits
 
 
 @contextlib.contextmanager
-def watching(roots: Sequence[tuple[str, Any]], copies: ArgumentCopies) -> Iterator["Watch"]:
-    """`roots` are the function and the objects among its arguments, each with a name. However the block ends,
-    Python state is afterwards as it was before."""
+def watching(
+    fn: Callable[..., Any], arguments: Any, copy: Any, names: Sequence[str] | None = None
+) -> Iterator["Watch"]:
+    """However the block ends, Python state is afterwards as it was before.
+
+    Args:
+        copy: The arguments as `fn` gets them, with stand-ins for their tensors.
+        names: One for each leaf of the arguments.
+    """
+    leaves = tree_leaves(arguments)
+    named = zip(names or ["an argument"] * len(leaves), leaves)
+    objects = [(name, leaf) for name, leaf in named if is_object(leaf)]
     with _lock:
-        watch = Watch(copies)
+        watch = Watch(ArgumentCopies(arguments, copy))
         try:
-            watch._start(roots)
+            with unobserved():
+                watch._start([("", fn), *objects])
             yield watch
         finally:
-            watch._finish()
+            with unobserved():
+                watch._finish()
+
+
+def is_object(leaf: Any) -> bool:
+    """Whether an argument is Python state to be guarded. A tensor or a constant is in the cache's key."""
+    return not (isinstance(leaf, Tensor) or kinds.is_constant(leaf))
 
 
 class Watch:
@@ -62,7 +80,7 @@ class Watch:
         self._thread: int | None = None
         """The thread whose accesses count, while they do."""
         self._entered: dict[int, CodeType] = {}
-        self._uses: dict[int, Uses] = {}
+        self._uses: dict[int, tuple[CodeType, Uses]] = {}
         self._seen: set[tuple[int, str, int, int]] = set()
         self._import: tuple[FrameType, list[Change]] | None = None
         """The import that is under way, and the changes before it."""
@@ -80,12 +98,10 @@ class Watch:
         for change in self._changes():
             undo(change)
         for node in self._reached.nodes:
-            # What such a function has remembered may be a stand-in.
-            if isinstance(node.value, CachedFunction) and set(map(id, cached_results(node.value))) - {
-                *self._reached.by_id,
-                *(id(each.value) for each in self._reached.nodes),
-            }:
-                node.value.cache_clear()
+            if isinstance(node.value, CachedFunction):
+                new = [each for each in cached_results(node.value) if id(each) not in self._reached.by_id]
+                if any(map(_may_hold_tensor, new)):
+                    node.value.cache_clear()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -108,7 +124,8 @@ class Watch:
         """Our own looks at objects are not the function's."""
         thread, self._thread = self._thread, None
         try:
-            yield
+            with unobserved():
+                yield
         finally:
             self._thread = thread
 
@@ -184,9 +201,8 @@ class Watch:
             return
         with self._unseen():
             if id(code) not in self._uses:
-                self._entered.setdefault(id(code), code)
-                self._uses[id(code)] = uses_of(code)
-            loaded, path = self._uses[id(code)].attributes.get(frame.f_lasti, (None, ()))
+                self._uses[id(code)] = code, uses_of(code)
+            loaded, path = self._uses[id(code)][1].attributes.get(frame.f_lasti, (None, ()))
             found = self._reached.use_attribute(node, name, path if loaded == name else ())
         if found in self._reached.iterators:
             self._refuse_iterators()
@@ -239,3 +255,10 @@ class Watch:
         function found it."""
         node = self._reached.by_id.get(id(x))
         return node and node.number
+
+
+def _may_hold_tensor(value: Any) -> bool:
+    """Of what a function under `functools.lru_cache` has remembered."""
+    if type(value) in (tuple, list):
+        return any(map(_may_hold_tensor, value))
+    return isinstance(value, Tensor | dict) or bool(kinds.attributes_of(value))

@@ -112,7 +112,9 @@ class _Builder:
         else:
             made = self._made[template] = template.create()  # first, as it may hold itself
             if template.kind.fill:
-                template.kind.fill(made, {self.build(key): self.build(value) for key, value in template.items})
+                template.kind.fill(
+                    made, {self.build(key): self.build(value) for key, value in template.items}
+                )
         if template.attributes is not None:
             vars(made).update(self.build(template.attributes))
         return made
@@ -147,7 +149,9 @@ class Describer:
         writes = [self._write(_Found(change.node.number), change) for change in changes]
         for position, change in of_arguments:
             target = _Passed(position)
-            writes.append(self._write(target if change.node.prefix is None else _AttributesOf(target), change))
+            writes.append(
+                self._write(target if change.node.prefix is None else _AttributesOf(target), change)
+            )
         return Writes(tuple(writes), self._uses_arguments or bool(of_arguments), bool(of_arguments))
 
     def _write(self, target: _Template, change: Change) -> _Write:
@@ -197,8 +201,8 @@ class Describer:
             return template
         if holds_tensors:
             raise CaptureError(
-                f"The function stores a {type(value).__name__} in {name}, and that holds a tensor which cannot "
-                "be replaced by a real one afterwards. Store the tensor itself, or make the object outside."
+                f"The function stores a {type(value).__name__} in {name}, and that holds a tensor which "
+                "no call could replace with its own. Store the tensor itself, or make the object outside."
             )
         self.unrepeatable = name
         self._templates[id(value)] = _Fixed(value)
