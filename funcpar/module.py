@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from funcpar._torch.dynamo import never_compiled
-from funcpar._torch.modules import holding
+from funcpar._torch.modules import after_pre_hooks, has_pre_hooks, holding
 from funcpar._torch.parameters import keep_parameters_when_converted
 from funcpar.capture import Backward
-from funcpar.errors import ArgumentError, ArgumentTypeError
+from funcpar.capture.state import watching
+from funcpar.errors import ArgumentError, ArgumentTypeError, Error
 from funcpar.mesh import Mesh, as_mesh
 from funcpar.plan import Plan
 from funcpar.rules.notation import Meta
@@ -120,10 +121,26 @@ class ShardedForward:
 
     def _settle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Plans the example. All later plans keep its parameters' layouts, and are searched for."""
+        if has_pre_hooks(self._module):
+            args, kwargs = self._fitted(args, kwargs)
         self._example = self._sharded._shared_plan((*self._state(), *args), kwargs)
         self._specs = self._example.in_specs[0]
         self._shapes = {name: x.shape for name, x in self._module.named_parameters()}
         self._sharded._cache.options = self._sharded._cache.options._replace(plan=None)
+
+    def _fitted(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The module's own hooks run before `forward`, and may be what makes its arguments fit. They are not
+        called without need, since they may change tensors."""
+        try:
+            self._sharded._trace((*self._state(), *args), kwargs)
+        except Error:
+            raise
+        except Exception:
+            with torch.no_grad(), watching(self._module, (), ()) as watch, watch.running():
+                return after_pre_hooks(self._module, args, kwargs)
+        return args, kwargs
 
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         return dict(self._module.named_parameters()), dict(self._module.named_buffers())

@@ -60,3 +60,8 @@ def take_saved(ctx: Any) -> list[Tensor]:
     saved = list(ctx.saved_tensors)
     ctx.maybe_clear_saved_tensors()
     return saved
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward pass was given `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]

@@ -27,6 +27,8 @@ class PythonState(NamedTuple):
     writes: Writes
     computed: tuple[int, ...]
     """For each tensor that the writes take from the program, its position among the `results`."""
+    stored_in_backward: int
+    """How many of the pullback's last gradients are tensors that hooks store."""
     unrepeatable: str | None
     """What the function does that has to be traced anew for every call, such as "draws from random"."""
     generators: list[Any]

@@ -33,8 +33,8 @@ def explained() -> Iterator[None]:
         if any(frame.filename.startswith(_OPTIMIZERS) for frame in traceback.extract_tb(error.__traceback__)):
             raise CaptureError(
                 "This optimizer of torch.optim reads a number from a tensor, such as its step count, but the "
-                "function is captured without data. Use funcpar.optim inside the function, or shard the model "
-                f"with shard_module and call optimizer.step() outside.{_users_line(error)}"
+                "function is captured without data. Use funcpar.optim inside the function, or shard the "
+                f"model with shard_module and call optimizer.step() outside.{_users_line(error)}"
             ) from error
         raise CaptureError(
             "The function's control flow depends on a tensor's value (a branch, `.item()`, `bool()` or "

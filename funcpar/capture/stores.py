@@ -1,9 +1,13 @@
-"""Refuses the tensors that a function stores and that no call could deliver."""
+"""Makes outputs of the tensors that a function stores, and refuses those that no call could deliver."""
 
-from torch import nn
+from collections.abc import Sequence
 
-from funcpar._torch.tracing import untransformed
+import torch
+from torch import Tensor, nn
+
+from funcpar._torch.tracing import from_functional, really, untransformed
 from funcpar._torch.transforms import batch_dims
+from funcpar.capture.inputs import Input, Inputs
 from funcpar.capture.state import Stored
 from funcpar.errors import CaptureError
 
@@ -20,3 +24,23 @@ def check_storable(store: Stored, function_calls_autograd: bool) -> None:
             f"The function makes {store.name}, a new parameter or a leaf that requires gradients, which no "
             "gradient could reach. Make it outside, or call the plain function once first."
         )
+
+
+def as_gradients(stores: Sequence[Stored], inputs: Inputs) -> list[tuple[Input, Tensor]]:
+    """A backward pass returns only gradients. So each tensor that its hooks store becomes the gradient of one
+    more input, which has no memory and which nothing reads."""
+    gradients = []
+    for store in stores:
+        if inputs.enclosed or id(store.replaces) in inputs.hidden:
+            when = "under a torch.func transform" if inputs.enclosed else "from its old value"
+            raise CaptureError(
+                f"A hook or a custom backward sets {store.name} {when}. Have it append to a list, and use "
+                "that after backward()."
+            )
+        value = from_functional(store.tensor)
+        shape, dtype, device = value.shape, value.dtype, value.device
+        with really():
+            placeholder = torch.zeros((), dtype=dtype, device=device).expand(shape)
+        inputs.lift(placeholder)
+        gradients.append((inputs.hidden[id(placeholder)], value))
+    return gradients

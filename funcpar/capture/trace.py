@@ -45,7 +45,7 @@ from funcpar.capture.rewrites import REWRITES
 from funcpar.capture.rewrites.random import without_rejection
 from funcpar.capture.rewrites.simplify import READS_STRIDES
 from funcpar.capture.state import watching
-from funcpar.capture.stores import check_storable
+from funcpar.capture.stores import as_gradients, check_storable
 from funcpar.capture.tape import Record, Recorder, mark_update, prune
 from funcpar.capturing import CAPTURING
 from funcpar.errors import CaptureError
@@ -164,7 +164,7 @@ class _Trace:
 
     def _with_stored(self, returned: list[Tensor]) -> list[Tensor]:
         """The result's tensors, then the others that the function has left in Python state."""
-        self.state_writes, stores = self.watch.writes(self.inputs.original)
+        stores = self.watch.describe_forward(self.inputs.original)
         tensors, self.computed, self.stores = list(returned), [], []
         positions = {id(x): at for at, x in enumerate(returned)}
         for store in stores:
@@ -195,6 +195,7 @@ class _Trace:
 
     def _pull_back(self, seeds: dict[int, Tensor], backward: Backward) -> None:
         self.pullback, self.refusal, tape = TracedPullback({}, [], (), []), "", self.recorder.tape
+        self.stored_in_backward = 0
         if backward is Backward.NEVER or not torch.is_grad_enabled():
             return
         if backward is Backward.UNLESS_INSIDE and any(record.phase == BACKWARD for record in tape):
@@ -208,11 +209,13 @@ class _Trace:
             try:
                 with explained(), self.watch.running():
                     traced = trace_pullback(self.inputs, seeds)
-                if name := self.watch.changed_since_writes():
-                    raise CaptureError(
-                        f"A hook or a custom backward changes {name}. Return gradients instead."
+                if traced.gradients:
+                    with self.recorder.watch() as records:
+                        stored = as_gradients(self.watch.describe_backward(), self.inputs)
+                    self.pullback = traced._replace(
+                        gradients=traced.gradients + stored, records=traced.records + records
                     )
-                self.pullback = traced if traced.gradients else self.pullback
+                    self.stored_in_backward = len(stored)
             except Exception as error:  # forward still serves a caller who never calls backward
                 self.refusal = f"Its backward pass could not be captured. {error}"
         if not self.pullback.gradients:
@@ -312,10 +315,11 @@ class _Trace:
             guard=watch.guard(),
             sources=sources,
             inspected=tuple(sorted(number for number in looked_at.difference(sources) if number is not None)),
-            writes=self.state_writes,
+            writes=watch.writes(with_backward=bool(self.pullback.gradients)),
             computed=tuple(self.computed),
+            stored_in_backward=self.stored_in_backward,
             unrepeatable=watch.unrepeatable,
-            generators=watch.drawn_from(),
+            generators=watch.generators(),
         )
 
     def _trees(self) -> tuple[TreeSpec, TreeSpec]:

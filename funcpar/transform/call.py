@@ -73,7 +73,8 @@ class Binding:
     def run(self, ranks: Ranks, arguments: Arguments, key: tuple[int, int], rehearsal: bool) -> Finished:
         """The ranks must have agreed on the plan."""
         captured = self.entry.captured
-        given, finish = arguments.inputs, functools.partial(self.traced.finish, arguments)
+        given = arguments.inputs
+        finish = functools.partial(self.traced.finish, self.traced.writes_for(arguments))
         refuses = captured.refusal and any(x.requires_grad for x in given)
         edges = [x if x.requires_grad else None for x in given] if refuses else []  # the rest may be donated
         with drawing_from(key):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.memory import without_base
+from funcpar._torch.transforms import keeps_graph
 from funcpar.lower import drawing_from
 from funcpar.plan import Plan
 from funcpar.runtime import Pieces, Ranks
@@ -32,6 +33,8 @@ class _Prepared(NamedTuple):
     """The positions, among those outputs, of the ones that take cotangents."""
     gradients: list[tuple[int, Joiner]]
     """Each gradient's input, counted back from the last, and what makes it look like that input."""
+    stored: range
+    """Which of the gradients are tensors that hooks store."""
     plan: Plan
 
 
@@ -64,12 +67,17 @@ class JointBinding(Binding):
         for at, _ in prepared.gradients:
             edges[at] = given[at]
 
+        writes = self.traced.writes_for(arguments)
+
         def rebuild(outputs: Sequence[Tensor]) -> Any:
             for at, new in zip(tracked, outputs):
                 inputs[mutated[at]].copy_(new)
-            return self.traced.finish(arguments, outputs[len(tracked) :])
+            return self.traced.finish(writes, outputs[len(tracked) :])
 
-        pull = functools.partial(_pull, prepared, len(ranks.coordinates), next(prepared.passes.calls), key)
+        store = writes.backward if writes and prepared.stored and not rehearsal else None
+        pull = functools.partial(
+            _pull, prepared, len(ranks.coordinates), next(prepared.passes.calls), key, store
+        )
         return Finished(
             outputs, rebuild, pull, edges, (*[True] * len(tracked), *captured.differentiable), saved
         )
@@ -77,7 +85,7 @@ class JointBinding(Binding):
     def _prepare(self, ranks: Ranks, inputs: Sequence[Tensor]) -> _Prepared:
         entry, captured, passes = self.entry, self.entry.captured, self.entry.passes(ranks)
         if self._prepared is None or self._prepared.passes is not passes:
-            slots, last = entry.schedule.outputs, len(inputs)
+            slots, last, wrt = entry.schedule.outputs, len(inputs), captured.pullback.wrt
             returned = [*captured.tracked, *range(len(slots))[captured.results]]
             changed = [self._like(inputs[captured.mutated[at]], ranks, slots[at]) for at in captured.tracked]
             self._prepared = _Prepared(
@@ -90,8 +98,9 @@ class JointBinding(Binding):
                         at - last + (captured.random and at < len(captured.hidden)),
                         self._like(inputs[at], ranks, slot),
                     )
-                    for at, slot in zip(captured.pullback.wrt, slots[captured.results.stop :])
+                    for at, slot in zip(wrt, slots[captured.results.stop :])
                 ],
+                range(len(wrt) - captured.state.stored_in_backward, len(wrt)),
                 entry.plan,
             )
         return self._prepared
@@ -114,6 +123,7 @@ def _pull(
     ranks: int,
     call: int,
     key: tuple[int, int],
+    store: Callable[[Gradients, bool], None] | None,
     saved: list[Tensor],
     cotangents: Sequence[Tensor | None],
     wanted: Sequence[bool],
@@ -121,7 +131,7 @@ def _pull(
     pieces = [saved[at : at + ranks] for at in range(0, prepared.passes.halves.saved * ranks, ranks)]
     saved.clear()
     flags = (-at <= len(wanted) and wanted[at] for at, _ in prepared.gradients)
-    chosen = tuple(itertools.compress(itertools.count(), flags))
+    chosen = tuple(itertools.compress(itertools.count(), flags)) + tuple(prepared.stored)
     gradients: Gradients = [None] * len(wanted)
     try:
         with torch.no_grad(), no_autocast(), drawing_from(key):
@@ -133,4 +143,9 @@ def _pull(
         if is_out_of_memory(error):
             raise explained(error, prepared.plan, simulated=ranks > 1) from None
         raise
+    places = [prepared.gradients[number][0] for number in prepared.stored]
+    if store:
+        store([gradients[at] for at in places], not keeps_graph())
+    for at in places:
+        gradients[at] = None
     return gradients

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from funcpar._torch.pytree import tree_flatten, tree_unflatten
 from funcpar._torch.tracing import unobserved, version
+from funcpar.capture.state import ArgumentCopies
 from funcpar.errors import ArgumentError
 from funcpar.mesh import Mesh
 from funcpar.ops.constraint import constrained, encode
@@ -52,7 +53,9 @@ def call_inline(
     with unobserved():
         before = [(x, copy, version(copy), copy.grad_fn) for x, copy in copies.values() if copy is not x]
     args, kwargs = arguments.rebuilt(copies[id(x)][1] for x in arguments.tensors)
+    containers = ArgumentCopies((arguments.args, arguments.kwargs), (args, kwargs))
     result = fn(*args, **kwargs)
+    containers.copy_back()
     for x, copy, seen, made_by in before:
         if version(copy) != seen:
             with torch.set_grad_enabled(copy.grad_fn is not made_by):

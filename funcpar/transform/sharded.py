@@ -159,13 +159,19 @@ class Sharded:
             if is_out_of_memory(error):
                 raise explained(error, binding.entry.plan, self._mesh._simulated) from None
             raise
-        if binding.entry.captured.tracked or binding.traced.captured.state.writes:  # `rebuild` will write
+        if (
+            binding.entry.captured.tracked or binding.traced.captured.state.writes.forward
+        ):  # `rebuild` will write
             ranks.settle()
         if not self._mesh._simulated:
             mark_results(call.outputs, ranks.call_number)
         self._cache.remember_layouts(binding.entry, call.outputs)
         call.together = functools.partial(together, self._mesh)
         return call
+
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Captures the call, and raises what that raises. Nothing is planned, and no rank is asked."""
+        self._cache.entry(Arguments(args, kwargs, self._parameters, self._backward))
 
     def _shared_plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
         """Rank 0's plan, on every rank. The arguments' values may differ, or be missing."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from funcpar._torch.interception import has_gradient_hooks
 from funcpar.capture import Captured
-from funcpar.capture.state import Mismatch, State, subtrees_of
+from funcpar.capture.state import CallWrites, Mismatch, State, subtrees_of
 from funcpar.rules.notation import Meta
 from funcpar.transform.arguments import Arguments
 from funcpar.transform.outline import builder, fresh
@@ -74,19 +74,29 @@ class Traced:
                 captured.differentiable,
                 captured.refusal,
             ),
-            (captured.stored, tuple(isinstance(leaf, Meta) for leaf in captured.result_leaves)),
+            (
+                captured.stored,
+                captured.state.stored_in_backward,
+                tuple(isinstance(leaf, Meta) for leaf in captured.result_leaves),
+            ),
         )
 
     @cached_property
     def _build(self) -> Callable[[Iterator[Any]], Any]:
         return builder(self.captured.result_tree)
 
-    def finish(self, arguments: Arguments, tensors: Sequence[Tensor]) -> Any:
+    def writes_for(self, arguments: Arguments) -> CallWrites | None:
+        writes = self.captured.state.writes
+        if not (writes.forward or writes.backward):
+            return None
+        passed = subtrees_of((arguments.args, arguments.kwargs)) if writes.uses_arguments else ()
+        return CallWrites(writes, arguments.state, passed)
+
+    def finish(self, writes: CallWrites | None, tensors: Sequence[Tensor]) -> Any:
         """Makes the function's writes and returns its result, given the tensors that the program computed."""
         captured = self.captured
-        if writes := captured.state.writes:
-            passed = subtrees_of((arguments.args, arguments.kwargs)) if writes.uses_arguments else ()
-            writes.repeat(arguments.state, passed, [tensors[at] for at in captured.state.computed])
+        if writes:
+            writes.forward([tensors[at] for at in captured.state.computed])
         found, leaves = iter(tensors), captured.result_leaves
         if len(tensors) - len(captured.stored) < len(leaves):
             return self._build(next(found) if isinstance(leaf, Meta) else fresh(leaf) for leaf in leaves)

@@ -1,11 +1,9 @@
 import dataclasses
-import functools
-
 import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 

@@ -51,7 +51,9 @@ def train(transform, batch_devices):
 def check_training(mesh, batch_devices):
     specs = None, None, P("data"), None
     with counting() as counts:
-        found = train(lambda fn: funcpar.shard(fn, mesh, in_specs=specs, donate_argnums=(0, 1)), batch_devices)
+        found = train(
+            lambda fn: funcpar.shard(fn, mesh, in_specs=specs, donate_argnums=(0, 1)), batch_devices
+        )
     assert_close(found, train(lambda fn: fn, ["cpu"] * len(batch_devices)))
     assert counts.captures.call_count == 1
 

@@ -400,16 +400,30 @@ def hooks_that_collect_gradients(run):
     def keep_gradient(module, args, y):
         y.register_hook(appended.append)
 
-    model[1].register_full_backward_hook(lambda module, inputs, outputs: by_name.update(tanh=outputs[0]))
+    model[1].register_full_backward_hook(lambda module, inputs, outputs: by_name.update(tanh=outputs))
     model[0].register_forward_hook(keep_gradient)
     model = run.module(model, run.rows())
     for _ in range(3):
         first, second = model(run.rows()), model(run.rows())
-        by_name.clear()
         yield len(appended)
         for y in (first, second):
+            by_name.clear()
             y.square().sum().backward()
             yield by_name, appended, gradients(model)
+
+
+@loop
+def gradients_that_are_kept_beside_their_activations(run):
+    def keep(self, h):
+        self.record = record = {"activation": h}
+        h.register_hook(lambda gradient: record.update(gradient=gradient))
+        (unused := h.sin()).register_hook(lambda gradient: setattr(self, "of_unused", gradient))
+        return h.tanh(), unused
+
+    model = run.module(Calling(keep, of_unused=None), run.rows())
+    for chosen in (0, 0, 1):
+        model(run.rows())[chosen].square().sum().backward()
+        yield model.record, model.of_unused
 
 
 @loop
@@ -592,7 +606,7 @@ def a_pre_hook_that_makes_the_arguments_fit(run):
 
 @loop
 def an_optimizer_inside(run):
-    for make in (functools.partial(torch.optim.SGD, momentum=0.9), torch.optim.AdamW):
+    for make in (functools.partial(torch.optim.SGD, momentum=0.9), torch.optim.RMSprop):
         model = mlp().to(run.dtype)
         optimizer = make(model.parameters(), 0.1)
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2)

@@ -7,9 +7,14 @@ from torch import Tensor
 
 from funcpar._torch.pytree import tree_flatten
 from funcpar.capture.state import kinds
-from funcpar.capture.state.changes import Change, change_of
+from funcpar.capture.state.changes import Change, change_of, make
 from funcpar.capture.state.reached import Node
 from funcpar.errors import CaptureError
+
+
+def is_object(leaf: Any) -> bool:
+    """Whether an argument is Python state to be guarded. A tensor or a constant is in the cache's key."""
+    return not (isinstance(leaf, Tensor) or kinds.is_constant(leaf))
 
 
 def subtrees_of(tree: Any) -> list[Any]:
@@ -53,6 +58,13 @@ class ArgumentCopies:
                     "close over it."
                 )
         return changes
+
+    def copy_back(self) -> None:
+        """Makes the changes in the originals too, for a caller that is itself being traced."""
+        originals = {id(copy): original for original, copy in zip(self._originals, self.subtrees)}
+        for at, (node, edit, contents) in self.changes():
+            target = self._originals[at] if node.prefix is None else vars(self._originals[at])
+            make(target, node.kind, edit, {key: originals.get(id(x), x) for key, x in contents.items()})
 
 
 def _snapshots(container: Any) -> Iterator[Node]:

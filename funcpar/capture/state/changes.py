@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from funcpar.capture.state import kinds
 from funcpar.capture.state.kinds import ABSENT, Contents, Kind, is_constant, same_constant
-from funcpar.capture.state.reached import Node
+from funcpar.capture.state.reached import Node, Reached
+from funcpar.errors import CaptureError
 
 
 class Edit(enum.Enum):
@@ -23,6 +24,11 @@ class Change(NamedTuple):
     contents: Contents
 
 
+def changes_of(reached: Reached) -> list[Change]:
+    found = (change_of(node, reached.names) for node in reached.nodes)
+    return [change for change in found if change]
+
+
 def change_of(node: Node, names: Container[str]) -> Change | None:
     """What the trace has done to one object. Of one that it has used in part, only those parts count, since
     other threads may be changing the rest."""
@@ -31,7 +37,7 @@ def change_of(node: Node, names: Container[str]) -> Change | None:
         return None
     if node.is_whole or kind in (kinds.GENERATOR, kinds.CELL):
         after = kind.contents(node.value)
-        return None if same_contents(before, after) else Change(node, Edit.FILL, after)
+        return None if _same_contents(before, after) else Change(node, Edit.FILL, after)
     if node.is_appended_to:
         appended = node.value[len(before) :]
         return Change(node, Edit.EXTEND, dict(enumerate(appended))) if appended else None
@@ -48,7 +54,31 @@ def change_of(node: Node, names: Container[str]) -> Change | None:
     return Change(node, Edit.UPDATE, updates) if updates else None
 
 
-def same_contents(first: Contents, second: Contents) -> bool:
+def itemised(change: Change) -> list[Change]:
+    """The change as one for each item that it sets or appends."""
+    node, edit, contents = change
+    if edit is Edit.FILL and node.kind is kinds.DICT:
+        keys = [
+            key
+            for key in node.before | contents
+            if not _same(node.before.get(key, ABSENT), contents.get(key, ABSENT))
+        ]
+        edit, contents = Edit.UPDATE, {key: contents.get(key, ABSENT) for key in keys}
+    elif edit is Edit.FILL and node.kind is kinds.LIST:
+        kept = {at: value for at, value in contents.items() if at < len(node.before)}
+        if not _same_contents(node.before, kept):
+            raise CaptureError(
+                f"A hook or a custom backward changes {node.name}, but can only append to a list."
+            )
+        edit, contents = Edit.EXTEND, {at: value for at, value in contents.items() if at not in kept}
+    elif edit is Edit.FILL:
+        contents = {
+            key: value for key, value in contents.items() if not _same(node.before.get(key, ABSENT), value)
+        }
+    return [Change(node, edit, {key: value}) for key, value in contents.items()]
+
+
+def _same_contents(first: Contents, second: Contents) -> bool:
     return (
         len(first) == len(second)
         and all(map(_same, first, second))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-GLOBAL_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
+GLOBAL_GENERATORS = {"random": random.random.__self__, "numpy.random": np.random.random.__self__}  # type: ignore[attr-defined]
 
 
 def is_generator(value: Any) -> bool:

@@ -6,9 +6,6 @@ import functools
 import io
 import logging
 import numbers
-import os
-import sys
-import sysconfig
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -215,7 +212,8 @@ _SEALED_MODULES = (
 def is_constant(value: Any) -> bool:
     """Whether it is compared as a value and never looked into: it cannot change, or it keeps a library's own
     bookkeeping, as a logger does."""
-    return _is_constant_type(type(value))
+    cls: Any = type(value)
+    return _is_constant_type(cls)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -235,30 +233,3 @@ def same_constant(first: Any, second: Any) -> bool:
     if isinstance(first, float | complex | np.inexact):
         return repr(first) == repr(second)
     return bool(first == second)
-
-
-_FUNCPAR = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-_FRAMEWORKS = tuple(
-    path + os.sep for path in (os.path.dirname(torch.__file__), os.path.dirname(np.__file__), _FUNCPAR)
-)
-_CAPTURES_FOLDERS = tuple(os.path.join(_FUNCPAR, name, "") for name in ("capture", "_torch"))
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-
-
-@functools.cache
-def is_framework_file(filename: str) -> bool:
-    """Whether it belongs to Python, NumPy, PyTorch or funcpar, whose globals are no state of the user's."""
-    is_standard = filename.startswith(_STANDARD_LIBRARY) and "-packages" + os.sep not in filename
-    return is_standard or filename.startswith((*_FRAMEWORKS, "<frozen "))
-
-
-def is_captures_patch(function: types.FunctionType) -> bool:
-    return function.__code__.co_filename.startswith(_CAPTURES_FOLDERS)
-
-
-def is_framework_module(name: str) -> bool:
-    filename = vars(sys.modules[name]).get("__file__") if name in sys.modules else None
-    return is_framework_file(filename) if filename else name.partition(".")[0] in _FRAMEWORK_PACKAGES
-
-
-_FRAMEWORK_PACKAGES = {*sys.builtin_module_names, "torch", "numpy"}

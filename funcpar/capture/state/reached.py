@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from funcpar._torch.modules import HOOK_TABLES, MEMBER_TABLES
 from funcpar.capture.state import kinds
 from funcpar.capture.state.bytecode import Path, Step, uses_of
+from funcpar.capture.state.frameworks import is_captures_patch, is_framework_module
 from funcpar.capture.state.kinds import ABSENT, Contents, Kind, is_constant
 
 CachedFunction = type(functools.cache(print))
@@ -64,7 +65,8 @@ class Reached:
         self.names: set[str] = set()
         """Every name that code of the trace may use on a class, a function or a Python module."""
         self._namespaces: dict[Node, None] = {}
-        self._entered: dict[int, types.CodeType] = {}
+        self.entered: dict[int, types.CodeType] = {}
+        """The code that has run, by `id`."""
         self._waiting: dict[int, list[Node]] = defaultdict(list)
         """The functions that have not run yet, by the `id` of their code."""
 
@@ -109,15 +111,15 @@ class Reached:
         value = node.value
         if isinstance(value, type):
             node.is_pinned, node.prefix = True, f"{value.__name__}."
-            node.is_frameworks = kinds.is_framework_module(str(value.__module__))
+            node.is_frameworks = is_framework_module(str(value.__module__))
             self._use_as_namespace(node)
             for base in value.__bases__:
                 self.root(base, base.__name__)
         elif isinstance(value, types.ModuleType):
             assert node.attributes
             node.is_pinned = True
-            node.attributes.is_frameworks = kinds.is_framework_module(node.attributes.before["__name__"])
-        elif isinstance(value, types.FunctionType) and kinds.is_captures_patch(value):
+            node.attributes.is_frameworks = is_framework_module(node.attributes.before["__name__"])
+        elif isinstance(value, types.FunctionType) and is_captures_patch(value):
             node.is_pinned = True
         elif isinstance(value, Tensor | types.FunctionType):
             assert node.attributes
@@ -134,7 +136,7 @@ class Reached:
             self._explore_instance(node)
 
     def _explore_instance(self, node: Node) -> None:
-        cls = type(node.value)
+        cls: Any = type(node.value)
         if not self._intercept(cls):
             is_builtin = isinstance(node.value, types.BuiltinMethodType | types.MethodWrapperType)
             is_opaque = kinds.has_hidden_state(cls) and node.kind is not kinds.ARRAY
@@ -232,13 +234,13 @@ class Reached:
 
     def enter(self, code: types.CodeType) -> None:
         """Notes that code runs. A function's closure and defaults count only from then on."""
-        self._entered[id(code)] = code
+        self.entered[id(code)] = code
         for function in self._waiting.pop(id(code), ()):
             self._use_closure(function)
 
     def _await_entry(self, function: Node) -> None:
         code = self._read(function, "__code__").value
-        if id(code) in self._entered:
+        if id(code) in self.entered:
             self._use_closure(function)
         else:
             self._waiting[id(code)].append(function)
