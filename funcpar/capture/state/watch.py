@@ -1,6 +1,7 @@
 """Watches the Python state around one trace, gives its guard and its writes, and undoes its changes."""
 
 import contextlib
+import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -36,7 +37,7 @@ def watching(
     leaves = tree_leaves(arguments)
     named = zip(names or ["an argument"] * len(leaves), leaves)
     objects = [(name, leaf) for name, leaf in named if is_object(leaf)]
-    with _lock:
+    with _lock, _without_collecting():
         watch = Watch(ArgumentCopies(arguments, copy))
         try:
             with unobserved():
@@ -45,6 +46,19 @@ def watching(
         finally:
             with unobserved():
                 watch._finish()
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """The garbage collector runs finalizers and callbacks at any point, which would pass for the function's
+    own code: what they write would be repeated in each call."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Watch:
