@@ -3,6 +3,7 @@
 import random
 import traceback
 
+import pytest
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -60,6 +61,6 @@ def failures_of(cases) -> dict[str, str]:
     for name, case in cases:
         try:
             case()
-        except Exception:
+        except (Exception, pytest.fail.Exception):
             failures[name] = traceback.format_exc(limit=-4)
     return failures
