@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
+from torch._dynamo import config as dynamo_config
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
 from torch.utils._foreach_utils import _foreach_supported_types as _clipping_types
 from torch.utils.hooks import unserializable_hook
@@ -15,8 +16,6 @@ from torch.utils.hooks import unserializable_hook
 from funcpar._torch.ops import Op
 from funcpar._torch.wrappers import FORM_HOOK
 
-hidden_from_dynamo: Any = torch._disable_dynamo
-"""As `torch.compiler.disable`, which would import Dynamo at once."""
 tensor_data: Any = vars(torch._C.TensorBase)["data"]
 """The descriptor behind `Tensor.data`."""
 reference: Callable[[Op], Callable[..., Any]] = decomposition_table.__getitem__
@@ -26,10 +25,15 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _library = torch.library.Library("aten", "IMPL")
 
 
-def allow_in_foreach(kind: type) -> None:
+def allow_in_foreach(kind: type[Tensor]) -> None:
     """Optimizers and clipping use ops on lists only for the exact types that they know."""
     _optimizer_types.append(kind)
     _clipping_types.append(kind)
+
+
+def keep_out_of_graphs(kind: type[Tensor]) -> None:
+    """Makes `torch.compile` run the ops on this type eagerly. It would trace them by DTensor's own rules."""
+    dynamo_config.nontraceable_tensor_subclasses.add(kind)
 
 
 def has_composite_kernel(op: Op) -> bool:

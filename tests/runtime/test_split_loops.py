@@ -115,7 +115,7 @@ def a_steps_exchanges_do_not_grow_with_the_model():
     for options in {}, {"foreach": True}, {"fused": True}:
         optimizer = optim.AdamW(model.parameters(), **options)
         model(batch()).sum().backward()
-        assert exchanges(lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0)) <= 3
+        n= exchanges(lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0));assert n <= 3,n
         assert exchanges(optimizer.step) == 0
     w, p = split(batch(), MESH, P("a")), batch()
     assert exchanges(lambda: (w * p).softmax(1).argmax(1).eq(p[:, 0]).view(2 * 4, 1).t().float().zero_()) == 0
@@ -239,7 +239,7 @@ def a_users_own_dtensors_are_as_they_were():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert type(reloaded(theirs, from_rank=0)) is DTensor
-    assert_same((theirs + ours, theirs.sum() + ours.sum()), (batch() * 2, batch().sum() * 2))
+    assert_same((theirs + ours, (theirs.sum() + ours.sum()).full_tensor()), (batch() * 2, batch().sum() * 2))
     (theirs * ours).sum().backward()
     assert type(theirs.grad) is DTensor
     assert_same(theirs.grad, batch())
@@ -274,6 +274,12 @@ def compiled_code_takes_them():
         (value := loss(x, batch())).backward()
         assert_same(value.item(), batch().pow(4).sum().item())
     assert_same(w.grad, plain.grad)
+    model, plain = models()
+    for each in model, plain:
+        each(batch()).sum().backward()
+    torch.compile(optim.Adam(model.parameters()).step, backend="aot_eager")()
+    optim.Adam(plain.parameters()).step()
+    assert_same_state(model, plain)
 
 
 def what_cannot_work_is_refused():

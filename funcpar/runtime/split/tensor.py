@@ -42,7 +42,7 @@ class SplitTensor(DTensor):
     __slots__ = ()
 
     @classmethod
-    @subclass.hidden_from_dynamo
+    @torch.compiler.disable
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _dispatch.run(op, args, kwargs or {})
 
@@ -247,8 +247,9 @@ def _refuse_as_data(target: Tensor, value: Tensor) -> None:
         )
 
 
-subclass.allow_in_foreach(SplitTensor)
-keep_out_of_graphs(SplitTensor)  # a compiled graph would treat it as any DTensor
+for _kind in SplitTensor, MirrorView:
+    subclass.allow_in_foreach(_kind)
+    keep_out_of_graphs(_kind)  # a compiled graph would treat it as any DTensor
 subclass.before_setting_data(_refuse_as_data)
 
 # These build on the type above.
