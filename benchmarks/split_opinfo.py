@@ -24,7 +24,16 @@ from funcpar._torch.pytree import tree_leaves, tree_map_only
 from tests.ranks import run_on_ranks
 from tests.runtime.split_tensors import assert_same, split_at_random
 
-UNCOMPARABLE = ("empty", "resize", "as_strided", "sparse", "to_sparse", "jiterator", "pca_lowrank", "svd_lowrank")
+UNCOMPARABLE = (
+    "empty",
+    "resize",
+    "as_strided",
+    "sparse",
+    "to_sparse",
+    "jiterator",
+    "pca_lowrank",
+    "svd_lowrank",
+)
 """Entries whose results show uninitialised memory or a sample's own storage, or are not dense or unique."""
 
 
@@ -41,7 +50,9 @@ def outcome(function: Callable[..., Any], call: Any, is_in_place: bool) -> tuple
     return results, tensors, [each.grad for each in tensors]
 
 
-def compare(function: Callable[..., Any], sample: Any, mesh: funcpar.Mesh, seed: str, is_in_place: bool) -> str:
+def compare(
+    function: Callable[..., Any], sample: Any, mesh: funcpar.Mesh, seed: str, is_in_place: bool
+) -> str:
     rng, count = random.Random(seed), itertools.count()
 
     def plain(x: Tensor) -> Tensor:

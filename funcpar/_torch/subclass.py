@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
-from torch._dynamo import config as dynamo_config
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
 from torch.utils._foreach_utils import _foreach_supported_types as _clipping_types
 from torch.utils.hooks import unserializable_hook
@@ -29,11 +28,6 @@ def allow_in_foreach(kind: type[Tensor]) -> None:
     """Optimizers and clipping use ops on lists only for the exact types that they know."""
     _optimizer_types.append(kind)
     _clipping_types.append(kind)
-
-
-def keep_out_of_graphs(kind: type[Tensor]) -> None:
-    """Makes `torch.compile` run the ops on this type eagerly. It would trace them by DTensor's own rules."""
-    dynamo_config.nontraceable_tensor_subclasses.add(kind)
 
 
 def has_composite_kernel(op: Op) -> bool:

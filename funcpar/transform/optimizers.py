@@ -4,16 +4,12 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import (
     Optimizer,
-    register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
-from funcpar._torch.dtensor_ops import run_on_pieces
 from funcpar.runtime.split.tensor import SplitTensor
 from funcpar.transform.state_dicts import check_same_on_all_ranks, has_form_of, laid_out_like
 
@@ -21,11 +17,6 @@ from funcpar.transform.state_dicts import check_same_on_all_ranks, has_form_of, 
 @functools.cache
 def watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_lay_out_state)
-    register_optimizer_step_post_hook(_count_changes)
-    for name in ("_fused_sgd_", "_fused_adagrad_"):
-        packet = getattr(torch.ops.aten, name)
-        for overload in packet.overloads():
-            run_on_pieces(getattr(packet, overload))
 
 
 def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
@@ -46,10 +37,3 @@ def _lay_out_state(optimizer: Optimizer, *_: Any) -> None:
     check_same_on_all_ranks({name: x for name, (_, _, x) in unlike.items()}, "an optimizer's state")
     for parameter, key, x in unlike.values():
         optimizer.state[parameter][key] = laid_out_like(x, parameter)
-
-
-def _count_changes(optimizer: Optimizer, *_: Any) -> None:
-    """Ops on lists leave a DTensor's version as it was, so a backward pass after the step would not
-    notice."""
-    changed = [x for x in _parameters(optimizer) if isinstance(x, DTensor) and x.grad is not None]
-    torch.autograd.graph.increment_version(changed)

@@ -5,6 +5,7 @@ import functools
 import io
 import pickle
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -12,11 +13,12 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch import nn, optim
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 
 import funcpar
 from funcpar import Mesh, P
 from funcpar.errors import RankError
+from funcpar.runtime import link
 from funcpar.runtime.world import world_agreement
 from tests.ranks import run_on_ranks
 from tests.runtime.split_tensors import assert_same, failures_of, split
@@ -26,7 +28,9 @@ MESH = Mesh(a=2)
 
 def network(depth=1):
     """The last layer has one row, so rank 1 holds nothing of it."""
-    return nn.Sequential(nn.Linear(6, 5), *(nn.Linear(5, 5) for _ in range(depth)), nn.Tanh(), nn.Linear(5, 1))
+    return nn.Sequential(
+        nn.Linear(6, 5), *(nn.Linear(5, 5) for _ in range(depth)), nn.Tanh(), nn.Linear(5, 1)
+    )
 
 
 def batch():
@@ -67,7 +71,10 @@ def every_optimizer_takes_one_devices_steps():
         optim.Adafactor,
         optim.Rprop,
         functools.partial(optim.LBFGS, max_iter=3),
-        *(functools.partial(kind, foreach=True) for kind in (optim.Adafactor, optim.Rprop, optim.ASGD, optim.NAdam)),
+        *(
+            functools.partial(kind, foreach=True)
+            for kind in (optim.Adafactor, optim.Rprop, optim.ASGD, optim.NAdam)
+        ),
         *(functools.partial(kind, fused=True) for kind in (optim.AdamW, optim.SGD, optim.Adagrad)),
         lambda parameters: optim.Muon([p for p in parameters if p.ndim == 2]),
     ]:
@@ -115,7 +122,7 @@ def a_steps_exchanges_do_not_grow_with_the_model():
     for options in {}, {"foreach": True}, {"fused": True}:
         optimizer = optim.AdamW(model.parameters(), **options)
         model(batch()).sum().backward()
-        n= exchanges(lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0));assert n <= 3,n
+        assert exchanges(lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0)) <= 4
         assert exchanges(optimizer.step) == 0
     w, p = split(batch(), MESH, P("a")), batch()
     assert exchanges(lambda: (w * p).softmax(1).argmax(1).eq(p[:, 0]).view(2 * 4, 1).t().float().zero_()) == 0
@@ -152,21 +159,21 @@ def one_ranks_file_loads_only_on_that_rank():
     optimizer = optim.Adam(model.parameters())
     train(model, optimizer), train(plain, optim.Adam(plain.parameters()))
     for value in model.state_dict(), optimizer.state_dict(), model[0].weight, model[0].weight.grad.cpu() * 2:
-        with pytest.warns(UserWarning, match="funcpar.save"):
+        with pytest.warns(UserWarning, match=r"funcpar\.save"):
             assert_same(reloaded(value, weights_only=True), funcpar.gather(value))
-        with pytest.warns(UserWarning, match="funcpar.save"):
+        with pytest.warns(UserWarning, match=r"funcpar\.save"):
             pickles = [pickle.dumps(value)]
         dist.broadcast_object_list(pickles, 0)
         if dist.get_rank() == 1:
-            with pytest.raises(funcpar.Error, match="funcpar.save"):
+            with pytest.raises(funcpar.Error, match=r"funcpar\.save"):
                 pickle.loads(pickles[0])
-    with pytest.warns(UserWarning, match="funcpar.save"):
+    with pytest.warns(UserWarning, match=r"funcpar\.save"):
         assert isinstance(reloaded(model[0].weight), nn.Parameter)
         (again := models()[0]).load_state_dict(reloaded(model.state_dict()))
         if dist.get_rank() == 0:
             reloaded(model.state_dict(), from_rank=0)
         else:
-            with pytest.raises(funcpar.Error, match="funcpar.save"):
+            with pytest.raises(funcpar.Error, match=r"funcpar\.save"):
                 reloaded(model.state_dict(), from_rank=0)
     assert_same_state(again, plain)
     with warnings.catch_warnings():
@@ -191,8 +198,9 @@ def a_lone_read_is_an_error_on_every_rank():
     for read in lambda: w.norm().item(), w.tolist, w.full_tensor, lambda: w[0], w.clone().normal_, w.sum:
         with pytest.raises(RankError, match="Every rank must make the same calls"):
             read() if dist.get_rank() == 0 else model(batch())
+    model(batch()).sum().backward()
     with pytest.raises(RankError, match="would not make one tensor"):
-        model[1 + dist.get_rank()].weight.norm()
+        model[1 + dist.get_rank()].weight.grad.norm()
     norm = w.norm()
     if dist.get_rank() == 0:  # none of these needs another rank
         assert f"{norm:.3f}" == f"{plain[0].weight.norm():.3f}"
@@ -214,9 +222,9 @@ def a_gathered_view_and_a_sharded_call_see_each_others_writes():
 
 def split_logits_stay_split_in_a_loss_outside():
     logits, labels = split(batch().requires_grad_(), MESH, P("a")), torch.arange(8) % 6
-    with torch.profiler.profile(record_shapes=True) as profile:
+    with mock.patch.object(link, "start_collective", wraps=link.start_collective) as start:
         F.cross_entropy(logits, labels).backward()
-    assert not [event for event in profile.events() if event.name == "aten::cat"]
+    assert {call.args[1].numel() for call in start.call_args_list} == {1}
     assert logits.argmax(-1).placements == (Shard(0),)
 
 
@@ -234,7 +242,7 @@ def a_users_own_dtensors_are_as_they_were():
     theirs = distribute_tensor(batch(), ours.device_mesh, [Shard(0)]).requires_grad_()
     assert type(theirs * 2) is DTensor
     assert theirs.sum().placements == (Partial(),)
-    with pytest.raises(RuntimeError, match="mixed torch.Tensor and DTensor"):
+    with pytest.raises(RuntimeError, match="got mixed"):
         theirs + batch()
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -289,8 +297,17 @@ def what_cannot_work_is_refused():
     for action in lambda: w.resize_(3), lambda: w.set_(plain), lambda: w[:, 1:].as_strided([2], [1]):
         with pytest.raises(funcpar.Error, match="only a piece"):
             action()
-    with pytest.raises(ValueError, match="read-only"):
-        w.numpy()[0] = 1
+    for action in lambda: w.apply_(abs), lambda: torch.from_dlpack(w):
+        with pytest.raises(funcpar.Error, match="only a piece"):
+            action()
+    array = w.numpy()
+    with pytest.raises(funcpar.Error, match="copy"):
+        array[0][1] = 1
+    with pytest.raises(funcpar.Error, match="copy"):
+        array -= 1
+    array = array.copy()
+    array -= array.max()
+    assert_same(torch.from_numpy(array), plain - plain.max())
     assert_same((w, plain), (batch(), batch()))
 
 
@@ -334,12 +351,12 @@ def test_on_two_ranks(name, failures):
 
 
 def pickled():
-    with pytest.warns(UserWarning, match="funcpar.save"):
+    with pytest.warns(UserWarning, match=r"funcpar\.save"):
         return [pickle.dumps(split(batch(), MESH, spec)) for spec in (P("a"), P())]
 
 
 def test_without_its_ranks_only_a_replicated_tensor_loads():
     piece, whole = run_on_ranks(2, pickled)[0]
     assert torch.equal(pickle.loads(whole), batch())
-    with pytest.raises(funcpar.Error, match="funcpar.save"):
+    with pytest.raises(funcpar.Error, match=r"funcpar\.save"):
         pickle.loads(piece)

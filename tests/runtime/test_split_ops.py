@@ -38,6 +38,9 @@ READS = [
     "F.cross_entropy(w, torch.tensor([0, 3, -100, 1, 2, 2])), w.softmax(0), w.log_softmax(1)",
     "F.embedding(torch.tensor([5, 0]), w), F.layer_norm(w, [4]), F.mse_loss(w, p), F.normalize(w, dim=0)",
     "w.new_zeros(2, 3), w.new_ones(6, 4), torch.full_like(w, 2), w.to(torch.int32), w.t().contiguous()",
+    "torch.as_tensor(w), torch.asarray(w, copy=True), w.type(torch.DoubleTensor), w.new_tensor(2)",
+    "p[w[0].argmax()], p[: w[0].argmax()], torch.full((2,), w.max()), p.add(p, alpha=w.max())",
+    "torch.tensor([w.argmax(), w.argmin()]), torch.tensor([w.max() > 0]), np.mean([w.max().float(), 1.0])",
     "w.to_sparse().to_dense(), copy.deepcopy(w), copy.copy(w), copy.deepcopy(w[1])",
     "(z := torch.complex(w.float(), p.float())).conj() * z, z.conj().imag, z.mH @ z, z.conj()[1], z.norm()",
 ]
@@ -66,6 +69,9 @@ WRITES = [
     "out = w.new_empty(0); torch.neg(w, out=out); p.copy_(out)",
     "torch._foreach_lerp_([p, w], [w * 2, p * 3], 0.5); torch._foreach_copy_([w[0]], [p[1]])",
     "torch._foreach_addcdiv_([w, p], [p[0] + 1, w[0] + 1], [p.exp(), p.exp()], torch.tensor([1.0, 2.0]))",
+    "torch._fused_sgd_([w], [p.clone()], [], **SGD); torch._fused_sgd_([p], [w], [], **SGD)",
+    "torch._fused_sgd_([w, w * 2], [w.sin(), w.cos()], [p, p * 2], **SGD | {'momentum': 0.9})",
+    "w.add_(p.to_sparse())",
     "w.t_(); w.unsqueeze_(0); w[0, 1] = 0; w.squeeze_()",
     "F.batch_norm(w, p[0], p[1].abs_(), training=True); F.batch_norm(p, w[0], w[1].abs_(), training=True)",
     "nn.init.eye_(w); nn.init.constant_(w[1], 2); nn.init.ones_(w[:, 0])",
@@ -93,6 +99,8 @@ LOSSES = [
     "torch.autograd.grad((w * p).sin().sum(), p, create_graph=True)[0].square().sum()",
 ]
 NAMES = {"torch": torch, "F": F, "nn": nn, "np": np, "copy": copy, "funcpar": funcpar}
+NAMES["SGD"] = dict.fromkeys(("weight_decay", "momentum", "dampening"), 0.0) | {"lr": 0.5}
+NAMES["SGD"] |= dict.fromkeys(("nesterov", "maximize", "is_first_step"), False)
 
 
 def values(dtype):

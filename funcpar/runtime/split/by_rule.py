@@ -23,12 +23,12 @@ from funcpar.runtime.split.calls import Args, Kwargs, operands_of
 from funcpar.runtime.split.forms import (
     Form,
     Mover,
-    dense_strides,
     form_of,
     is_split,
     is_within,
     make_form,
     piece_on,
+    without_gaps,
 )
 
 
@@ -60,8 +60,8 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
     bound, strategy, mover = choice.bound, choice.strategy, Mover(op, operands)
     pieces = [mover.piece(x, piece) for x, piece in zip(operands, choice.operands)]
     is_view = bound.rule is not None and bound.rule.view
-    if not is_view:  # some kernels trust that a piece has no gaps where the whole has none
-        pieces = [_without_gaps(piece, x) for piece, x in zip(pieces, operands)]
+    if not is_view:
+        pieces = [without_gaps(piece, x) for piece, x in zip(pieces, operands)]
     call, place = Call(op, freeze(values), bound.call.returns), choice.operands[0]
     function, its_args, its_kwargs = local_op(bound, call, strategy, place.grid, place.coordinate, pieces)
     outcomes = iter(zip(choice.results, strategy.results))
@@ -77,7 +77,7 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
     def view(piece: Tensor) -> Tensor:
         if not piece.numel():  # it must share the memory too, so that all ranks notice the same writes
-            piece = piece.new_empty(0).set_(pieces[0].untyped_storage(), 0, piece.shape)
+            piece = piece.new_empty(0).set_(pieces[0].untyped_storage(), 0, piece.shape, piece.stride())
         return tensor.wrap(piece, next(outcomes)[0])
 
     with subclass.viewing(operands[0]):
@@ -88,11 +88,6 @@ def _may_run_on_pieces(op: Op, operands: list[Tensor]) -> bool:
     if written_parameters(op) or find_rule(op) is None or any(x.layout != torch.strided for x in operands):
         return False
     return any(map(is_split, operands))
-
-
-def _without_gaps(piece: Tensor, x: Tensor) -> Tensor:
-    strides = x.stride()
-    return conform(piece, strides) if strides == dense_strides(tuple(x.shape), strides) else piece
 
 
 @functools.lru_cache(maxsize=1 << 12)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from funcpar.layout import Layout, Piece, Shape, conform, storable
 from funcpar.rules.tables.pointwise import POINTWISE, TABLE
 from funcpar.runtime.split import on_whole, tensor
 from funcpar.runtime.split.calls import Args, Kwargs, operands_of, written_by
-from funcpar.runtime.split.forms import Mover, dense_strides, form_of, make_form
+from funcpar.runtime.split.forms import Mover, dense_strides, form_of, make_form, without_gaps
 from funcpar.runtime.split.mirrors import note_writes
 
 _UNTAGGED = {
@@ -53,7 +53,7 @@ def _out_of_place(op: Op) -> Op | None:
 
 def _on_tensors(op: Op, args: Args, kwargs: Kwargs) -> Any:
     operands, written = operands_of(args, kwargs), written_by(op, args, kwargs)
-    meeting = _meeting(operands, written)
+    meeting = _shared_piece(operands) or _meeting(operands, written)
     if meeting is None or kwargs.get("layout") not in (None, torch.strided):
         return on_whole.run(op, args, kwargs)
     mover = Mover(op, operands)
@@ -72,23 +72,31 @@ def _on_tensors(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _on_lists(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    results = _on_rows(op, args, kwargs)
+    if written_parameters(op):  # the kernels count a change only in what they are given, which is the pieces
+        torch.autograd.graph.increment_version(args[0])
+    return results
+
+
+def _on_rows(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """The tensors at one index of the lists make a row, and meet. A tensor outside the lists is whole."""
-    columns = [
-        at for at, arg in enumerate(args) if isinstance(arg, list) and arg and isinstance(arg[0], Tensor)
-    ]
+    columns = [at for at, arg in enumerate(args) if _is_tensor_list(arg)]
     changed = [columns.index(at) for at, _ in written_parameters(op) if at in columns]
     if len({len(args[at]) for at in columns}) != 1:
         return on_whole.run(op, args, kwargs)  # for PyTorch's own error
     rows, mover = list(zip(*(args[at] for at in columns))), Mover(op, args[columns[0]])
-    meetings, pieces, odd = [], [], []
+    meetings: list[Piece] = []
+    pieces: list[Iterable[Tensor]] = []
     for row in rows:
-        if (meeting := _meeting(row, [row[at] for at in changed])) is None:
-            odd.append(len(meetings))
+        if meeting := _shared_piece(row):
+            pieces.append(map(local_of, row))
+        elif meeting := _meeting(row, [row[at] for at in changed]):
+            pieces.append(map(functools.partial(_dense_piece, meeting=meeting, mover=mover), row))
+        elif len(rows) > 1:
+            return _row_by_row(op, args, kwargs, len(rows))
         else:
-            pieces.append([_piece(x, meeting, mover) for x in row])
+            return on_whole.run(op, args, kwargs)
         meetings.append(meeting)
-    if odd:
-        return _row_by_row(op, args, kwargs, len(rows)) if len(rows) > 1 else on_whole.run(op, args, kwargs)
 
     def whole(value: Any) -> Any:
         return mover.whole(value) if isinstance(value, Tensor) else value
@@ -97,24 +105,36 @@ def _on_lists(op: Op, args: Args, kwargs: Kwargs) -> Any:
     local_args = [lists[at] if at in lists else whole(arg) for at, arg in enumerate(args)]
     results = op(*local_args, **{name: whole(value) for name, value in kwargs.items()})
     if changed:
-        note_writes([row[at] for row in rows for at in changed])
-        # The kernels count a change in the tensors that they were given, which are the pieces.
-        torch.autograd.graph.increment_version([x for x in args[0] if not x.is_inference()])
+        note_writes(row[at] for row in rows for at in changed)
         return None
-    return [_wrap(piece, meeting, row) for piece, meeting, row in zip(results, meetings, rows) if meeting]
+    return list(map(_wrap, results, meetings, rows))
+
+
+def _is_tensor_list(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], Tensor)
 
 
 def _row_by_row(op: Op, args: Args, kwargs: Kwargs, count: int) -> Any:
     """For rows that have to be gathered, so that only one is whole at a time."""
-    packed = [p.name == "scalars" for p in parameters_of(op)]
-    results = []
+    is_column = [isinstance(arg, list) or p.name == "scalars" for arg, p in zip(args, parameters_of(op))]
+    results: list[Tensor] = []
     for row in range(count):
-        its = (
-            arg[row : row + 1] if isinstance(arg, list) or is_packed else arg
-            for arg, is_packed in zip(args, packed)
-        )
-        results += op(*its, **kwargs) or []
+        its_args = (arg[row : row + 1] if is_cut else arg for arg, is_cut in zip(args, is_column))
+        results += op(*its_args, **kwargs) or []
     return results or None
+
+
+def _shared_piece(operands: Sequence[Tensor]) -> Piece | None:
+    """The piece of operands that are all DTensors of one shape and layout, as nearly all are."""
+    shared = None
+    for x in operands:
+        if not isinstance(x, DTensor):
+            return None
+        piece = form_of(x).piece
+        if shared is not None and piece is not shared and piece != shared:
+            return None
+        shared = piece
+    return shared
 
 
 def _meeting(operands: Sequence[Tensor], written: Sequence[Tensor]) -> Piece | None:
@@ -122,12 +142,9 @@ def _meeting(operands: Sequence[Tensor], written: Sequence[Tensor]) -> Piece | N
 
     None if the op has to run on the whole: the written tensors differ in layout, or a shape does not fit.
     """
-    pieces = [form_of(x).piece if isinstance(x, DTensor) else x.shape for x in operands]
-    first = pieces[0]
-    if type(first) is Piece and pieces.count(first) == len(pieces):
-        return first
     if any(x.layout != torch.strided for x in operands):
         return None
+    pieces = [form_of(x).piece if isinstance(x, DTensor) else x.shape for x in operands]
     is_written = tuple(any(x is y for y in written) for x in operands)
     return _mixed_meeting(tuple(pieces), is_written)
 
@@ -167,6 +184,13 @@ def _piece(x: Tensor, meeting: Piece, mover: Mover) -> Tensor:
     if x.ndim == 0 or meeting.layout.is_replicated:
         return mover.whole(x)
     return mover.piece(x, _broadcast_piece(tuple(x.shape), meeting))
+
+
+def _dense_piece(x: Tensor, meeting: Piece, mover: Mover) -> Tensor:
+    """A fused optimizer's kernel reads its tensors' memory as it lies."""
+    piece = _piece(x, meeting, mover)
+    is_cut = x.ndim and piece is not (local_of(x) if isinstance(x, DTensor) else x)
+    return without_gaps(piece, x) if is_cut else piece
 
 
 @functools.lru_cache(maxsize=1 << 14)

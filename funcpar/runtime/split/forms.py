@@ -1,6 +1,7 @@
 """What a DTensor's metadata says in funcpar's terms, and how its piece becomes that of another layout."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +12,17 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from funcpar._torch.dtensor import local_of, make_spec, spec_of
-from funcpar.layout import Layout, Piece, Shape, memory_order, replicated
+from funcpar.layout import Layout, Piece, Shape, conform, memory_order, replicated
 from funcpar.rules.notation import Meta
 from funcpar.runtime.distributed import RealRanks, ranks_on
 from funcpar.runtime.dtensors import covers_world, placements_of, read_layout
 from funcpar.runtime.origins import require_same
+
+_MOST_FORMS = 1 << 14
+_MOST_COMPARED = 8
+"""The ranks compare only this many of an op's operands, since an op on lists may have thousands."""
+_by_spec: dict[int, tuple["Form", Any]] = {}
+"""By identity, since hashing a spec is slow. Each entry keeps its spec alive."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,11 +38,6 @@ class Form:
     spec: Any
     is_split: bool
 
-    def with_dtype(self, dtype: torch.dtype) -> "Form":
-        if dtype == self.dtype:
-            return self
-        return make_form(self.piece.whole, self.strides, dtype, self.piece.layout, self.mesh)
-
 
 def make_form(
     shape: Shape, strides: Sequence[int], dtype: torch.dtype, layout: Layout, mesh: DeviceMesh
@@ -43,7 +45,7 @@ def make_form(
     return _form(tuple(shape), tuple(strides), dtype, layout, mesh, id(mesh))
 
 
-@functools.lru_cache(maxsize=1 << 14)
+@functools.lru_cache(maxsize=_MOST_FORMS)
 def _form(
     shape: Shape, strides: tuple[int, ...], dtype: torch.dtype, layout: Layout, mesh: DeviceMesh, _: int
 ) -> Form:
@@ -66,11 +68,14 @@ class UnreadableError(Exception):
 
 def form_of(x: Tensor) -> Form:
     spec = spec_of(x)
-    return _read(id(spec), spec)  # equal specs may be on meshes with different groups
+    if (known := _by_spec.get(id(spec))) is None:
+        if len(_by_spec) > _MOST_FORMS:
+            _by_spec.clear()
+        known = _by_spec[id(spec)] = _read(spec), spec
+    return known[0]
 
 
-@functools.lru_cache(maxsize=1 << 14)
-def _read(_: int, spec: Any) -> Form:
+def _read(spec: Any) -> Form:
     grid, shape = tuple(spec.mesh.shape), tuple(spec.shape)
     layout = read_layout(shape, tuple(spec.placements), grid)
     if layout is None or not covers_world(spec.mesh, grid):
@@ -82,7 +87,7 @@ def is_split(x: Tensor) -> bool:
     return isinstance(x, DTensor) and form_of(x).is_split
 
 
-@functools.lru_cache(maxsize=1 << 14)
+@functools.lru_cache(maxsize=_MOST_FORMS)
 def dense_strides(shape: Shape, strides: tuple[int, ...] = ()) -> tuple[int, ...]:
     """Strides without gaps, in the order of `strides`. By default, contiguous ones."""
     order = memory_order(strides) if all(strides) else []
@@ -111,7 +116,8 @@ class Mover:
         """The form's ranks, once all are known to be here with pieces of the same tensors."""
         ranks = ranks_on(form.mesh)
         if not self._agreed:
-            named = [("a tensor", x) for x in self._operands if is_split(x)]
+            split = itertools.islice(filter(is_split, self._operands), _MOST_COMPARED)
+            named = [("a tensor", x) for x in split]
             require_same(ranks.agreement, f"running {self._action} on a split tensor", "reads", named)
             self._agreed = True
         return ranks
@@ -147,6 +153,12 @@ class Mover:
         if local.is_conj() or local.is_neg():  # collectives move bytes, and would lose these flags
             local = local.clone()
         return self.agree(form).reshard(meta, source, target)(local)
+
+
+def without_gaps(piece: Tensor, whole: Tensor) -> Tensor:
+    """Some kernels trust that a piece has no gaps in memory where the whole has none."""
+    strides = whole.stride()
+    return conform(piece, strides) if strides == dense_strides(tuple(whole.shape), strides) else piece
 
 
 def own_copy(piece: Tensor, strides: tuple[int, ...]) -> Tensor:

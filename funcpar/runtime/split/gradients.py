@@ -1,6 +1,7 @@
 """Gives a gradient the form of its tensor, whatever the ops between them made of it."""
 
 import functools
+from typing import cast
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -28,7 +29,7 @@ def _laid_out(form: Form, is_ours: bool, gradient: Tensor | None) -> Tensor | No
     if not is_ours:  # a user's own DTensor
         if not isinstance(gradient, tensor.SplitTensor):
             return None
-        local = tensor.in_form(gradient, form).to_local()
+        local = cast(DTensor, tensor.in_form(gradient, form)).to_local()
         shape, strides = gradient.shape, gradient.stride()
         return DTensor.from_local(local, form.mesh, form.spec.placements, shape=shape, stride=strides)
     if isinstance(gradient, tensor.SplitTensor) and form_of(gradient).piece == form.piece:

@@ -29,7 +29,7 @@ _IGNORE_OLD_VALUES = {
 
 def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
     operands, written = operands_of(args, kwargs), written_by(op, args, kwargs)
-    dtensors = {id(x): x for x in operands if isinstance(x, DTensor)}
+    dtensors: dict[int, Tensor] = {id(x): x for x in operands if isinstance(x, DTensor)}
     forms = [form_of(x) for x in dtensors.values()]
     if may_alias(op) and not written and isinstance(args[0], DTensor):
         return _view(op, args, kwargs)

@@ -72,7 +72,7 @@ def _vector_norm(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
 def _foreach_norm(op: Op, args: Args, kwargs: Kwargs) -> list[Tensor]:
     """One collective serves all the tensors of a dtype, as `clip_grad_norm_` needs."""
     tensors, order, dtype = argument_values(op, args, kwargs)
-    groups, mover, norms = defaultdict(list), Mover(op, tensors), {}
+    groups, mover, norms = defaultdict(list), Mover(op, tensors), dict[int, Tensor]()
     for at, x in enumerate(tensors):
         groups[(x.dtype, x.device) if _has_norm(x, dtype) else None].append(at)
     for key, group in groups.items():

@@ -6,7 +6,7 @@ would slow down every read of a shape, so it overrides the methods that never re
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from funcpar.layout import Layout, conform, replicated
 from funcpar.runtime.donation import was_donated
 from funcpar.runtime.dtensors import read_layout
 from funcpar.runtime.split import pickling
+from funcpar.runtime.split.arrays import read_only
 from funcpar.runtime.split.forms import (
     Form,
     Mover,
@@ -36,13 +37,20 @@ from funcpar.runtime.split.forms import (
 from funcpar.runtime.split.mirrors import MIRROR, Mirror, mirror_of, refreshed_local
 
 
+def _refuse_address(*_: Any, **__: Any) -> NoReturn:
+    raise ArgumentTypeError(
+        "This needs a tensor's memory at one address, but each rank holds only a piece of it. Pass "
+        "funcpar.gather of the tensor."
+    )
+
+
 class SplitTensor(DTensor):
     """A DTensor on which every op gives what it gives on the whole value. None is ever partial."""
 
     __slots__ = ()
 
     @classmethod
-    @torch.compiler.disable
+    @never_compiled
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _dispatch.run(op, args, kwargs or {})
 
@@ -73,9 +81,7 @@ class SplitTensor(DTensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self._read("numpy").numpy(force=force)
-        if form_of(self).is_split or mirror_of(self):  # a write to this copy would be lost
-            array.flags.writeable = False
-        return array
+        return read_only(array) if form_of(self).is_split or mirror_of(self) else array
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.ndim == 0 and not self.is_meta else super().__format__(spec)
@@ -136,6 +142,9 @@ class SplitTensor(DTensor):
             "A DTensor has no one storage to read or to write to a file. Use funcpar.save, or funcpar.gather "
             "it on every rank first, as in save_pretrained(path, state_dict=gather(model.state_dict()))."
         )
+
+    # These read memory without the dispatcher.
+    apply_ = map_ = map2_ = __dlpack__ = _refuse_address
 
     def share_memory_(self) -> "SplitTensor":
         local_of(self).share_memory_()
