@@ -6,6 +6,7 @@ slips past, inside a `torch.func` wrapper or a backward pass, is swapped below.
 
 import contextlib
 from collections.abc import Callable
+from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +37,7 @@ from funcpar.capture.devices import HomeDevice
 from funcpar.capture.escapes import LEFT_BEHIND, StandIns
 from funcpar.capture.recurrent import as_onednn_would, is_recurrent, run_recurrent
 from funcpar.capture.sparse import check_sparse_use
+from funcpar.capture.state import without_listening
 from funcpar.capture.tape import Recorder, map_tensors, tensors_in
 from funcpar.errors import CaptureError
 
@@ -125,6 +127,7 @@ class Inputs:
         return self.hidden[id(x)].stand_in
 
 
+_BUILT_IN = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType)
 _READS_DATA = {Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__}
 # These would pick an op of cuDNN's, which has no rule. Its batch norm also updates the running statistics
 # without saying so in its schema. On a CPU, oneDNN's LSTM has no rule either.
@@ -144,6 +147,11 @@ class LiftAbove(TorchFunctionMode):
         self._inputs = inputs
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, _BUILT_IN):
+            return without_listening(self._call, func, args, kwargs)
+        return self._call(func, args, kwargs)
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         inputs = self._inputs
         lifted, kwargs = map_tensors(inputs.lift, (args, kwargs or {}))
         first = inputs.by_stand_in.get(id(lifted[0])) if lifted else None
@@ -184,6 +192,9 @@ class LiftBelow(TorchDispatchMode):
         self._inputs = inputs
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return without_listening(self._run, op, args, kwargs)
+
+    def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
         if not isinstance(op, Op):
             raise CaptureError(
                 f"The higher-order op {op.name()} cannot be sharded. Write it with plain tensor operations, "

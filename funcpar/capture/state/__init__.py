@@ -8,6 +8,7 @@ From those, `guard` checks that a later call would read the same, and `writes` r
 from funcpar.capture.state.arguments import ArgumentCopies, is_object, subtrees_of
 from funcpar.capture.state.describe import Stored
 from funcpar.capture.state.guard import Guard, Mismatch, State
+from funcpar.capture.state.listener import without_listening
 from funcpar.capture.state.watch import watching
 from funcpar.capture.state.writes import CallWrites, Writes
 
@@ -22,4 +23,5 @@ __all__ = [
     "is_object",
     "subtrees_of",
     "watching",
+    "without_listening",
 ]

@@ -6,7 +6,9 @@ replaced is compared with the old one, part by part, and then takes its place. T
 
 import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,6 +16,8 @@ from torch import Tensor
 from funcpar.capture.state import kinds
 from funcpar.capture.state.kinds import ABSENT, is_constant, same_constant
 from funcpar.capture.state.reached import Node
+
+_SELDOM_WITH_ATTRIBUTES = (OrderedDict, types.FunctionType)
 
 
 class State(NamedTuple):
@@ -53,16 +57,65 @@ class _Outline(NamedTuple):
     expected: Any
     name: str
 
+    @property
+    def is_empty(self) -> bool:
+        return self.measure is len and not self.expected
+
+
+_ARE_DISJOINT = type({}.keys()).isdisjoint
+
 
 class _Reader:
-    """Reads many slots at once."""
+    """Reads many slots, in one loop of C for each run of them that has the same `get`."""
 
     def __init__(self, slots: Sequence[_Slot], objects: Sequence[Any]) -> None:
-        self._getters, self._keys = [slot.get for slot in slots], [slot.key for slot in slots]
-        self._holders = [objects[slot.holder] for slot in slots]
+        runs = [(get, list(run)) for get, run in itertools.groupby(slots, lambda slot: slot.get)]
+        self._runs = [
+            (get, [objects[each.holder] for each in run], [each.key for each in run]) for get, run in runs
+        ]
 
-    def __call__(self) -> "map[Any]":
-        return map(operator.call, self._getters, self._holders, self._keys, itertools.repeat(ABSENT))
+    def __call__(self) -> Iterator[Any]:
+        absent = itertools.repeat(ABSENT)
+        return itertools.chain.from_iterable(
+            map(get, holders, keys, absent) for get, holders, keys in self._runs
+        )
+
+
+class _Survey:
+    """Checks what the trace relied on beside the values in slots: outlines, and keys that it missed."""
+
+    def __init__(
+        self, outlines: Sequence[_Outline], missed: dict[int, dict[Any, str]], objects: Sequence[Any]
+    ) -> None:
+        self._outlines, self._missed, self._objects = outlines, missed, objects
+        self._empty = [objects[each.holder] for each in outlines if each.is_empty]
+        by_measure: dict[Callable[[Any], Any], list[_Outline]] = {}
+        for each in outlines:
+            if not each.is_empty:
+                by_measure.setdefault(each.measure, []).append(each)
+        self._measured = [
+            (measure, [objects[each.holder] for each in run], [each.expected for each in run])
+            for measure, run in by_measure.items()
+        ]
+        self._key_views = [dict.keys(objects[holder]) for holder in missed]
+        self._missed_keys = [tuple(keys) for keys in missed.values()]
+
+    def mismatch(self) -> Mismatch | None:
+        if (
+            not any(map(len, self._empty))
+            and all(map(_ARE_DISJOINT, self._key_views, self._missed_keys))
+            and all(list(map(measure, holders)) == expected for measure, holders, expected in self._measured)
+        ):
+            return None
+        objects = self._objects
+        names = [each.name for each in self._outlines if each.measure(objects[each.holder]) != each.expected]
+        names += [
+            name
+            for holder, keys in self._missed.items()
+            for key, name in keys.items()
+            if key in objects[holder]
+        ]
+        return Mismatch(names[0])
 
 
 class Guard:
@@ -75,6 +128,8 @@ class Guard:
         self._slots: list[_Slot] = []
         self._tensor_slots: list[_Slot] = []
         self._outlines: list[_Outline] = []
+        self._missed: dict[int, dict[Any, str]] = {}
+        """For each dict, the keys that the trace looked for in vain, with their names."""
         for node in nodes:
             if not _is_fetched(node) and not is_constant(node.value):
                 self._add(node)
@@ -85,12 +140,11 @@ class Guard:
             for node in nodes
             if not (_is_fetched(node) or is_constant(node.value) or type(node.value) is tuple)
         ]
+        self._slots.sort(key=lambda slot: id(slot.get))
         self._slots_of: dict[int, list[_Slot]] = {}
         for slot in self._slots:
             self._slots_of.setdefault(slot.holder, []).append(slot)
         self._first_slots = [slot.found for slot in self._tensor_slots]
-        self._measures = [outline.measure for outline in self._outlines]
-        self._expected_outlines = [outline.expected for outline in self._outlines]
         self._roots = self._objects[0]
         self._adopt(self._objects)
 
@@ -99,7 +153,7 @@ class Guard:
         places = [(node.kind.get, key, found) for key, found in node.read.items()]
         if node.is_hooks and node.is_whole:
             places = [(_hook_at, at, found) for at, found in enumerate(node.read.values())]
-        if node.attributes:
+        if node.attributes and (node.attributes.read or type(node.value) not in _SELDOM_WITH_ATTRIBUTES):
             places.append((getattr, "__dict__", node.attributes))
             self._outlines.append(_Outline(type, number, type(node.value), f"the class of {node.name}"))
         for get, key, found in places:
@@ -109,6 +163,8 @@ class Guard:
                 self._slots.append(slot._replace(found=len(self._objects)))
                 self._objects.append(now)
                 self._is_pinned.append(True)
+            elif now is ABSENT and node.kind is kinds.DICT:
+                self._missed.setdefault(number, {})[key] = found.name
             elif _is_fetched(found):
                 first = self._tensor_positions.setdefault(found.number, len(self._tensor_slots))
                 self._tensor_slots.append(slot._replace(found=first))
@@ -122,18 +178,15 @@ class Guard:
         self._read_slots = _Reader(self._slots, objects)
         self._read_tensors = _Reader(self._tensor_slots, objects)
         self._expected = [objects[slot.found] for slot in self._slots]
-        self._measured = [objects[outline.holder] for outline in self._outlines]
+        self._survey = _Survey(self._outlines, self._missed, objects)
 
     def check(self, roots: Sequence[Any]) -> State | Mismatch:
         """`roots` are the function and those of its arguments that are neither tensors nor constants."""
         self._roots[:] = roots
         if not all(map(operator.is_, self._read_slots(), self._expected)) and (mismatch := self._follow()):
             return mismatch
-        outlines = list(map(operator.call, self._measures, self._measured))
-        if outlines != self._expected_outlines:
-            return next(
-                Mismatch(then.name) for now, then in zip(outlines, self._outlines) if now != then.expected
-            )
+        if mismatch := self._survey.mismatch():
+            return mismatch
         tensors = list(self._read_tensors())
         return self._check_tensors(tensors) or State(self._objects, tensors, self._tensor_positions)
 

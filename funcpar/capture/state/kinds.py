@@ -1,6 +1,7 @@
 """The kinds of Python objects that a trace may read, and how to look into each and to change it."""
 
 import contextvars
+import dataclasses
 import enum
 import functools
 import io
@@ -57,6 +58,10 @@ def _at(sequence: Any, index: int, default: Any) -> Any:
     return sequence[index] if index < len(sequence) else default
 
 
+def _own_attribute(cls: type, name: str, default: Any) -> Any:
+    return vars(cls).get(name, default)
+
+
 def _fill_sequence(target: Any, contents: Contents) -> None:
     target.clear()
     target.extend(contents.values())
@@ -110,7 +115,7 @@ SET = Kind(
     _fill_collection,
     len,
 )
-CLASS = Kind(lambda x: dict(vars(x)), lambda x, key, default: vars(x).get(key, default))
+CLASS = Kind(lambda x: dict(vars(x)), _own_attribute)
 CELL = _fields("cell_contents", mutable=True)
 FUNCTION = _fields("__code__", "__defaults__", "__kwdefaults__", "__closure__")
 WEAK_REFERENCE = _one_value(lambda reference: reference())
@@ -191,7 +196,7 @@ def attributes_of(value: Any) -> dict[str, Any] | None:
 
 _CONSTANTS = (
     *(type(None), type(...), type(NotImplemented), numbers.Number, str, bytes, range, enum.Enum),
-    *(types.CodeType, io.IOBase, logging.Logger, logging.Handler),
+    *(types.CodeType, dataclasses.Field, io.IOBase, logging.Logger, logging.Handler),
     *(np.generic, np.dtype, torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format),
 )
 _SEALED_MODULES = (

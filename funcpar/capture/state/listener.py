@@ -13,9 +13,9 @@ import random
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from funcpar._torch.modules import MODULE_FILE
 from funcpar._torch.tracing import unobserved
@@ -25,6 +25,9 @@ from funcpar.capture.state.frameworks import is_framework_file
 from funcpar.capture.state.intercept import Interceptor
 from funcpar.capture.state.reached import Node, Reached
 from funcpar.errors import CaptureError
+
+A = ParamSpec("A")
+T = TypeVar("T")
 
 _IMPORTS = importlib._bootstrap._find_and_load.__code__  # type: ignore[attr-defined]
 _CLOCKS = {
@@ -101,7 +104,7 @@ class Listener:
         with self._unseen():
             for node, _, _ in changes_of(self.reached):
                 if node not in changed_before:
-                    node.before = node.kind.contents(node.value)
+                    self.reached.renew(node)
         self._import = None
 
     def _on_builtin(self, frame: FrameType, builtin: Any) -> None:
@@ -146,6 +149,18 @@ class Listener:
             node = self.reached.by_id.get(id(instance))
             if node and node.attributes:
                 node.attributes.assigned.add(name)
+
+
+def without_listening(function: Callable[A, T], /, *args: A.args, **kwargs: A.kwargs) -> T:
+    """Calls a function that runs none of the user's code. The hook would double the time to trace an op."""
+    hook = sys.getprofile()
+    if not isinstance(getattr(hook, "__self__", None), Listener):
+        return function(*args, **kwargs)
+    sys.setprofile(None)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        sys.setprofile(hook)
 
 
 def _advances(iterator: Node) -> CaptureError:

@@ -198,6 +198,14 @@ class Reached:
                 self.use(found, path)
                 return
 
+    def renew(self, node: Node) -> None:
+        """Takes an object's snapshot again, after a change that is not the trace's."""
+        node.before = node.kind.contents(node.value)
+        keys = list(node.before if node.is_whole else node.read)
+        node.read.clear()
+        for key in keys:
+            self.use(self._read(node, key))
+
     def _read(self, node: Node, key: Any) -> Node:
         if key not in node.read:
             if not is_constant(key):
