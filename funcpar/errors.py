@@ -38,6 +38,9 @@ class RankOutOfMemoryError(RankError, OutOfMemoryError):
 class RankInterrupt(RankError, KeyboardInterrupt):
     """Another rank got a Ctrl-C during a call, so that every rank comes to the same `except`."""
 
+    has_arrived_here = False
+    """Whether this rank's own signal has come since."""
+
 
 class BackendError(Error, RuntimeError):
     """The chosen kernel backend cannot run here."""

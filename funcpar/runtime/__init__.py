@@ -2,7 +2,9 @@
 
 import contextlib
 
-from funcpar.mesh import Mesh, _group_is_up
+import torch.distributed as dist
+
+from funcpar.mesh import Mesh
 from funcpar.runtime.ranks import Greeting, Pieces, Program, Ranks, is_dtensor
 from funcpar.runtime.simulated import SimulatedRanks
 from funcpar.runtime.split import pickling  # noqa: F401  (tells torch.load of our DTensors)
@@ -13,7 +15,7 @@ __all__ = ["Greeting", "Pieces", "Program", "Ranks", "is_dtensor", "ranks_of", "
 
 def together(mesh: Mesh) -> contextlib.AbstractContextManager[None]:
     """Goes around a call on this mesh. An error in the block, on any rank, is raised on all of them."""
-    if mesh._simulated or not _group_is_up():
+    if mesh._simulated or not dist.is_initialized():
         return contextlib.nullcontext()
     return world_agreement().together()
 

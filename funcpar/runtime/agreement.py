@@ -26,6 +26,7 @@ Facts = Iterable[tuple[str, Hashable]]
 Pooled = dict[str, set[Any]]
 
 MIDWAY = "in the middle of a call"
+_FAILING = "reporting an error"
 
 
 class _Failure(NamedTuple):
@@ -61,7 +62,8 @@ class Agreement:
         """Whether the present call was made by the handler of a Ctrl-C."""
         self.is_unsettled = False
         """Whether a program has run since the last exchange, so that its results may be a failed rank's."""
-        self.is_in_call = False
+        self._depth = 0
+        """How many `together` blocks are open."""
         self._ended_by: BaseException | None = None
         """The error that has ended the present call on every rank."""
         self._postponed: tuple[Greeting, Callable[[], Recipe]] | None = None
@@ -71,6 +73,10 @@ class Agreement:
         self._seeded_apart = False
         """Whether the last random key that this rank drew differed from rank 0's."""
 
+    @property
+    def is_in_call(self) -> bool:
+        return self._depth > 0
+
     @contextlib.contextmanager
     def together(self, last_activity: str | None = MIDWAY) -> Iterator[None]:
         """A call that needs all ranks, or a part of one. An error in the block is raised on all of them.
@@ -78,10 +84,10 @@ class Agreement:
         It ends with an exchange, so no rank leaves before all have finished. With `last_activity=None` it
         does so only if a program's results are still in doubt.
         """
-        is_outermost = not self.is_in_call
         with holding_signals():
-            if is_outermost:
-                self.is_in_call, self.is_cleaning_up = True, is_handling_interrupt()
+            if not self.is_in_call:
+                self.is_cleaning_up = is_handling_interrupt()
+            self._depth += 1
             try:
                 yield
                 if last_activity:
@@ -97,17 +103,22 @@ class Agreement:
                 self._report(error)
                 raise
             finally:
-                if is_outermost:
-                    self.is_in_call = self.is_cleaning_up = self.is_unsettled = False
+                self._depth -= 1
+                if not self.is_in_call:
+                    self.is_cleaning_up = self.is_unsettled = False
                     self._ended_by = None
 
     def _report(self, error: BaseException) -> None:
         """Tells the others of an error, unless they know of it or cannot be reached."""
         self._postponed = None
-        if self._ended_by is None:
-            self._ended_by = error
-            with contextlib.suppress(RankError):
-                self._exchange(MIDWAY, (), error)
+        if self._ended_by is not None:
+            return
+        self._ended_by = error
+        with contextlib.suppress(RankError):
+            pooled = self._exchange(_FAILING, [("raised", (type(error).__name__, self._depth))], error)
+            if len(pooled["raised"]) == 1 and pooled["activity"] == {_FAILING}:
+                # All have raised alike, so all may catch it and go on, as `torch.utils.checkpoint` does.
+                self._ended_by = None
 
     def pool(self, activity: str, facts: Facts = (), error: BaseException | None = None) -> Pooled:
         """For each topic, the distinct values that the ranks gave.
@@ -137,6 +148,8 @@ class Agreement:
             first = min(failures, key=lambda each: (not each.starts_clean_up, each.rank))
             self.end(first.kind(f"Rank {first.rank} failed, so the call ends on every rank. {first.message}"))
         if others := pooled["activity"] - {activity}:
+            if "cleaning up" in pooled:
+                take_interrupt()  # it is too late to join the ranks that handle it, since their call ends here
             self.end(
                 RankError(
                     f"This rank is {activity}, but another is {min(others)}. Every rank must make the same "

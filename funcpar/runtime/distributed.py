@@ -78,7 +78,7 @@ def whole(x: DTensor) -> Tensor:
         ours = _spans_world(x) and covers_world(x.device_mesh, grid)
         if not ours or (layout := layout_of(x, grid)) is None or is_tracked:
             return _full_tensor(x)
-        reshard = real_ranks(as_mesh(x.device_mesh)).reshard(Meta.of(x), layout, replicated(x.ndim))
+        reshard = ranks_on(x.device_mesh).reshard(Meta.of(x), layout, replicated(x.ndim))
         return reshard(local_of(x).detach())
 
 

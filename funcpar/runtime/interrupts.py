@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from funcpar.errors import RankInterrupt
+
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
@@ -22,6 +24,10 @@ _is_holding = False
 
 
 def _receive(number: int, frame: FrameType | None) -> None:
+    handled = sys.exc_info()[1]
+    if number == signal.SIGINT and isinstance(handled, RankInterrupt) and not handled.has_arrived_here:
+        handled.has_arrived_here = True  # it reached another rank first, and must not end the handler's save
+        return
     _pending[number] = frame
     if not _is_holding:
         _deliver()

@@ -91,6 +91,12 @@ def interrupted(folder):
             actions[label] = action
         assert check(saved_after(loop, lambda: state, path))
 
+    # The same Ctrl-C reaches the others only once they are saving.
+    if rank == 0:
+        actions["forward"] = ctrl_c
+    with at_message(5, ctrl_c if rank else lambda: None):
+        assert check(saved_after(loop, lambda: state, path))
+
     # At each message of a step and a half. The last of a call comes too late to stop the others.
     outcomes = set()
     for count in range(10):

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._pytree import register_pytree_node
+from torch.utils.checkpoint import checkpoint
 
 import funcpar
 from funcpar import Mesh, P, from_local, gather, shard, shard_module
@@ -237,6 +238,11 @@ def failures_outside_the_program():
         each(x).square().sum().backward()
     assert_close(gather(model.state_dict()), plain.state_dict())
     assert_close(gather(model[2].weight.grad), plain[2].weight.grad)
+
+    # `checkpoint` ends its second forward pass with an exception of its own, which is no failure.
+    cubes, leaf = shard(lambda x: x.pow(3).sum(), mesh, in_specs=P("a")), x.clone().requires_grad_()
+    checkpoint(cubes, leaf, use_reentrant=False).backward()
+    assert torch.equal(leaf.grad, 3 * x * x)
 
     total = shard(torch.sum, mesh, in_specs=P("a"))
     leaf = x.clone().requires_grad_()
