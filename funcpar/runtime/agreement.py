@@ -26,7 +26,6 @@ Facts = Iterable[tuple[str, Hashable]]
 Pooled = dict[str, set[Any]]
 
 MIDWAY = "in the middle of a call"
-_FAILING = "reporting an error"
 
 
 class _Failure(NamedTuple):
@@ -70,6 +69,8 @@ class Agreement:
         """The arguments of `before_call`, while a call runs ahead of it."""
         self._all_ran_ahead = False
         """Whether every rank came to the last `before_call` by running ahead, and may go on from there."""
+        self._any_rank_stores = False
+        """From the last `before_call`. One rank alone may have a hook that logs, but all must settle."""
         self._seeded_apart = False
         """Whether the last random key that this rank drew differed from rank 0's."""
 
@@ -111,14 +112,10 @@ class Agreement:
     def _report(self, error: BaseException) -> None:
         """Tells the others of an error, unless they know of it or cannot be reached."""
         self._postponed = None
-        if self._ended_by is not None:
-            return
-        self._ended_by = error
-        with contextlib.suppress(RankError):
-            pooled = self._exchange(_FAILING, [("raised", (type(error).__name__, self._depth))], error)
-            if len(pooled["raised"]) == 1 and pooled["activity"] == {_FAILING}:
-                # All have raised alike, so all may catch it and go on, as `torch.utils.checkpoint` does.
-                self._ended_by = None
+        if self._ended_by is None:
+            self._ended_by = error
+            with contextlib.suppress(RankError):
+                self._exchange(MIDWAY, (), error)
 
     def pool(self, activity: str, facts: Facts = (), error: BaseException | None = None) -> Pooled:
         """For each topic, the distinct values that the ranks gave.
@@ -126,13 +123,13 @@ class Agreement:
         It raises on every rank if one has an `error`, or is in another `activity`, such as "calling
         from_local". A rank raises its own error, or else names the first rank's.
         """
-        if not self.is_in_call:
-            with self.together(last_activity=None):
-                return self.pool(activity, facts, error)
+        with self.together(last_activity=None):
+            return self._pool(activity, list(facts), error)
+
+    def _pool(self, activity: str, facts: Facts, error: BaseException | None) -> Pooled:
         if self._ended_by is not None:
             raise error or self._ended_by
         self.catch_up()
-        facts = list(facts)
         while True:
             error = error or take_interrupt()
             pooled = self._exchange(activity, facts, error)
@@ -229,6 +226,17 @@ class Agreement:
         nothing that the caller can see, since it may be cut short and run again. Call it within `together`.
         """
         self.call_number = self.exchanges
+        result = self._run_agreed(greeting, search, run)
+        if self._any_rank_stores:
+            self.settle()
+        return result
+
+    def _run_agreed(
+        self,
+        greeting: Greeting | Exception,
+        search: Callable[[], Recipe],
+        run: Callable[[Key, Recipe | None], T],
+    ) -> T:
         if isinstance(greeting, Exception) or not self._may_run_ahead(greeting):
             return run(*self.before_call(greeting, search))
         self._postponed = greeting, search
@@ -273,6 +281,7 @@ class Agreement:
         facts: list[tuple[str, Hashable]] = [
             ("call", (greeting.agreed, greeting.fingerprint, data, len(readings))),
             ("ran ahead with", greeting.key if ran_ahead else None),
+            ("stores", greeting.stores),
         ]
         if self.connections.rank == 0:
             facts.append(("key", greeting.key))
@@ -280,6 +289,7 @@ class Agreement:
             facts.append(("replicas", greeting.replicas.sums(self.exchanges, bool(greeting.agreed))))
         pooled = self.pool(activity, facts)
         (key,) = pooled["key"]
+        self._any_rank_stores = True in pooled["stores"]
         if any(greeting.key):
             self._seeded_apart = key != greeting.key
         is_steady = greeting.agreed and len(pooled["call"]) == 1

@@ -41,6 +41,8 @@ class Greeting(NamedTuple):
     shapes: Callable[[], list[str]]
     """Describes the arguments, for an error."""
     replicas: Replicas = Replicas()
+    stores: bool = False
+    """Whether this rank goes on to change something that its caller can see, so that `call` must `settle`."""
 
 
 class Ranks(Protocol):

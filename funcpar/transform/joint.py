@@ -145,6 +145,7 @@ def _pull(
         raise
     places = [prepared.gradients[number][0] for number in prepared.stored]
     if store:
+        prepared.passes.settle()
         store([gradients[at] for at in places], not keeps_graph())
     for at in places:
         gradients[at] = None

@@ -85,6 +85,10 @@ class Passes:
                 mark_memory(piece, f"gradient {number} of a backward pass")
         return dict(zip(gradients, outputs))
 
+    def settle(self) -> None:
+        """Raises if the pass failed on another rank."""
+        self._ranks.settle()
+
     def _with_room_for(self, slots: Iterable[Slot]) -> Setting:
         """The setting for a half that runs while the caller holds these tensors, which it does not read."""
         held = sum(local_bytes(self._graph.values[x], layout, self._setting.grid) for x, layout in slots)

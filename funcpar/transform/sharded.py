@@ -142,6 +142,8 @@ class Sharded:
             arguments = Arguments(args, kwargs, self._parameters, backward or self._backward, enclosed)
             binding = self._cache.binding(arguments)
             greeting = binding.greeting(arguments, rehearsal)
+            if binding.entry.captured.tracked or binding.traced.captured.state.writes.forward:
+                greeting = greeting._replace(stores=True)  # in `rebuild`
             if self._cache.options.is_module and not rehearsal:
                 greeting = greeting._replace(replicas=Replicas(list(args[0]), list(args[0].values())))
 
@@ -159,10 +161,6 @@ class Sharded:
             if is_out_of_memory(error):
                 raise explained(error, binding.entry.plan, self._mesh._simulated) from None
             raise
-        if (
-            binding.entry.captured.tracked or binding.traced.captured.state.writes.forward
-        ):  # `rebuild` will write
-            ranks.settle()
         if not self._mesh._simulated:
             mark_results(call.outputs, ranks.call_number)
         self._cache.remember_layouts(binding.entry, call.outputs)

@@ -239,6 +239,25 @@ def failures_outside_the_program():
     assert_close(gather(model.state_dict()), plain.state_dict())
     assert_close(gather(model[2].weight.grad), plain[2].weight.grad)
 
+    # What the function stores is not stored by a call that failed elsewhere. One rank alone may keep a count.
+    stored, counts = {}, {}
+
+    def storing(x):
+        stored["sums"] = probe(x * 1, "forward").sum(0)
+        return x + 1
+
+    def counting(x):
+        if rank == 0:
+            counts["seen"] = True
+        return x.sum(0)
+
+    sharded, counted = shard(storing, mesh, in_specs=P("a")), shard(counting, mesh, in_specs=P("a"))
+    for _ in range(3):
+        sharded(x)
+        assert torch.equal(gather(counted(x)), x.sum(0))
+    fails_on_all(1, mock.patch.dict(actions, forward=fail), partial(sharded, 2 * x))
+    assert torch.equal(gather(stored["sums"]), x.sum(0))
+
     # `checkpoint` ends its second forward pass with an exception of its own, which is no failure.
     cubes, leaf = shard(lambda x: x.pow(3).sum(), mesh, in_specs=P("a")), x.clone().requires_grad_()
     checkpoint(cubes, leaf, use_reentrant=False).backward()
