@@ -11,9 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from funcpar._torch.memory import share_memory
-from funcpar._torch.wrappers import local_of
-
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _DTENSOR_SLOTS = ("_local_tensor", "_spec")
 
@@ -31,7 +28,7 @@ def move_hooks(source: Tensor, target: Tensor) -> None:
 
 def has_accumulator(x: Tensor) -> bool:
     """Whether anything keeps alive the node that accumulates the gradient of `x`, which refers to `x`."""
-    return x.requires_grad and x._use_count() > 1 and not torch.is_inference_mode_enabled()  # type: ignore[attr-defined]
+    return x.requires_grad and x._use_count() > 1 and not x.is_inference()  # type: ignore[attr-defined]
 
 
 def has_load_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
@@ -41,8 +38,8 @@ def has_load_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
 def keep_parameters_when_converted(module: nn.Module) -> None:
     """Makes `.to()`, `.double()` and `to_empty()` convert the parameters of the module in place.
 
-    PyTorch makes new ones when they leave the meta device, which unties them. It swaps a DTensor's contents,
-    which drops its hooks and attributes, and fails while a graph or a weak reference leads to it.
+    PyTorch makes new ones on the way to or from the meta device, which unties them. It swaps a DTensor's
+    contents, which drops its hooks and attributes, and fails while a graph or a weak reference leads to it.
     """
     for each in module.modules():
         if each._parameters and "_apply" not in vars(each):
@@ -57,13 +54,13 @@ class _ApplyInPlace:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, held = self._module, self._module._parameters
-        kept = {name: x for name, x in held.items() if x is not None and _needs_keeping(x)}
+        kept = {name: x for name, x in held.items() if x is not None and _is_kept(x)}
         held.update({name: _alias(x) for name, x in kept.items()})
         try:
             return type(module)._apply(module, *args, **kwargs)
         finally:
             for name, x in kept.items():
-                _take_contents(x, held[name])
+                _take_with_gradient(x, held[name])
                 setattr(module, name, x)  # a recurrent layer follows assignments in a list of its own
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_ApplyInPlace":
@@ -78,8 +75,9 @@ def _is_wrapper(x: Tensor) -> bool:
     return hasattr(type(x), _DTENSOR_SLOTS[0])
 
 
-def _needs_keeping(x: Tensor) -> bool:
-    return _is_wrapper(x) or (type(x) is nn.Parameter and x.is_meta)
+def _is_kept(x: Tensor) -> bool:
+    """Other subclasses may have conversions of their own."""
+    return type(x) is nn.Parameter or _is_wrapper(x)
 
 
 def _alias(x: Tensor) -> nn.Parameter:
@@ -88,19 +86,23 @@ def _alias(x: Tensor) -> nn.Parameter:
     return alias
 
 
-def _take_contents(x: Any, converted: Any) -> None:
-    if _is_wrapper(x) and share_memory(local_of(x), local_of(converted)):
-        return  # it had that dtype and device already
-    with without_overrides():
-        gradient, converted.grad, x.grad = converted.grad, None, None
-        if x.is_meta == converted.is_meta:
-            Tensor.data.__set__(x, converted)  # type: ignore[attr-defined]
-        else:
-            hooks = {name: getattr(x, name) for name in _HOOKS}
-            torch._C._swap_tensor_impl(x, converted)
-            for name, each in hooks.items():
-                if each is not None:
-                    setattr(x, name, each)  # which tells autograd of them again
-        for slot in _DTENSOR_SLOTS if _is_wrapper(x) else ():
-            setattr(x, slot, getattr(converted, slot))
+def _take_with_gradient(x: Tensor, converted: Tensor) -> None:
+    gradient, converted_gradient = x.grad, converted.grad
+    x.grad = converted.grad = None
+    _take_contents(x, converted)
+    if gradient is not None:
+        _take_contents(gradient, converted_gradient)
         x.grad = gradient
+
+
+def _take_contents(x: Any, converted: Any) -> None:
+    if torch._has_compatible_shallow_copy_type(x, converted):  # type: ignore[attr-defined]
+        Tensor.data.__set__(x, converted)  # type: ignore[attr-defined]
+    else:  # to or from the meta device
+        hooks = {name: getattr(x, name) for name in _HOOKS}
+        torch._C._swap_tensor_impl(x, converted)
+        for name, each in hooks.items():
+            if each is not None:
+                setattr(x, name, each)  # which tells autograd of them again
+    for slot in _DTENSOR_SLOTS if _is_wrapper(x) else ():
+        setattr(x, slot, getattr(converted, slot))

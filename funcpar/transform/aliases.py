@@ -1,10 +1,14 @@
-"""Finds the parameters of a module that share memory with another of its tensors."""
+"""Finds the parameters of a module that share memory with other tensors."""
 
+import gc
+import weakref
 from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from funcpar._torch.tracing import is_transformed
 
 
 class Aliases(NamedTuple):
@@ -35,6 +39,17 @@ def find_aliases(module: nn.Module) -> Aliases:
     return aliases
 
 
+def twins_elsewhere(module: nn.Module) -> dict[str, list[weakref.ref[nn.Parameter]]]:
+    """For parameters of the module, by name, those outside it that have the very same elements."""
+    own = {id(x) for x in module.parameters()}
+    names = {_elements(x): name for name, x in module.named_parameters() if _has_memory(x)}
+    twins = defaultdict(list)
+    for x in gc.get_objects():
+        if type(x) is nn.Parameter and id(x) not in own and _has_memory(x) and _elements(x) in names:
+            twins[names[_elements(x)]].append(weakref.ref(x))
+    return twins
+
+
 def _attributes(module: nn.Module) -> list[Any]:
     """All that the module and its submodules hold, also within lists, tuples and dicts."""
     found: list[Any] = [vars(each) for each in module.modules()]
@@ -49,11 +64,11 @@ def _attributes(module: nn.Module) -> list[Any]:
 def _has_memory(x: object) -> bool:
     if not isinstance(x, Tensor) or type(x) not in (Tensor, nn.Parameter):
         return False
-    return x.layout == torch.strided and not x.is_meta and not x.is_nested and x.numel() > 0
+    return x.layout == torch.strided and not (x.is_meta or x.is_nested or is_transformed(x)) and x.numel() > 0
 
 
 def _elements(x: Tensor) -> tuple[object, ...]:
-    return x.data_ptr(), x.dtype, x.shape, x.stride()
+    return x.device, x.data_ptr(), x.dtype, x.shape, x.stride()
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:

@@ -16,12 +16,12 @@ from funcpar.runtime.distributed import real_ranks, whole
 from funcpar.runtime.dtensors import layout_of
 from funcpar.runtime.origins import mark_parameters
 from funcpar.spec import P, resolve
-from funcpar.transform.aliases import Aliases, find_aliases
+from funcpar.transform.aliases import Aliases, find_aliases, twins_elsewhere
 from funcpar.transform.forms import laid_out
 from funcpar.transform.optimizers import watch_optimizers
 from funcpar.transform.references import Pair, repoint
 from funcpar.transform.replaced import succeed
-from funcpar.transform.state_dicts import watch_loads
+from funcpar.transform.state_dicts import laid_out_like, watch_loads
 
 _ACTIVITY = "laying out a module's parameters"
 
@@ -34,6 +34,7 @@ class _Source(NamedTuple):
     aliases: Aliases
 
 
+@torch.inference_mode(False)  # or the new parameters could never be trained
 def distribute(module: nn.Module, mesh: Mesh, specs: dict[str, P]) -> None:
     """Replaces each parameter by rank 0's as a DTensor, and gives each buffer rank 0's value.
 
@@ -66,6 +67,7 @@ class _Distribution:
             places[id(x)].append(name)
         self.names = {names[0]: names for names in places.values()}
         """All the names of each tensor, under its first."""
+        self._twins = twins_elsewhere(module)
         self._received: dict[str, tuple[Tensor, Tensor | None]] = {}
         self.replaced: list[Pair] = []
         """Each old tensor that has left the module, and its successor."""
@@ -107,12 +109,20 @@ class _Distribution:
                 old.grad = gradient
             return
         if name in self._specs:
-            new = nn.Parameter(new, old.requires_grad)
-            new.grad = gradient
-            self.replaced += succeed(old, new, name)
+            twins = (twin for each in self._twins.get(name, ()) if (twin := each()) is not None)
+            for twin in twins:
+                self._succeed(twin, new.detach(), twin.grad, name)
+            new = self._succeed(old, new, gradient, name)
+        else:
+            self.replaced.append((weakref.ref(old), new))
         for each in self.names[name]:
             setattr(*_owner(self._module, each), new)
-        self.replaced.append((weakref.ref(old), new))
+
+    def _succeed(self, old: Tensor, value: Tensor, gradient: Tensor | None, name: str) -> nn.Parameter:
+        new = nn.Parameter(value, old.requires_grad)
+        new.grad = None if gradient is None else laid_out_like(gradient, new)
+        self.replaced += [*succeed(old, new, name), (weakref.ref(old), new)]
+        return new
 
     def _held(self, name: str) -> Tensor:
         return getattr(*_owner(self._module, name))

@@ -288,9 +288,19 @@ def a_sharded_function_from_before(s):
 
 @program
 def parameters_share_memory(s):
-    model = s.build(Tied)
+    model, other = s.build(Tied), nn.Linear(4, 4)
     model.head.weight = nn.Parameter(model.body.weight.data)
-    return train(s.shard(model))
+    other.weight.data = model.body.weight.data
+    return train(s.shard(model)), train(nn.Sequential(other, model))
+
+
+@program(each={"built_outside": False, "built_inside": True})
+def sharding_under_inference_mode(is_built_inside, s):
+    with torch.inference_mode(is_built_inside):
+        model = s.build(normed)
+    with torch.inference_mode():
+        result = s.shard(model)(X)
+    return result, is_built_inside or train(model)
 
 
 @program(
@@ -348,8 +358,8 @@ def a_conversion(dtype, s):
     optimizer, reference = SGD(model.parameters(), 0.1), weakref.ref(model.head.bias)
     result = model(X)
     result.sum().backward(retain_graph=True)
+    gradient = model.head.bias.grad
     model.to(dtype)
-    gradient = model.head.bias.grad.clone()
     model.head.to(dtype)
     kept = model.head.weight is model.body.weight, model.body.weight.marked, reference() is model.head.bias
     return gradient, train(model, optimizer, x=X.to(dtype)), kept
@@ -366,9 +376,10 @@ def moving_to_the_same_device_between_forward_and_backward(s):
 
 @program
 def through_the_meta_device(s):
-    model = s.model()
+    model = s.model(Tied)
     state = copy.deepcopy(model.state_dict())
-    model.to("meta").to_empty(device="cpu").load_state_dict(state)
+    if s.mesh:  # plain PyTorch would untie
+        model.to("meta").to_empty(device="cpu").load_state_dict(state)
     model.share_memory()
     model.type(torch.float64).cpu()
     return train(model)
