@@ -798,3 +798,506 @@ def schedules(s):
         cycle.step()
         plateau.step(model.head.weight.detach().norm())
     return model.state_dict(), plateau.best
+
+import tempfile
+def _gpt2(s):
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=5, n_layer=1, n_embd=4, n_head=1, bos_token_id=0, eos_token_id=0)
+    return s.shard(s.build(lambda: transformers.GPT2LMHeadModel(config).eval()), TOKENS)
+
+
+@program
+def x_generate(s):
+    return _gpt2(s).generate(TOKENS, max_new_tokens=2, do_sample=False, use_cache=False)
+
+
+@program
+def x_generate_cache(s):
+    return _gpt2(s).generate(TOKENS, max_new_tokens=2, do_sample=False)
+
+
+@program
+def x_mean_resize(s):
+    m = _gpt2(s)
+    m.resize_token_embeddings(7)
+    return m(TOKENS).logits
+
+
+@program
+def x_save_pretrained(s):
+    m = _gpt2(s)
+    with tempfile.TemporaryDirectory() as d:
+        m.save_pretrained(d)
+        return type(m).from_pretrained(d, dtype=torch.float64)(TOKENS).logits if s.rank == 0 else _gpt2(Setting(None))(TOKENS).logits
+
+
+@program
+def x_safetensors(s):
+    from safetensors.torch import save, load
+    return dict(sorted(load(save(s.model().state_dict())).items()))
+
+
+@program
+def x_peft(s):
+    import peft
+    m = peft.get_peft_model(_gpt2(s), peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False))
+    o = SGD(m.parameters(), 0.1)
+    m(TOKENS).logits.square().sum().backward()
+    o.step()
+    a = m(TOKENS).logits
+    return a, m.merge_and_unload()(TOKENS).logits
+
+
+@program
+def x_peft_before(s):
+    import peft
+    m = s.shard(s.build(lambda: peft.get_peft_model(Net(), peft.LoraConfig(r=2, target_modules=["body"], init_lora_weights=False))))
+    r = train(m)
+    m.merge_adapter()
+    a = m(X)
+    m.unmerge_adapter()
+    return r, a, m(X), m.merge_and_unload()(X)
+
+
+@program
+def x_functional(s):
+    m = s.model()
+    params = {k: v.detach() * 2 for k, v in m.named_parameters()}
+    g = torch.func.grad(lambda p: torch.func.functional_call(m, p, X).square().sum())(params)
+    fast = {k: p - 0.1 * gg for (k, p), gg in zip(m.named_parameters(), g.values())}
+    torch.func.functional_call(m, fast, X).sum().backward()
+    other = dict(Net().named_parameters())
+    torch.func.functional_call(m, other, X).sum().backward()
+    return g, [p.grad for p in m.parameters()], [p.grad for p in other.values()]
+
+
+@program
+def x_stack(s):
+    ms = [s.model(), s.model()]
+    p, b = torch.func.stack_module_state(ms)
+    return torch.vmap(lambda p: torch.func.functional_call(ms[0], p, X))(p)
+
+
+@program
+def x_channels_last(s):
+    x = X.view(1, 4, 5, 1).expand(2, 4, 5, 3)
+    m = s.shard(s.build(lambda: nn.Conv2d(4, 3, 2)), x)
+    o = AdamW(m.parameters(), 0.1, fused=True)
+    a = train(m, o, x=x)
+    m.to(memory_format=torch.channels_last)
+    return a, train(m, AdamW(m.parameters(), 0.1, fused=True), x=x), m.weight.stride()
+
+
+@program
+def x_channels_last_before(s):
+    x = X.view(1, 4, 5, 1).expand(2, 4, 5, 3)
+    m = s.shard(s.build(lambda: nn.Conv2d(4, 3, 2).to(memory_format=torch.channels_last)), x)
+    return train(m, AdamW(m.parameters(), 0.1, fused=True), x=x), m.weight.stride()
+
+
+@program
+def x_to_meta(s):
+    m = s.model()
+    st = copy.deepcopy(m.state_dict())
+    m.to("meta").to_empty(device="cpu").load_state_dict(st)
+    m.share_memory()
+    m.type(torch.float64).cpu()
+    return train(m)
+
+
+@program
+def x_reinit(s):
+    m = s.model()
+    m.apply(lambda e: nn.init.orthogonal_(e.weight) if isinstance(e, nn.Linear) else None)
+    m.head.reset_parameters()
+    return train(m)
+
+
+@program
+def x_convert_after_submodule_call(s):
+    m = s.model()
+    m.body(X).sum().backward()
+    m.float()
+    m.body(X.float()).sum().backward()
+    m.body.weight.data = torch.ones(4, 4).float()
+    m.body(X.float()).sum().backward()
+    return m.body.weight.grad
+
+
+@program
+def x_swap_flag(s):
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        m = s.model(Tied)
+        train(m)
+        m.float().double()
+        filled(m)
+        return train(m)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+@program
+def x_pickle_sub(s):
+    import pickle
+    m = s.model()
+    return pickle.loads(pickle.dumps(m.head)).float()(X.float())
+
+
+@program
+def x_deepcopy_shard_again(s):
+    m = s.model()
+    h = s.shard(copy.deepcopy(m.head), spec=P(None, "a"))
+    return train(h), train(m)
+
+
+@program
+def x_multi_grad_hook(s):
+    m, seen = s.build(), []
+    torch.autograd.graph.register_multi_grad_hook(list(m.parameters()), lambda gs: seen.append([g.clone() for g in gs]))
+    return train(s.shard(m)), seen
+
+
+@program
+def x_subclass_param(s):
+    class Mine(nn.Parameter):
+        def twice(self):
+            return self * 2
+    class M(Net):
+        def forward(self, x):
+            return super().forward(x @ self.w)
+    m = s.build(M)
+    m.w = Mine(torch.ones(4, 4))
+    s.shard(m)
+    return train(m), isinstance(m.w, nn.Parameter)
+
+
+@program
+def x_param_list_int(s):
+    class M(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.ws = nn.ParameterList([torch.randn(4, 4), torch.randn(4, 4)])
+            self.d = nn.ParameterDict({"a": torch.randn(4), "e": torch.zeros(0, 4), "c": torch.randn(4, dtype=torch.complex128)})
+            self.i = nn.Parameter(torch.randperm(4), requires_grad=False)
+            self.register_buffer("ex", torch.randn(1).expand(4))
+            self.register_buffer("np", torch.randn(4), persistent=False)
+        def forward(self, x):
+            return (x @ self.ws[0] @ self.ws[1])[:, self.i] + self.d["a"] + self.ex + self.np + self.d["c"].abs()
+    m = s.model(M)
+    return train(m), m.state_dict()
+
+
+@program
+def x_embedding_bag_max_norm(s):
+    m = s.shard(s.build(lambda: nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 2))), TOKENS)
+    m[0].max_norm = 0.5
+    a = m[0](TOKENS)
+    m[0].max_norm = None
+    m[0].sparse = True
+    m[0](TOKENS).sum().backward()
+    torch.optim.SparseAdam(m[0].parameters(), 0.1).step()
+    return a, m.state_dict()
+
+
+@program
+def x_lstm_sub(s):
+    class M(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.r = nn.LSTM(4, 2)
+        def forward(self, x):
+            return self.r(x)[0]
+    m = s.model(M)
+    m.r.flatten_parameters()
+    m.r(X)[0].sum().backward()
+    return [p.grad for p in m.parameters()], train(m), train(copy.deepcopy(m))
+
+
+@program
+def x_load_errors(s):
+    m = s.model()
+    try:
+        m.load_state_dict(Tied().state_dict())
+    except RuntimeError as e:
+        assert "size mismatch" in str(e)
+    m.load_state_dict({k: v.bfloat16() for k, v in Net().state_dict().items()})
+    return train(m)
+
+
+@program
+def x_load_hook_renames(s):
+    m = s.build()
+    def rename(mod, st, prefix, *_):
+        st[prefix + "weight"] = st.pop(prefix + "w")
+    m.head.register_load_state_dict_pre_hook(rename)
+    s.shard(m)
+    st = Net().state_dict()
+    st["head.w"] = st.pop("head.weight")
+    m.load_state_dict(st, assign=True)
+    return train(m)
+
+
+@program
+def x_inference(s):
+    m = s.model(normed)
+    with torch.inference_mode():
+        a = m.eval()(X), m[0](X), m.state_dict()
+        m.load_state_dict(normed().state_dict())
+    return a, train(m.train())
+
+
+@program
+def x_fuse_quant(s):
+    m = s.model(normed)
+    train(m)
+    f = nn.utils.fusion.fuse_linear_bn_eval(m.eval()[0], m[1])
+    return f(X), nn.SyncBatchNorm.convert_sync_batchnorm(m)[1].weight
+
+
+@program
+def x_penalty(s):
+    m = s.model()
+    x = X.clone().requires_grad_()
+    (g,) = torch.autograd.grad(m.head(m.body(x)).square().sum(), x, create_graph=True)
+    g.square().sum().backward()
+    return g, [p.grad for p in m.parameters()]
+
+
+@program
+def x_scaler_mixed(s):
+    m = s.model().float()
+    m.head = nn.Linear(4, 3).float()
+    o, sc = SGD(m.parameters(), 0.1), torch.amp.GradScaler("cpu")
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = m.head(m.body(X.float())).sum()
+    sc.scale(loss).backward()
+    sc.unscale_(o)
+    n = nn.utils.clip_grad_norm_(m.parameters(), 1.0, error_if_nonfinite=True)
+    sc.step(o)
+    sc.update()
+    return n.bfloat16(), [p.bfloat16() for p in m.parameters()]
+
+
+@program
+def x_global_prune(s):
+    m = s.model()
+    prune.global_unstructured([(m.body, "weight"), (m.head, "weight")], prune.L1Unstructured, amount=0.3)
+    r = train(m)
+    st = m.state_dict()
+    m.load_state_dict(funcpar.gather(st))
+    return r, m(X), dict(st)
+
+
+@program
+def x_prune_before(s):
+    m = s.build()
+    prune.l1_unstructured(m.body, "weight", 0.5)
+    nn.utils.spectral_norm(m.head)
+    return train(s.shard(m)), dict(m.state_dict())
+
+
+@program
+def x_tied_buffers(s):
+    m = s.build(lambda: nn.Sequential(normed(), normed()))
+    m[1][1].running_mean = m[0][1].running_mean
+    return train(s.shard(m)), dict(m.state_dict())
+
+
+@program
+def x_frozen_hook(s):
+    m = s.build()
+    m.body.weight.register_hook(torch.zeros_like)
+    m.body.requires_grad_(False)
+    s.shard(m).requires_grad_(True)
+    return train(m, SGD(m.parameters(), 0.1))
+
+
+@program
+def x_state_dict_before(s):
+    torch.manual_seed(0)
+    m = Net()
+    st = m.state_dict()
+    train(s.shard(m))
+    return dict(st)
+
+
+@program
+def x_ids_before(s):
+    m = s.build()
+    ids = {id(m.body.weight)}
+    s.shard(m)
+    return [id(p) in ids for p in m.parameters()]
+
+
+@program
+def y_sam(s):
+    m = s.model()
+    m(X).square().sum().backward()
+    old = {p: p.data.clone() for p in m.parameters()}
+    n = torch.norm(torch.stack([p.grad.norm(2) for p in m.parameters()]))
+    with torch.no_grad():
+        for p in m.parameters():
+            p.add_(p.grad * (0.05 / n).to(p))
+    m.zero_grad()
+    m(X).square().sum().backward()
+    for p in m.parameters():
+        p.data = old[p]
+    SGD(m.parameters(), 0.1).step()
+    return dict(m.state_dict())
+
+
+@program
+def y_lookahead_master(s):
+    m = s.model().bfloat16()
+    master = [p.detach().float().requires_grad_() for p in m.parameters()]
+    o = AdamW(master, 0.01)
+    for _ in range(2):
+        m(X.bfloat16()).float().square().mean().backward()
+        for a, p in zip(master, m.parameters()):
+            a.grad, p.grad = p.grad.float(), None
+        o.step()
+        with torch.no_grad():
+            torch._foreach_copy_(list(m.parameters()), master)
+    return dict(m.state_dict())
+
+
+@program
+def y_flat(s):
+    torch.manual_seed(0)
+    m = Net()
+    flat = nn.utils.parameters_to_vector(m.parameters()).detach()
+    nn.utils.vector_to_parameters(flat, m.parameters())
+    m.flat = flat
+    r = train(s.shard(m))
+    return r, flat
+
+
+@program
+def y_chunks(s):
+    m = s.build(Tied)
+    a, b = torch.linspace(0, 1, 32).view(4, 8).chunk(2, 1)
+    m.body.weight, m.head.weight = nn.Parameter(a), nn.Parameter(b)
+    return train(s.shard(m))
+
+
+@program
+def y_two_same_memory_modules(s):
+    a = s.build()
+    b = Net()
+    b.load_state_dict(a.state_dict(), assign=True)
+    s.shard(a)
+    train(a)
+    return b(X)
+
+
+@program
+def y_opt_state_load_scheduler_before(s):
+    m = s.build()
+    o = torch.optim.Adagrad([{"params": [m.body.weight]}, {"params": list(m.named_parameters())[1:][0][1:], "lr": 0.2}], 0.1)
+    sch = lr_scheduler.StepLR(o, 1)
+    s.shard(m)
+    r = train(m, o)
+    sch.step()
+    o.add_param_group({"params": m.head.parameters()})if False else None
+    return r, train(m, o), o.state_dict()["state"]
+
+
+@program
+def y_ckpt_before_step(s):
+    import os
+    p = Net(); o = AdamW(p.parameters(), 0.1); train(p, o)
+    m = s.model(); o2 = AdamW(m.parameters(), 0.1); o2.load_state_dict(o.state_dict())
+    m.head = nn.Linear(4, 3)
+    o2.add_param_group({"params": m.head.parameters()})
+    d = "/tmp/params_ck" + ("" if s.mesh else "p")
+    funcpar.save({"m": m, "o": o2}, d)
+    got = funcpar.load(d, like={"m": m, "o": o2})
+    m.load_state_dict(got["m"]); o2.load_state_dict(got["o"])
+    return train(m, o2)
+
+
+@program
+def y_generator_params(s):
+    m = s.build()
+    ps = m.parameters(); first = next(ps)
+    it = iter(list(m.parameters()))
+    f = filter(lambda p: p.requires_grad, list(m.parameters()))
+    wk = torch.utils.weak.WeakIdKeyDictionary({first: 1})
+    s.shard(m)
+    return train(m, SGD([first, *ps], 0.1)), train(m, SGD(f, 0.1)), train(m, SGD(it, 0.1))
+
+
+@program
+def y_ddp(s):
+    m = s.model()
+    if s.mesh and dist.is_initialized():
+        m = nn.parallel.DistributedDataParallel(m)
+    return train(m)
+
+
+@program
+def y_copy_copy(s):
+    m = s.model()
+    c = copy.copy(m)
+    return train(c), c.float()(X.float()), m(X.float())
+
+
+@program
+def y_del_param(s):
+    m = s.model()
+    w = m.body.weight.detach().clone()
+    del m.body.weight
+    m.body.register_buffer("weight", w)
+    r = train(m)
+    m.float().double()
+    m.load_state_dict(funcpar.gather(m.state_dict()))
+    return r, train(m)
+
+
+@program
+def y_swap_layers(s):
+    m = s.model(lambda: nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 6)))
+    train(m)
+    m[0], m[1] = m[1], m[0]
+    r = train(m)
+    del m[0]
+    return r, train(m)
+
+
+@program
+def y_new_from_plain_data(s):
+    m = s.model()
+    new = nn.Linear(4, 4)
+    new.weight.data = m.body.weight.data
+    m.body = new
+    return train(m)
+
+
+@program
+def y_grad_accum_attr(s):
+    m = s.build()
+    m.body.weight.main_grad = torch.zeros(4, 4)
+    m.body.weight.owner = [m.body.weight]
+    s.shard(m)(X).sum().backward()
+    m.body.weight.main_grad += m.body.weight.grad
+    return m.body.weight.main_grad, m.body.weight.owner[0] is m.body.weight
+
+
+@program
+def y_sharded_under_no_grad(s):
+    m = s.build()
+    m(X).sum().backward()
+    with torch.no_grad():
+        s.shard(m)
+    return train(m)
+
+
+@program
+def y_sharded_under_inference(s):
+    m = s.build(normed)
+    with torch.inference_mode():
+        s.shard(m)
+        a = m(X)
+    return a, train(m)
