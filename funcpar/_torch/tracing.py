@@ -165,6 +165,17 @@ def _writes(x: Tensor) -> int:
     return torch._functionalize_mutation_counter(x.elem)  # type: ignore[attr-defined]
 
 
+def memory_of(x: Tensor) -> int:
+    """A number that a traced tensor shares with all its aliases."""
+    assert isinstance(x, FunctionalTensor)
+    return x.elem.untyped_storage()._cdata
+
+
+def view_base(x: Tensor) -> Tensor | None:
+    """The tensor of which autograd takes `x` for a view."""
+    return x._base
+
+
 def in_transform() -> bool:
     return _functorch.maybe_current_level() is not None
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from funcpar._torch.pytree import TreeSpec
+from funcpar.capture.links import Links
 from funcpar.capture.pullback import Pullback
 from funcpar.capture.state import Guard, Writes
 from funcpar.gradient_sums import with_gradient_sums
@@ -65,6 +66,7 @@ class Captured:
     """Whether the function takes gradients of its inputs, outside `torch.func`."""
     reads_grad_flags: bool
     reads_strides: bool
+    links: Links
     pullback: Pullback
     refusal: str
     """Why there is no backward pass, though some outputs require gradients."""

@@ -37,6 +37,7 @@ from funcpar.capture.explain import explained
 from funcpar.capture.export import Buffer, export_tape
 from funcpar.capture.fusion import Fusion
 from funcpar.capture.inputs import Input, Inputs, LiftAbove, LiftBelow
+from funcpar.capture.links import find_links
 from funcpar.capture.masks import Masks
 from funcpar.capture.patterns import PATTERNS
 from funcpar.capture.pullback import Pullback, TracedPullback, trace_pullback
@@ -140,6 +141,8 @@ class _Trace:
                 mutated = self._find_updates()
                 seeds = {at: mutated[at].stand_in for at in self.tracked}
                 seeds |= {at: x for at, x in enumerate(tensors_out, len(mutated)) if x.requires_grad}
+                stand_ins_by_fake = {id(x.fake): x.stand_in for x in inputs.by_stand_in.values()}
+                self.links = find_links(tensors_out, stand_ins_by_fake, self.fusion.has_hooks)
                 self._pull_back(seeds, backward)
         self.outputs = [new for _, new in self.updates] + values_out
         self.outputs += [gradient for _, gradient in self.pullback.gradients]
@@ -270,6 +273,8 @@ class _Trace:
         ]
         tensors = [b.fake for b in buffers] + [x for x in fakes if isinstance(x, Tensor)]
         positions = {id(x): at for at, x in enumerate(tensors)}
+        inputs = [x for x in tensors if x is not self.key.fake]
+        input_positions = {id(x): at for at, x in enumerate(inputs)}
         new = iter(outputs)
         updates = [(old, next(new)) for old, _ in self.updates]
         results = [next(new) if isinstance(x, Tensor) else x for x in self.results]
@@ -287,7 +292,8 @@ class _Trace:
             state=self._python_state([real for _, real in hidden]),
             calls_autograd=self.inputs.differentiates,
             reads_grad_flags=self.inputs.reads_grad_flags,
-            reads_strides=reads_strides,
+            reads_strides=reads_strides or self.links.has_view_of_input,
+            links=self.links.in_program(input_positions, has_backward=bool(wrt)),
             pullback=Pullback(
                 tuple(cotangents), tuple(map(positions.__getitem__, wrt)), self.pullback.needed
             ),

@@ -74,7 +74,7 @@ class Binding:
         """The ranks must have agreed on the plan."""
         captured = self.entry.captured
         given = arguments.inputs
-        finish = functools.partial(self.traced.finish, self.traced.writes_for(arguments))
+        finish = functools.partial(self.traced.finish, self.traced.writes_for(arguments), given)
         refuses = captured.refusal and any(x.requires_grad for x in given)
         edges = [x if x.requires_grad else None for x in given] if refuses else []  # the rest may be donated
         with drawing_from(key):

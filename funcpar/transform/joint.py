@@ -72,7 +72,7 @@ class JointBinding(Binding):
         def rebuild(outputs: Sequence[Tensor]) -> Any:
             for at, new in zip(tracked, outputs):
                 inputs[mutated[at]].copy_(new)
-            return self.traced.finish(writes, outputs[len(tracked) :])
+            return self.traced.finish(writes, given, outputs[len(tracked) :])
 
         store = writes.backward if writes and prepared.stored and not rehearsal else None
         pull = functools.partial(

@@ -11,7 +11,9 @@ from funcpar.capture import Captured
 from funcpar.capture.state import CallWrites, Mismatch, State, subtrees_of
 from funcpar.rules.notation import Meta
 from funcpar.transform.arguments import Arguments
+from funcpar.transform.links import linked
 from funcpar.transform.outline import builder, fresh
+from funcpar.transform.trees import named_leaves
 
 _ARGUMENTS = Mismatch("")
 """Stands for a difference in the arguments, which is no change of Python state."""
@@ -85,6 +87,12 @@ class Traced:
     def _build(self) -> Callable[[Iterator[Any]], Any]:
         return builder(self.captured.result_tree)
 
+    @cached_property
+    def _result_names(self) -> list[str]:
+        captured = self.captured
+        named = named_leaves(self._build(iter(captured.result_leaves)), "result")
+        return [name for name, leaf in named if isinstance(leaf, Meta)] + [x.name for x in captured.stored]
+
     def writes_for(self, arguments: Arguments) -> CallWrites | None:
         writes = self.captured.state.writes
         if not (writes.forward or writes.backward):
@@ -92,9 +100,10 @@ class Traced:
         passed = subtrees_of((arguments.args, arguments.kwargs)) if writes.uses_arguments else ()
         return CallWrites(writes, arguments.state, passed)
 
-    def finish(self, writes: CallWrites | None, tensors: Sequence[Tensor]) -> Any:
+    def finish(self, writes: CallWrites | None, inputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> Any:
         """Makes the function's writes and returns its result, given the tensors that the program computed."""
         captured = self.captured
+        tensors = linked(captured.links, tensors, inputs, self._result_names)
         if writes:
             writes.forward([tensors[at] for at in captured.state.computed])
         found, leaves = iter(tensors), captured.result_leaves
