@@ -18,7 +18,7 @@ IN_SPECS = {
     "autocast_step": (P("data"), P("data")),
     "masked_attention_on_cuda": (P("data"), P(None, "model")),
 }
-"""What the plans were made with. `encoder_layer` had `param_specs=P("model")` and `in_specs=P("data")`."""
+"""What the plans were made with. The modules had `param_specs=P("model")` and `in_specs=P("data")`."""
 
 
 def decoder():
@@ -67,3 +67,23 @@ def masked_attention_on_cuda():
 
 def encoder_layer():
     return torch.nn.TransformerEncoderLayer(8, 2, 12, batch_first=True), (torch.randn(4, 6, 8),)
+
+
+class Router(torch.nn.Module):
+    """Stores a loss and a gradient, which funcpar 0.1 left out of the graph, and rebinds a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.balance, self.gradients = torch.nn.Linear(8, 6), None, []
+        self.register_buffer("load", torch.zeros(6))
+
+    def forward(self, x):
+        weights = self.gate(x).softmax(-1)
+        weights.register_hook(self.gradients.append)
+        self.balance = weights.mean(0).square().sum()
+        self.load = 0.5 * self.load + weights.detach().sum(0)
+        return weights.cumsum(-1)
+
+
+def router():
+    return Router(), (torch.randn(4, 8),)

@@ -67,6 +67,28 @@ def test_a_released_plan_of_a_module_keeps_its_layouts_and_its_backward_pass():
     assert_close(*gradients, rtol=1e-4, atol=1e-4)
 
 
+def test_a_released_plan_serves_a_module_whose_stores_are_now_delivered(tmp_path):
+    released = load_plan(FOLDER / "router.json")
+    (plain, args), (router, _) = seeded(released_plans.router), seeded(released_plans.router)
+    shard_module(router, MESH, args, plan=released)
+    plan = router.forward.plan()
+    assert (plan.in_specs, plan.out_specs) == (released.in_specs, released.out_specs)
+    outcomes = []
+    for each in router, plain:
+        (each(*args).square().sum() + each.balance).backward()
+        outcomes.append([each.balance, each.load, each.gradients, each.gate.weight.grad])
+    assert_close(*outcomes)
+
+    plan.save(tmp_path / "new.json")
+    again = shard_module(released_plans.Router(), MESH, args, plan=load_plan(tmp_path / "new.json"))
+    assert again.forward.plan().collectives == plan.collectives
+
+    other = released_plans.Router()
+    other.gate.register_forward_hook(lambda module, args, scores: scores.tanh())
+    with pytest.raises(funcpar.Error, match="another graph: the function did not have the line"):
+        shard_module(other, MESH, args, plan=released)
+
+
 def test_a_released_plan_whose_graph_is_the_same_is_followed_without_a_search(monkeypatch):
     monkeypatch.setattr(boundary, "search", None)
     assert (

@@ -86,7 +86,7 @@ def _alias(x: Tensor) -> nn.Parameter:
     return alias
 
 
-def _take_with_gradient(x: Tensor, converted: Tensor) -> None:
+def _take_with_gradient(x: Tensor, converted: Any) -> None:
     gradient, converted_gradient = x.grad, converted.grad
     x.grad = converted.grad = None
     _take_contents(x, converted)

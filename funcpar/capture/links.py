@@ -123,12 +123,12 @@ def _can_be_remade(x: Tensor, base: Tensor, is_of_input: bool, has_hooks: bool) 
     return base.requires_grad and _is_plain_view(x, root) and _is_plain_view(base, root)
 
 
-def _is_plain_view(x: Tensor, root: Any) -> bool:
+def _is_plain_view(x: Tensor, root: Tensor | None) -> bool:
     """An `autograd.Function` may return a view too, as one that reverses gradients does."""
     if x is root:
         return True
     node = x.grad_fn
-    if node is None or view_base(x) is not root:
+    if node is None or root is None or view_base(x) is not root:
         return False
     while node is not None and node is not root.grad_fn and len(node.next_functions) == 1:
         if isinstance(node, BackwardCFunction):
@@ -141,7 +141,9 @@ def _feeders(results: dict[int, Tensor]) -> dict[int, tuple[int, ...]]:
     if len(results) < 2:
         return {}
     # Sets of results are bits of an integer, so one pass over autograd's graph serves any number of them.
-    at_edge = {(x.grad_fn, x.output_nr): 1 << at for at, x in results.items() if x.grad_fn}
+    at_edge: dict[tuple[Node | None, int], int] = {
+        (x.grad_fn, x.output_nr): 1 << at for at, x in results.items() if x.grad_fn
+    }
     at_leaf = {id(x): 1 << at for at, x in results.items() if x.grad_fn is None}
     behind: dict[Node | None, int] = {None: 0}
     for node in _earliest_first(x.grad_fn for x in results.values()):

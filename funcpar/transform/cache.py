@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from funcpar.capture import Backward, Captured, capture
-from funcpar.graph import CAPTURE_REVISION
+from funcpar.graph import BACKWARD, CAPTURE_REVISION
 from funcpar.hardware import default_hardware
 from funcpar.layout import Layout
 from funcpar.mesh import Mesh
@@ -139,7 +139,7 @@ class PlanCache:
 
     def _capture(self, arguments: Arguments, placement: Placement) -> Captured:
         captured, given = self._trace(arguments, placement, arguments.backward), self.options.plan
-        if given and captured.pullback.wrt and len(given._schedule.outputs) <= captured.results.stop:
+        if given and captured.pullback.wrt and not _has_backward(given, captured):
             forward = self._trace(arguments, placement, Backward.NEVER)
             return dataclasses.replace(forward, refusal=_FORWARD_ONLY, reads_grad_flags=True)
         return captured
@@ -195,7 +195,9 @@ class PlanCache:
             check_given(given, bounded(made_for, result_specs(made_for, options)), self._title)
             specs = [x.spec for x in given._summary.arguments]
             pins = pins_of(specs, arguments, mesh)
-            boundary = bounded(captured, [x.spec for x in given._summary.results])
+            out_specs: list[P | None] = [x.spec for x in given._summary.results]
+            out_specs += result_specs(captured, options)[len(out_specs) :]  # stores that an older plan lacks
+            boundary = bounded(captured, out_specs)
             if given._recipe.revision == CAPTURE_REVISION and made_for is captured:
                 recipe = boundary.verify(given._recipe)
         trained = self._trained_inputs(captured, arguments) if options.is_module else None
@@ -246,6 +248,16 @@ class PlanCache:
                 if traced.graph.fingerprint == given._recipe.fingerprint:
                     break
         return traced
+
+
+def _has_backward(given: Plan, captured: Captured) -> bool:
+    """Whether the plan has gradients among its outputs, after the changed inputs and the results."""
+    summary = given._summary
+    if len(given._schedule.outputs) <= len(captured.mutated) + len(summary.results):
+        return False
+    # In funcpar 0.1 a buffer that the function rebinds was one more changed input, and not a stored tensor.
+    lacks_stores = len(summary.results) < len(captured.differentiable)
+    return not lacks_stores or any(work.phase == BACKWARD for work in summary.course.work)
 
 
 def _is_searched_for_whole_card(given: Plan, traced_on: str) -> bool:

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable, Iterator
 import torch
 
 from funcpar.errors import PlanError
-from funcpar.graph import RECOMPUTE, Graph
+from funcpar.graph import RECOMPUTE, Graph, Node
 from funcpar.hardware import default_hardware
 from funcpar.plan import Plan
 from funcpar.report.causes import op_name, site_of
@@ -32,7 +32,9 @@ def sign_of_another_function(plan: Plan, boundary: Boundary, title: str) -> str 
     """What shows that the plan was not made for this call, if anything does."""
     summary, captured = plan._summary, boundary.captured
     graph = captured.graph
-    if (len(summary.arguments), len(summary.results)) != (len(boundary.arguments), len(boundary.results)):
+    returned = len(boundary.results) - len(captured.stored)
+    result_counts = returned, len(boundary.results)  # funcpar 0.1 lost the tensors that a function stores
+    if len(summary.arguments) != len(boundary.arguments) or len(summary.results) not in result_counts:
         return "the number of its arguments or results differs"
     for (name, _), meta, then in zip(boundary.arguments, graph.values[captured.arguments], summary.arguments):
         if str(meta) != then.shape:
@@ -41,15 +43,28 @@ def sign_of_another_function(plan: Plan, boundary: Boundary, title: str) -> str 
     for (name, _), value, then in zip(boundary.results, graph.outputs[captured.results], summary.results):
         if not then.shape.endswith(str(list(graph.values[value].shape))):
             return f"{name} is {graph.values[value]}, but was {then.shape}"
+    if captured.stored or captured.state.stored_in_backward:
+        nodes = _nodes_for(graph, graph.outputs[captured.results][:returned])
+        return _sign_of_other_code(plan, nodes, boundary.device, title)
     if len(plan._schedule.outputs) != len(graph.outputs):
         return "what requires gradients, or what the function changes in place, differs"
-    return _sign_of_other_code(plan, graph, boundary.device, title)
+    return _sign_of_other_code(plan, graph.nodes, boundary.device, title)
 
 
-def _sign_of_other_code(plan: Plan, graph: Graph, device: str, title: str) -> str | None:
+def _nodes_for(graph: Graph, values: Iterable[int]) -> list[Node]:
+    """The nodes that these values depend on, the last first."""
+    needed, nodes = set(values), []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.results):
+            needed.update(node.operands)
+            nodes.append(node)
+    return nodes
+
+
+def _sign_of_other_code(plan: Plan, nodes: Iterable[Node], device: str, title: str) -> str | None:
     """Capture may change the ops that a line of source becomes, or drop them. It does not add lines."""
     sites = functools.cache(site_of)
-    computing = [node for node in graph.nodes if node.results and not node.is_view]
+    computing = [node for node in nodes if node.results and not node.is_view]
     now = _ops_by_line((sites(node.origin), op_name(node)) for node in computing)
     then = _ops_by_line(
         (work.site, work.name)

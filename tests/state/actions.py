@@ -25,7 +25,7 @@ class Config:
 
 
 class Net(nn.Module):
-    """Has a tie, batch norm, rebound buffers, a stored loss, and a tensor that each call leaves to the next."""
+    """Has a tie, batch norm, rebound buffers, a stored loss, and a tensor that a call leaves to the next."""
 
     def __init__(self):
         super().__init__()

@@ -66,14 +66,17 @@ def _compare(found, expected):
     found, expected = _leaves(funcpar.gather(found)), _leaves(expected)
     assert list(found) == list(expected), f"only one loop has {sorted(found.keys() ^ expected.keys())}"
     for (name, ours), eager, flag in zip(found.items(), expected.values(), flags):
-        assert type(ours) is type(eager) or torch.is_tensor(ours) and torch.is_tensor(eager), (
-            f"{name} is {ours!r}, and should be {eager!r}"
-        )
+        are_tensors = torch.is_tensor(ours) and torch.is_tensor(eager)
+        assert are_tensors or type(ours) is type(eager), f"{name} is {ours!r}, and should be {eager!r}"
         assert flag == getattr(eager, "requires_grad", None), f"{name}.requires_grad is {flag}"
         if eager is not None:
-            ours, eager = torch.as_tensor(ours).detach(), torch.as_tensor(eager).detach()
+            ours, eager = _as_tensor(ours), _as_tensor(eager)
             is_alike = (ours.shape, ours.dtype) == (eager.shape, eager.dtype)
             assert is_alike and ours.allclose(eager, 1e-6, 1e-8), f"{name} is {ours}, and should be {eager}"
+
+
+def _as_tensor(value):
+    return value.detach() if torch.is_tensor(value) else torch.tensor(value, dtype=torch.float64)
 
 
 def _leaves(tree):
@@ -107,3 +110,12 @@ def replay(sequences):
                 failures.append(((driver, steps[:done]), traceback.format_exc(-6)))
                 break
     return counts, failures
+
+
+def shrink(sequence):
+    """A failing sequence without the steps that its failure does not need, and that failure."""
+    driver, steps = sequence
+    for at in reversed(range(len(steps) - 1)):
+        if replay([(driver, shorter := steps[:at] + steps[at + 1 :])])[1]:
+            steps = shorter
+    return replay([(driver, steps)])[1][0]

@@ -62,7 +62,7 @@ class _Outline(NamedTuple):
         return self.measure is len and not self.expected
 
 
-_ARE_DISJOINT = type({}.keys()).isdisjoint
+_ARE_DISJOINT: Any = type({}.keys()).isdisjoint
 
 
 class _Reader:

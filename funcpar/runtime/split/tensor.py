@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
@@ -157,6 +157,8 @@ class SplitTensor(DTensor):
         return self._with_attributes(self.detach(), dict(vars(self)))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if isinstance(self, nn.Parameter):  # a parameter's copy has neither its gradient nor its attributes
+            return nn.Parameter(wrap(local_of(self).detach().clone(), form_of(self)), self.requires_grad)
         if not self.is_leaf:
             return super().__deepcopy__(memo)  # PyTorch's own refusal
         memo[id(self)] = new = wrap(copy.deepcopy(local_of(self), memo), form_of(self))
