@@ -2,7 +2,7 @@
 
     python benchmarks/guards.py
 
-The model is transformers' own, on the meta device. A check looks at no tensor's data, so that changes nothing.
+The model is transformers' own. It is on the meta device, since a check reads no tensor's data.
 """
 
 import sys

@@ -7,7 +7,9 @@ python benchmarks/state_sequences.py --sequences 300 --ranks
 import argparse
 import sys
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -28,7 +30,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
 
-    def run(function, argument):
+    def run(function: Callable[[Any], Any], argument: Any) -> Any:
         return run_on_ranks(2, function, argument, patience=60)[0] if options.ranks else function(argument)
 
     counts, failed, end = Counter[str](), [], options.first_seed + options.sequences

@@ -1,6 +1,7 @@
 """`shard_module`: a module whose forward is a sharded function of its parameters, for an ordinary loop."""
 
 import copy
+import functools
 import inspect
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -90,7 +91,7 @@ class ShardedForward:
         self._names = positional_names(forward)
         state = [name + "_" * (name in self.__signature__.parameters) for name in ("params", "buffers")]
         options = options._replace(in_specs=self._in_specs, whole=_wanted_whole, is_module=True)
-        pure = _pure(module, withholding_caches(forward))
+        pure = _pure(module, withholding_caches(_following_class(module, forward)))
         self._sharded = Sharded(pure, mesh, options, state + self._names, Backward.ALWAYS)
 
     @never_compiled
@@ -153,6 +154,19 @@ class ShardedForward:
         if self._example:  # a spec is for the shape that it was chosen for
             specs.update({name: free for name, x in params.items() if self._shapes.get(name) != x.shape})
         return specs, P(), *given, *[None] * (len(rest) - len(given))
+
+
+def _following_class(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """If `forward` is the method of the module's class, whichever that has at the time of the call."""
+    method = inspect.getattr_static(type(module), "forward")
+    if not (inspect.isfunction(method) and forward == types.MethodType(method, module)):
+        return forward
+
+    @functools.wraps(forward, updated=())
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return type(module).forward(module, *args, **kwargs)
+
+    return run
 
 
 def _pure(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:

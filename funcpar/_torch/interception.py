@@ -175,3 +175,9 @@ def has_outside_autograd(tensors: list[Tensor]) -> bool:
                 seen.add(earlier)
                 nodes.append(earlier)
     return False
+
+
+def function_modes() -> tuple[Any, ...]:
+    """The class of each active `TorchFunctionMode`, with the device if it is `with torch.device(...)`."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return tuple((type(mode), getattr(mode, "device", None)) for mode in modes)

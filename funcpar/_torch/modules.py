@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
@@ -12,7 +13,7 @@ HOOK_TABLES = {
     *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_backward_hooks", "_backward_pre_hooks"),
 }
 MODULE_FILE = nn.Module.__init__.__code__.co_filename
-"""Its globals hold the hooks for all modules. Its code uses `__dict__` only to find the member tables."""
+"""Its code uses `__dict__` only to find the member tables."""
 
 
 @contextlib.contextmanager
@@ -49,3 +50,9 @@ def after_pre_hooks(
         elif (changed := hook(module, args)) is not None:
             args = changed if isinstance(changed, tuple) else (changed,)
     return args, kwargs
+
+
+def scripted_attributes(module: Any) -> dict[str, Any]:
+    """What a TorchScript module and its submodules keep in C++, by dotted name."""
+    found = torch._C._jit_debug_module_iterators(module._c)["named_attributes_r"]  # type: ignore[attr-defined]
+    return {name: x for name, x in found if not isinstance(x, torch.ScriptModule | torch.ScriptObject)}

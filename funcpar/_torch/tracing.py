@@ -112,6 +112,17 @@ def forget_value(x: Tensor) -> None:
     x.constant = None
 
 
+GET_VERSION = Tensor._version.__get__  # type: ignore[attr-defined]
+"""What a function mode is shown when code asks how often a tensor has been changed in place."""
+STAND_IN_ATTRIBUTES = {"elem"}
+"""The public names in a traced tensor's `__dict__` that are PyTorch's own."""
+
+
+def mark_as_parameter(x: Tensor) -> None:
+    """Has a tensor of a subclass pass for an instance of `nn.Parameter`."""
+    x._is_param = True  # type: ignore[attr-defined]
+
+
 def to_functional(fake: Tensor, requires_grad: bool, leaf: bool) -> Tensor:
     """Only a leaf takes a `.grad`, and only another tensor can be changed in place under grad mode."""
     with temporarily_clear_interpreter_stack(), unobserved():

@@ -64,7 +64,11 @@ class Captured:
     state: PythonState
     calls_autograd: bool
     """Whether the function takes gradients of its inputs, outside `torch.func`."""
+    touches_gradients: bool
+    """Whether it reads or clears an input's `.grad`, which must then be None."""
     reads_grad_flags: bool
+    grad_flags: tuple[tuple[int, bool], ...]
+    """Each input whose `requires_grad` it changes, by its position among a call's, with the new value."""
     reads_strides: bool
     links: Links
     pullback: Pullback

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
@@ -19,6 +19,7 @@ from funcpar._torch.cuda_autocast import autocast_dtype
 from funcpar._torch.interception import without_cudnn
 from funcpar._torch.ops import Op, is_mutable, result_count
 from funcpar._torch.tracing import (
+    GET_VERSION,
     DataDependentOutputException,
     FakeTensor,
     FunctionalTensor,
@@ -27,6 +28,7 @@ from funcpar._torch.tracing import (
     from_functional,
     in_transform,
     is_transformed,
+    mark_as_parameter,
     really,
     to_functional,
     unobserved,
@@ -37,7 +39,7 @@ from funcpar.capture.devices import HomeDevice
 from funcpar.capture.escapes import LEFT_BEHIND, StandIns
 from funcpar.capture.recurrent import as_onednn_would, is_recurrent, run_recurrent
 from funcpar.capture.sparse import check_sparse_use
-from funcpar.capture.state import without_listening
+from funcpar.capture.state import copy_marks, without_listening
 from funcpar.capture.tape import Recorder, map_tensors, tensors_in
 from funcpar.errors import CaptureError
 
@@ -68,6 +70,8 @@ class Inputs:
         """Whether the trace may depend on which inputs require gradients."""
         self.differentiates = False
         """Whether the function calls autograd itself, outside `torch.func`."""
+        self.touches_gradients = False
+        """Whether the function reads or sets an input's `.grad`."""
         self.enclosed = False
         """Whether the caller is inside a `torch.func` transform, whose tensors the function must not read."""
         self.as_on_gpu = False
@@ -82,12 +86,26 @@ class Inputs:
             raise CaptureError("Sparse, nested and quantised tensors cannot be sharded. Pass dense ones.")
         fake = self.recorder.like(real, self._place(real))
         stand_in = to_functional(fake, real.requires_grad, self._as_leaves or real.is_leaf)
-        # Libraries mark tensors with attributes. The private ones are those of a tensor's class.
-        vars(stand_in).update({name: value for name, value in vars(real).items() if name[0] != "_"})
+        copy_marks(real, stand_in)
+        if isinstance(real, nn.Parameter):
+            mark_as_parameter(stand_in)
         self.stand_ins.add([stand_in])
         added = Input(real, fake, stand_in, stand_in.grad_fn)
         self.by_stand_in[id(added.stand_in)] = added
         return added
+
+    def with_new_flags(self) -> list[Input]:
+        """Those on which the function has changed `requires_grad`."""
+        leaves = (x for x in self.by_stand_in.values() if x.real.is_leaf and x.stand_in.is_leaf)
+        return [x for x in leaves if x.stand_in.requires_grad != x.real.requires_grad]
+
+    def differentiable(self) -> list[Input]:
+        """Those whose gradients a backward pass around the call may need."""
+        changed = {id(x): x for x in self.with_new_flags()}
+        unchanged = [x for x in self.by_stand_in.values() if id(x) not in changed and x.real.requires_grad]
+        if self.differentiates:  # it has set the flags for gradients of its own
+            return unchanged
+        return unchanged + [x for x in changed.values() if x.stand_in.requires_grad]
 
     def is_traced(self, x: Tensor) -> bool:
         x = untransformed(x)
@@ -137,8 +155,9 @@ _AVOIDS_CUDNN |= {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 _ASKS_FOR_CUDNN = ("aten::_use_cudnn_", "aten::_use_miopen_")
 """The ops with which `ctc_loss` asks whether a vendor's kernel serves. They cannot run without data."""
 _DIFFERENTIATES = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
-_GET_GRAD, _SET_DATA = Tensor.grad.__get__, Tensor.data.__set__  # type: ignore[attr-defined, union-attr]
-_GET_FLAG = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_TOUCHES_GRAD = {Tensor.grad.__get__, Tensor.grad.__set__}  # type: ignore[union-attr]
+_TOUCHES_FLAG = {Tensor.requires_grad.__get__, Tensor.requires_grad.__set__, Tensor.requires_grad_}  # type: ignore[attr-defined]
 
 
 class LiftAbove(TorchFunctionMode):
@@ -164,11 +183,19 @@ class LiftAbove(TorchFunctionMode):
             raise DataDependentOutputException(aten._local_scalar_dense.default)
         if func == _SET_DATA:
             raise CaptureError("Assigning to `.data` cannot be captured. Write `x.copy_(new)` under no_grad.")
-        if func == _GET_GRAD and first and first.real.is_leaf and first.real.grad is not None:
+        if func in _TOUCHES_GRAD and first:
+            inputs.touches_gradients = True
+            if first.real.is_leaf and first.real.grad is not None:
+                raise CaptureError(
+                    "An input's `.grad` is not captured with it. Pass the gradient as an argument, or call "
+                    "zero_grad() outside."
+                )
+        if func == GET_VERSION and first:
             raise CaptureError(
-                "An input's `.grad` is not captured with it. Pass the gradient as an argument."
+                "The function reads an input's `_version`, which changes between calls. Compute what it "
+                "caches in every call, or outside."
             )
-        if not in_transform() and (func in _DIFFERENTIATES or (func == _GET_FLAG and first)):
+        if not in_transform() and (func in _DIFFERENTIATES or (func in _TOUCHES_FLAG and first)):
             inputs.reads_grad_flags = True
             inputs.differentiates |= func in _DIFFERENTIATES
         under_autocast = autocast_dtype() is not None

@@ -6,7 +6,7 @@ and the gradient of one includes the shares of those that were computed from it.
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction

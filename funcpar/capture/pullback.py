@@ -41,7 +41,7 @@ class TracedPullback(NamedTuple):
 def trace_pullback(inputs: Inputs, seeds: dict[int, Tensor]) -> TracedPullback:
     """Call it under the trace's recorder and functionalisation. The tensors that it returns are fake."""
     recorder, every = inputs.recorder, list(inputs.by_stand_in.values())
-    differentiable = [x for x in every if x.real.requires_grad]
+    differentiable = inputs.differentiable()
     outside = {(x.real.grad_fn, x.real.output_nr): x for x in differentiable if x.real.grad_fn}
     edges = _edges_behind(seeds.values(), outside)
     targets: list[tuple[Input, Any]] = [

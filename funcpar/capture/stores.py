@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from funcpar._torch.interception import has_gradient_hooks
 from funcpar._torch.tracing import from_functional, really, untransformed
 from funcpar._torch.transforms import batch_dims
 from funcpar.capture.inputs import Input, Inputs
@@ -23,6 +24,15 @@ def check_storable(store: Stored, function_calls_autograd: bool) -> None:
         raise CaptureError(
             f"The function makes {store.name}, a new parameter or a leaf that requires gradients, which no "
             "gradient could reach. Make it outside, or call the plain function once first."
+        )
+
+
+def check_hooks(x: Input, is_closed_over: bool) -> None:
+    """A hook on a tensor that outlasts the call would have to run in later backward passes too."""
+    if (is_closed_over or isinstance(x.real, nn.Parameter)) and has_gradient_hooks(x.stand_in):
+        raise CaptureError(
+            "The function leaves a gradient hook on a parameter or on a tensor that it closes over, which "
+            "later calls would lose. Register it outside, or on a view such as `weight.view_as(weight)`."
         )
 
 

@@ -46,7 +46,7 @@ from funcpar.capture.rewrites import REWRITES
 from funcpar.capture.rewrites.random import without_rejection
 from funcpar.capture.rewrites.simplify import READS_STRIDES
 from funcpar.capture.state import watching
-from funcpar.capture.stores import as_gradients, check_storable
+from funcpar.capture.stores import as_gradients, check_hooks, check_storable
 from funcpar.capture.tape import Record, Recorder, mark_update, prune
 from funcpar.capturing import CAPTURING
 from funcpar.errors import CaptureError
@@ -139,6 +139,7 @@ class _Trace:
                 self.results = [from_functional(x) if isinstance(x, Tensor) else x for x in results]
                 values_out = list(map(from_functional, tensors_out))
                 mutated = self._find_updates()
+                self.flagged = [] if inputs.enclosed else inputs.with_new_flags()
                 seeds = {at: mutated[at].stand_in for at in self.tracked}
                 seeds |= {at: x for at, x in enumerate(tensors_out, len(mutated)) if x.requires_grad}
                 stand_ins_by_fake = {id(x.fake): x.stand_in for x in inputs.by_stand_in.values()}
@@ -167,7 +168,7 @@ class _Trace:
 
     def _with_stored(self, returned: list[Tensor]) -> list[Tensor]:
         """The result's tensors, then the others that the function has left in Python state."""
-        stores = self.watch.describe_forward(self.inputs.original)
+        stores = self.watch.describe_forward(self.inputs.original, returned)
         tensors, self.computed, self.stores = list(returned), [], []
         positions = {id(x): at for at, x in enumerate(returned)}
         for store in stores:
@@ -190,6 +191,8 @@ class _Trace:
                 "computed from another, which capture cannot see. Do that inside the function, or "
                 "detach the input."
             )
+        for x in every:
+            check_hooks(x, is_closed_over=id(x.real) in inputs.hidden)
         mutated = [x for x in every if _is_mutated(x)]
         self.updates = [(x.fake, from_functional(x.stand_in)) for x in mutated]
         self.writes = bool(mutated) or any(map(was_written, inputs.dense_copies.values()))
@@ -208,7 +211,7 @@ class _Trace:
             )
             return
         self.inputs.reads_grad_flags, end = True, len(tape)
-        if seeds and any(x.real.requires_grad for x in self.inputs.by_stand_in.values()):
+        if seeds and self.inputs.differentiable():
             try:
                 with explained(), self.watch.running():
                     traced = trace_pullback(self.inputs, seeds)
@@ -252,7 +255,7 @@ class _Trace:
 
         used = {id(x) for record in tape for x in record.operands} | set(map(id, outputs))
         cotangents, wrt = self.pullback.cotangents, [id(x.fake) for x, _ in self.pullback.gradients]
-        used |= {id(old) for old, _ in self.updates} | set(wrt)
+        used |= {id(old) for old, _ in self.updates} | set(wrt) | {id(x.fake) for x in self.flagged}
         hidden = [(x.fake, x.real) for x in self.inputs.hidden.values() if id(x.fake) in used] + literals
         buffers = [Buffer(f"closed_over_{i}", *pair) for i, pair in enumerate(hidden)]
         random = id(self.key.fake) in used or any(draws(*record[:3]) for record in tape)
@@ -291,7 +294,9 @@ class _Trace:
             stored=tuple(self._stored_results(positions)),
             state=self._python_state([real for _, real in hidden]),
             calls_autograd=self.inputs.differentiates,
+            touches_gradients=self.inputs.touches_gradients,
             reads_grad_flags=self.inputs.reads_grad_flags,
+            grad_flags=tuple((input_positions[id(x.fake)], not x.real.requires_grad) for x in self.flagged),
             reads_strides=reads_strides or self.links.has_view_of_input,
             links=self.links.in_program(input_positions, has_backward=bool(wrt)),
             pullback=Pullback(

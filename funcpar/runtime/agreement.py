@@ -146,7 +146,7 @@ class Agreement:
             self.end(first.kind(f"Rank {first.rank} failed, so the call ends on every rank. {first.message}"))
         if others := pooled["activity"] - {activity}:
             if "cleaning up" in pooled:
-                take_interrupt()  # it is too late to join the ranks that handle it, since their call ends here
+                take_interrupt()  # too late to join the ranks that handle it, as their call ends here
             self.end(
                 RankError(
                     f"This rank is {activity}, but another is {min(others)}. Every rank must make the same "

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.autocast_blocks import cuda_autocast_dtype
+from funcpar._torch.interception import function_modes
 from funcpar._torch.pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 from funcpar._torch.tracing import is_transformed
 from funcpar._torch.wrappers import local_of, spec_of
@@ -26,6 +27,20 @@ from funcpar.transform.trees import named_leaves, spread
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
+_SETTINGS = (
+    torch.is_grad_enabled,
+    torch.is_inference_mode_enabled,
+    torch.get_default_dtype,
+    torch.are_deterministic_algorithms_enabled,
+    torch.backends.mha.get_fastpath_enabled,
+    torch.backends.cuda.flash_sdp_enabled,
+    torch.backends.cuda.mem_efficient_sdp_enabled,
+    torch.backends.cuda.cudnn_sdp_enabled,
+    torch.backends.cuda.math_sdp_enabled,
+)
+"""PyTorch's own settings that decide which ops a function calls."""
+
+
 def positional_names(fn: Callable[..., Any]) -> list[str]:
     with contextlib.suppress(TypeError, ValueError):
         parameters = inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn).parameters
@@ -35,7 +50,7 @@ def positional_names(fn: Callable[..., Any]) -> list[str]:
 
 def _modes() -> Hashable:
     cpu_autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-    return cpu_autocast, cuda_autocast_dtype(), torch.is_grad_enabled(), torch.get_default_dtype()
+    return cpu_autocast, cuda_autocast_dtype(), function_modes(), *(read() for read in _SETTINGS)
 
 
 def signature_of(tensors: Sequence[Tensor]) -> list[Any]:

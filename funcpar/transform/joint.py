@@ -10,6 +10,7 @@ from torch import Tensor
 
 from funcpar._torch.memory import without_base
 from funcpar._torch.transforms import keeps_graph
+from funcpar.capture.state import CallWrites
 from funcpar.lower import drawing_from
 from funcpar.plan import Plan
 from funcpar.runtime import Pieces, Ranks
@@ -74,10 +75,12 @@ class JointBinding(Binding):
                 inputs[mutated[at]].copy_(new)
             return self.traced.finish(writes, given, outputs[len(tracked) :])
 
-        store = writes.backward if writes and prepared.stored and not rehearsal else None
+        call = next(prepared.passes.calls)
         pull = functools.partial(
-            _pull, prepared, len(ranks.coordinates), next(prepared.passes.calls), key, store
+            _pull, prepared, len(ranks.coordinates), call, key, None if rehearsal else writes
         )
+        if not rehearsal:  # autograd gives no edge to a tensor that does not require gradients yet
+            self.traced.set_grad_flags(given, to=True)
         return Finished(
             outputs, rebuild, pull, edges, (*[True] * len(tracked), *captured.differentiable), saved
         )
@@ -123,11 +126,13 @@ def _pull(
     ranks: int,
     call: int,
     key: tuple[int, int],
-    store: Callable[[Gradients, bool], None] | None,
+    writes: CallWrites | None,
     saved: list[Tensor],
     cotangents: Sequence[Tensor | None],
     wanted: Sequence[bool],
 ) -> Gradients:
+    if writes:
+        writes.before_backward()
     pieces = [saved[at : at + ranks] for at in range(0, prepared.passes.halves.saved * ranks, ranks)]
     saved.clear()
     flags = (-at <= len(wanted) and wanted[at] for at, _ in prepared.gradients)
@@ -144,9 +149,9 @@ def _pull(
             raise explained(error, prepared.plan, simulated=ranks > 1) from None
         raise
     places = [prepared.gradients[number][0] for number in prepared.stored]
-    if store:
+    if writes and places:
         prepared.passes.settle()
-        store([gradients[at] for at in places], not keeps_graph())
+        writes.backward([gradients[at] for at in places], not keeps_graph())
     for at in places:
         gradients[at] = None
     return gradients

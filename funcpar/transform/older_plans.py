@@ -43,7 +43,7 @@ def sign_of_another_function(plan: Plan, boundary: Boundary, title: str) -> str 
     for (name, _), value, then in zip(boundary.results, graph.outputs[captured.results], summary.results):
         if not then.shape.endswith(str(list(graph.values[value].shape))):
             return f"{name} is {graph.values[value]}, but was {then.shape}"
-    if captured.stored or captured.state.stored_in_backward:
+    if captured.stored or captured.state.stored_in_backward or captured.grad_flags:  # they add outputs
         nodes = _nodes_for(graph, graph.outputs[captured.results][:returned])
         return _sign_of_other_code(plan, nodes, boundary.device, title)
     if len(plan._schedule.outputs) != len(graph.outputs):

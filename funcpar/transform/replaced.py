@@ -63,7 +63,7 @@ class ReplacedParameter(nn.Parameter):
 
     _replaced_name: str
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<the parameter '{self._replaced_name}', from before shard_module>"
 
     @classmethod

@@ -10,6 +10,7 @@ from funcpar._torch.interception import has_gradient_hooks
 from funcpar.capture import Captured
 from funcpar.capture.state import CallWrites, Mismatch, State, subtrees_of
 from funcpar.rules.notation import Meta
+from funcpar.runtime.donation import was_donated
 from funcpar.transform.arguments import Arguments
 from funcpar.transform.links import linked
 from funcpar.transform.outline import builder, fresh
@@ -33,7 +34,7 @@ class Traced:
 
     def check_state(self, arguments: Arguments) -> Mismatch | None:
         """Says what keeps the trace from holding. If nothing does, it gives `arguments` their state."""
-        state = self.captured.state.guard.check([self._fn, *arguments.objects])
+        state = self.captured.state.guard.check([self._fn, *arguments.objects], arguments.tensors)
         if isinstance(state, Mismatch):
             return state
         self._give(arguments, state)
@@ -53,7 +54,7 @@ class Traced:
             [(x.shape, x.dtype, x.device) for x in found],
             captured.reads_grad_flags and [x.requires_grad for x in tensors],
             captured.reads_strides and [x.stride() for x in tensors],
-            captured.calls_autograd
+            (captured.calls_autograd or captured.touches_gradients)
             and [(x.is_leaf and x.grad is None, has_gradient_hooks(x)) for x in tensors],
         ]
 
@@ -95,15 +96,23 @@ class Traced:
 
     def writes_for(self, arguments: Arguments) -> CallWrites | None:
         writes = self.captured.state.writes
-        if not (writes.forward or writes.backward):
+        if not (writes.forward or writes.backward or writes.late_reads):
             return None
         passed = subtrees_of((arguments.args, arguments.kwargs)) if writes.uses_arguments else ()
         return CallWrites(writes, arguments.state, passed)
+
+    def set_grad_flags(self, inputs: Sequence[Tensor], to: bool) -> None:
+        """Sets `requires_grad` on the inputs on which the function sets it to this value."""
+        for at, flag in self.captured.grad_flags:
+            if flag == to and not was_donated(inputs[at]):
+                inputs[at].requires_grad_(flag)
 
     def finish(self, writes: CallWrites | None, inputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> Any:
         """Makes the function's writes and returns its result, given the tensors that the program computed."""
         captured = self.captured
         tensors = linked(captured.links, tensors, inputs, self._result_names)
+        self.set_grad_flags(inputs, to=True)
+        self.set_grad_flags(inputs, to=False)
         if writes:
             writes.forward([tensors[at] for at in captured.state.computed])
         found, leaves = iter(tensors), captured.result_leaves

@@ -471,7 +471,9 @@ def a_deep_copy(s):
     train(model, steps=1)
     twin = copy.deepcopy(model).float().double()
     tied = twin.head.weight is twin.body.weight is twin.decayed[0]
-    return train(twin), tied, model(X), train(filled(twin))
+    shared = [x.data_ptr() == twin.body.weight.data_ptr() for x in (twin.head.weight, model.head.weight)]
+    has_gradient = twin.head.weight.grad is not None
+    return train(twin), tied, shared, has_gradient, model(X), train(filled(twin))
 
 
 @program

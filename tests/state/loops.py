@@ -3,16 +3,25 @@
 A loop gets `run`, whose `shard` and `module` either shard or do nothing.
 """
 
+import array
 import collections
+import concurrent.futures
 import contextvars
 import copy
+import ctypes
 import dataclasses
+import enum
 import functools
+import io
+import logging
 import os
+import pathlib
 import random
+import tempfile
 import threading
 import types
 import weakref
+from unittest import mock
 
 import numpy as np
 import torch
@@ -342,6 +351,152 @@ def marks_on_parameters(run):
     yield model(x)
     model.linear.weight.scale = 3
     yield model(x)
+    del model.linear.weight.scale
+    yield model(x)
+    model.linear.weight.scale = 4
+    yield model(x)
+
+
+@loop
+def marks_on_arguments_and_results(run):
+    def scaled(x):
+        x.calls, y = getattr(x, "calls", 0) + 1, x * getattr(x, "scale", 1)
+        x.total, y.source = x.sum(), "scaled"
+        return y
+
+    fn, x = run.shard(scaled), run.rows()
+    for x.scale in (2, 3, run.rows(), run.rows()):
+        yield fn(x).source, fn(x), x.calls, x.total
+    yield fn(fresh := run.rows()), fresh.calls, x.calls
+
+
+@loop
+def whether_a_tensor_is_a_parameter(run):
+    fn, x = run.shard(lambda x: x * isinstance(x, nn.Parameter)), run.rows()
+    yield fn(x), fn(nn.Parameter(x, requires_grad=False))
+    yield run.module(Calling(lambda self, h: h * isinstance(self.linear.bias, nn.Parameter)), x)(x)
+
+
+@loop
+def flags_that_forward_sets(run):
+    def freezes(self, h):
+        self.bias.requires_grad = False
+        return h + self.bias
+
+    model = run.module(Calling(freezes, bias=nn.Parameter(torch.ones(6))), run.rows())
+    saliency = run.shard(lambda x: x.requires_grad_().square().sum())
+    for _ in range(2):
+        model.requires_grad_()(run.rows()).sum().backward()
+        saliency(x := run.rows()).backward()
+        yield model.bias.requires_grad, gradients(model), x.grad
+
+
+@loop
+def numbers_that_are_kept_in_c(run):
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift = 1.0
+
+        def forward(self, x):
+            return x + self.shift if self.training else x - self.shift
+
+    numbers, shared, objects = array.array("d", [1]), ctypes.c_double(1), np.array([1.0, None])
+    scripted = torch.jit.script(nn.Sequential(Scaled()))
+    fn, x = run.shard(lambda x: scripted(x) * numbers[0] * shared.value * objects[0]), run.rows()
+    yield fn(x)
+    for holder in numbers, objects:
+        holder[0] = 2.0
+        yield fn(x)
+    shared.value = 3
+    yield fn(x)
+    next(scripted.children()).shift = 5.0
+    yield fn(x)
+    scripted.eval()
+    yield fn(x)
+
+
+@loop
+def files_logs_and_threads(run):
+    logger, lines, settings = logging.Logger("loop", logging.ERROR), io.StringIO(), Calling(None, scale=1)
+    logger.addHandler(logging.StreamHandler(lines))
+    with tempfile.TemporaryDirectory() as folder, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        path, mapped = pathlib.Path(folder, "scale"), np.memmap(f"{folder}/mapped", float, "w+", shape=1)
+        readers = [
+            lambda x: x * float(path.read_text()),
+            lambda x: x * float(mapped[0]),
+            lambda x: x * pool.submit(lambda: settings.scale).result(),
+            lambda x: logger.warning("called") or x * logger.level,
+        ]
+        readers, x = list(map(run.shard, readers)), run.rows()
+        for scale, level in (1, logging.ERROR), (2, logging.INFO), (3, logging.INFO):
+            path.write_text(str(scale))
+            mapped[0], settings.scale, logger.level = scale, scale, level
+            logger._cache.clear()
+            yield [read(x) for read in readers], lines.getvalue()
+
+
+@loop
+def state_without_a_name_in_the_code(run):
+    class Size(enum.Enum):
+        SMALL = 1
+
+    settings = types.ModuleType("settings")
+    remembered = functools.cache(lambda: settings.hidden)
+    settings.scale_2, settings.hidden, Size.SMALL.factor = 1, 1, 1
+
+    def scaled(x):
+        factors = (
+            getattr(settings, f"scale_{x.ndim}"),
+            Size.SMALL.factor,
+            remembered(),
+            int(os.getenv("SCALE", 1)),
+        )
+        return x * max(factors)
+
+    fn, x = run.shard(scaled), run.rows()
+    remembered()
+    yield fn(x)
+    settings.scale_2 = 2
+    yield fn(x)
+    Size.SMALL.factor, settings.hidden = 3, 4
+    yield fn(x)
+    remembered.cache_clear()
+    yield fn(x)
+    with mock.patch.dict(os.environ, SCALE="5"):
+        yield fn(x)
+    with_builtin = run.shard(lambda x: x * A_BUILTIN)  # noqa: F821
+    for scale in 1, 2:
+        with mock.patch("builtins.A_BUILTIN", scale, create=True):
+            yield with_builtin(x)
+
+
+@loop
+def classes_and_functions_that_are_patched(run):
+    class Layers(nn.Sequential):
+        pass
+
+    model = run.module(Layers(nn.Linear(6, 6), nn.ReLU()), x := run.rows())
+    yield model(x)
+    with mock.patch.object(F, "relu", lambda x, inplace: x.tanh()):
+        yield model(x)
+    Layers.forward = lambda self, x: -nn.Sequential.forward(self, x)
+    yield model(x)
+    model.__class__ = nn.Sequential
+    yield model(x)
+
+
+@loop
+def pytorchs_own_settings(run):
+    class Negated(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **kwargs or {}) * -1 if func is torch.tanh else func(*args, **kwargs or {})
+
+    fn, x = run.shard(lambda x: torch.tanh(x) + torch.is_inference_mode_enabled()), run.rows()
+    for setting in torch.no_grad, torch.inference_mode, torch.enable_grad, Negated:
+        with setting():
+            y = fn(x)
+        yield y
 
 
 # What forward stores

@@ -105,8 +105,8 @@ def test_state_that_keeps_changing_warns_once_and_is_named():
     [
         (random.random, "draws from random"),
         (np.random.rand, "draws from numpy.random"),
-        (lambda: np.random.default_rng().random(), "generator that it makes"),
-        (lambda: random.Random().random(), "generator that it makes"),
+        (lambda: np.random.default_rng().random(), "from a random generator"),
+        (lambda: random.Random().random(), "from a random generator"),
         (lambda: time.perf_counter() % 1, "reads the clock, in line"),
     ],
 )
@@ -170,19 +170,82 @@ def _accumulates_in_backward(self, h):
 @pytest.mark.parametrize(
     ("then", "words"),
     [
-        (lambda self, h: h * next(self.steps), "iterator Calling.steps"),
+        (lambda self, h: h * next(self.steps), "Calling.steps, an iterator"),
         (lambda self, h: setattr(self, "later", lambda: h) or h, "function in Calling.later"),
         (lambda self, h: setattr(self, "new", nn.Parameter(h.detach())) or h, "makes Calling.new"),
         (lambda self, h: torch.vmap(lambda row: setattr(self, "row", row) or row)(h), "Under vmap"),
+        (lambda self, h: [h * step for step, _ in zip(self.steps, [0])][0], "Calling.steps, an iterator"),
+        (lambda self, h: self.linear.bias.register_hook(torch.neg) and h, "gradient hook on a parameter"),
+        (lambda self, h: h * self.linear.bias._version, "_version"),
+        (
+            lambda self, h: h * self.scales.get(self.linear.bias, 1),
+            "looks a parameter .* up in Calling.scales",
+        ),
         (_counts_in_backward, "changes Calling.count"),
         (_accumulates_in_backward, "Calling.total from its old value"),
     ],
 )
 def test_what_cannot_be_repeated_is_refused(then, words):
     model = Calling(then, steps=itertools.count(), count=0, total=torch.zeros(()))
+    model.scales = {model.linear.bias: 2}
     with pytest.raises(funcpar.Error, match=words):
         shard_module(model, MESH, (X,))(X).sum().backward()
     assert next(model.steps) == model.count == model.total == 0
+
+
+def _counting():
+    yield from itertools.count()
+
+
+@pytest.mark.parametrize("kind", ["generator", "method", "queue"])
+def test_a_source_of_values_is_refused_before_it_loses_one(kind):
+    generator, method, waiting = _counting(), itertools.count().__next__, queue.SimpleQueue()
+    waiting.put(0)
+    take = {
+        "generator": lambda: generator.send(None),
+        "method": lambda: method(),
+        "queue": lambda: waiting.get(),
+    }
+    chosen = take[kind]
+    with pytest.raises(funcpar.Error, match="an iterator or a queue"):
+        shard(lambda x: x + chosen(), MESH)(X)
+    assert chosen() == 0
+
+
+def test_a_change_to_what_backward_reads_is_refused_until_the_next_call():
+    class Reversal(torch.autograd.Function):
+        strength = 1.0
+
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return -Reversal.strength * gradient
+
+    sharded, x = shard(lambda x: Reversal.apply(x).sum(), MESH), X.clone().requires_grad_()
+    for strength in 2.0, 1.0, 2.0:  # the last two start from a cached trace
+        loss = sharded(x)
+        Reversal.strength = strength
+        with pytest.raises(funcpar.Error, match=r"Reversal\.strength, which has changed"):
+            loss.backward()
+        assert_close(torch.autograd.grad(sharded(x), x)[0], torch.full_like(x, -strength))
+
+
+def test_a_hook_that_is_removed_before_backward_does_not_run():
+    model = Calling(lambda self, h: self.handles.append(h.register_hook(torch.neg)) or h * 2, handles=[])
+    loss = shard_module(model, MESH, (X,))(X).sum()
+    model.handles.pop().remove()
+    with pytest.raises(funcpar.Error, match=r"the hook of Calling\.handles"):
+        loss.backward()
+
+
+def test_zero_grad_inside_does_not_leave_a_gradient():
+    model = shard_module(Calling(lambda self, h: self.zero_grad() or h), MESH, (X,))
+    model(X).sum().backward()
+    with pytest.raises(funcpar.Error, match=r"zero_grad\(\) outside"):
+        model(X)
 
 
 def test_two_pending_calls_do_not_lose_what_a_hook_accumulates():
@@ -252,15 +315,16 @@ def test_an_import_during_capture_stays(tmp_path, monkeypatch):
 
 def test_another_threads_changes_are_not_the_functions():
     model = Calling(None, progress=0)
-    started, finished = queue.SimpleQueue(), queue.SimpleQueue()
+    started, finished = threading.Lock(), threading.Lock()
+    started.acquire(), finished.acquire()
 
     def report():
-        started.get()
+        started.acquire()
         model.progress = 1
-        finished.put(None)
+        finished.release()
 
     threading.Thread(target=report).start()
-    model.then = lambda self, h: started.put(None) or finished.get() or h
+    model.then = lambda self, h: started.release() or (finished.acquire() and h)
     shard(model, MESH).plan(X)
     assert model.progress == 1
 

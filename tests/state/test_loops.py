@@ -9,7 +9,7 @@ from funcpar import Mesh
 from tests.ranks import run_on_ranks
 from tests.state.loops import LOOPS, OnMesh, Plain, observe
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*captured again", "ignore:.*weight_norm.* is deprecated")
+pytestmark = pytest.mark.filterwarnings("ignore:.*captured again", "ignore:.* is deprecated")
 
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.bfloat16: 0.06}
 

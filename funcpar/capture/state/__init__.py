@@ -9,6 +9,7 @@ from funcpar.capture.state.arguments import ArgumentCopies, is_object, subtrees_
 from funcpar.capture.state.describe import Stored
 from funcpar.capture.state.guard import Guard, Mismatch, State
 from funcpar.capture.state.listener import without_listening
+from funcpar.capture.state.marks import copy_marks
 from funcpar.capture.state.watch import watching
 from funcpar.capture.state.writes import CallWrites, Writes
 
@@ -20,6 +21,7 @@ __all__ = [
     "State",
     "Stored",
     "Writes",
+    "copy_marks",
     "is_object",
     "subtrees_of",
     "watching",

@@ -45,6 +45,10 @@ class ArgumentCopies:
             for node in _snapshots(copy)
         ]
 
+        pairs = zip(self._originals, self.subtrees)
+        self.tensors = [(original, copy) for original, copy in pairs if isinstance(copy, Tensor)]
+        """Each tensor, with its stand-in."""
+
     def changes(self, reached: Container[int] = ()) -> list[tuple[int, Change]]:
         """Each change, with the position of its container. `reached` has the `id`s of the objects that the
         function could also find in another way."""

@@ -49,7 +49,7 @@ def change_of(node: Node, names: Container[str]) -> Change | None:
         if kind is kinds.CLASS and key.startswith("__"):  # capture's own patches, and Python's caches
             continue
         is_used = key in node.read or (node.prefix is not None and key in names)
-        if key in node.assigned or (is_used and not _same(before.get(key, ABSENT), after.get(key, ABSENT))):
+        if key in node.assigned or (is_used and not is_same(before.get(key, ABSENT), after.get(key, ABSENT))):
             updates[key] = after.get(key, ABSENT)
     return Change(node, Edit.UPDATE, updates) if updates else None
 
@@ -61,7 +61,7 @@ def itemised(change: Change) -> list[Change]:
         keys = [
             key
             for key in node.before | contents
-            if not _same(node.before.get(key, ABSENT), contents.get(key, ABSENT))
+            if not is_same(node.before.get(key, ABSENT), contents.get(key, ABSENT))
         ]
         edit, contents = Edit.UPDATE, {key: contents.get(key, ABSENT) for key in keys}
     elif edit is Edit.FILL and node.kind is kinds.LIST:
@@ -73,7 +73,7 @@ def itemised(change: Change) -> list[Change]:
         edit, contents = Edit.EXTEND, {at: value for at, value in contents.items() if at not in kept}
     elif edit is Edit.FILL:
         contents = {
-            key: value for key, value in contents.items() if not _same(node.before.get(key, ABSENT), value)
+            key: value for key, value in contents.items() if not is_same(node.before.get(key, ABSENT), value)
         }
     return [Change(node, edit, {key: value}) for key, value in contents.items()]
 
@@ -81,12 +81,12 @@ def itemised(change: Change) -> list[Change]:
 def _same_contents(first: Contents, second: Contents) -> bool:
     return (
         len(first) == len(second)
-        and all(map(_same, first, second))
-        and all(map(_same, first.values(), second.values()))
+        and all(map(is_same, first, second))
+        and all(map(is_same, first.values(), second.values()))
     )
 
 
-def _same(first: Any, second: Any) -> bool:
+def is_same(first: Any, second: Any) -> bool:
     return first is second or (is_constant(first) and same_constant(first, second))
 
 

@@ -9,12 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from funcpar.capture.state import kinds
 from funcpar.capture.state.arguments import ArgumentCopies
 from funcpar.capture.state.changes import Change, Edit, change_of, itemised
 from funcpar.capture.state.frameworks import is_framework_module
 from funcpar.capture.state.kinds import ABSENT, Kind, is_constant
+from funcpar.capture.state.late import LateRead
+from funcpar.capture.state.marks import marks_of
 from funcpar.capture.state.reached import Node, Reached, name_of
 from funcpar.capture.state.writes import (
     AttributesOf,
@@ -54,24 +57,42 @@ class Describer:
         self._after_forward: dict[Node, Node] = {}
         """New snapshots of the objects that forward has changed."""
         self._new_objects: list[tuple[Template, Node]] = []
+        self._handles: list[LateRead] = []
+        """For each hook whose handle the function has stored, where it shows that the hook is still there."""
         self.unrepeatable: str | None = None
         """The name of a new object that cannot be made again, so that the writes serve one call only."""
 
-    def forward(self, changes: Sequence[Change]) -> list[Stored]:
+    def forward(self, changes: Sequence[Change], returned: Sequence[Tensor]) -> list[Stored]:
         writes = [self._write(Found(change.node.number), change) for change in changes]
         for position, change in self._copies.changes(self._reached.by_id):
             target = Passed(position)
             writes.append(self._write(target if change.node.prefix is None else AttributesOf(target), change))
             self._writes = self._writes._replace(uses_arguments=True, changes_arguments=True)
+        writes += self._marks([*returned, *(each.tensor for each in self._stored)])
         self._writes = self._writes._replace(forward=tuple(writes))
         for node, _, _ in changes:
             now = node.kind.contents(node.value)
             self._after_forward[node] = dataclasses.replace(node, before=now, assigned=set())
         return list(self._stored)
 
+    def _marks(self, tensors: Sequence[Tensor]) -> Iterator[Write]:
+        """The attributes that the function has put on tensors that it computed."""
+        for x in tensors:
+            if self._original(x) is None and (marks := marks_of(x)):
+                node = Node(vars(x), "a result", kinds.DICT, prefix="a result's ")
+                target = AttributesOf(self._computed(x, node.name, ABSENT))
+                yield self._write(target, Change(node, Edit.UPDATE, marks))
+
     def backward(self) -> list[Stored]:
-        first, writes = len(self._stored), []
-        for target, change in list(self._changes_in_backward()):
+        first, writes, changes = len(self._stored), [], list(self._changes_in_backward())
+        changed = {(change.node.number, key) for _, change in changes for key in change.contents}
+        filled = {change.node.number for _, change in changes if change.node.prefix is None}
+        late_reads = tuple(
+            LateRead(node.kind.get, node.number, key, name_of(node, key))
+            for node, key in self._reached.recent_reads
+            if (node.number, key) not in changed and node.number not in filled and not node.is_hooks
+        )
+        for target, change in changes:
             (key,), start = change.contents, len(self._stored)
             self._templates.clear()  # each write gets tensors of its own, which show whether its hook ran
             write, name = self._write(target, change), _name_of_item(change, key)
@@ -82,11 +103,11 @@ class Describer:
                 )
             may_have_read = change.node.is_whole or key in change.node.read
             writes.append(BackwardWrite(write, name, range(start, len(self._stored)), may_have_read))
-        self._writes = self._writes._replace(backward=tuple(writes))
+        self._writes = self._writes._replace(backward=tuple(writes), late_reads=(*late_reads, *self._handles))
         return self._stored[first:]
 
     def writes(self, with_backward: bool) -> Writes:
-        return self._writes if with_backward else self._writes._replace(backward=())
+        return self._writes if with_backward else self._writes._replace(backward=(), late_reads=())
 
     def _changes_in_backward(self) -> Iterator[tuple[Template, Change]]:
         """One for each item, since the rest of its container may change between forward and backward."""
@@ -124,7 +145,7 @@ class Describer:
             return Fixed(value)
         return self._templates[id(value)][1] if id(value) in self._templates else self._new(value, name)
 
-    def _computed(self, x: Tensor, name: str, replaces: Any) -> Template:
+    def _computed(self, x: Tensor, name: str, replaces: Any) -> Any:
         if id(x) not in self._templates:
             self._templates[id(x)] = x, Computed(len(self._stored))
             self._stored.append(Stored(x, name, replaces))
@@ -149,7 +170,10 @@ class Describer:
                 )
                 self._new_objects.append((AttributesOf(template), its_dict))
             return template
-        if holds_tensors:
+        if isinstance(value, RemovableHandle) and (hooks := value.hooks_dict_ref()) is not None:
+            holder = self._reached.root(hooks, name).number
+            self._handles.append(LateRead(kinds.DICT.get, holder, value.id, f"the hook of {name}"))
+        elif holds_tensors:
             raise CaptureError(
                 f"The function stores a {type(value).__name__} in {name}, and that holds a tensor which "
                 "no call could replace with its own. Store the tensor itself, or make the object outside."

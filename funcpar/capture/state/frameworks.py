@@ -8,6 +8,7 @@ import types
 
 import numpy as np
 import torch
+import torch.nn.utils.parametrize
 
 _FRAMEWORK_PACKAGES = {*sys.builtin_module_names, "torch", "numpy"}
 _FUNCPAR = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
@@ -16,6 +17,20 @@ _FRAMEWORKS = tuple(
 )
 _CAPTURES_FOLDERS = tuple(os.path.join(_FUNCPAR, name, "") for name in ("capture", "_torch"))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_FOLLOWED = (
+    os.path.join(os.path.dirname(torch.nn.modules.__file__), ""),
+    torch.nn.utils.parametrize.__file__,
+)
+
+
+def has_users_globals(code: types.CodeType) -> bool:
+    """Whether the globals that the code reads are state of the user's.
+
+    Some of the frameworks' are: the hooks for all modules, the functions that layers call, which programs
+    patch, the cache of parametrisations, and the environment.
+    """
+    filename = code.co_filename
+    return not is_framework_file(filename) or filename.startswith(_FOLLOWED) or code is os.getenv.__code__
 
 
 @functools.cache

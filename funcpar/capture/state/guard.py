@@ -4,6 +4,7 @@ Nearly always every object is still the very same one, and a few loops in C show
 replaced is compared with the old one, part by part, and then takes its place. Tensors are fetched anew.
 """
 
+import functools
 import itertools
 import operator
 import types
@@ -15,7 +16,8 @@ from torch import Tensor
 
 from funcpar.capture.state import kinds
 from funcpar.capture.state.kinds import ABSENT, is_constant, same_constant
-from funcpar.capture.state.reached import Node
+from funcpar.capture.state.marks import MarkCheck
+from funcpar.capture.state.reached import CachedFunction, Node
 
 _SELDOM_WITH_ATTRIBUTES = (OrderedDict, types.FunctionType)
 
@@ -119,8 +121,15 @@ class _Survey:
 
 
 class Guard:
-    def __init__(self, nodes: Sequence[Node]) -> None:
-        """The first node is the list of the call's roots. The trace's changes must have been undone."""
+    def __init__(self, nodes: Sequence[Node], names: frozenset[str], given: Sequence[Tensor]) -> None:
+        """The trace's changes must have been undone.
+
+        Args:
+            nodes: Those of `Reached`.
+            names: All that the function's code may use as attributes.
+            given: The tensors among the arguments.
+        """
+        self._names = names
         self._tensor_positions: dict[int, int] = {}
         """For the node of each tensor that is fetched anew, the first of its slots."""
         self._objects = [node.value for node in nodes]
@@ -145,8 +154,11 @@ class Guard:
         for slot in self._slots:
             self._slots_of.setdefault(slot.holder, []).append(slot)
         self._first_slots = [slot.found for slot in self._tensor_slots]
-        self._roots = self._objects[0]
+        self._roots, self._given_attributes = self._objects[:2]
+        self._reads_given_attributes = bool(nodes[1].read)
+        self._pinned_tensors = [x for x in self._objects if isinstance(x, Tensor)]
         self._adopt(self._objects)
+        self._marks = MarkCheck(names, [*given, *self._read_tensors(), *self._pinned_tensors])
 
     def _add(self, node: Node) -> None:
         number = node.number
@@ -172,6 +184,14 @@ class Guard:
                 self._slots.append(slot)
         if node.is_whole and (measure := _measure_for(node)):
             self._outlines.append(_Outline(measure, number, measure(node.value), node.name))
+        if node.kind is kinds.CLASS and not node.is_frameworks:  # a new method hides the one that it inherits
+            self._outlines.append(_Outline(self._defined, number, self._defined(node.value), node.name))
+        if isinstance(node.value, CachedFunction):
+            is_uncleared = functools.partial(_remembers, node.value.cache_info().currsize)
+            self._outlines.append(_Outline(is_uncleared, number, True, f"the cache of {node.name}"))
+
+    def _defined(self, cls: type) -> frozenset[str]:
+        return self._names.intersection(vars(cls))
 
     def _adopt(self, objects: list[Any]) -> None:
         self._objects = objects
@@ -180,15 +200,20 @@ class Guard:
         self._expected = [objects[slot.found] for slot in self._slots]
         self._survey = _Survey(self._outlines, self._missed, objects)
 
-    def check(self, roots: Sequence[Any]) -> State | Mismatch:
+    def check(self, roots: Sequence[Any], given: Sequence[Tensor]) -> State | Mismatch:
         """`roots` are the function and those of its arguments that are neither tensors nor constants."""
         self._roots[:] = roots
+        self._given_attributes[:] = map(vars, given) if self._reads_given_attributes else ()
         if not all(map(operator.is_, self._read_slots(), self._expected)) and (mismatch := self._follow()):
             return mismatch
         if mismatch := self._survey.mismatch():
             return mismatch
         tensors = list(self._read_tensors())
-        return self._check_tensors(tensors) or State(self._objects, tensors, self._tensor_positions)
+        if mismatch := self._check_tensors(tensors):
+            return mismatch
+        if name := self._marks.difference([*given, *tensors, *self._pinned_tensors]):
+            return Mismatch(name)
+        return State(self._objects, tensors, self._tensor_positions)
 
     def name_of(self, number: int) -> str:
         """For a tensor's node."""
@@ -256,6 +281,10 @@ def _is_fetched(node: Node) -> bool:
 
 def _same_globals(old: Any, new: Any) -> bool:
     return kinds.kind_of(old) is not kinds.FUNCTION or old.__globals__ is new.__globals__
+
+
+def _remembers(count: int, cached_function: Any) -> bool:
+    return cached_function.cache_info().currsize >= count
 
 
 def _hook_at(hooks: dict[int, Any], at: int, default: Any) -> Any:

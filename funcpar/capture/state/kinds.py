@@ -1,12 +1,15 @@
 """The kinds of Python objects that a trace may read, and how to look into each and to change it."""
 
+import array
 import contextvars
+import ctypes
 import dataclasses
 import enum
 import functools
 import io
 import logging
 import numbers
+import operator
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -17,6 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from funcpar._torch.modules import scripted_attributes
 from funcpar.capture.state.generators import is_generator, set_state, state_of
 
 
@@ -97,8 +101,31 @@ def _one_value(get: Callable[[Any], Any], put: Callable[[Any, Any], Any] | None 
     return Kind(lambda x: {"value": get(x)}, lambda x, key, default: get(x), fill)
 
 
-def _fill_array(array: np.ndarray, data: bytes) -> None:
-    array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
+def _fill_array(target: np.ndarray, data: bytes) -> None:
+    target[...] = np.frombuffer(data, target.dtype).reshape(target.shape)
+
+
+def _fill_objects(target: np.ndarray, contents: Contents) -> None:
+    for at, value in contents.items():
+        target.flat[at] = value
+
+
+def _fill_numbers(target: Any, data: bytes) -> None:
+    target[:] = array.array(target.typecode, data)
+
+
+def _fill_c_value(target: Any, data: bytes) -> None:
+    ctypes.memmove(ctypes.addressof(target), data, len(data))
+
+
+def _scripted_attribute(module: Any, name: str, default: Any) -> Any:
+    return operator.attrgetter(name)(module)
+
+
+def _fill_scripted(module: Any, contents: Contents) -> None:
+    for name, value in contents.items():
+        path, _, last = name.rpartition(".")
+        setattr(operator.attrgetter(path)(module) if path else module, last, value)
 
 
 def _set_variable(variable: contextvars.ContextVar[Any], value: Any) -> None:
@@ -120,6 +147,10 @@ CELL = _fields("cell_contents", mutable=True)
 FUNCTION = _fields("__code__", "__defaults__", "__kwdefaults__", "__closure__")
 WEAK_REFERENCE = _one_value(lambda reference: reference())
 ARRAY = _one_value(np.ndarray.tobytes, _fill_array)._replace(outline=lambda x: (x.shape, x.dtype))
+OBJECT_ARRAY = Kind(lambda x: dict(enumerate(x.flat)), lambda x, at, _: x.flat[at], _fill_objects, np.shape)
+C_VALUE = _one_value(bytes, _fill_c_value)
+LOGGER = _one_value(lambda logger: None if logger.disabled else logger.getEffectiveLevel())
+"""All else in a logger is the library's own bookkeeping."""
 GENERATOR = _one_value(state_of, set_state)
 MAPPING = Kind(dict, lambda x, key, default: x.get(key, default), _fill_collection, tuple)
 """For a mapping that is no dict, through its own methods."""
@@ -148,6 +179,10 @@ _KINDS: dict[type, Kind] = {
     weakref.ref: WEAK_REFERENCE,
     contextvars.ContextVar: _one_value(lambda variable: variable.get(ABSENT), _set_variable),
     np.ndarray: ARRAY,
+    array.array: _one_value(bytes, _fill_numbers),
+    **dict.fromkeys([ctypes.c_int.__mro__[1], ctypes.Array, ctypes.Structure], C_VALUE),
+    logging.Logger: LOGGER,
+    torch.jit.ScriptModule: Kind(scripted_attributes, _scripted_attribute, _fill_scripted),
 }
 
 
@@ -157,7 +192,7 @@ def kind_of(value: Any) -> Kind:
     if isinstance(value, Tensor | np.memmap):  # the latter may be a whole data set
         return NOTHING
     if isinstance(value, np.ndarray) and value.dtype.hasobject:
-        return NOTHING
+        return OBJECT_ARRAY
     if is_generator(value):
         return GENERATOR
     known = next((_KINDS[base] for base in cls.__mro__ if base in _KINDS), None)
@@ -173,7 +208,7 @@ def kind_of(value: Any) -> Kind:
     return _fields(*slots, mutable=True) if slots else NOTHING
 
 
-_TRANSPARENT = {*_KINDS, object, OrderedDict, defaultdict, types.SimpleNamespace} - {np.ndarray}
+_TRANSPARENT = {*_KINDS, object, OrderedDict, defaultdict, types.SimpleNamespace} - {np.ndarray, array.array}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -187,6 +222,8 @@ def has_hidden_state(cls: type) -> bool:
 
 def attributes_of(value: Any) -> dict[str, Any] | None:
     """Its `__dict__`, if it has a plain one."""
+    if isinstance(value, logging.Logger):
+        return None
     try:
         attributes = vars(value)
     except TypeError:
@@ -196,7 +233,7 @@ def attributes_of(value: Any) -> dict[str, Any] | None:
 
 _CONSTANTS = (
     *(type(None), type(...), type(NotImplemented), numbers.Number, str, bytes, range, enum.Enum),
-    *(types.CodeType, dataclasses.Field, io.IOBase, logging.Logger, logging.Handler),
+    *(types.CodeType, dataclasses.Field, io.IOBase, logging.Handler),
     *(np.generic, np.dtype, torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format),
 )
 _SEALED_MODULES = (
@@ -216,14 +253,14 @@ _SEALED_MODULES = (
 
 def is_constant(value: Any) -> bool:
     """Whether it is compared as a value and never looked into: it cannot change, or it keeps a library's own
-    bookkeeping, as a logger does."""
+    bookkeeping, as an open file does."""
     cls: Any = type(value)
     return _is_constant_type(cls)
 
 
 @functools.lru_cache(maxsize=4096)
 def _is_constant_type(cls: type) -> bool:
-    if issubclass(cls, Tensor | nn.Module | type):
+    if issubclass(cls, Tensor | nn.Module | type | logging.Logger):
         return False
     sealed = tuple(f"{module}." for module in _SEALED_MODULES)
     return issubclass(cls, _CONSTANTS) or f"{cls.__module__}.".startswith(sealed)

@@ -5,35 +5,36 @@ variables that it uses. Objects report their own attributes.
 """
 
 import contextlib
-import datetime
 import importlib
-import io
-import os
-import random
+import queue
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, ParamSpec, TypeVar
+
+from torch import Tensor
 
 from funcpar._torch.modules import MODULE_FILE
 from funcpar._torch.tracing import unobserved
 from funcpar.capture.state.bytecode import Uses, uses_of
 from funcpar.capture.state.changes import changes_of
-from funcpar.capture.state.frameworks import is_framework_file
+from funcpar.capture.state.effects import (
+    EFFECTS_OF_CODE,
+    NOTABLE_BUILTINS,
+    effect_of_builtin,
+    on_users_behalf,
+)
+from funcpar.capture.state.frameworks import has_users_globals, is_framework_file
 from funcpar.capture.state.intercept import Interceptor
-from funcpar.capture.state.reached import Node, Reached
-from funcpar.errors import CaptureError
+from funcpar.capture.state.reached import Node, Reached, advances
 
 A = ParamSpec("A")
 T = TypeVar("T")
 
 _IMPORTS = importlib._bootstrap._find_and_load.__code__  # type: ignore[attr-defined]
-_CLOCKS = {
-    name + unit for name in ("time", "perf_counter", "monotonic", "process_time") for unit in ("", "_ns")
-}
-_NOTABLE_BUILTINS = _CLOCKS | {"now", "today", "urandom", "random", "getrandbits", "print", "write", "next"}
+_HASHES = Tensor.__hash__.__code__
+_LOCKING = {"acquire", "release", "locked", "__enter__", "__exit__"}
 
 
 class Listener:
@@ -49,6 +50,13 @@ class Listener:
         self._seen_loads: set[tuple[int, str, int, int]] = set()
         self._import: tuple[FrameType, set[Node]] | None = None
         """The import that is under way, and the objects that had changed before it."""
+
+        self.hashed: set[int] = set()
+        """The `id`s of the tensors that the user's code has used as keys."""
+
+    def start_again(self) -> None:
+        self._seen_loads.clear()
+        self.reached.start_again()
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -79,20 +87,34 @@ class Listener:
         if self._import:
             if event == "return" and frame is self._import[0]:
                 self._after_import(self._import[1])
+        elif not self._thread:
+            return
         elif event == "call":
-            if id(frame.f_code) not in self.reached.entered and self._thread:
+            if id(frame.f_code) not in self.reached.entered:
                 with self._unseen():
                     self._enter(frame)
-        elif event == "c_call" and builtin.__name__ in _NOTABLE_BUILTINS and self._thread:
-            self._on_builtin(frame, builtin)
+        elif event == "c_call":
+            if id(builtin.__self__) in self.reached.opaque:
+                self._on_opaque_method(frame, builtin)
+            elif builtin.__name__ in NOTABLE_BUILTINS:
+                self.unrepeatable = self.unrepeatable or effect_of_builtin(frame, builtin)
+            elif builtin is next and self.reached.iterators and _is_users(frame):
+                raise advances(self.reached.iterators[0])
 
     def _enter(self, frame: FrameType) -> None:
         code, reached = frame.f_code, self.reached
         if code is _IMPORTS:
             self._import = frame, {change.node for change in changes_of(reached)}
             return
+        if id(code) in EFFECTS_OF_CODE:
+            self.unrepeatable = self.unrepeatable or on_users_behalf(EFFECTS_OF_CODE[id(code)], frame)
+            return
+        if code is _HASHES:
+            if frame.f_back and _is_users(frame.f_back):
+                self.hashed.add(id(frame.f_locals["self"]))
+            return
         reached.enter(code)
-        if code.co_filename == MODULE_FILE or not is_framework_file(code.co_filename):
+        if has_users_globals(code):
             uses = uses_of(code)
             reached.add_names(uses.names)
             reached.use_globals(frame.f_globals, uses.globals)
@@ -107,24 +129,17 @@ class Listener:
                     self.reached.renew(node)
         self._import = None
 
-    def _on_builtin(self, frame: FrameType, builtin: Any) -> None:
-        owner, filename = builtin.__self__, frame.f_code.co_filename
-        line = f"in line {frame.f_lineno} of {filename}"
-        if isinstance(owner, random.Random) and id(owner) in self.reached.by_id:
-            return  # its snapshot shows the draw
-        if builtin is os.urandom or isinstance(owner, random.Random):
-            what_it_does = "draws from a random generator that it makes"
-        elif is_framework_file(filename):
+    def _on_opaque_method(self, frame: FrameType, method: Any) -> None:
+        node = self.reached.opaque[id(method.__self__)]
+        is_stateless = method.__name__ in _LOCKING or type(node.value).__module__ == "numpy"
+        if is_stateless or not _is_users(frame):
             return
-        elif builtin is next and self.reached.iterators:
-            raise _advances(self.reached.iterators[0])
-        elif owner is time or owner is datetime.datetime or owner is datetime.date:
-            what_it_does = f"reads the clock, {line}"
-        elif builtin is print or isinstance(owner, io.IOBase):
-            what_it_does = f"prints or writes, {line}"
-        else:
-            return
-        self.unrepeatable = self.unrepeatable or what_it_does
+        if isinstance(node.value, Iterator | queue.SimpleQueue) and method.__name__.startswith(
+            ("get", "send")
+        ):
+            raise advances(node)
+        effect = f"calls {node.name}.{method.__name__}, whose state capture cannot see"
+        self.unrepeatable = self.unrepeatable or effect
 
     def _on_get(self, instance: Any, name: str, frame: FrameType) -> None:
         if self._thread != threading.get_ident() or self._import:
@@ -140,9 +155,7 @@ class Listener:
             if id(code) not in self._uses:
                 self._uses[id(code)] = code, uses_of(code)
             loaded, path = self._uses[id(code)][1].attributes.get(frame.f_lasti, (None, ()))
-            found = self.reached.use_attribute(node, name, path if loaded == name else ())
-        if found and found in self.reached.iterators:
-            raise _advances(found)
+            self.reached.use_attribute(node, name, path if loaded == name else ())
 
     def _on_set(self, instance: Any, name: str) -> None:
         if self._thread == threading.get_ident() and not self._import:
@@ -163,8 +176,5 @@ def without_listening(function: Callable[A, T], /, *args: A.args, **kwargs: A.kw
         sys.setprofile(hook)
 
 
-def _advances(iterator: Node) -> CaptureError:
-    return CaptureError(
-        f"The function advances the iterator {iterator.name}, which capture could neither undo nor repeat. "
-        "Call next() outside, and pass the value as an argument."
-    )
+def _is_users(frame: FrameType) -> bool:
+    return not is_framework_file(frame.f_code.co_filename)

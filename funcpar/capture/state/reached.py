@@ -3,14 +3,18 @@
 An object is reached before any code can get hold of it, so its snapshot is of the state that the call found.
 """
 
+import builtins
+import enum
 import functools
 import gc
+import numbers
 import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from funcpar._torch.modules import HOOK_TABLES, MEMBER_TABLES
@@ -18,9 +22,12 @@ from funcpar.capture.state import kinds
 from funcpar.capture.state.bytecode import Path, Step, uses_of
 from funcpar.capture.state.frameworks import is_captures_patch, is_framework_module
 from funcpar.capture.state.kinds import ABSENT, Contents, Kind, is_constant
+from funcpar.errors import CaptureError
 
 CachedFunction = type(functools.cache(print))
 _PLAIN_DICTS = (dict, OrderedDict, defaultdict)
+_CARRY_ATTRIBUTES = (enum.Enum, numbers.Number, str)
+"""Constants of which users write subclasses."""
 _APPENDS = ((Step(True, "append"),), (Step(True, "extend"),))
 
 
@@ -47,6 +54,8 @@ class Node:
     assigned: set[str] = field(default_factory=set)
     """The attributes that the trace has set, even to the value that they had."""
     is_appended_to: bool = False
+    key_of: str | None = None
+    """The name of a dict or a set in which it is a key."""
     is_frameworks: bool = False
     """Whether it is the namespace of one of Python's or PyTorch's modules, whose changes are their own."""
     is_hooks: bool = False
@@ -62,17 +71,36 @@ class Reached:
         self.by_id: dict[int, Node] = {}
         self.iterators: list[Node] = []
         """Those whose position cannot be seen."""
+        self.opaque: dict[int, Node] = {}
+        """The objects that keep all their state in C, by `id`."""
+        self.unwatchable: Node | None = None
+        """A mapped file that the code names. It may be a whole data set, so it has no snapshot."""
         self.names: set[str] = set()
         """Every name that code of the trace may use on a class, a function or a Python module."""
         self._namespaces: dict[Node, None] = {}
         self.entered: dict[int, types.CodeType] = {}
         """The code that has run, by `id`."""
-        self._waiting: dict[int, list[Node]] = defaultdict(list)
-        """The functions that have not run yet, by the `id` of their code."""
+        self._functions: dict[int, list[Node]] = defaultdict(list)
+        """By the `id` of their code."""
+        self._read_whole: set[Node] = set()
+        self.recent_reads: dict[tuple[Node, Any], None] = {}
+        """Each holder and key that has been read since `start_again`."""
 
-    def start(self, roots: Sequence[tuple[str, Any]]) -> None:
-        """The first node is a list of the objects that each call brings."""
+    def start_again(self) -> None:
+        """Forgets what has been followed already, so that `recent_reads` gets all that comes next."""
+        self.entered.clear()
+        self._read_whole.clear()
+        self.recent_reads.clear()
+
+    def start(self, roots: Sequence[tuple[str, Any]], tensors: Sequence[tuple[str, Tensor]]) -> None:
+        """The first node is a list of the objects that each call brings, and the second one of the
+        `__dict__`s of its tensors. Both come with their names."""
         brought = self._add(Node([value for _, value in roots], "the arguments", kinds.TUPLE))
+        marks = self._add(Node([vars(x) for _, x in tensors], "the arguments", kinds.TUPLE))
+        for at, (name, x) in enumerate(tensors):
+            marks.read[at] = attributes = self.reach(vars(x), name)
+            attributes.prefix = f"{name}."
+            self._use_as_namespace(attributes)
         for at, (name, value) in enumerate(roots):
             brought.read[at] = self.reach(value, name)
             self.use(brought.read[at])
@@ -95,6 +123,10 @@ class Reached:
             name = type(value).__name__
         node = self._add(Node(value, name))
         if is_constant(value):
+            if isinstance(value, _CARRY_ATTRIBUTES) and (attributes := kinds.attributes_of(value)):
+                own = self.root(attributes, name)
+                own.prefix = f"{name}."
+                self._use_as_namespace(own)
             return node
         if type(value) is not tuple:  # equal tuples may or may not be one object
             self.by_id[id(value)] = node
@@ -128,6 +160,9 @@ class Reached:
                 self._await_entry(node)
         elif node.kind is kinds.GENERATOR:
             node.is_pinned = True
+        elif node.kind is kinds.LOGGER:
+            node.is_pinned = True
+            self._read_all(node)
         elif isinstance(value, CachedFunction):
             node.is_pinned = True
             for result in cached_results(value):
@@ -143,6 +178,8 @@ class Reached:
             node.is_pinned = is_builtin or is_opaque or (node.kind is kinds.NOTHING and not node.attributes)
             if node.is_pinned and isinstance(node.value, Iterator):
                 self.iterators.append(node)
+            if is_opaque and node.kind is kinds.NOTHING:
+                self.opaque[id(node.value)] = node
             if node.attributes:
                 self.root(cls, cls.__name__)
             self.use(node)
@@ -158,15 +195,15 @@ class Reached:
     def use(self, node: Node, path: Path = ()) -> None:
         """Notes that the trace follows `path` from an object, and may do anything with what it finds."""
         value, step = node.value, path[0] if path else None
-        if is_constant(value) or node.kind is kinds.GENERATOR:
+        if is_constant(value) or node.kind in (kinds.GENERATOR, kinds.LOGGER):
             return
         if step and not step.is_attribute and type(value) in _PLAIN_DICTS:
-            self.use(self._read(node, step.key), path[1:])
+            self._use_named(self._read(node, step.key), path[1:])
         elif step and step.is_attribute and isinstance(value, type):
             self._use_class_attribute(value, step.key, path[1:])
         elif step and step.is_attribute and isinstance(value, types.ModuleType | types.SimpleNamespace):
             assert node.attributes
-            self.use(self._read(node.attributes, step.key), path[1:])
+            self._use_named(self._read(node.attributes, step.key), path[1:])
         elif type(value) is list and path in _APPENDS:
             node.is_appended_to = True
         elif isinstance(value, types.ModuleType):
@@ -178,24 +215,40 @@ class Reached:
             if node.attributes and not self._intercept(type(value)):
                 self._read_all(node.attributes)
 
-    def use_attribute(self, node: Node, name: str, path: Path) -> Node | None:
-        """Notes `instance.name`, and the steps that follow it. Returns the instance's own value, if any."""
-        found = None
+    def _use_named(self, node: Node, path: Path) -> None:
+        """As `use`, for an object that the running code names, and that is not merely in a container."""
+        self.use(node, path)
+        for each in node, node.read.get("__self__"):
+            if each in self.iterators:
+                raise advances(each)
+        if isinstance(node.value, np.memmap):
+            self.unwatchable = node
+        namespace = node.attributes if isinstance(node.value, types.ModuleType) else node
+        if namespace and not path and namespace.prefix and isinstance(node.value, type | types.ModuleType):
+            self._use_constants(namespace)
+
+    def _use_constants(self, namespace: Node) -> None:
+        """`getattr(settings, f"scale_{n}")` uses a name that is nowhere in the code."""
+        for name, value in () if namespace.is_frameworks else namespace.before.items():
+            if not name.startswith("_") and is_constant(value):
+                self._read(namespace, name)
+
+    def use_attribute(self, node: Node, name: str, path: Path) -> None:
+        """Notes `instance.name`, and the steps that follow it."""
         if node.attributes and name == "__dict__":
             self.use(node.attributes, path)
         elif node.attributes and name in node.attributes.assigned and name in node.attributes.value:
-            pass  # the function reads what it has written itself
+            self.recent_reads[node.attributes, name] = None  # the function reads what it has written itself
         elif node.attributes and (found := self._read(node.attributes, name)).value is not ABSENT:
             found.is_hooks = name in HOOK_TABLES and isinstance(node.value, nn.Module)
-            self.use(found, path)
+            self._use_named(found, path)
         else:
             self._use_class_attribute(type(node.value), name, path)
-        return found
 
     def _use_class_attribute(self, cls: type, name: str, path: Path) -> None:
         for base in cls.__mro__[:-1]:
             if (found := self._read(self.root(base, base.__name__), name)).value is not ABSENT:
-                self.use(found, path)
+                self._use_named(found, path)
                 return
 
     def renew(self, node: Node) -> None:
@@ -212,14 +265,18 @@ class Reached:
                 self._pin_key(key, node.name)
             found = self.reach(node.before.get(key, ABSENT), name_of(node, key))
             node.read[key] = found
+        self.recent_reads[node, key] = None
         return node.read[key]
 
     def _pin_key(self, key: Any, name: str) -> None:
         for part in key if type(key) is tuple else [key]:
-            self.use(self.root(part, f"a key of {name}"))
+            node = self.root(part, f"a key of {name}")
+            node.key_of = name
+            self.use(node)
 
     def _read_all(self, node: Node) -> None:
-        if not node.is_whole:
+        if node not in self._read_whole:
+            self._read_whole.add(node)
             node.is_whole = True
             for key in node.before:
                 self.use(self._read(node, key))
@@ -243,15 +300,14 @@ class Reached:
     def enter(self, code: types.CodeType) -> None:
         """Notes that code runs. A function's closure and defaults count only from then on."""
         self.entered[id(code)] = code
-        for function in self._waiting.pop(id(code), ()):
+        for function in list(self._functions.get(id(code), ())):
             self._use_closure(function)
 
     def _await_entry(self, function: Node) -> None:
         code = self._read(function, "__code__").value
+        self._functions[id(code)].append(function)
         if id(code) in self.entered:
             self._use_closure(function)
-        else:
-            self._waiting[id(code)].append(function)
 
     def _use_closure(self, function: Node) -> None:
         code = function.before["__code__"]
@@ -259,22 +315,32 @@ class Reached:
             self.use(self._read(function, defaults))
         if not code.co_freevars:
             return
-        cells = self._add(Node(function.before["__closure__"], function.name, kinds.TUPLE))
-        function.read["__closure__"] = cells
+        if (cells := function.read.get("__closure__")) is None:
+            cells = self._add(Node(function.before["__closure__"], function.name, kinds.TUPLE))
+            function.read["__closure__"] = cells
         for at, name in enumerate(code.co_freevars):
             if paths := uses_of(code).cells.get(name):
                 cells.read[at] = cell = self.reach(cells.value[at], name)
                 for path in paths:
-                    self.use(self._read(cell, "cell_contents"), path)
+                    self._use_named(self._read(cell, "cell_contents"), path)
 
     def use_globals(self, namespace: dict[str, Any], uses: dict[str, set[Path]]) -> None:
         node = self.root(namespace, namespace.get("__name__", ""))
         node.prefix = ""
         for name, paths in uses.items():
+            if (found := self._read(node, name)).value is ABSENT:
+                found = self._read(self.root(vars(builtins), "builtins"), name)
             for path in paths:
-                self.use(self._read(node, name), path)
+                self._use_named(found, path)
         if "globals" in uses:
             self._use_as_namespace(node)
+
+
+def advances(iterator: Node) -> CaptureError:
+    return CaptureError(
+        f"The function takes values from {iterator.name}, an iterator or a queue, which capture could "
+        "neither undo nor repeat. Take the value outside, and pass it as an argument."
+    )
 
 
 def cached_results(function: Any) -> list[Any]:

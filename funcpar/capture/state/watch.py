@@ -17,8 +17,10 @@ from funcpar.capture.state.describe import Describer, Stored
 from funcpar.capture.state.generators import GLOBAL_GENERATORS
 from funcpar.capture.state.guard import Guard
 from funcpar.capture.state.listener import Listener
-from funcpar.capture.state.reached import CachedFunction, cached_results
+from funcpar.capture.state.marks import copy_marks, marks_of
+from funcpar.capture.state.reached import CachedFunction, Node, cached_results
 from funcpar.capture.state.writes import Writes
+from funcpar.errors import CaptureError
 
 _lock = threading.RLock()
 """Classes are patched for one trace at a time."""
@@ -35,13 +37,13 @@ def watching(
         names: One for each leaf of the arguments.
     """
     leaves = tree_leaves(arguments)
-    named = zip(names or ["an argument"] * len(leaves), leaves)
+    named = list(zip(names or ["an argument"] * len(leaves), leaves))
     objects = [(name, leaf) for name, leaf in named if is_object(leaf)]
     with _lock, _without_collecting():
         watch = Watch(ArgumentCopies(arguments, copy))
         try:
             with unobserved():
-                watch._start([("", fn), *objects])
+                watch._start([("", fn), *objects], [(name, x) for name, x in named if isinstance(x, Tensor)])
             yield watch
         finally:
             with unobserved():
@@ -69,9 +71,10 @@ class Watch:
         """The context for where the function's code runs."""
         self._describer: Describer | None = None
         self._drawn_from: str | None = None
+        self._changed_by_forward: set[Node] = set()
 
-    def _start(self, roots: Sequence[tuple[str, Any]]) -> None:
-        self._reached.start(roots)
+    def _start(self, roots: Sequence[tuple[str, Any]], tensors: Sequence[tuple[str, Tensor]]) -> None:
+        self._reached.start(roots, tensors)
         for name, generator in GLOBAL_GENERATORS.items():
             self._reached.root(generator, name)
 
@@ -85,11 +88,19 @@ class Watch:
                 if any(map(_may_hold_tensor, new)):
                     node.value.cache_clear()
 
-    def describe_forward(self, original: Callable[[Tensor], Tensor | None]) -> list[Stored]:
+    def describe_forward(
+        self, original: Callable[[Tensor], Tensor | None], returned: Sequence[Tensor]
+    ) -> list[Stored]:
         """Notes what the function has written, and returns the tensors among that which it has computed.
 
         `original` gives the input that a tensor is or stands for, and None for one that was computed.
         """
+        self._check_keys()
+        for x, stand_in in self._copies.tensors:
+            self._reached.names.update(
+                marks_of(stand_in).keys() - vars(x).keys()
+            )  # lest the change be missed
+            copy_marks(stand_in, x)
         changes = changes_of(self._reached)
         changed = {change.node for change in changes}
         for node in self._reached.nodes:
@@ -99,7 +110,21 @@ class Watch:
                 node.is_pinned = True
         self._drawn_from = next((node.name for node, _, _ in changes if node.kind is kinds.GENERATOR), None)
         self._describer = Describer(self._reached, self._copies, original)
-        return self._describer.forward(changes)
+        stored = self._describer.forward(changes, returned)
+        self._changed_by_forward = changed
+        self._listener.start_again()
+        return stored
+
+    def _check_keys(self) -> None:
+        """The function gets a stand-in for an argument, which a table of the real tensors does not know."""
+        for x, stand_in in self._copies.tensors:
+            node = self._reached.by_id.get(id(x))
+            if id(stand_in) in self._listener.hashed and node and node.key_of:
+                raise CaptureError(
+                    f"The function looks a parameter or an argument up in {node.key_of}, but capture gives "
+                    "it a stand-in, which is no key there. Use names as keys, or set an attribute on the "
+                    "tensor."
+                )
 
     def describe_backward(self) -> list[Stored]:
         """The same for what hooks and custom functions have written since, in the backward pass."""
@@ -117,6 +142,8 @@ class Watch:
             return f"draws from {self._drawn_from}"
         if self._describer and self._describer.unrepeatable:
             return f"stores a new object in {self._describer.unrepeatable}"
+        if self._reached.unwatchable:
+            return f"reads the mapped file {self._reached.unwatchable.name}"
         return self._listener.unrepeatable
 
     def generators(self) -> list[Any]:
@@ -127,7 +154,10 @@ class Watch:
 
     def guard(self) -> Guard:
         """For after the block."""
-        return Guard(self._reached.nodes)
+        marks = self._reached.nodes[1]
+        marks.read = {at: x for at, x in marks.read.items() if x.read or x in self._changed_by_forward}
+        given = [x for x, _ in self._copies.tensors]
+        return Guard(self._reached.nodes, frozenset(self._reached.names), given)
 
     def number_of(self, x: Tensor) -> int | None:
         """Where a `State` has the tensor that takes this one's place. None if capture did not see where the

@@ -10,6 +10,7 @@ from funcpar.capture.state import kinds
 from funcpar.capture.state.changes import Edit, make
 from funcpar.capture.state.guard import State
 from funcpar.capture.state.kinds import ABSENT, Kind
+from funcpar.capture.state.late import LateCheck, LateRead
 from funcpar.errors import CaptureError
 
 
@@ -49,7 +50,7 @@ class New:
 
 
 class AttributesOf(NamedTuple):
-    owner: Passed | New
+    owner: Passed | New | Computed
 
 
 Template = Fixed | Found | Passed | Computed | New | AttributesOf
@@ -77,6 +78,7 @@ class BackwardWrite(NamedTuple):
 class Writes(NamedTuple):
     forward: tuple[Write, ...] = ()
     backward: tuple[BackwardWrite, ...] = ()
+    late_reads: tuple[LateRead, ...] = ()
     uses_arguments: bool = False
     changes_arguments: bool = False
 
@@ -101,9 +103,14 @@ class CallWrites:
         for each in self._writes.backward:
             write = builder.bound(each.write)
             self._pending.append((each._replace(write=write), builder.replaced_by(write)))
+        self._late_check = LateCheck(self._writes.late_reads, self._state)
         # The call's autograd node keeps this object. The state has earlier calls' tensors, and their nodes.
         del self._state, self._passed
         self._computed_by_forward = len(computed)
+
+    def before_backward(self) -> None:
+        """Raises if the captured backward pass no longer holds."""
+        self._late_check()
 
     def backward(self, computed: Sequence[Tensor | None], is_last: bool) -> None:
         """A tensor is None if no gradient has reached it."""

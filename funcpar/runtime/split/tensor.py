@@ -146,6 +146,10 @@ class SplitTensor(DTensor):
     # These read memory without the dispatcher.
     apply_ = map_ = map2_ = __dlpack__ = _refuse_address
 
+    def data_ptr(self) -> int:
+        """This rank's piece's, which tells ties as the whole's would. DTensor's own is always 0."""
+        return local_of(self).data_ptr()
+
     def share_memory_(self) -> "SplitTensor":
         local_of(self).share_memory_()
         return self
