@@ -19,18 +19,18 @@ from funcpar._torch.memory import version_of
 from funcpar._torch.wrappers import local_of
 from funcpar.errors import RankError
 from funcpar.runtime.agreement import Agreement
-from funcpar.runtime.ranks import dtensor_type, is_dtensor
+from funcpar.runtime.ranks import is_dtensor
 
 _NOTE = "_funcpar_origin"
 
 
 def mark_results(results: Sequence[Tensor], call: int) -> None:
-    """Notes on each DTensor which call made it."""
-    dtensor = dtensor_type()
-    assert dtensor is not None
+    """Notes on each split tensor which call made it."""
+    from funcpar.runtime.split.tensor import SplitTensor  # imports DTensor
+
     for at, x in enumerate(results):
-        if isinstance(x, dtensor):
-            vars(x)[_NOTE] = call, at
+        if isinstance(x, SplitTensor):
+            x._made_by = call, at
 
 
 def mark_memory(piece: Tensor, origin: str) -> None:
@@ -48,7 +48,7 @@ def mark_parameters(module: nn.Module) -> None:
 
 def _origins(x: Tensor) -> tuple[str | None, str | None]:
     """The notes on the tensor, and on its memory."""
-    made = vars(x).get(_NOTE)
+    made = getattr(x, "_made_by", None)
     piece = local_of(x)
     memory = vars(piece.untyped_storage()).get(_NOTE) if type(piece) is Tensor else None
     return made and f"result {made[1]} of call {made[0]}", memory

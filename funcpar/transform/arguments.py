@@ -56,6 +56,9 @@ def _modes() -> Hashable:
 def signature_of(tensors: Sequence[Tensor]) -> list[Any]:
     """All that a call's checks and preparations depend on in each tensor."""
     dtensor = dtensor_type() or ()
+    are_all_split = all(issubclass(kind, dtensor) for kind in set(map(type, tensors)))
+    if are_all_split and Donated not in map(type, map(local_of, tensors)):
+        return list(map(spec_of, tensors))  # the same as below, in loops of C
     return [
         (type(local_of(x)) is not Donated and spec_of(x))
         if issubclass(kind := type(x), dtensor)

@@ -1,7 +1,6 @@
 """Every program of the table gives plain PyTorch's values on a simulated mesh and on real ranks."""
 
 import contextlib
-import functools
 import traceback
 
 import pytest
@@ -55,18 +54,12 @@ def failures(names):
     return found
 
 
-@functools.cache
-def failures_on_ranks(size):
-    """One launch serves all programs."""
-    return run_on_ranks(size, failures, list(PROGRAMS), patience=60)
-
-
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_on_a_simulated_mesh(name):
     compare(name, funcpar.Mesh(a=2))
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_on_real_ranks(name):
-    found = [each[name] for each in failures_on_ranks(3) if name in each]
-    assert not found, found[0]
+@pytest.mark.parametrize("quarter", range(4))
+def test_on_real_ranks(quarter):
+    for found in run_on_ranks(3, failures, list(PROGRAMS)[quarter::4], patience=60):
+        assert not found, "\n".join(f"{name}: {error}" for name, error in found.items())

@@ -174,7 +174,7 @@ def _accumulates_in_backward(self, h):
         (lambda self, h: setattr(self, "later", lambda: h) or h, "function in Calling.later"),
         (lambda self, h: setattr(self, "new", nn.Parameter(h.detach())) or h, "makes Calling.new"),
         (lambda self, h: torch.vmap(lambda row: setattr(self, "row", row) or row)(h), "Under vmap"),
-        (lambda self, h: [h * step for step, _ in zip(self.steps, [0])][0], "Calling.steps, an iterator"),
+        (lambda self, h: h * sum(itertools.islice(self.steps, 1)), "Calling.steps, an iterator"),
         (lambda self, h: self.linear.bias.register_hook(torch.neg) and h, "gradient hook on a parameter"),
         (lambda self, h: h * self.linear.bias._version, "_version"),
         (

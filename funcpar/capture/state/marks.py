@@ -11,6 +11,9 @@ from torch import Tensor, nn
 
 from funcpar._torch.tracing import STAND_IN_ATTRIBUTES
 
+_TOLERATE_ABSENCE = ("getattr", "hasattr", "vars", "__dict__", "AttributeError", "Exception", "suppress")
+"""Code without any of these would have failed on a missing attribute, so a new one cannot matter to it."""
+
 
 def marks_of(x: Tensor) -> dict[str, Any]:
     """The private attributes are left out, as they are those of the tensor's class."""
@@ -32,6 +35,7 @@ class MarkCheck:
         self._names = names
         self._expected = self._present(tensors)
         self._parameters = self._which_are_parameters(tensors)
+        self._matters = bool(self._expected or self._parameters) or not names.isdisjoint(_TOLERATE_ABSENCE)
 
     def _present(self, tensors: Sequence[Tensor]) -> dict[int, frozenset[str]]:
         if all(map(self._names.isdisjoint, map(vars, tensors))):
@@ -43,6 +47,8 @@ class MarkCheck:
         return [isinstance(x, nn.Parameter) for x in tensors] if "Parameter" in self._names else []
 
     def difference(self, tensors: Sequence[Tensor]) -> str | None:
+        if not self._matters:
+            return None
         present = self._present(tensors)
         if present != self._expected:
             at = next(at for at in present | self._expected if present.get(at) != self._expected.get(at))

@@ -47,7 +47,9 @@ def _refuse_address(*_: Any, **__: Any) -> NoReturn:
 class SplitTensor(DTensor):
     """A DTensor on which every op gives what it gives on the whole value. None is ever partial."""
 
-    __slots__ = ()
+    __slots__ = ("_made_by",)
+    _made_by: tuple[int, int]
+    """The number of the call whose result it is, and its position there. A slot spares making a `__dict__`."""
 
     @classmethod
     @never_compiled
@@ -148,7 +150,8 @@ class SplitTensor(DTensor):
 
     def data_ptr(self) -> int:
         """This rank's piece's, which tells ties as the whole's would. DTensor's own is always 0."""
-        return local_of(self).data_ptr()
+        piece = local_of(self)
+        return piece.data_ptr() or id(piece.untyped_storage())  # an empty piece has no address
 
     def share_memory_(self) -> "SplitTensor":
         local_of(self).share_memory_()
