@@ -76,6 +76,15 @@ def test_state_that_the_trace_did_not_read_costs_nothing(counts):
     assert counts.captures.call_count == 1 and len(trainer.history) == 6
 
 
+def test_what_pytorch_reads_of_the_environment_costs_nothing(counts, monkeypatch):
+    model = shard_module(mlp(), MESH, (X,))
+    for value in "12":
+        loss = model(X).sum()
+        monkeypatch.setenv("STEP", value)
+        loss.backward()
+    assert counts.captures.call_count == 1
+
+
 def test_new_tensors_and_equal_objects_cost_nothing(counts):
     class Options:
         def __init__(self):

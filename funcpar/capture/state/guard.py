@@ -72,9 +72,12 @@ class _Reader:
 
     def __init__(self, slots: Sequence[_Slot], objects: Sequence[Any]) -> None:
         runs = [(get, list(run)) for get, run in itertools.groupby(slots, lambda slot: slot.get)]
-        self._runs = [
-            (get, [objects[each.holder] for each in run], [each.key for each in run]) for get, run in runs
-        ]
+        self._runs: list[tuple[Callable[..., Any], list[Any], list[Any]]] = []
+        for get, run in runs:
+            holders = [objects[each.holder] for each in run]
+            if get is kinds.CLASS.get:  # the same, without a call into Python
+                get, holders = types.MappingProxyType.get, list(map(vars, holders))
+            self._runs.append((get, holders, [each.key for each in run]))
 
     def __call__(self) -> Iterator[Any]:
         absent = itertools.repeat(ABSENT)

@@ -91,9 +91,10 @@ def _fields(*names: str, mutable: bool = False) -> Kind:
             elif _field(target, name, ABSENT) is not ABSENT:
                 object.__delattr__(target, name)
 
-    return Kind(
-        lambda x: {name: _field(x, name, ABSENT) for name in names}, _field, fill if mutable else None
-    )
+    def contents(source: Any) -> Contents:
+        return {name: _field(source, name, ABSENT) for name in names}
+
+    return Kind(contents, _field, fill) if mutable else Kind(contents, getattr)
 
 
 def _one_value(get: Callable[[Any], Any], put: Callable[[Any, Any], Any] | None = None) -> Kind:

@@ -6,6 +6,7 @@ variables that it uses. Objects report their own attributes.
 
 import contextlib
 import importlib
+import os
 import queue
 import sys
 import threading
@@ -109,10 +110,12 @@ class Listener:
         if id(code) in EFFECTS_OF_CODE:
             self.unrepeatable = self.unrepeatable or on_users_behalf(EFFECTS_OF_CODE[id(code)], frame)
             return
+        if code in (_HASHES, os.getenv.__code__) and not (frame.f_back and _is_users(frame.f_back)):
+            return  # PyTorch does both for itself
         if code is _HASHES:
-            if frame.f_back and _is_users(frame.f_back):
-                self.hashed.add(id(frame.f_locals["self"]))
+            self.hashed.add(id(frame.f_locals["self"]))
             return
+        reached.is_users_turn = _is_users(frame)
         reached.enter(code)
         if has_users_globals(code):
             uses = uses_of(code)
@@ -155,6 +158,7 @@ class Listener:
             if id(code) not in self._uses:
                 self._uses[id(code)] = code, uses_of(code)
             loaded, path = self._uses[id(code)][1].attributes.get(frame.f_lasti, (None, ()))
+            self.reached.is_users_turn = _is_users(frame)
             self.reached.use_attribute(node, name, path if loaded == name else ())
 
     def _on_set(self, instance: Any, name: str) -> None:

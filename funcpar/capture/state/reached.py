@@ -84,13 +84,15 @@ class Reached:
         """By the `id` of their code."""
         self._read_whole: set[Node] = set()
         self.recent_reads: dict[tuple[Node, Any], None] = {}
-        """Each holder and key that has been read since `start_again`."""
+        """Each holder and key that the user's own code has read since `start_again`."""
+        self.is_users_turn = False
 
     def start_again(self) -> None:
         """Forgets what has been followed already, so that `recent_reads` gets all that comes next."""
         self.entered.clear()
         self._read_whole.clear()
         self.recent_reads.clear()
+        self.is_users_turn = False
 
     def start(self, roots: Sequence[tuple[str, Any]], tensors: Sequence[tuple[str, Tensor]]) -> None:
         """The first node is a list of the objects that each call brings, and the second one of the
@@ -238,7 +240,7 @@ class Reached:
         if node.attributes and name == "__dict__":
             self.use(node.attributes, path)
         elif node.attributes and name in node.attributes.assigned and name in node.attributes.value:
-            self.recent_reads[node.attributes, name] = None  # the function reads what it has written itself
+            self._note_read(node.attributes, name)  # the function reads what it has written itself
         elif node.attributes and (found := self._read(node.attributes, name)).value is not ABSENT:
             found.is_hooks = name in HOOK_TABLES and isinstance(node.value, nn.Module)
             self._use_named(found, path)
@@ -250,6 +252,16 @@ class Reached:
             if (found := self._read(self.root(base, base.__name__), name)).value is not ABSENT:
                 self._use_named(found, path)
                 return
+
+    def guard_idle_assignments(self) -> None:
+        """An attribute that is set to the constant which it had is guarded in place of being written. Ranks
+        must make one more exchange in a call that writes."""
+        for node in list(self.nodes):
+            for name in list(node.assigned):
+                old = node.before.get(name, ABSENT)
+                if is_constant(old) and kinds.same_constant(old, node.value.get(name, ABSENT)):
+                    node.assigned.remove(name)
+                    self._read(node, name)
 
     def renew(self, node: Node) -> None:
         """Takes an object's snapshot again, after a change that is not the trace's."""
@@ -265,8 +277,12 @@ class Reached:
                 self._pin_key(key, node.name)
             found = self.reach(node.before.get(key, ABSENT), name_of(node, key))
             node.read[key] = found
-        self.recent_reads[node, key] = None
+        self._note_read(node, key)
         return node.read[key]
+
+    def _note_read(self, node: Node, key: Any) -> None:
+        if self.is_users_turn:
+            self.recent_reads[node, key] = None
 
     def _pin_key(self, key: Any, name: str) -> None:
         for part in key if type(key) is tuple else [key]:

@@ -96,6 +96,7 @@ class Watch:
         `original` gives the input that a tensor is or stands for, and None for one that was computed.
         """
         self._check_keys()
+        self._reached.guard_idle_assignments()
         for x, stand_in in self._copies.tensors:
             self._reached.names.update(
                 marks_of(stand_in).keys() - vars(x).keys()
