@@ -49,7 +49,7 @@ class SplitTensor(DTensor):
 
     __slots__ = ("_made_by",)
     _made_by: tuple[int, int]
-    """The number of the call whose result it is, and its position there. A slot spares making a `__dict__`."""
+    """The number of the call that returned it, and its position there. A slot spares making a `__dict__`."""
 
     @classmethod
     @never_compiled
