@@ -1,5 +1,6 @@
 """Who looks at a tensor's gradient. Public code can add a hook, but can neither list nor hide one."""
 
+import operator
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
@@ -9,6 +10,10 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, _engine_run_backward
 
 Hook = Callable[[Any], Tensor | None]
+
+
+hooks_of = operator.attrgetter("_backward_hooks")
+"""A tensor's dict of gradient hooks, or None."""
 
 
 def add_hidden_hook(x: Any, hook: Hook) -> None:

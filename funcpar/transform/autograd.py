@@ -11,8 +11,10 @@ from torch import Tensor
 
 from funcpar._torch.autograd import forward_mode_depth
 from funcpar._torch.dynamo import never_compiled
+from funcpar._torch.hooks import hooks_of
 from funcpar._torch.transforms import take_saved
 from funcpar.errors import CaptureError
+from funcpar.transform.unreached import ignore_missing_gradients, ignore_missing_gradients_behind
 
 Gradients = list[Tensor | None]
 Pull = Callable[[list[Tensor], Sequence[Tensor | None], Sequence[bool]], Gradients]
@@ -64,6 +66,7 @@ class ShardedCall(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         call = _finished(inputs[0])
         ctx.pull, ctx.mapped, ctx.together = call.pull, call.mapped, call.together
+        ctx.input_hooks = [None if x is None else hooks_of(x) for x in inputs[1:]]
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
             *(x for x, flag in zip_longest(output[:-1], call.differentiable) if not flag)
@@ -79,12 +82,22 @@ class ShardedCall(torch.autograd.Function):
                 raise _second_order()
             saved = take_saved(ctx)
             token, job = saved.pop(), _Job(ctx.pull, saved, ctx.needs_input_grad[1:], ctx.mapped)
-            return None, *ShardedBackward.apply(job, token, *map(as_dense, cotangents[:-1]))
+            gradients = ShardedBackward.apply(job, token, *map(as_dense, cotangents[:-1]))
+        if any(wanted and x is None for wanted, x in zip(job.wanted, gradients)):
+            _spare_hooks(ctx, gradients)
+        return None, *gradients
 
     @staticmethod
     def vmap(info: Any, dims: Dims, call: Pending, *inputs: Tensor) -> tuple[Any, Any]:
         call.finished, (*outputs, token) = call.run(info, dims[1:], inputs)
         return (*outputs, token.expand(info.batch_size, *token.shape)), 0
+
+
+def _spare_hooks(ctx: Any, gradients: Sequence[Tensor | None]) -> None:
+    for hooks, gradient in zip(ctx.input_hooks, gradients):
+        if gradient is None:
+            ignore_missing_gradients(hooks)
+    ignore_missing_gradients_behind(node for node, _ in ctx.next_functions)
 
 
 @dataclass(eq=False)

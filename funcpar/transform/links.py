@@ -7,7 +7,7 @@ stays inside the program, so a backward pass that would show it to anybody raise
 import functools
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from funcpar._torch.hooks import add_hidden_hook, listed_inputs, open_hooks
 from funcpar.capture.links import Alias, Links
 from funcpar.errors import CaptureError
 from funcpar.runtime import is_dtensor
+from funcpar.transform.unreached import ignore_missing_gradients
 
 _PLAIN = (Tensor, nn.Parameter)
 
@@ -159,9 +160,7 @@ def _check(
     """Runs before the user's hooks whenever a backward pass comes to the result's node."""
     if cotangent is None:
         # It has come for another result. In eager PyTorch this one's hooks would not run.
-        hooks = seen[at].hooks
-        for key, hook in hooks.items():
-            hooks[key] = hook if isinstance(hook, _UnlessNone) else _UnlessNone(hook)
+        ignore_missing_gradients(seen[at].hooks)
         return
     listed = listed_inputs() if feeders else []
     for other in feeders:
@@ -171,11 +170,3 @@ def _check(
                 "from it inside the sharded call, and that share of the gradient never leaves the call. "
                 "Register a hook on it inside the function, or compute the second from the first outside."
             )
-
-
-class _UnlessNone:
-    def __init__(self, hook: Callable[[Tensor], Tensor | None]) -> None:
-        self._hook = hook
-
-    def __call__(self, gradient: Tensor | None) -> Tensor | None:
-        return None if gradient is None else self._hook(gradient)

@@ -5,6 +5,7 @@ import functools
 import io
 import pickle
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -24,6 +25,7 @@ from tests.ranks import run_on_ranks
 from tests.runtime.split_tensors import assert_same, failures_of, split
 
 MESH = Mesh(a=2)
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def network(depth=1):
@@ -360,3 +362,14 @@ def test_without_its_ranks_only_a_replicated_tensor_loads():
     assert torch.equal(pickle.loads(whole), batch())
     with pytest.raises(funcpar.Error, match=r"funcpar\.save"):
         pickle.loads(piece)
+
+
+def released_pieces():
+    state = torch.load(FIXTURES / f"piece_v1_rank_{dist.get_rank()}.pt", weights_only=True)
+    return funcpar.gather(state)
+
+
+def test_version_1_of_pickled_pieces_opens():
+    whole = torch.arange(15.0).view(5, 3)
+    for state in run_on_ranks(2, released_pieces):
+        assert state.keys() == {"rows", "replicated"} and all(x.equal(whole) for x in state.values())

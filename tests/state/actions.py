@@ -399,4 +399,4 @@ def read_numbers(loop, choose):
     tensors = [*loop.model.parameters(), *loop.model.buffers(), *(each.y for each in loop.pending)]
     tensors += [x.grad for x in loop.model.parameters() if x.grad is not None]
     tensors = [x.detach().to(DTYPE) for x in tensors]
-    return [(x.norm().item(), float(x.max()), bool((x > 0).all()), x.tolist()) for x in tensors]
+    return [(x.norm().item(), float(x.max()), bool((x > -0.25).all()), x.tolist()) for x in tensors]

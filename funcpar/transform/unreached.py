@@ -1,0 +1,43 @@
+"""Keeps gradient hooks from running on tensors that a backward pass would not reach in eager PyTorch.
+
+A call is one autograd node, with an edge to each input. If backward starts from only some results, other
+inputs get no gradient, and autograd calls their hooks with None.
+"""
+
+from collections.abc import Callable, Iterable, MutableMapping
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import Node, register_multi_grad_hook
+
+from funcpar._torch.hooks import hooks_of
+
+
+class _UnlessNone:
+    def __init__(self, hook: Callable[[Tensor], Tensor | None]) -> None:
+        self._hook = hook
+
+    def __call__(self, gradient: Tensor | None) -> Tensor | None:
+        return None if gradient is None else self._hook(gradient)
+
+
+def ignore_missing_gradients(hooks: MutableMapping[int, Any] | None) -> None:
+    """Changes one tensor's hooks, but for those of `register_multi_grad_hook`, which count their calls."""
+    if not hooks:
+        return
+    for key, hook in list(hooks.items()):
+        counts_calls = getattr(hook, "__module__", None) == register_multi_grad_hook.__module__
+        if not (counts_calls or isinstance(hook, _UnlessNone)):
+            hooks[key] = _UnlessNone(hook)
+
+
+def ignore_missing_gradients_behind(first: Iterable[Node | None]) -> None:
+    """The same for all the leaves that these nodes lead to."""
+    nodes = [node for node in first if node is not None]
+    seen = set(nodes)
+    for node in nodes:
+        if (leaf := getattr(node, "variable", None)) is not None:
+            ignore_missing_gradients(hooks_of(leaf))
+        earlier = {each for each, _ in node.next_functions if each is not None} - seen
+        seen |= earlier
+        nodes += earlier
