@@ -365,7 +365,7 @@ def edit_in_place(loop, choose):
 @action(1)
 def load_state_dict(loop, choose):
     state = choose(funcpar.gather, dict)(loop.model.state_dict())
-    state = {name: x.cos() if x.is_floating_point() else x + 1 for name, x in state.items()}
+    state = {name: x.cos().abs() if x.is_floating_point() else x + 1 for name, x in state.items()}
     assign = choose(False, True)
     _before_writing(loop, choose)
     loop.model.load_state_dict(state, assign=assign)
