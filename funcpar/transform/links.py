@@ -18,21 +18,22 @@ from funcpar._torch.dynamo import never_compiled
 from funcpar._torch.hooks import add_hidden_hook, listed_inputs, open_hooks
 from funcpar.capture.links import Alias, Links
 from funcpar.errors import CaptureError
-from funcpar.runtime import is_dtensor
+from funcpar.runtime.ranks import dtensor_type, is_dtensor
 from funcpar.transform.unreached import ignore_missing_gradients
 
 _PLAIN = (Tensor, nn.Parameter)
 
 
 def linked(
-    links: Links, outputs: Sequence[Tensor], inputs: Sequence[Tensor], names: Sequence[str]
+    links: Links, outputs: Sequence[Tensor], inputs: Sequence[Tensor], names: Sequence[str], stored: int
 ) -> Sequence[Tensor]:
-    """The results, from the `outputs` of the call's autograd node. `names` has one for each."""
+    """The results, from the `outputs` of the call's autograd node. `names` has one for each, and the last
+    `stored` are those that the function leaves in Python state."""
     if not (links.aliases or links.feeders or links.retained):
         return outputs
     if under_torch_func():  # the outputs are wrapped or batched, and the inputs are not
         return outputs
-    results = _Results(links, outputs, inputs)
+    results = _Results(links, outputs, inputs, len(outputs) - stored)
     tensors = [results.get(at) for at in range(len(outputs))]
     for at in links.retained:
         if tensors[at].requires_grad:
@@ -46,8 +47,11 @@ def linked(
 
 
 class _Results:
-    def __init__(self, links: Links, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+    def __init__(
+        self, links: Links, outputs: Sequence[Tensor], inputs: Sequence[Tensor], first_stored: int
+    ) -> None:
         self._links, self._outputs, self._inputs = links, outputs, inputs
+        self._first_stored = first_stored
         self._made: dict[int, Tensor] = {}
         self._views: dict[int, Alias] = {}
         """The results that have been made from their bases."""
@@ -77,7 +81,12 @@ class _Results:
             base = self._outputs[alias.base]
         else:
             base = self.get(alias.base)
-        view = base if alias.is_repeat else _view(base, self._outputs[at], alias)
+        if alias.is_repeat:
+            view: Tensor | None = base
+        elif alias.is_of_input and at >= self._first_stored and _is_split_tensor(base):
+            view = _view_of_split(base, alias)
+        else:
+            view = _view(base, self._outputs[at], alias)
         if view is not None:
             self._made[at], self._views[at] = view, alias
 
@@ -111,6 +120,19 @@ def _view(base: Any, output: Any, alias: Alias) -> Tensor | None:
     if any(size > 1 and a != b for size, a, b in zip(base.shape, base.stride(), alias.base_strides)):
         return None
     return base.as_strided(alias.shape, alias.strides, base.storage_offset() + alias.offset)
+
+
+def _is_split_tensor(x: Tensor) -> bool:
+    """Whether it is one of funcpar's own DTensors, of which any view can be made."""
+    return is_dtensor(x) and type(x) is not dtensor_type()
+
+
+def _view_of_split(base: Tensor, alias: Alias) -> Tensor:
+    """A stored view, such as a cached `weight.t()`, must follow its base. It has no layout to keep."""
+    base = base.detach() if alias.is_detached else base
+    if (alias.shape, alias.strides, alias.offset) == (base.shape, alias.base_strides, 0):
+        return base.view_as(base)
+    return base.as_strided(alias.shape, alias.strides, alias.offset)
 
 
 class _After(torch.autograd.Function):

@@ -110,7 +110,7 @@ class Traced:
     def finish(self, writes: CallWrites | None, inputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> Any:
         """Makes the function's writes and returns its result, given the tensors that the program computed."""
         captured = self.captured
-        tensors = linked(captured.links, tensors, inputs, self._result_names)
+        tensors = linked(captured.links, tensors, inputs, self._result_names, len(captured.stored))
         self.set_grad_flags(inputs, to=True)
         self.set_grad_flags(inputs, to=False)
         if writes:

@@ -518,6 +518,23 @@ def an_auxiliary_loss(run):
 
 
 @loop
+def cached_views_of_a_parameter(run):
+    def cached(self, h):
+        if self.views is None:
+            self.views = self.linear.weight.detach(), self.linear.weight.detach().t()[1:]
+        self.row = self.linear.weight[2]
+        return h @ self.views[0] + self.views[1].sum(0)
+
+    model = run.module(Calling(cached, views=None), x := run.rows())
+    for _ in range(3):
+        ((y := model(x)).sum() + model.row.sum()).backward()
+        yield y, gradients(model)
+        with torch.no_grad():
+            model.linear.weight.add_(1)
+        yield model.row.detach()
+
+
+@loop
 def an_accumulated_loss(run):
     def accumulate(self, h):
         self.total = self.total + h.square().mean()
