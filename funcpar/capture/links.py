@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
+from funcpar._torch.interception import has_gradient_hooks
 from funcpar._torch.tracing import memory_of, view_base
 
 
@@ -38,7 +39,8 @@ class Links(NamedTuple):
     aliases: Mapping[int, Alias]
     """A base that is listed here itself is a view too, of a tensor that the function does not return."""
     feeders: Mapping[int, tuple[int, ...]]
-    """For each result that takes a gradient, the others that its gradient flows through."""
+    """For each result that takes a gradient, the others that its gradient flows through. One on which the
+    function has put a hook is among its own."""
     retained: tuple[int, ...]
     """The results on which the function calls `retain_grad`."""
 
@@ -81,7 +83,11 @@ def find_links(results: Sequence[Tensor], inputs: Mapping[int, Tensor], has_hook
                 aliases[at] = _alias(x, base, number, is_of_input)
 
     retained = tuple(at for at, x in distinct.items() if x.retains_grad)
-    return Links(aliases, _feeders({at: x for at, x in distinct.items() if x.requires_grad}), retained)
+    feeders = _feeders({at: x for at, x in distinct.items() if x.requires_grad})
+    for at, x in distinct.items():
+        if has_gradient_hooks(x):
+            feeders[at] = (*feeders.get(at, ()), at)
+    return Links(aliases, feeders, retained)
 
 
 def _alias(x: Tensor, base: Tensor, number: int, is_of_input: bool) -> Alias:

@@ -80,7 +80,7 @@ class ShardedCall(torch.autograd.Function):
             check_reverse_mode()
             if cotangents[-1] is not None:
                 raise _second_order()
-            saved = take_saved(ctx)
+            saved = _saved_tensors(ctx)
             token, job = saved.pop(), _Job(ctx.pull, saved, ctx.needs_input_grad[1:], ctx.mapped)
             gradients = ShardedBackward.apply(job, token, *map(as_dense, cotangents[:-1]))
         if any(wanted and x is None for wanted, x in zip(job.wanted, gradients)):
@@ -91,6 +91,19 @@ class ShardedCall(torch.autograd.Function):
     def vmap(info: Any, dims: Dims, call: Pending, *inputs: Tensor) -> tuple[Any, Any]:
         call.finished, (*outputs, token) = call.run(info, dims[1:], inputs)
         return (*outputs, token.expand(info.batch_size, *token.shape)), 0
+
+
+def _saved_tensors(ctx: Any) -> list[Tensor]:
+    """Eager PyTorch would only check the tensors on the way from the loss, and so might not have raised."""
+    try:
+        return take_saved(ctx)
+    except RuntimeError as error:
+        if "inplace operation" not in str(error) and "a second time" not in str(error):
+            raise
+        raise CaptureError(
+            f"{error} A sharded call saves the tensors for all its results together, so this holds "
+            "whichever of them backward starts from."
+        ) from error
 
 
 def _spare_hooks(ctx: Any, gradients: Sequence[Tensor | None]) -> None:

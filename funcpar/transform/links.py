@@ -186,7 +186,13 @@ def _check(
         return
     listed = listed_inputs() if feeders else []
     for other in feeders:
-        if other in seen and (how := seen[other].how(listed)):
+        how = seen[other].how(listed) if other in seen else None
+        if how and other == at:
+            raise CaptureError(
+                f"The gradient of {names[at]} is asked for, by {how}, but the function has put a hook on it, "
+                "which would have to run first. Use hooks on it only inside the function, or only outside."
+            )
+        if how:
             raise CaptureError(
                 f"The gradient of {names[other]} is asked for, by {how}, but {names[at]} was computed "
                 "from it inside the sharded call, and that share of the gradient never leaves the call. "

@@ -2,6 +2,7 @@
 
 import gc
 
+import pytest
 import torch
 
 import funcpar
@@ -39,3 +40,30 @@ def test_hooks_do_not_run_where_no_gradient_arrives():
     first, _ = funcpar.shard(lambda a, b, c: (a * 3, b * c), Mesh(devices=2))(used, unused, computed)
     first.sum().backward()
     assert [x if x is None else x.tolist() for x in calls] in ([[3] * 4, None], [None, [3] * 4])
+
+
+def test_a_hook_outside_does_not_run_before_the_functions_own():
+    def hooked(x):
+        y = x * 2
+        y.register_hook(torch.neg)
+        return y
+
+    sharded, x = funcpar.shard(hooked, Mesh(devices=2)), torch.ones(4, requires_grad=True)
+    sharded(x).sum().backward()
+    assert x.grad.tolist() == [-2] * 4
+    (y := sharded(x)).register_hook(torch.relu)
+    with pytest.raises(funcpar.Error, match="has put a hook on it"):
+        y.sum().backward()
+
+
+def test_results_that_are_apart_in_eager_pytorch_share_their_saved_tensors():
+    squares = funcpar.shard(lambda a, b: (a.square().sum(), b.square().sum()), Mesh(devices=2))
+    a, b = torch.ones(4, requires_grad=True), torch.ones(4, requires_grad=True)
+    first, second = squares(a, b)
+    first.backward()
+    with pytest.raises(funcpar.Error, match=r"retain_graph.*all its results together"):
+        second.backward()
+    first, _ = squares(a, b)
+    b.detach().zero_()
+    with pytest.raises(funcpar.Error, match=r"inplace operation.*all its results together"):
+        first.backward()

@@ -2,7 +2,7 @@
 
 `listener` follows the function as it runs, and `reached` keeps a snapshot of each object that it comes to.
 From those, `guard` checks that a later call would read the same, and `writes` repeats what the trace changed.
-`watch` puts them together for one trace.
+`watch` puts them together for one trace. `effects` recognises what neither can stand for, such as a clock.
 """
 
 from funcpar.capture.state.arguments import ArgumentCopies, is_object, subtrees_of

@@ -8,7 +8,7 @@ from torch import Tensor
 from funcpar._torch.pytree import tree_flatten
 from funcpar.capture.state import kinds
 from funcpar.capture.state.changes import Change, change_of, make
-from funcpar.capture.state.reached import Node
+from funcpar.capture.state.nodes import Node
 from funcpar.errors import CaptureError
 
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from funcpar.capture.state import kinds
 from funcpar.capture.state.kinds import ABSENT, Contents, Kind, is_constant, same_constant
-from funcpar.capture.state.reached import Node, Reached
+from funcpar.capture.state.nodes import Node
+from funcpar.capture.state.reached import Reached
 from funcpar.errors import CaptureError
 
 

@@ -18,7 +18,8 @@ from funcpar.capture.state.frameworks import is_framework_module
 from funcpar.capture.state.kinds import ABSENT, Kind, is_constant
 from funcpar.capture.state.late import LateRead
 from funcpar.capture.state.marks import marks_of
-from funcpar.capture.state.reached import Node, Reached, name_of
+from funcpar.capture.state.nodes import Node, name_of
+from funcpar.capture.state.reached import Reached
 from funcpar.capture.state.writes import (
     AttributesOf,
     BackwardWrite,

@@ -17,7 +17,8 @@ from torch import Tensor
 from funcpar.capture.state import kinds
 from funcpar.capture.state.kinds import ABSENT, is_constant, same_constant
 from funcpar.capture.state.marks import MarkCheck
-from funcpar.capture.state.reached import CachedFunction, Node
+from funcpar.capture.state.nodes import Node
+from funcpar.capture.state.reached import CachedFunction
 
 _SELDOM_WITH_ATTRIBUTES = (OrderedDict, types.FunctionType)
 

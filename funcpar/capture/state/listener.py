@@ -28,7 +28,8 @@ from funcpar.capture.state.effects import (
 )
 from funcpar.capture.state.frameworks import has_users_globals, is_framework_file
 from funcpar.capture.state.intercept import Interceptor
-from funcpar.capture.state.reached import Node, Reached, advances
+from funcpar.capture.state.nodes import Node
+from funcpar.capture.state.reached import Reached, advances
 
 A = ParamSpec("A")
 T = TypeVar("T")
@@ -51,7 +52,6 @@ class Listener:
         self._seen_loads: set[tuple[int, str, int, int]] = set()
         self._import: tuple[FrameType, set[Node]] | None = None
         """The import that is under way, and the objects that had changed before it."""
-
         self.hashed: set[int] = set()
         """The `id`s of the tensors that the user's code has used as keys."""
 
@@ -137,9 +137,8 @@ class Listener:
         is_stateless = method.__name__ in _LOCKING or type(node.value).__module__ == "numpy"
         if is_stateless or not _is_users(frame):
             return
-        if isinstance(node.value, Iterator | queue.SimpleQueue) and method.__name__.startswith(
-            ("get", "send")
-        ):
+        takes_a_value = method.__name__.startswith(("get", "send"))
+        if takes_a_value and isinstance(node.value, Iterator | queue.SimpleQueue):
             raise advances(node)
         effect = f"calls {node.name}.{method.__name__}, whose state capture cannot see"
         self.unrepeatable = self.unrepeatable or effect

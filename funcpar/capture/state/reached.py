@@ -11,7 +11,6 @@ import numbers
 import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,8 @@ from funcpar._torch.modules import HOOK_TABLES, MEMBER_TABLES
 from funcpar.capture.state import kinds
 from funcpar.capture.state.bytecode import Path, Step, uses_of
 from funcpar.capture.state.frameworks import is_captures_patch, is_framework_module
-from funcpar.capture.state.kinds import ABSENT, Contents, Kind, is_constant
+from funcpar.capture.state.kinds import ABSENT, is_constant
+from funcpar.capture.state.nodes import Node, name_of
 from funcpar.errors import CaptureError
 
 CachedFunction = type(functools.cache(print))
@@ -29,37 +29,6 @@ _PLAIN_DICTS = (dict, OrderedDict, defaultdict)
 _CARRY_ATTRIBUTES = (enum.Enum, numbers.Number, str)
 """Constants of which users write subclasses."""
 _APPENDS = ((Step(True, "append"),), (Step(True, "extend"),))
-
-
-@dataclass(eq=False)
-class Node:
-    """One object, with its snapshot and the parts of it that the trace has read."""
-
-    value: Any
-    name: str
-    """An expression that leads to it, for messages."""
-    kind: Kind = kinds.NOTHING
-    before: Contents = field(default_factory=dict)
-    number: int = -1
-    read: dict[Any, "Node"] = field(default_factory=dict)
-    """What it held under each key that the trace may have read."""
-    attributes: "Node | None" = None
-    """Its `__dict__`."""
-    is_whole: bool = False
-    """Whether the trace may have read all of it."""
-    is_pinned: bool = False
-    """Whether only this very object serves, and not another that holds the same."""
-    prefix: str | None = None
-    """For a dict of attributes or variables, what their names start with."""
-    assigned: set[str] = field(default_factory=set)
-    """The attributes that the trace has set, even to the value that they had."""
-    is_appended_to: bool = False
-    key_of: str | None = None
-    """The name of a dict or a set in which it is a key."""
-    is_frameworks: bool = False
-    """Whether it is the namespace of one of Python's or PyTorch's modules, whose changes are their own."""
-    is_hooks: bool = False
-    """Whether it is a module's table of hooks, whose keys are serial numbers that do not matter."""
 
 
 class Reached:
@@ -86,6 +55,7 @@ class Reached:
         self.recent_reads: dict[tuple[Node, Any], None] = {}
         """Each holder and key that the user's own code has read since `start_again`."""
         self.is_users_turn = False
+        """Whether the code whose uses are being noted is the user's, and not a framework's."""
 
     def start_again(self) -> None:
         """Forgets what has been followed already, so that `recent_reads` gets all that comes next."""
@@ -364,11 +334,3 @@ def cached_results(function: Any) -> list[Any]:
     held = [each for each in gc.get_referents(function) if each is not vars(function)]
     results = [result for each in held for result in (each.values() if type(each) is dict else [each])]
     return [result for result in results if not is_constant(result)]
-
-
-def name_of(node: Node, key: Any) -> str:
-    if node.prefix is not None:
-        return f"{node.prefix}{key}"
-    if node.kind.outline is not None and node.kind is not kinds.ARRAY:
-        return f"{node.name}[{key!r}]" if is_constant(key) else f"{node.name}[...]"
-    return f"{node.name}.{key}" if not str(key).startswith(("_", "cell_contents", "value")) else node.name

@@ -18,7 +18,8 @@ from funcpar.capture.state.generators import GLOBAL_GENERATORS
 from funcpar.capture.state.guard import Guard
 from funcpar.capture.state.listener import Listener
 from funcpar.capture.state.marks import copy_marks, marks_of
-from funcpar.capture.state.reached import CachedFunction, Node, cached_results
+from funcpar.capture.state.nodes import Node
+from funcpar.capture.state.reached import CachedFunction, cached_results
 from funcpar.capture.state.writes import Writes
 from funcpar.errors import CaptureError
 
