@@ -28,8 +28,12 @@ _REMEMBERED_CALLS = 1024
 
 
 def checksum(x: Tensor) -> int:
-    """Not through NumPy, which lacks dtypes and would mark the caller's memory as shared for good."""
-    dense = x.resolve_conj().resolve_neg().contiguous().cpu()
+    return _checksum_of_bytes(x.resolve_conj().resolve_neg().contiguous().cpu())
+
+
+def _checksum_of_bytes(dense: Tensor) -> int:
+    """Not through NumPy, which lacks dtypes and would mark the caller's memory as shared for good. It runs no
+    op, so it also serves under a `torch.func` transform."""
     return zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())) if dense.numel() else 0
 
 
@@ -104,7 +108,7 @@ class _Reading:
         if self._bytes is not None:
             if not self._arrived.query():
                 self._arrived.synchronize()
-            self._value, self._bytes = checksum(self._bytes), None
+            self._value, self._bytes = _checksum_of_bytes(self._bytes), None
         return self._value
 
 
