@@ -110,6 +110,11 @@ class ShardedForward:
         """Plans and compiles ahead of the first step, by a call whose results and changes are dropped."""
         self._sharded.warmup(*self._state(), *args, **kwargs)
 
+    @property
+    def __code__(self) -> types.CodeType:
+        """`torch.export` asks for this, before it makes the call that tells the user why it cannot work."""
+        return self._forward.__code__
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedForward":
         module, forward = copy.deepcopy((self._module, self._forward), memo)
         options = self._options._replace(plan=None)

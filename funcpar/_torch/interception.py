@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from funcpar._torch.autograd import under_torch_func
 from funcpar._torch.wrappers import FORM_HOOK
@@ -34,21 +35,23 @@ def _replaced(owner: Any, name: str, stand_in: Callable[..., Any]) -> Iterator[N
 
 
 @contextlib.contextmanager
-def without_checkpoints() -> Iterator[None]:
+def without_checkpoints(around: Callable[[], Any] = contextlib.nullcontext) -> Iterator[None]:
     """Has `torch.utils.checkpoint` simply call its function. Its replay would draw other random numbers and
-    miss the fusions, and what to recompute is the planner's choice."""
+    miss the fusions, and what to recompute is the planner's choice. Each call is `with around()`."""
     module = torch.utils.checkpoint
     reentrant = module.CheckpointFunction
 
     def direct(function: Callable[..., Any], preserves_random_state: bool, *args: Any) -> Any:
         # The reentrant form gives no gradient, not even to parameters, unless an argument needs one.
         if under_torch_func() or any(isinstance(x, Tensor) and x.requires_grad for x in args):
-            return function(*args)
+            with around():
+                return function(*args)
         with torch.no_grad():
             return function(*args)
 
     def no_hooks(*args: Any, **kwargs: Any) -> Iterator[None]:
-        yield
+        with around():
+            yield
 
     def apply(*args: Any) -> Any:
         return (direct if is_capturing() else reentrant.apply)(*args)
@@ -60,6 +63,11 @@ def without_checkpoints() -> Iterator[None]:
             yield
         finally:
             module.CheckpointFunction = reentrant  # type: ignore[misc]
+
+
+def printing_by(describe: Callable[[], str]) -> contextlib.AbstractContextManager[None]:
+    """Replaces the `repr` of traced tensors, which bypasses every mode, and then fails."""
+    return _replaced(FunctionalTensor, "__repr__", lambda x, **options: describe())
 
 
 def is_from_checkpoint(error: BaseException) -> bool:

@@ -32,7 +32,7 @@ def holding(module: nn.Module, replacements: Mapping[int, Tensor]) -> Iterator[N
         yield
     finally:
         for table, name, x in swapped:
-            if table.get(name) is replacements[id(x)]:
+            if name in table and table[name] is replacements[id(x)]:
                 table[name] = x
 
 

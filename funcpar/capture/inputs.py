@@ -7,7 +7,7 @@ slips past, inside a `torch.func` wrapper or a backward pass, is swapped below.
 import contextlib
 from collections.abc import Callable
 from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -33,10 +33,12 @@ from funcpar._torch.tracing import (
     to_functional,
     unobserved,
     untransformed,
+    version,
 )
 from funcpar.capture.constants import Constants
 from funcpar.capture.devices import HomeDevice
 from funcpar.capture.escapes import LEFT_BEHIND, StandIns
+from funcpar.capture.explain import REFUSALS
 from funcpar.capture.recurrent import as_onednn_would, is_recurrent, run_recurrent
 from funcpar.capture.sparse import check_sparse_use
 from funcpar.capture.state import copy_marks, without_listening
@@ -72,6 +74,9 @@ class Inputs:
         """Whether the function calls autograd itself, outside `torch.func`."""
         self.touches_gradients = False
         """Whether the function reads or sets an input's `.grad`."""
+        self.refusal: Exception | None = None
+        """The first error that only capture raises. If the function catches it, it goes another way than it
+        would with data."""
         self.enclosed = False
         """Whether the caller is inside a `torch.func` transform, whose tensors the function must not read."""
         self.as_on_gpu = False
@@ -93,6 +98,27 @@ class Inputs:
         added = Input(real, fake, stand_in, stand_in.grad_fn)
         self.by_stand_in[id(added.stand_in)] = added
         return added
+
+    def note_refusal(self, error: Exception) -> None:
+        self.refusal = self.refusal or error
+
+    def refuse_printing(self) -> NoReturn:
+        error = CaptureError(
+            "The function prints or formats a tensor, which has no values during capture. Return or store "
+            "it, and print it outside."
+        )
+        self.note_refusal(error)
+        raise error
+
+    def raise_if_caught(self) -> None:
+        """Call it once the function has returned."""
+        if self.refusal:
+            raise self.refusal
+
+    def changes(self) -> int:
+        """How often the function has changed its inputs in place so far."""
+        with unobserved():
+            return sum(version(x.stand_in) for x in self.by_stand_in.values())
 
     def with_new_flags(self) -> list[Input]:
         """Those on which the function has changed `requires_grad`."""
@@ -166,9 +192,13 @@ class LiftAbove(TorchFunctionMode):
         self._inputs = inputs
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if isinstance(func, _BUILT_IN):
-            return without_listening(self._call, func, args, kwargs)
-        return self._call(func, args, kwargs)
+        try:
+            if isinstance(func, _BUILT_IN):
+                return without_listening(self._call, func, args, kwargs)
+            return self._call(func, args, kwargs)
+        except REFUSALS as error:
+            self._inputs.note_refusal(error)
+            raise
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         inputs = self._inputs
@@ -179,6 +209,8 @@ class LiftAbove(TorchFunctionMode):
                 f"`{func.__name__}` reads a tensor's memory, which does not exist during capture. Use torch "
                 "operations, or do this outside the sharded function."
             )
+        if func in (Tensor.__repr__, Tensor.__format__):
+            inputs.refuse_printing()
         if func is Tensor.tolist:
             raise DataDependentOutputException(aten._local_scalar_dense.default)
         if func == _SET_DATA:
@@ -219,7 +251,11 @@ class LiftBelow(TorchDispatchMode):
         self._inputs = inputs
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return without_listening(self._run, op, args, kwargs)
+        try:
+            return without_listening(self._run, op, args, kwargs)
+        except REFUSALS as error:  # a backward pass has no `LiftAbove`
+            self._inputs.note_refusal(error)
+            raise
 
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
         if not isinstance(op, Op):

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import numbers
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from funcpar._torch.dynamo import preferring_eager_paths
 from funcpar._torch.interception import (
     has_outside_autograd,
     noting_reseeds,
+    printing_by,
     without_checkpoints,
     without_reading_masks,
     without_weight_packing,
@@ -152,7 +154,8 @@ class _Trace:
     def _call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with (
             self.recorder.origins.scopes.watching(fn),
-            without_checkpoints(),
+            without_checkpoints(self._warning_of_changes),
+            printing_by(self.inputs.refuse_printing),
             without_reading_masks(),
             zeros_at_padding(),
             noting_reseeds() as self.reseeded,
@@ -164,7 +167,21 @@ class _Trace:
             LiftAbove(self.inputs),
             self.watch.running(),
         ):
-            return fn(*args, **kwargs)
+            result = fn(*args, **kwargs)
+        self.inputs.raise_if_caught()
+        return result
+
+    @contextlib.contextmanager
+    def _warning_of_changes(self) -> Iterator[None]:
+        """Goes around a block under `torch.utils.checkpoint`."""
+        before = self.inputs.changes()
+        yield
+        if torch.is_grad_enabled() and self.inputs.changes() != before:
+            warnings.warn(
+                "A block under torch.utils.checkpoint changes a tensor in place, as batch norm and spectral "
+                "norm do. funcpar does that once. PyTorch does it again when it recomputes the block.",
+                stacklevel=1,
+            )
 
     def _with_stored(self, returned: list[Tensor]) -> list[Tensor]:
         """The result's tensors, then the others that the function has left in Python state."""
@@ -215,6 +232,7 @@ class _Trace:
             try:
                 with explained(), self.watch.running():
                     traced = trace_pullback(self.inputs, seeds)
+                    self.inputs.raise_if_caught()
                 if traced.gradients:
                     with self.recorder.watch() as records:
                         stored = as_gradients(self.watch.describe_backward(), self.inputs)
@@ -370,6 +388,7 @@ def _is_mutated(x: Input) -> bool:
     if x.stand_in.is_leaf and x.stand_in.grad is not None:
         raise CaptureError(
             "The function leaves a `.grad` on one of its inputs, which the caller would never see. Compute "
-            "gradients with torch.func.grad or torch.autograd.grad, and return them."
+            "gradients with torch.func.grad or torch.autograd.grad, and return them. If it steps an "
+            "optimizer, call zero_grad() after the step."
         )
     return was_written(x.stand_in)

@@ -15,6 +15,7 @@ from funcpar._torch.interception import StopRecomputation
 from funcpar.errors import OutOfMemoryError, RankError, RankInterrupt, RankOutOfMemoryError
 from funcpar.runtime.checksums import CardChecksums, HostChecksums, checksum
 from funcpar.runtime.connections import Connections
+from funcpar.runtime.edits import Edits
 from funcpar.runtime.interrupts import holding_signals, interruptible, is_handling_interrupt, take_interrupt
 from funcpar.runtime.ranks import Greeting, Key
 from funcpar.schedule import Recipe
@@ -53,6 +54,7 @@ class Agreement:
         self.connections = connections
         self.on_cards = CardChecksums()
         self._on_host = HostChecksums()
+        self.edits = Edits()
         self.exchanges = 0
         """How many there have been, which is the same on every rank."""
         self.call_number = 0
@@ -282,12 +284,14 @@ class Agreement:
             ("call", (greeting.agreed, greeting.fingerprint, data, len(readings))),
             ("ran ahead with", greeting.key if ran_ahead else None),
             ("stores", greeting.stores),
+            ("edits", (self.edits.digest, self.edits.first_name)),
         ]
         if self.connections.rank == 0:
             facts.append(("key", greeting.key))
         if self.connections.size > 1:
             facts.append(("replicas", greeting.replicas.sums(self.exchanges, bool(greeting.agreed))))
         pooled = self.pool(activity, facts)
+        self._compare_edits(pooled["edits"])
         (key,) = pooled["key"]
         self._any_rank_stores = True in pooled["stores"]
         if any(greeting.key):
@@ -308,6 +312,17 @@ class Agreement:
                 self.on_cards.expect(self.exchanges, readings)
             return key, None
         return key, self._rank_0s(search)
+
+    def _compare_edits(self, edits: set[tuple[int, str]]) -> None:
+        self.edits.forget()
+        if len(edits) > 1:
+            self.end(
+                RankError(
+                    "Since the last call, the ranks' changes to their pieces of split parameters differ, "
+                    f"from '{max(name for _, name in edits)}' on. Make the same edits and optimizer steps on "
+                    "every rank, with the same values."
+                )
+            )
 
     def _rank_0s(self, search: Callable[[], Recipe]) -> Recipe:
         facts, error = [], None
@@ -336,8 +351,9 @@ class Agreement:
                 self.end(
                     RankError(
                         f"Ranks 0 and {rank} made different calls.{next(differing, '')} Every rank must "
-                        "call the same function with the same shapes, specs and Python values. To give each "
-                        "rank its own batch, wrap it with funcpar.from_local."
+                        "call the same function with the same shapes, specs and Python values, and the "
+                        "same hooks, modes and attributes. To give each rank its own batch, wrap it with "
+                        "funcpar.from_local."
                     )
                 )
             self._compare_sums(first, its_sums, rank)

@@ -19,6 +19,7 @@ from funcpar._torch.memory import version_of
 from funcpar._torch.wrappers import local_of
 from funcpar.errors import RankError
 from funcpar.runtime.agreement import Agreement
+from funcpar.runtime.edits import watch_edits
 from funcpar.runtime.ranks import is_dtensor
 
 _NOTE = "_funcpar_origin"
@@ -44,6 +45,7 @@ def mark_parameters(module: nn.Module) -> None:
     for name, x in module.named_parameters():
         if is_dtensor(x):
             mark_memory(local_of(x), f"the parameter '{name}'")
+            watch_edits(x, name)
 
 
 def _origins(x: Tensor) -> tuple[str | None, str | None]:

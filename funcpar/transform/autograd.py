@@ -175,5 +175,6 @@ def check_reverse_mode() -> None:
 def _second_order() -> CaptureError:
     return CaptureError(
         "A gradient that came through a sharded function cannot be differentiated again. Take both gradients "
-        "inside it, as in shard(grad(grad(f)), mesh), or the inner one, as in grad(shard(grad(f), mesh))."
+        "inside it, as in shard(grad(grad(f)), mesh), or the inner one, as in grad(shard(grad(f), mesh)). "
+        "In a sharded module, call autograd.grad(create_graph=True) within forward."
     )

@@ -9,7 +9,8 @@ from typing import Any
 from funcpar.capture.origins import is_users
 from funcpar.transform.arguments import Arguments
 
-_NUMBER_CHANGES = 3
+_KINDS = {int: "number", float: "number", str: "string"}
+_ARGUMENT_CHANGES = 3
 _STATE_CHANGES = 4
 """How many new captures one cause may force before the warning. A loop may toggle between a few states."""
 
@@ -17,19 +18,20 @@ _STATE_CHANGES = 4
 class Churn:
     def __init__(self, title: str) -> None:
         self._title, self._has_warned = title, False
-        self._numbers: dict[str, Any] = {}
+        self._values: dict[str, Any] = {}
         self._counts: Counter[Hashable] = Counter()
 
     def note_arguments(self, arguments: Arguments) -> None:
-        numbers = {name: x for name, x in zip(arguments.names, arguments.leaves) if type(x) in (int, float)}
-        for name in [name for name, x in numbers.items() if self._numbers.get(name, x) != x]:
+        values = {name: x for name, x in zip(arguments.names, arguments.leaves) if type(x) in _KINDS}
+        for name in [name for name, x in values.items() if self._values.get(name, x) != x]:
             self._count(
                 name,
-                _NUMBER_CHANGES,
-                f"Argument '{name}' of {self._title} is a Python number that keeps changing, and each new "
-                "value is captured and planned again. Pass it as a 0-dim tensor.",
+                _ARGUMENT_CHANGES,
+                f"Argument '{name}' of {self._title} is a Python {_KINDS[type(values[name])]} that keeps "
+                "changing, and each new value is captured again. Pass a number as a 0-dim tensor, and leave "
+                "out what the function does not use.",
             )
-        self._numbers = numbers
+        self._values = values
 
     def note_state(self, key: Hashable, name: str) -> None:
         """`name` has a new value in a call with this cache key. A toggle costs captures for each key."""

@@ -61,8 +61,9 @@ def _repoint_variables(successors: Successors) -> None:
 def _repoint_holders(old: list[Any], successors: Successors) -> tuple[list[Any], Successors]:
     """Returns the holders that cannot change, and the copies that must take their places in turn."""
     frozen, copies = [], {}
-    for holder in gc.get_referrers(*old):
-        if holder is old:
+    arguments = tuple(old)  # since Python 3.13, the tuple of this very call is among the holders
+    for holder in gc.get_referrers(*arguments):
+        if holder is old or holder is arguments:
             continue
         if not isinstance(holder, tuple | frozenset):
             _repoint_in(holder, successors)

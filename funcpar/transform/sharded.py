@@ -123,6 +123,11 @@ class Sharded:
             return call_inline(self._cache.fn, self._mesh, arguments, specs, options.out_specs)
         with together(self._mesh):
             check_reverse_mode()
+            if torch.jit.is_tracing() or torch.compiler.is_exporting():
+                raise ArgumentTypeError(
+                    "torch.export and torch.jit.trace cannot go through a sharded call. Load funcpar.gather "
+                    "of the state dict into a plain model."
+                )
             if under_torch_func():
                 return call_transformed(self, args, kwargs)
             call = self._forward(args, kwargs)

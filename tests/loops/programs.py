@@ -618,6 +618,21 @@ def replicas_drift_apart(change, s):
     return train(model, steps=1)
 
 
+@program(
+    refused="pieces of split parameters differ, from 'body",
+    each={
+        "write": lambda s, model: s.rank or nn.init.zeros_(model.body.weight),
+        "rate": lambda s, model: train(model, SGD(model.parameters(), 0.1 + s.rank, foreach=True), 1),
+        "copy": lambda s, model: model.body.bias.data.copy_(s.build(lambda: torch.randn(4))),
+    },
+)
+def pieces_are_changed_apart(change, s):
+    model = s.model()
+    train(model)
+    change(s, model)
+    return train(model, steps=1)
+
+
 @program
 def replicas_round_apart(s):
     model = s.shard(s.build(), spec=P())

@@ -417,6 +417,14 @@ def numbers_that_are_kept_in_c(run):
 
 
 @loop
+def a_scripted_submodule(run):
+    model = run.module(nn.Sequential(torch.jit.script(nn.Linear(6, 6)), nn.Tanh()), x := run.rows())
+    for _ in range(2):
+        model(x).sum().backward()
+        yield gradients(model)
+
+
+@loop
 def files_logs_and_threads(run):
     logger, lines, settings = logging.Logger("loop", logging.ERROR), io.StringIO(), Calling(None, scale=1)
     logger.addHandler(logging.StreamHandler(lines))

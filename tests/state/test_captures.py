@@ -1,5 +1,7 @@
 """What a change of Python state costs, what is said of it, and what is refused."""
 
+import contextlib
+import copy
 import cProfile
 import gc
 import importlib
@@ -19,6 +21,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import funcpar
 from funcpar import Mesh, shard, shard_module
@@ -240,6 +243,64 @@ def test_a_change_to_what_backward_reads_is_refused_until_the_next_call():
         with pytest.raises(funcpar.Error, match=r"Reversal\.strength, which has changed"):
             loss.backward()
         assert_close(torch.autograd.grad(sharded(x), x)[0], torch.full_like(x, -strength))
+
+
+def _caught(attempt):
+    def run(x):
+        with contextlib.suppress(Exception):
+            return attempt(x)
+        return x * 2
+
+    return run
+
+
+def _caught_in_backward(x):
+    (y := x * 2).register_hook(_caught(lambda gradient: gradient / gradient.max().item()))
+    return y
+
+
+@pytest.mark.parametrize(
+    ("fn", "words"),
+    [
+        (_caught(lambda x: x / x.max().item()), "control flow"),
+        (_caught(lambda x: x[x > 0]), "depends on data"),
+        (_caught(lambda x: x + x.detach().numpy().sum()), "reads a tensor's memory"),
+        (_caught(lambda x: x * len(str(x))), "prints or formats"),
+        (_caught_in_backward, "control flow"),
+        (lambda x: x * len(f"{x.sum():.3f}"), "prints or formats"),
+        (lambda x: x + torch.tensor([x.min(), x.max()]).sum(), "torch.stack"),
+        (lambda x: x + copy.deepcopy(x.detach()), r"(?s)clone\(\).*test_captures"),
+        (lambda x: torch.distributions.Normal(x, 1.0).mean, "validate_args=False"),
+    ],
+)
+def test_what_needs_data_is_refused_even_if_the_function_catches_that(fn, words):
+    with pytest.raises(funcpar.Error, match=words):
+        shard(fn, MESH)(X.clone().requires_grad_()).sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:.* is deprecated", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("export", [torch.export.export, torch.jit.trace])
+def test_exporting_a_sharded_module_is_refused(export):
+    with pytest.raises(funcpar.Error, match="into a plain model"):
+        export(shard_module(mlp(), MESH, (X,)), (X,))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_block_that_changes_a_tensor_gets_a_warning(reentrant):
+    def through(block):
+        return shard(lambda x: checkpoint(block, x, use_reentrant=reentrant), MESH)(
+            X.clone().requires_grad_()
+        )
+
+    with pytest.warns(UserWarning, match="does it again when it recomputes"):
+        through(nn.BatchNorm1d(6))
+    assert not warnings_of(lambda: through(nn.BatchNorm1d(6).eval()))
+
+
+def test_a_string_that_keeps_changing_warns_once():
+    sharded = shard(lambda batch: -batch["x"], MESH)
+    (message,) = warnings_of(lambda: [sharded({"x": X, "name": name}) for name in "abcdef"])
+    assert "is a Python string that keeps changing" in message
 
 
 def test_a_hook_that_is_removed_before_backward_does_not_run():

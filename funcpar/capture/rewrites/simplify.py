@@ -163,7 +163,9 @@ TABLE: dict[Op, Rewrite] = {
     aten.new_full.default: lambda r, x, size, value, **kwargs: _full(r, value),
     **_each(_copy, aten.copy.default, aten.fill.Tensor),
     # A collective would send the memory of a lazily conjugated or negated tensor as it is.
-    aten._conj.default: lambda r, x: aten._conj_physical(x),
+    aten._conj.default: lambda r, x: (
+        aten._conj_physical(x) if isinstance(x, Tensor) else _full(r, x.conjugate())
+    ),
     aten._neg_view.default: lambda r, x: -x,
     aten.view_copy.default: lambda r, x, size: x.reshape(size).clone(),
     aten._reshape_alias.default: lambda r, x, size, stride: x.reshape(size),

@@ -171,7 +171,7 @@ class Describer:
                 )
                 self._new_objects.append((AttributesOf(template), its_dict))
             return template
-        if isinstance(value, RemovableHandle) and (hooks := value.hooks_dict_ref()) is not None:
+        if type(value) is RemovableHandle and (hooks := value.hooks_dict_ref()) is not None:
             holder = self._reached.root(hooks, name).number
             self._handles.append(LateRead(kinds.DICT.get, holder, value.id, f"the hook of {name}"))
         elif holds_tensors:

@@ -6,19 +6,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from funcpar._torch import subclass
 from funcpar._torch.dtensor import local_of, new_dtensor
-from funcpar._torch.ops import Op
+from funcpar._torch.ops import Op, written_parameters
 from funcpar.capture.tape import map_tensors
 from funcpar.errors import ArgumentError
 from funcpar.layout import replicated
 from funcpar.runtime.split import by_rule, elementwise, gradients, on_whole, reductions, tensor
-from funcpar.runtime.split.calls import Args, Kwargs, operands_of
-from funcpar.runtime.split.forms import UnreadableError, dense_strides, form_of, make_form
+from funcpar.runtime.split.calls import Args, Kwargs, operands_of, written_by
+from funcpar.runtime.split.forms import UnreadableError, dense_strides, form_of, is_split, make_form
 from funcpar.runtime.split.mirrors import mirror_of
+from funcpar.runtime.world import world_agreement
 
 aten = torch.ops.aten
 Handler = Callable[[Op, Args, Kwargs], Any]
@@ -30,7 +32,11 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
             for x in operands_of(args, kwargs):
                 if x.requires_grad:
                     gradients.keep_form(x)
-        return _handler(op)(op, args, kwargs)
+        result = _handler(op)(op, args, kwargs)
+        if written_parameters(op) and dist.is_initialized():
+            split = filter(is_split, written_by(op, args, kwargs))
+            world_agreement().edits.note(op.overloadpacket.__name__, split, (*args, *kwargs.values()))
+        return result
     except UnreadableError:
         args, kwargs = map_tensors(_as_base_class, (args, kwargs))
         return op(*args, **kwargs)
