@@ -11,9 +11,9 @@ from torch.autograd.graph import GradientEdge, _engine_run_backward
 
 Hook = Callable[[Any], Tensor | None]
 
-
 hooks_of = operator.attrgetter("_backward_hooks")
 """A tensor's dict of gradient hooks, or None."""
+accumulation_hooks_of = operator.attrgetter("_post_accumulate_grad_hooks")
 
 
 def add_hidden_hook(x: Any, hook: Hook) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import Node, register_multi_grad_hook
 
-from funcpar._torch.hooks import hooks_of
+from funcpar._torch.hooks import accumulation_hooks_of, hooks_of
 
 
 class _UnlessNone:
@@ -38,6 +38,25 @@ def ignore_missing_gradients_behind(first: Iterable[Node | None]) -> None:
     for node in nodes:
         if (leaf := getattr(node, "variable", None)) is not None:
             ignore_missing_gradients(hooks_of(leaf))
+            if hooks := accumulation_hooks_of(leaf):
+                _hide_if_nothing_arrives(node, hooks)
         earlier = {each for each, _ in node.next_functions if each is not None} - seen
         seen |= earlier
         nodes += earlier
+
+
+def _hide_if_nothing_arrives(accumulator: Node, hooks: dict[int, Any]) -> None:
+    """Hooks that follow accumulation are not shown the new gradient, so they are taken away for one run."""
+    hidden: dict[int, Any] = {}
+
+    def hide(gradients: tuple[Tensor | None, ...]) -> None:
+        if gradients[0] is None:
+            hidden.update(hooks)
+            hooks.clear()
+
+    def restore(*_: Any) -> None:
+        hooks.update(hidden)
+        for handle in handles:
+            handle.remove()
+
+    handles = accumulator.register_prehook(hide), accumulator.register_hook(restore)

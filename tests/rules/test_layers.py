@@ -48,6 +48,7 @@ def _rotation(x, w):
 
 
 LAYERS = {
+    "complex numbers": (lambda x, w: (torch.exp(1j * x) + w / 2j).abs(), (3, 4), (4,)),
     "depthwise": (
         lambda x, w: F.max_pool2d(F.conv2d(x, w, w[:, 0, 0, 0], groups=4), 2),
         (3, 4, 5, 5),

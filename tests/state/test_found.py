@@ -67,3 +67,13 @@ def test_results_that_are_apart_in_eager_pytorch_share_their_saved_tensors():
     b.detach().zero_()
     with pytest.raises(funcpar.Error, match=r"inplace operation.*all its results together"):
         first.backward()
+
+
+def test_hooks_after_accumulation_run_only_where_a_gradient_arrives():
+    weights, calls = [torch.ones(4, requires_grad=True) for _ in range(2)], []
+    for at, x in enumerate(weights):
+        x.register_post_accumulate_grad_hook(lambda _, at=at: calls.append(at))
+    sharded = funcpar.shard(lambda a, b: (a.sum(), b.sum()), Mesh(devices=2))
+    for at in 0, 1, 1, 0:
+        sharded(*weights)[at].backward()
+    assert calls == [0, 1, 1, 0]

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Placement
 
 from funcpar._torch import subclass
 from funcpar._torch.dtensor import local_of, new_dtensor, stored_local
+from funcpar._torch.dtensor_subclass import dispatch_to
 from funcpar._torch.dynamo import keep_out_of_graphs, never_compiled
 from funcpar._torch.memory import share_memory
 from funcpar.errors import ArgumentTypeError
@@ -269,6 +270,7 @@ for _kind in SplitTensor, MirrorView:
     subclass.allow_in_foreach(_kind)
     keep_out_of_graphs(_kind)  # a compiled graph would treat it as any DTensor
 subclass.before_setting_data(_refuse_as_data)
+dispatch_to(SplitTensor)
 
 # These build on the type above.
 from funcpar.runtime.split import dispatch as _dispatch  # noqa: E402
