@@ -26,7 +26,7 @@ def watch_loads(module: nn.Module) -> None:
     """A submodule may be loaded by itself, so each gets the hook."""
     for each in module.modules():
         if next(each.parameters(), None) is not None and not has_load_hook(each, _prepare):
-            each.register_load_state_dict_pre_hook(_prepare)
+            nn.Module.register_load_state_dict_pre_hook(each, _prepare)  # a scripted one hides the method
 
 
 def check_same_on_all_ranks(values: Mapping[str, Any], subject: str) -> None:

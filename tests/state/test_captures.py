@@ -79,6 +79,14 @@ def test_state_that_the_trace_did_not_read_costs_nothing(counts):
     assert counts.captures.call_count == 1 and len(trainer.history) == 6
 
 
+def test_captures_own_patches_of_pytorch_are_no_writes(counts):
+    names = dict(vars(nn.modules.transformer))
+    model = shard_module(nn.Transformer(6, 2, 1, 1, 8, batch_first=True), MESH, (X, X))
+    model(X, X), model(X, X)
+    assert counts.captures.call_count == 1
+    assert {name: vars(nn.modules.transformer)[name] for name in names} == names
+
+
 def test_what_pytorch_reads_of_the_environment_costs_nothing(counts, monkeypatch):
     model = shard_module(mlp(), MESH, (X,))
     for value in "12":

@@ -313,6 +313,7 @@ class Reached:
     def use_globals(self, namespace: dict[str, Any], uses: dict[str, set[Path]]) -> None:
         node = self.root(namespace, namespace.get("__name__", ""))
         node.prefix = ""
+        node.is_frameworks |= node.name.startswith("torch.nn.modules.")  # capture itself patches some
         for name, paths in uses.items():
             if (found := self._read(node, name)).value is ABSENT:
                 found = self._read(self.root(vars(builtins), "builtins"), name)
