@@ -284,14 +284,14 @@ class Agreement:
             ("call", (greeting.agreed, greeting.fingerprint, data, len(readings))),
             ("ran ahead with", greeting.key if ran_ahead else None),
             ("stores", greeting.stores),
-            ("edits", (self.edits.digest, self.edits.first_name)),
+            ("edits", self.edits.report()),
         ]
         if self.connections.rank == 0:
             facts.append(("key", greeting.key))
         if self.connections.size > 1:
             facts.append(("replicas", greeting.replicas.sums(self.exchanges, bool(greeting.agreed))))
         pooled = self.pool(activity, facts)
-        self._compare_edits(pooled["edits"])
+        self.compare_edits(pooled["edits"])
         (key,) = pooled["key"]
         self._any_rank_stores = True in pooled["stores"]
         if any(greeting.key):
@@ -313,14 +313,15 @@ class Agreement:
             return key, None
         return key, self._rank_0s(search)
 
-    def _compare_edits(self, edits: set[tuple[int, str]]) -> None:
+    def compare_edits(self, reports: set[tuple[int, str]]) -> None:
+        """Takes every rank's `edits.report()`."""
         self.edits.forget()
-        if len(edits) > 1:
+        if len(reports) > 1:
             self.end(
                 RankError(
                     "Since the last call, the ranks' changes to their pieces of split parameters differ, "
-                    f"from '{max(name for _, name in edits)}' on. Make the same edits and optimizer steps on "
-                    "every rank, with the same values."
+                    f"from '{max(name for _, name in reports)}' on. Make the same edits and optimizer steps "
+                    "on every rank, with the same values."
                 )
             )
 

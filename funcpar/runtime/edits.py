@@ -1,7 +1,7 @@
 """Notices that the ranks have changed their pieces of a split parameter in different ways.
 
 No rank can tell from the values, so each keeps a digest of the ops that have written to such pieces. The
-ranks compare the digests in their next sharded call.
+ranks compare the digests in their next sharded call or save.
 """
 
 import zlib
@@ -26,8 +26,8 @@ class Edits:
     """This rank's writes since they were last compared."""
 
     def __init__(self) -> None:
-        self.digest = 0
-        self.first_name = ""
+        self._digest = 0
+        self._first_name = ""
 
     def note(self, op_name: str, written: Iterable[Tensor], values: Iterable[Any]) -> None:
         """`written` are split tensors, and `values` all the op's arguments."""
@@ -35,11 +35,16 @@ class Edits:
         if (name := next(filter(None, names), None)) is None:
             return
         summary = op_name, name, *_summaries(values, reads_data=op_name == "copy_")
-        self.digest = zlib.crc32(repr(summary).encode(), self.digest)
-        self.first_name = self.first_name or name
+        self._digest = zlib.crc32(repr(summary).encode(), self._digest)
+        self._first_name = self._first_name or name
+
+    def report(self) -> tuple[int, str]:
+        """The digest, and the first parameter that was changed."""
+        return self._digest, self._first_name
 
     def forget(self) -> None:
-        self.digest, self.first_name = 0, ""
+        """Call it only once every rank has reported, or they would start anew at different points."""
+        self._digest, self._first_name = 0, ""
 
 
 def _summaries(values: Iterable[Any], reads_data: bool) -> Iterator[Any]:

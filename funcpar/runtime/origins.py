@@ -83,14 +83,15 @@ def require_same(
 
 
 def require_same_changes(agreement: Agreement, activity: str, tensors: Sequence[tuple[str, Tensor]]) -> None:
-    """Raises on every rank if a Ctrl-C has stopped them at different points of a change to these DTensors.
-
-    At other times their counts of changes prove nothing, since ranks may rightly write one at a time.
+    """Raises on every rank if they have changed split parameters in different ways, or if a Ctrl-C has
+    stopped them at different points of a change to these DTensors.
     """
     versions = tuple(0 if x.is_inference() else version_of(x) for _, x in tensors)
     in_step = bool(tensors) and agreement.is_cleaning_up and _was_optimizer_interrupted()
-    pooled = agreement.pool(activity, [("versions", hash(versions)), ("in a step", in_step)])
+    facts = [("versions", hash(versions)), ("in a step", in_step), ("edits", agreement.edits.report())]
+    pooled = agreement.pool(activity, facts)
     if "cleaning up" in pooled and (len(pooled["versions"]) > 1 or True in pooled["in a step"]):
+        agreement.edits.forget()
         agreement.end(
             RankError(
                 "The Ctrl-C came while the ranks were changing their pieces in place, as an optimizer's step "
@@ -98,6 +99,7 @@ def require_same_changes(agreement: Agreement, activity: str, tensors: Sequence[
                 "is unchanged. Let a signal handler set a flag instead, and save between steps."
             )
         )
+    agreement.compare_edits(pooled["edits"])
 
 
 def _was_optimizer_interrupted() -> bool:

@@ -25,8 +25,10 @@ _last_load = threading.local()
 def watch_loads(module: nn.Module) -> None:
     """A submodule may be loaded by itself, so each gets the hook."""
     for each in module.modules():
-        if next(each.parameters(), None) is not None and not has_load_hook(each, _prepare):
-            nn.Module.register_load_state_dict_pre_hook(each, _prepare)  # a scripted one hides the method
+        has_parameters = next(each.parameters(), None) is not None
+        takes_hooks = not isinstance(each, torch.jit.ScriptModule)
+        if has_parameters and takes_hooks and not has_load_hook(each, _prepare):
+            each.register_load_state_dict_pre_hook(_prepare)
 
 
 def check_same_on_all_ranks(values: Mapping[str, Any], subject: str) -> None:

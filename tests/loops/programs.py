@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import inspect
 import io
+import tempfile
 import weakref
 
 import torch
@@ -631,6 +632,19 @@ def pieces_are_changed_apart(change, s):
     train(model)
     change(s, model)
     return train(model, steps=1)
+
+
+@program(refused="pieces of split parameters differ")
+def saving_pieces_that_were_changed_apart(s):
+    model = s.model()
+    if s.rank == 0:
+        nn.init.zeros_(model.body.weight)
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [folder]
+        if dist.is_initialized():
+            dist.broadcast_object_list(paths)
+        funcpar.save(model, f"{paths[0]}/saved")
+        return funcpar.load(f"{paths[0]}/saved")["body.weight"]
 
 
 @program
