@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from funcpar.errors import RankError
+from funcpar.runtime.gloo_threads import stop_preempting
 
 H = TypeVar("H", bound=Hashable)
 
@@ -38,6 +39,7 @@ class Connections:
         """The messages of the present union. gloo may abort the process if one is freed on its way."""
         distances = [1 << power for power in range((self.size - 1).bit_length())]
         self._rounds = [_Round(world, distance) for distance in distances]
+        stop_preempting()
 
     def union(self, items: set[H]) -> set[H]:
         """The union of every rank's items, which must be picklable. Every rank must call this.
@@ -68,6 +70,7 @@ class Connections:
         """Adds a group whose members must be told if this rank gives up."""
         if "cpu:gloo" in dist.get_backend_config(group):
             self._gloo_groups.add(group)
+            stop_preempting()
 
     @contextlib.contextmanager
     def noticing_lost_ranks(self) -> Iterator[None]:

@@ -110,10 +110,8 @@ class Binding:
                 if not rehearsal:
                     ranks.write(inputs[value], result, entry.graph.values[new], layout)
             del outputs[: len(captured.mutated)]
-            results = []
-            for at, join in enumerate(loaded.joiners):
-                results.append(join(outputs[at]))
-                outputs[at] = []  # joining may copy
+            outputs.reverse()
+            results = [join(outputs.pop()) for join in loaded.joiners]  # joining may copy, so each is freed
         return [results[at] for at in entry.first_outputs]
 
     def _load(self, ranks: Ranks, inputs: Sequence[Tensor]) -> _Loaded:

@@ -108,7 +108,7 @@ class _Survey:
 
     def mismatch(self) -> Mismatch | None:
         if (
-            not any(map(len, self._empty))
+            not any(self._empty)
             and all(map(_ARE_DISJOINT, self._key_views, self._missed_keys))
             and all(list(map(measure, holders)) == expected for measure, holders, expected in self._measured)
         ):
