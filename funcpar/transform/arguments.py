@@ -87,8 +87,11 @@ class Arguments:
         self.leaves: list[Any] = []
         self._outline: list[Any] = []
         flatten((args, kwargs), self.leaves, self._outline)
-        kinds = {kind for kind in set(map(type, self.leaves)) if issubclass(kind, Tensor)}
-        self.tensors: list[Tensor] = [leaf for leaf in self.leaves if type(leaf) in kinds]
+        every_kind = set(map(type, self.leaves))
+        kinds = {kind for kind in every_kind if issubclass(kind, Tensor)}
+        self.tensors: list[Tensor] = (
+            self.leaves if kinds == every_kind else [leaf for leaf in self.leaves if type(leaf) in kinds]
+        )
 
     @cached_property
     def objects(self) -> list[Any]:

@@ -1,5 +1,6 @@
 """One trace of a sharded function: the calls that it holds for, and how each gets its results and writes."""
 
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -16,6 +17,7 @@ from funcpar.transform.links import linked
 from funcpar.transform.outline import builder, fresh
 from funcpar.transform.trees import named_leaves
 
+_requires_grad = operator.attrgetter("requires_grad")
 _ARGUMENTS = Mismatch("")
 """Stands for a difference in the arguments, which is no change of Python state."""
 
@@ -52,7 +54,7 @@ class Traced:
         tensors = [*found, *arguments.tensors]
         return [
             [(x.shape, x.dtype, x.device) for x in found],
-            captured.reads_grad_flags and [x.requires_grad for x in tensors],
+            captured.reads_grad_flags and list(map(_requires_grad, tensors)),
             captured.reads_strides and [x.stride() for x in tensors],
             (captured.calls_autograd or captured.touches_gradients)
             and [(x.is_leaf and x.grad is None, has_gradient_hooks(x)) for x in tensors],

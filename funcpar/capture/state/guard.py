@@ -20,6 +20,7 @@ from funcpar.capture.state.marks import MarkCheck
 from funcpar.capture.state.nodes import Node
 from funcpar.capture.state.reached import CachedFunction
 
+_IMMUTABLE = (tuple, frozenset, types.MethodType, types.BuiltinMethodType, property)
 _SELDOM_WITH_ATTRIBUTES = (OrderedDict, types.FunctionType)
 
 
@@ -154,6 +155,10 @@ class Guard:
             if not (_is_fetched(node) or is_constant(node.value) or type(node.value) is tuple)
         ]
         self._slots.sort(key=lambda slot: id(slot.get))
+        self._changeable = [
+            slot for slot in self._slots if type(self._objects[slot.holder]) not in _IMMUTABLE
+        ]
+        """The others have to be read only if their holder is replaced."""
         self._slots_of: dict[int, list[_Slot]] = {}
         for slot in self._slots:
             self._slots_of.setdefault(slot.holder, []).append(slot)
@@ -199,9 +204,9 @@ class Guard:
 
     def _adopt(self, objects: list[Any]) -> None:
         self._objects = objects
-        self._read_slots = _Reader(self._slots, objects)
+        self._read_slots = _Reader(self._changeable, objects)
         self._read_tensors = _Reader(self._tensor_slots, objects)
-        self._expected = [objects[slot.found] for slot in self._slots]
+        self._expected = [objects[slot.found] for slot in self._changeable]
         self._survey = _Survey(self._outlines, self._missed, objects)
 
     def check(self, roots: Sequence[Any], given: Sequence[Tensor]) -> State | Mismatch:
@@ -246,7 +251,7 @@ class Guard:
     def _follow(self) -> Mismatch | None:
         """Puts the objects that have replaced others in their places, if they hold the same."""
         changed = list(
-            itertools.compress(self._slots, map(operator.is_not, self._read_slots(), self._expected))
+            itertools.compress(self._changeable, map(operator.is_not, self._read_slots(), self._expected))
         )
         objects, replaced = list(self._objects), dict[int, str]()
         changed.sort(key=lambda slot: slot.holder, reverse=True)  # holders before what they hold
