@@ -23,7 +23,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from funcpar.runtime import Greeting
+from funcpar.runtime import CallHeader
 from funcpar.runtime.agreement import Agreement
 from funcpar.runtime.connections import Connections
 
@@ -42,7 +42,7 @@ def _steady_step(agreement: Agreement) -> None:
         raise AssertionError("A steady step has its plan.")
 
     with agreement.together():
-        agreement.call(Greeting("f" * 64, 1, (1, 2), [], list), search, run)
+        agreement.call(CallHeader("f" * 64, 1, (1, 2), [], list), search, run)
 
 
 def _counts(agreement: Agreement) -> dict[str, int]:

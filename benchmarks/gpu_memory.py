@@ -22,7 +22,7 @@ from measuring import adamw_step, write_results
 from torch.distributed.fsdp import fully_shard
 
 import funcpar
-from funcpar.transform.default_limit import allocator_memory
+from funcpar.api.planning.default_limit import allocator_memory
 
 CARDS, STEPS, GIB = 8, 10, 2**30
 ON_MOCK = "MOCK_GPU" in os.environ

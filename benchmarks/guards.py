@@ -14,8 +14,8 @@ import torch
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import funcpar
 from benchmarks.measuring import adamw_step, interleaved, write_results
-from funcpar.transform.arguments import Arguments
-from funcpar.transform.sharded import Sharded
+from funcpar.api.arguments import Arguments
+from funcpar.api.sharded import Sharded
 
 MESH = funcpar.Mesh(devices=1, hardware="h100")
 TOKENS = torch.zeros(1, 128, dtype=torch.long, device="meta")

@@ -29,7 +29,7 @@ from funcpar._torch.ops import Op, argument_values, is_composite, is_mutable, sp
 from funcpar.capture.rewrites import REWRITES
 from funcpar.capture.tape import map_tensors, tensors_in
 from funcpar.errors import CaptureError
-from funcpar.graph import freeze
+from funcpar.ir.graph import freeze
 from funcpar.rules.tables import find_rule
 
 ROOT = Path(__file__).parent.parent

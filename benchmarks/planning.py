@@ -23,8 +23,8 @@ from measuring import RESULTS, adamw_step, write_results
 
 import funcpar
 from funcpar import Mesh, P, Strided
-from funcpar.transform.arguments import Arguments
-from funcpar.transform.placement import placement_of
+from funcpar.api.arguments import Arguments
+from funcpar.api.placement import placement_of
 
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
 CLUSTER = {"data": 8, "model": 8}

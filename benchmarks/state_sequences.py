@@ -15,8 +15,8 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from benchmarks.measuring import write_results
+from tests.api.state.lockstep import draw_sequences, replay, shrink
 from tests.ranks import run_on_ranks
-from tests.state.lockstep import draw_sequences, replay, shrink
 
 BATCH = 25
 

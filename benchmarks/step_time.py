@@ -179,7 +179,7 @@ class Bench:
                 donate_argnums=donated,
             )
             state = [step({f"layer.{i}.weight": torch.zeros(16, 4) for i in range(500)})]
-            entry = step._cache.entry(funcpar.transform.arguments.Arguments((state[0],), {}, ["xs"]))
+            entry = step._cache.entry(funcpar.api.arguments.Arguments((state[0],), {}, ["xs"]))
             program = entry.program(funcpar.runtime.ranks_of(self.mesh))
             pieces = [[[x.to_local().clone()] for x in state[0].values()]]
             times = interleaved(

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import funcpar
-from funcpar.module import ShardedForward
-from funcpar.transform import Sharded
+from funcpar.api.shard_module import ShardedForward
+from funcpar.api.sharded import Sharded
 
 PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """\
@@ -36,7 +36,8 @@ SECTIONS = {
 RETURNED = {"shard": ("sharded", Sharded), "shard_module": ("module.forward", ShardedForward)}
 """Private classes with public methods, by the function that makes them."""
 INTERNAL = {"op_time", "within_node", "link", "collective_time", "extra_repr"}
-"""Methods that are not for users: `Hardware`'s for the cost model, and one that PyTorch calls."""
+INTERNAL |= {"is_simulated", "position", "check_world"}
+"""Methods that are not for users: those that only funcpar's own stages or PyTorch call."""
 
 
 def definition(value: Any) -> Any:
@@ -62,6 +63,16 @@ def prose(name: str, docstring: str | None) -> str:
     items = (item.partition(": ") for item in re.split(r"\n(?=\w)", textwrap.dedent(arguments)) if item)
     listed = [f"- `{argument}`: {' '.join(words.split())}" for argument, _, words in items]
     return "\n".join([text, *listed]).strip() + "\n"
+
+
+def class_body(kind: type) -> list[ast.stmt]:
+    """Its statements, with the definition of each method that another module supplies for a `ClassVar`."""
+    body = []
+    for node in definition(kind).body:
+        if isinstance(node, ast.AnnAssign) and ast.unparse(node.annotation).startswith("ClassVar[Callable"):
+            node = definition(getattr(kind, ast.unparse(node.target)))
+        body.append(node)
+    return body
 
 
 def members(owner: str, body: list[ast.stmt]) -> Iterator[str]:
@@ -101,7 +112,8 @@ def entry(name: str, value: Any) -> Iterator[str]:
         return
     node = definition(value)
     if inspect.isclass(value):
-        head, listed = constructor(name, value, node.body), list(members(value.__name__, node.body))
+        body = class_body(value)
+        head, listed = constructor(name, value, body), list(members(value.__name__, body))
     else:
         head, listed = signature(name, node), []
     if name in RETURNED:

@@ -1,19 +1,20 @@
 """Write a PyTorch function for one device, run it on many."""
 
 from funcpar import nn, ops, optim, random
-from funcpar.checking import check_rule
+from funcpar.api.check_rule import check_rule
+from funcpar.api.shard_module import shard_module
+from funcpar.api.sharded import shard
+from funcpar.api.values import constrain, from_local, gather
 from funcpar.checkpoint import load, save
+from funcpar.core.hardware import Hardware
+from funcpar.core.mesh import Mesh
+from funcpar.core.spec import P, Strided
 from funcpar.errors import Error
-from funcpar.hardware import Hardware
-from funcpar.mesh import Mesh
-from funcpar.module import shard_module
 from funcpar.ops.warmup import warmup
-from funcpar.plan import Plan, load_plan
-from funcpar.profiling import profile
+from funcpar.report.plan import Plan, load_plan
+from funcpar.report.profiling import profile
+from funcpar.report.strategies import strategies
 from funcpar.rules.user import register_rule
-from funcpar.spec import P, Strided
-from funcpar.strategy_table import strategies
-from funcpar.transform import constrain, from_local, gather, shard
 
 __all__ = [
     "Error",

@@ -19,7 +19,7 @@ from torch import Tensor
 from funcpar._torch.adamw import fused_adamw
 from funcpar._torch.pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only, tree_unflatten
 from funcpar._torch.tracing import in_transform, records_gradient
-from funcpar.capturing import is_capturing
+from funcpar.core.capturing import is_capturing
 from funcpar.errors import ArgumentError, ArgumentTypeError
 
 __all__ = ["adamw", "clip_by_global_norm", "sgd"]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcpar._philox import STREAMS, WORD, philox
+from funcpar.core.philox import STREAMS, WORD, philox
 from funcpar.errors import ArgumentError, ArgumentTypeError
 
 __all__ = ["fold_in", "key", "split"]

@@ -4,7 +4,8 @@ import contextlib
 import types
 from unittest import mock
 
-from funcpar.transform import boundary, cache
+from funcpar.api.cache import cache
+from funcpar.api.planning import boundary
 
 
 @contextlib.contextmanager

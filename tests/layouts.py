@@ -5,7 +5,7 @@ import itertools
 import torch
 
 from funcpar import P, Strided
-from funcpar.layout import Split
+from funcpar.core.layout import Split
 
 NAMES = "abc"
 

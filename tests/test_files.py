@@ -8,8 +8,10 @@ import torch
 from torch.testing import assert_close
 
 import funcpar
-from funcpar import Hardware, Mesh, P, Strided, load_plan, plan_file, shard
-from funcpar.transform import boundary, cache
+from funcpar import Hardware, Mesh, P, Strided, load_plan, shard
+from funcpar.api.cache import cache
+from funcpar.api.planning import boundary
+from funcpar.report import plan_file
 from tests.ranks import run_on_ranks
 
 FIXTURES = Path(__file__).parent / "fixtures"

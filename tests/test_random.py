@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from funcpar import _philox, random
+from funcpar import random
+from funcpar.core import philox as _philox
 from funcpar.errors import ArgumentError, ArgumentTypeError
 
 ZEROS = (0, 0, 0, 0), (0, 0)

@@ -15,7 +15,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 from funcpar._torch.autograd import under_torch_func
 from funcpar._torch.wrappers import FORM_HOOK
-from funcpar.capturing import is_capturing
+from funcpar.core.capturing import is_capturing
 
 StopRecomputation = torch.utils.checkpoint._StopRecomputationError
 """Ends a checkpoint's second run of its function. It has no public name."""

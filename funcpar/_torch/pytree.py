@@ -21,7 +21,7 @@ from torch.utils._pytree import (
 )
 from torch.utils._pytree import tree_flatten as _flatten_registered
 
-from funcpar.containers import is_plain_container, is_tensor_like, put_together, take_apart
+from funcpar.core.containers import is_plain_container, is_tensor_like, put_together, take_apart
 
 __all__ = [
     "TreeSpec",

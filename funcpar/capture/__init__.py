@@ -2,6 +2,6 @@
 
 from funcpar.capture.captured import Backward, Captured
 from funcpar.capture.trace import capture
-from funcpar.capturing import is_capturing
+from funcpar.core.capturing import is_capturing
 
 __all__ = ["Backward", "Captured", "capture", "is_capturing"]

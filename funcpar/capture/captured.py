@@ -13,8 +13,8 @@ from funcpar._torch.pytree import TreeSpec
 from funcpar.capture.links import Links
 from funcpar.capture.pullback import Pullback
 from funcpar.capture.state import Guard, Writes
-from funcpar.gradient_sums import with_gradient_sums
-from funcpar.graph import Graph, read_graph
+from funcpar.ir.gradient_sums import with_gradient_sums
+from funcpar.ir.graph import Graph, read_graph
 
 
 class PythonState(NamedTuple):

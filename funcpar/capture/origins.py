@@ -12,7 +12,7 @@ import torch
 
 from funcpar._torch.profiling import ACCUMULATES, newest_node, running_node, runs_write_to_view
 from funcpar.capture.scopes import Scopes
-from funcpar.graph import Origin
+from funcpar.ir.graph import Origin
 
 A = ParamSpec("A")
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from funcpar._torch.ops import Op
 from funcpar.capture.tape import Record, Recorder, map_tensors, prune
-from funcpar.layout import conform
+from funcpar.core.layout import conform
 from funcpar.ops.uniform import uniform
 
 Rewrite = Callable[..., Any]

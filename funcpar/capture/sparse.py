@@ -1,6 +1,6 @@
 """What capture admits of sparse tensors: building one in COO form, and making it dense again.
 
-That includes the gradient of `nn.Embedding(sparse=True)`. `transform/sparse.py` sees that none is split.
+That includes the gradient of `nn.Embedding(sparse=True)`. None may be split.
 """
 
 from typing import Any

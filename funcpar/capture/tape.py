@@ -11,7 +11,7 @@ from funcpar._torch.ops import Op, is_mutable, result_count
 from funcpar._torch.tracing import FakeTensorMode, forget_value, in_backward, is_plain_fake, make_fake
 from funcpar.capture.origins import Origins
 from funcpar.errors import CaptureError
-from funcpar.graph import BACKWARD, FORWARD, UPDATE, Origin, leaves
+from funcpar.ir.graph import BACKWARD, FORWARD, UPDATE, Origin, leaves
 
 MAX_OPS = 500_000
 

@@ -31,17 +31,17 @@ from funcpar._torch.pytree import (
 )
 from funcpar._torch.tracing import FunctionalTensorMode, from_functional, tracing, untransformed, was_written
 from funcpar._torch.transforms import without_saved_tensor_hooks
-from funcpar.capture.batch_norm import traceable_momenta
 from funcpar.capture.captured import Backward, Captured, PythonState, StoredResult
-from funcpar.capture.channels_last import keep_channels_last
 from funcpar.capture.encoders import zeros_at_padding
 from funcpar.capture.explain import explained
 from funcpar.capture.export import Buffer, export_tape
-from funcpar.capture.fusion import Fusion
+from funcpar.capture.fusions.batch_norm import traceable_momenta
+from funcpar.capture.fusions.channels_last import keep_channels_last
+from funcpar.capture.fusions.fusion import Fusion
+from funcpar.capture.fusions.masks import Masks
+from funcpar.capture.fusions.patterns import PATTERNS
 from funcpar.capture.inputs import Input, Inputs, LiftAbove, LiftBelow
 from funcpar.capture.links import find_links
-from funcpar.capture.masks import Masks
-from funcpar.capture.patterns import PATTERNS
 from funcpar.capture.pullback import Pullback, TracedPullback, trace_pullback
 from funcpar.capture.rewriter import Rewriter
 from funcpar.capture.rewrites import REWRITES
@@ -50,11 +50,11 @@ from funcpar.capture.rewrites.simplify import READS_STRIDES
 from funcpar.capture.state import watching
 from funcpar.capture.stores import as_gradients, check_hooks, check_storable
 from funcpar.capture.tape import Record, Recorder, mark_update, prune
-from funcpar.capturing import CAPTURING
+from funcpar.core.capturing import CAPTURING
+from funcpar.core.meta import Meta
+from funcpar.core.withheld import Withheld
 from funcpar.errors import CaptureError
-from funcpar.graph import BACKWARD, FORWARD
-from funcpar.rules.notation import Meta
-from funcpar.withheld import Withheld
+from funcpar.ir.graph import BACKWARD, FORWARD
 
 _STATIC_RESULTS = (
     type(None),

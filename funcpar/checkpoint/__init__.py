@@ -3,7 +3,7 @@
 from typing import Any
 
 from funcpar._torch.dynamo import never_compiled
-from funcpar.files import PathLike
+from funcpar.core.files import PathLike
 
 __all__ = ["load", "save"]
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from funcpar.layout import Piece, Shape
+from funcpar.core.layout import Piece, Shape
 
 CHUNK_BYTES = 8 << 20
 """The most that is read or written at once, which bounds the memory that a rank needs beyond its pieces."""

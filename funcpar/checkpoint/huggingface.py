@@ -15,8 +15,8 @@ from funcpar.checkpoint.boxes import cut, whole_box
 from funcpar.checkpoint.pieces import identity
 from funcpar.checkpoint.stored import Extent, Stored, damaged
 from funcpar.checkpoint.trees import holds, items_of, leaves_of, shown
+from funcpar.core.files import reading
 from funcpar.errors import FileError, MismatchError
-from funcpar.files import reading
 
 _DTYPES = {
     "BOOL": torch.bool,

@@ -22,8 +22,8 @@ from funcpar.checkpoint.pieces import empty_piece, held, identity, placed_like
 from funcpar.checkpoint.stored import Stored, read_into
 from funcpar.checkpoint.trees import holds, items_of, leaves_of, rebuilt, state_of
 from funcpar.checkpoint.world import World
+from funcpar.core.files import PathLike, as_path
 from funcpar.errors import FileError, MissingFileError, RankError
-from funcpar.files import PathLike, as_path
 from funcpar.runtime.interrupts import interruptible
 
 T = TypeVar("T")

@@ -12,7 +12,7 @@ from funcpar.checkpoint.metadata import METADATA, Contents, extents_of, unpickle
 from funcpar.checkpoint.open_files import opened
 from funcpar.checkpoint.outline import decode
 from funcpar.checkpoint.stored import Extent, Stored, damaged, read_extent
-from funcpar.files import file_text, read_file, reading
+from funcpar.core.files import file_text, read_file, reading
 
 VERSION = 1
 _LIMIT = 1 << 31

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO
 
-from funcpar.files import explaining_reads, reading
+from funcpar.core.files import explaining_reads, reading
 
 _MOST_OPEN = 200
 """Below the lowest usual limit for a process, which is 256. Further files are opened for each read."""

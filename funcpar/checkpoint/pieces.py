@@ -9,8 +9,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from funcpar._torch.dtensor import local_of, maker_like
 from funcpar.checkpoint.boxes import Runs, runs_of
+from funcpar.core.layout import Layout, Piece, Split, replicated
 from funcpar.errors import ArgumentError, ArgumentTypeError
-from funcpar.layout import Layout, Piece, Split, replicated
 from funcpar.runtime.donation import ADVICE, was_donated
 from funcpar.runtime.dtensors import covers_world, layout_of
 from funcpar.runtime.split.tensor import SplitTensor

@@ -28,8 +28,8 @@ from funcpar.checkpoint.pieces import Held, held, identity
 from funcpar.checkpoint.stored import Extent, Stored
 from funcpar.checkpoint.trees import shown
 from funcpar.checkpoint.world import World
+from funcpar.core.files import PathLike, as_path
 from funcpar.errors import ArgumentError, FileError, RankError
-from funcpar.files import PathLike, as_path
 from funcpar.runtime.interrupts import interruptible
 
 

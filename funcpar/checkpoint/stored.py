@@ -11,8 +11,8 @@ from torch import Tensor
 
 from funcpar.checkpoint.boxes import Box, Runs, copy_into, overlaps, whole_box
 from funcpar.checkpoint.open_files import opened
+from funcpar.core.layout import Shape
 from funcpar.errors import FileError
-from funcpar.layout import Shape
 
 
 class Extent(NamedTuple):

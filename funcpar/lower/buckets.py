@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from funcpar.layout import Coordinate, EqualShares, Grid, local_shape, memory_order
+from funcpar.core.layout import Coordinate, EqualShares, Grid, local_shape, memory_order
+from funcpar.core.meta import Meta
 from funcpar.rules.joined import is_joined, joined_code
-from funcpar.rules.notation import Meta
 from funcpar.rules.reshard import Code, Exchange, Step, flatten, step_code, step_dtypes
 
 

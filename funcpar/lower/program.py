@@ -14,19 +14,20 @@ from torch import Tensor, fx
 
 from funcpar._torch.memory import share_memory
 from funcpar._torch.ops import Op, parameters_of
-from funcpar.graph import Node, leaves
-from funcpar.layout import Coordinate, Grid, conform
+from funcpar.core.layout import Coordinate, Grid, conform
+from funcpar.core.meta import Meta
+from funcpar.core.transfer import to_device
+from funcpar.ir.graph import Node, leaves
+from funcpar.ir.schedule import Run
+from funcpar.ir.timeline import COMMIT, START, WAIT, Task, Timeline
 from funcpar.lower.buckets import Member, packing
 from funcpar.lower.seeding import seeded
 from funcpar.ops.constraint import constrain_op
 from funcpar.ops.prepared import KERNELS, CallSite
 from funcpar.rules.in_place import IN_PLACE
 from funcpar.rules.interpreter import LocalOp, local_op
-from funcpar.rules.notation import Call, Meta
+from funcpar.rules.notation import Call
 from funcpar.rules.reshard import RESHARDS, Step, step_code
-from funcpar.schedule import Run
-from funcpar.timeline import COMMIT, START, WAIT, Task, Timeline
-from funcpar.transfer import to_device
 
 EAGER, VIEW = "eager", "view"
 """Flags in a node's `meta`: it must not be compiled; it is not worth compiling."""

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from funcpar._torch.batch_norm import group_named
+from funcpar.core.monoids import MONOIDS
 from funcpar.errors import ArgumentError
-from funcpar.monoids import MONOIDS
 from funcpar.ops.autograd import define, differentiable
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from funcpar.capturing import is_capturing
+from funcpar.core.capturing import is_capturing
 from funcpar.errors import ArgumentError, ArgumentTypeError, CaptureError
 from funcpar.ops import batch_norm_eager as eager
 from funcpar.ops import batch_norm_parts as parts

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcpar.monoids import MONOIDS
+from funcpar.core.monoids import MONOIDS
 from funcpar.ops import bitmask
 from funcpar.ops.operands import block_length, fill_blocks
 

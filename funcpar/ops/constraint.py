@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from funcpar.core.spec import P, Strided, parts
 from funcpar.ops.autograd import define, differentiable
-from funcpar.spec import P, Strided, parts
 
 
 def encode(spec: P) -> str:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from funcpar import random
-from funcpar._philox import check_position
 from funcpar._torch.autograd import sample_indices
+from funcpar.core.philox import check_position
 from funcpar.errors import ArgumentError, ArgumentTypeError
 from funcpar.ops import mask
 from funcpar.ops.autograd import define, differentiable, opaque

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcpar._philox import WORD, draw
+from funcpar.core.philox import WORD, draw
 
 GROUP_SIZE = 8
 

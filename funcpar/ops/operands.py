@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcpar._philox import matrix_shape
+from funcpar.core.philox import matrix_shape
 from funcpar.errors import ArgumentError, ArgumentTypeError
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

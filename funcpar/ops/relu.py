@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.autograd import untracked_view
-from funcpar.capturing import is_capturing
+from funcpar.core.capturing import is_capturing
 from funcpar.errors import ArgumentError
 from funcpar.ops import bitmask
 from funcpar.ops.autograd import Rule, define, differentiable, opaque

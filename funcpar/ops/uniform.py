@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from funcpar._philox import WORD, check_position, draw, matrix_shape
+from funcpar.core.philox import WORD, check_position, draw, matrix_shape
 from funcpar.errors import ArgumentTypeError
 from funcpar.ops.autograd import define
 from funcpar.ops.backends import triton_runner

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from funcpar.graph import RECOMPUTE
+from funcpar.core.meta import Meta
+from funcpar.ir.graph import RECOMPUTE
 from funcpar.planner.memory import Holds, lifetimes
 from funcpar.planner.menus import Menu, Menus, Shared
 from funcpar.planner.ports import Branch, Layouts, Port, grow, legs
 from funcpar.planner.request import Request
 from funcpar.planner.slack import Slack, slacks
 from funcpar.planner.solver import Hold, Problem
-from funcpar.rules.notation import Meta
 from funcpar.rules.reshard import Routes, Step
 
 

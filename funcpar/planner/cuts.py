@@ -9,8 +9,8 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator
 
-from funcpar.graph import Graph
-from funcpar.layout import Grid, Layout
+from funcpar.core.layout import Grid, Layout
+from funcpar.ir.graph import Graph
 from funcpar.rules.interpreter import Cut, widen
 
 _MOST = 8

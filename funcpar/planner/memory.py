@@ -5,17 +5,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from funcpar.graph import UPDATE, Graph
-from funcpar.layout import Grid
+from funcpar.core.layout import Grid
+from funcpar.core.meta import Meta
+from funcpar.core.spec import Pin
+from funcpar.ir.graph import UPDATE, Graph
+from funcpar.ir.schedule import Schedule
 from funcpar.planner.menus import Shared
 from funcpar.planner.ports import Branch, Layouts, Port
 from funcpar.planner.request import Request
 from funcpar.planner.solver import Hold
 from funcpar.rules.in_place import IN_PLACE
-from funcpar.rules.notation import Meta
 from funcpar.rules.reshard import local_bytes
-from funcpar.schedule import Schedule
-from funcpar.spec import Pin
 
 _NEGLIGIBLE, _BRIEF = 1e-3, 8
 """Copies of less than this share of the limit that live for no more than so many ops are left to the

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from funcpar.graph import BACKWARD, FORWARD, UPDATE, Node
-from funcpar.layout import Layout, Shape, Split, fits, make_layout, replicated, storable
+from funcpar.core.layout import Layout, Shape, Split, fits, make_layout, replicated, storable
+from funcpar.core.spec import Pin
+from funcpar.ir.graph import BACKWARD, FORWARD, UPDATE, Node
 from funcpar.planner.cuts import Classes, Seed, seeds_of
 from funcpar.planner.ports import Layouts
 from funcpar.planner.request import Request
 from funcpar.rules.interpreter import Cut, Strategy, expand, work
-from funcpar.spec import Pin
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ layout that is kept between phases: a weight's is gathered under ZeRO, and still
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from funcpar.graph import BACKWARD, RECOMPUTE, UPDATE
-from funcpar.layout import Layout
+from funcpar.core.layout import Layout
+from funcpar.ir.graph import BACKWARD, RECOMPUTE, UPDATE
 
 Layouts = tuple[Layout, ...]
 

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from funcpar.graph import BACKWARD, FORWARD, Graph
-from funcpar.layout import replicated
+from funcpar.core.layout import replicated
+from funcpar.ir.graph import BACKWARD, FORWARD, Graph
 from funcpar.planner.request import Request
 from funcpar.rules.binding import Bound
 from funcpar.rules.interpreter import Strategy, work

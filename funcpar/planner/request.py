@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from funcpar.core.hardware import Hardware
+from funcpar.core.layout import Grid
+from funcpar.core.spec import Pin
 from funcpar.errors import PlanError
-from funcpar.graph import Graph, Node
-from funcpar.hardware import Hardware
-from funcpar.layout import Grid
+from funcpar.ir.graph import Graph, Node
 from funcpar.ops.constraint import constrain_op
 from funcpar.rules.notation import Call
-from funcpar.spec import Pin
 
 MAX_AXES = 4
 MAX_RANKS = 1 << 20

@@ -4,9 +4,13 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+from funcpar.core.progress import report
+from funcpar.core.units import show_bytes
 from funcpar.errors import PlanError
-from funcpar.graph import RECOMPUTE, Graph
-from funcpar.passes import with_recomputation
+from funcpar.ir.graph import RECOMPUTE, Graph
+from funcpar.ir.passes import with_recomputation
+from funcpar.ir.schedule import Schedule
+from funcpar.ir.timeline import Peak, Setting, find_peak
 from funcpar.planner.choices import Choices
 from funcpar.planner.memory import peak_if_divided, reserved_bytes
 from funcpar.planner.menus import Shared
@@ -14,10 +18,6 @@ from funcpar.planner.recompute import ladder
 from funcpar.planner.request import Request
 from funcpar.planner.solver import solve
 from funcpar.planner.writer import write_schedule
-from funcpar.progress import report
-from funcpar.schedule import Schedule
-from funcpar.timeline import Peak, Setting, find_peak
-from funcpar.units import show_bytes
 
 _FEW_OPS = 1000
 _TIGHTENINGS = 3

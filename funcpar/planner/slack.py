@@ -6,10 +6,10 @@ that follow it. Without this the search would split activations to avoid collect
 
 from typing import NamedTuple
 
-from funcpar.graph import BACKWARD, UPDATE
+from funcpar.ir.graph import BACKWARD, UPDATE
+from funcpar.ir.timeline.placement import SMALL
 from funcpar.planner.request import Request
 from funcpar.rules.reshard import RESHARDS, Step
-from funcpar.timeline.placement import SMALL
 
 _SHARED = 0.8
 """The part of a small collective's latency that a bucket is expected to save."""

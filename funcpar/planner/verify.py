@@ -2,13 +2,13 @@
 
 import functools
 
+from funcpar.core.layout import Grid, Split, fits, make_layout, storable
 from funcpar.errors import PlanError
-from funcpar.layout import Grid, Split, fits, make_layout, storable
+from funcpar.ir.schedule import Move, Run, Schedule, Slot, slots
 from funcpar.planner.request import Request
 from funcpar.rules.binding import Bound
 from funcpar.rules.interpreter import Strategy, expand
 from funcpar.rules.reshard import is_step
-from funcpar.schedule import Move, Run, Schedule, Slot, slots
 
 
 def verified(schedule: Schedule, request: Request) -> Schedule:

@@ -3,11 +3,11 @@
 import itertools
 from collections import defaultdict
 
-from funcpar.layout import Layout
+from funcpar.core.layout import Layout
+from funcpar.ir.schedule import Move, Run, Schedule, Slot
 from funcpar.planner.choices import Choices
 from funcpar.planner.ports import Port, paths, stage
 from funcpar.planner.solver import Answer
-from funcpar.schedule import Move, Run, Schedule, Slot
 
 
 def write_schedule(choices: Choices, answer: Answer) -> Schedule:

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import torch
 
-from funcpar.graph import BACKWARD, UPDATE, Graph, Node, Origin
-from funcpar.layout import Layout
+from funcpar.core.layout import Layout
+from funcpar.core.spec import spec_of
+from funcpar.ir.graph import BACKWARD, UPDATE, Graph, Node, Origin
+from funcpar.ir.schedule import Run
+from funcpar.ir.timeline.tasks import Task, Tasks
 from funcpar.report.course import Cause, Site
 from funcpar.rules.reshard import step_bytes
-from funcpar.schedule import Run
-from funcpar.spec import spec_of
-from funcpar.timeline.tasks import Task, Tasks
 
 aten = torch.ops.aten
 _COPIES = (aten._to_copy.default, aten.clone.default)

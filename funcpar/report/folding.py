@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from funcpar.graph import BACKWARD, RECOMPUTE, UPDATE
+from funcpar.core.spec import P
+from funcpar.ir.graph import BACKWARD, RECOMPUTE, UPDATE
 from funcpar.report.course import RESHARD, Course, Work
-from funcpar.spec import P
 
 Tree = dict[str, tuple[str, P]]
 """Tensors' shapes and specs, by their keys."""

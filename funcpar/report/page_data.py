@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
+from funcpar.core.spec import P, splits_of
 from funcpar.report.course import Course, Transfer
 from funcpar.report.folding import Tree, blocks_of, fold_names, fold_tree, folds_of, trees_of
 from funcpar.report.pieces import runs_of
 from funcpar.report.summary import Labelled, Summary
 from funcpar.report.text import nearness
-from funcpar.spec import P, splits_of
 
 
 class _Numbering(dict[Any, int]):

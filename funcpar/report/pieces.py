@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from funcpar.layout import Grid, Splits, chunk_lengths
+from funcpar.core.layout import Grid, Splits, chunk_lengths
 
 MOST_RUNS = 48
 """More stripes than this would blur in a small picture, which then shows the start of the dimension."""

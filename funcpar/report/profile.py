@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from funcpar.units import show_bytes, show_flops
+from funcpar.core.units import show_bytes, show_flops
 
 if TYPE_CHECKING:
-    from funcpar.profiling.sums import Profile
+    from funcpar.report.profiling.sums import Profile
 
 _HEADINGS = ["", "forward", "backward", "activation", "parameter", "buffer", "saved"]
 _Row = tuple[str, tuple[float, ...]]

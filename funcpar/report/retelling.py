@@ -5,11 +5,11 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 
-from funcpar.graph import BACKWARD, FORWARD, RECOMPUTE, UPDATE, Origin
+from funcpar.ir.graph import BACKWARD, FORWARD, RECOMPUTE, UPDATE, Origin
+from funcpar.ir.schedule import Move, Run
+from funcpar.ir.timeline import RUN, START, WAIT, Timeline
 from funcpar.report.causes import causes_of, op_name, site_of
 from funcpar.report.course import RESHARD, Course, Transfer, Work
-from funcpar.schedule import Move, Run
-from funcpar.timeline import RUN, START, WAIT, Timeline
 
 _MADE_IN = {
     FORWARD: "activations",

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import torch
 
-from funcpar.graph import RECOMPUTE, Node
-from funcpar.hardware import Hardware
+from funcpar.core.hardware import Hardware
+from funcpar.core.meta import Meta
+from funcpar.core.spec import P, spec_of
+from funcpar.ir.graph import RECOMPUTE, Node
+from funcpar.ir.timeline import RUN, Timeline
+from funcpar.ir.timeline.tasks import Tasks
 from funcpar.report.course import Course
 from funcpar.report.retelling import course_of
-from funcpar.rules.notation import Meta
 from funcpar.rules.reshard import RESHARDS, Step, step_bytes
-from funcpar.spec import P, spec_of
-from funcpar.timeline import RUN, Timeline
-from funcpar.timeline.tasks import Tasks
 
 fused = torch.ops.funcpar
 _KERNELS = {

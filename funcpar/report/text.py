@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from funcpar.core.units import show_bytes, show_seconds
 from funcpar.report.folding import Tree, fold_tree, trees_of
 from funcpar.report.summary import Exchange, Labelled, Summary
-from funcpar.units import show_bytes, show_seconds
 
 
 def describe(plan: Summary) -> str:

@@ -6,20 +6,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from funcpar._torch.ops import parameters_of
+from funcpar.core.meta import Meta
+from funcpar.core.monoids import MONOIDS
 from funcpar.errors import RuleError
-from funcpar.monoids import MONOIDS
-from funcpar.rules.notation import (
-    ELLIPSIS,
-    Call,
-    Dimension,
-    Meta,
-    PerCall,
-    Rule,
-    Term,
-    family,
-    metas_in,
-    parse,
-)
+from funcpar.rules.notation import ELLIPSIS, Call, Dimension, PerCall, Rule, Term, family, metas_in, parse
 
 T = TypeVar("T")
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
+from funcpar.core.spec import listed
 from funcpar.errors import RuleError
 from funcpar.rules.notation import Formula
-from funcpar.spec import listed
 
 Cost = float | str | Callable[..., float]
 _OfSizes = Callable[[Mapping[str, int]], Any]

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 
 from funcpar._torch.ops import Op, parameters_of, split_arguments
-from funcpar.hardware import Hardware
-from funcpar.layout import Coordinate, Grid, Layout, Piece, Shape, Split, local_shape, make_layout, nest
-from funcpar.monoids import identity
+from funcpar.core.hardware import Hardware
+from funcpar.core.layout import Coordinate, Grid, Layout, Piece, Shape, Split, local_shape, make_layout, nest
+from funcpar.core.monoids import identity
 from funcpar.rules.binding import Bound
 from funcpar.rules.notation import Call, Rule, Site, Sizes, Term, metas_in, replace_metas
 from funcpar.rules.widening import piece_dtype, widened_op, widening

@@ -6,8 +6,8 @@ import math
 import torch
 from torch import Tensor
 
-from funcpar.layout import Coordinate, Grid, Layout, Piece, Shape, Split, assemble, local_shape, peel
-from funcpar.rules.notation import Meta
+from funcpar.core.layout import Coordinate, Grid, Layout, Piece, Shape, Split, assemble, local_shape, peel
+from funcpar.core.meta import Meta
 from funcpar.rules.reshard import Code, Exchange, Step, flatten
 
 JOINABLE = ("all_gather", "reduce_scatter")

@@ -20,11 +20,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-import torch
-
 from funcpar._torch.ops import Op, parameters_of
+from funcpar.core.layout import Piece
+from funcpar.core.meta import Meta
 from funcpar.errors import RuleError
-from funcpar.layout import Piece, Shape
 
 T = TypeVar("T")
 Dimension = tuple[str, ...]
@@ -57,37 +56,6 @@ def parse(signature: str) -> tuple[list[list[Term | None]], list[list[Term | Non
         for side in signature.split("->")
     )
     return left, right
-
-
-@dataclass(frozen=True)
-class Meta:
-    """All that rules know of a tensor."""
-
-    shape: Shape
-    dtype: torch.dtype
-    device: torch.device
-    sum_dtype: torch.dtype | None = field(default=None, repr=False)
-    """The dtype in which ranks sum it, if that is not their pieces' own. Only a graph's values have one."""
-    _stands_for_tensor = True  # in a pytree
-
-    @staticmethod
-    def of(x: torch.Tensor) -> "Meta":
-        return Meta(tuple(x.shape), x.dtype, x.device)
-
-    def __str__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def numel(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.numel * self.dtype.itemsize
 
 
 def metas_in(value: Any) -> Iterator[Meta]:

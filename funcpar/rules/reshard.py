@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from funcpar.hardware import Hardware
-from funcpar.layout import (
+from funcpar.core.hardware import Hardware
+from funcpar.core.layout import (
     Coordinate,
     EqualShares,
     Grid,
@@ -28,8 +28,8 @@ from funcpar.layout import (
     narrow,
     peel,
 )
-from funcpar.monoids import MONOIDS
-from funcpar.rules.notation import Meta
+from funcpar.core.meta import Meta
+from funcpar.core.monoids import MONOIDS
 from funcpar.rules.widening import piece_dtype
 
 Place = tuple[int, Split]

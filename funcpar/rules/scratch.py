@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from funcpar._torch.ops import Op
+from funcpar.core.meta import Meta
 from funcpar.ops import efficient_attention
 from funcpar.ops.softmax import GPU_BLOCK, cross_entropy_backward, sum_exp
-from funcpar.rules.notation import Meta
 
 aten = torch.ops.aten
 _FLOAT32_BYTES = 4

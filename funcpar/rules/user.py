@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from funcpar._torch.ops import Op, as_op, is_composite, is_mutable, parameters_of, result_count
+from funcpar.core.monoids import MONOIDS
+from funcpar.core.spec import listed
 from funcpar.errors import RuleError
-from funcpar.monoids import MONOIDS
 from funcpar.rules.formulas import Cost, read_cost
 from funcpar.rules.notation import ELLIPSIS, Dimension, Rule, Term, family, parse
 from funcpar.rules.tables import REGISTERED, find_rule
-from funcpar.spec import listed
 
 Operand = str | int
 _Side = list[list[Term | None]]

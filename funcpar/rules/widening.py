@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.ops import parameters_of, split_arguments
-from funcpar.layout import Layout
+from funcpar.core.layout import Layout
+from funcpar.core.meta import Meta
 from funcpar.rules.binding import Bound
-from funcpar.rules.notation import Meta, Site, metas_in, replace_metas
+from funcpar.rules.notation import Site, metas_in, replace_metas
 
 _MAY_OVERFLOW = ("sum", "prod")
 _KNOWN_TO_TAKE_FLOAT32 = ("aten", "funcpar")

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from funcpar._torch.interception import StopRecomputation
 from funcpar.errors import OutOfMemoryError, RankError, RankInterrupt, RankOutOfMemoryError
+from funcpar.ir.schedule import SavedSchedule
 from funcpar.runtime.checksums import CardChecksums, HostChecksums, checksum
 from funcpar.runtime.connections import Connections
 from funcpar.runtime.edits import Edits
 from funcpar.runtime.interrupts import holding_signals, interruptible, is_handling_interrupt, take_interrupt
-from funcpar.runtime.ranks import Greeting, Key
-from funcpar.schedule import Recipe
+from funcpar.runtime.ranks import CallHeader, Key
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class _Failure(NamedTuple):
 class _StartOver(Exception):
     """A call began with its own key and plan, but must use rank 0's."""
 
-    def __init__(self, key: Key, recipe: Recipe | None) -> None:
+    def __init__(self, key: Key, recipe: SavedSchedule | None) -> None:
         self.key, self.recipe = key, recipe
 
 
@@ -67,7 +67,7 @@ class Agreement:
         """How many `together` blocks are open."""
         self._ended_by: BaseException | None = None
         """The error that has ended the present call on every rank."""
-        self._postponed: tuple[Greeting, Callable[[], Recipe]] | None = None
+        self._postponed: tuple[CallHeader, Callable[[], SavedSchedule]] | None = None
         """The arguments of `before_call`, while a call runs ahead of it."""
         self._all_ran_ahead = False
         """Whether every rank came to the last `before_call` by running ahead, and may go on from there."""
@@ -217,33 +217,33 @@ class Agreement:
 
     def call(
         self,
-        greeting: Greeting | Exception,
-        search: Callable[[], Recipe],
-        run: Callable[[Key, Recipe | None], T],
+        header: CallHeader | Exception,
+        search: Callable[[], SavedSchedule],
+        run: Callable[[Key, SavedSchedule | None], T],
     ) -> T:
-        """`run(*before_call(greeting, search))`, with the exchange put off for as long as is safe.
+        """`run(*before_call(header, search))`, with the exchange put off for as long as is safe.
 
         A steady call nearly always learns only that all is well. So it starts with its own key and plan, and
         the exchange waits for `catch_up`, by when the card has work to do. Until then `run` must change
         nothing that the caller can see, since it may be cut short and run again. Call it within `together`.
         """
         self.call_number = self.exchanges
-        result = self._run_agreed(greeting, search, run)
+        result = self._run_agreed(header, search, run)
         if self._any_rank_stores:
             self.settle()
         return result
 
     def _run_agreed(
         self,
-        greeting: Greeting | Exception,
-        search: Callable[[], Recipe],
-        run: Callable[[Key, Recipe | None], T],
+        header: CallHeader | Exception,
+        search: Callable[[], SavedSchedule],
+        run: Callable[[Key, SavedSchedule | None], T],
     ) -> T:
-        if isinstance(greeting, Exception) or not self._may_run_ahead(greeting):
-            return run(*self.before_call(greeting, search))
-        self._postponed = greeting, search
+        if isinstance(header, Exception) or not self._may_run_ahead(header):
+            return run(*self.before_call(header, search))
+        self._postponed = header, search
         try:
-            result = run(greeting.key, None)
+            result = run(header.key, None)
             is_unsettled = self.is_unsettled
             self.catch_up()
             self.is_unsettled = is_unsettled  # as it is on a rank that did not run ahead
@@ -254,8 +254,8 @@ class Agreement:
             self._postponed = None
         return run(key, recipe)
 
-    def _may_run_ahead(self, greeting: Greeting) -> bool:
-        return bool(greeting.agreed) and not (self._seeded_apart and any(greeting.key))
+    def _may_run_ahead(self, header: CallHeader) -> bool:
+        return bool(header.agreed) and not (self._seeded_apart and any(header.key))
 
     def catch_up(self) -> None:
         """Makes the exchange that `call` put off. This must come before anything that involves other ranks.
@@ -264,43 +264,43 @@ class Agreement:
         """
         if self._postponed is None:
             return
-        (greeting, search), self._postponed = self._postponed, None
-        key, recipe = self.before_call(greeting, search, ran_ahead=True)
-        if key != greeting.key or recipe is not None:
+        (header, search), self._postponed = self._postponed, None
+        key, recipe = self.before_call(header, search, ran_ahead=True)
+        if key != header.key or recipe is not None:
             raise _StartOver(key, recipe)
 
     def before_call(
-        self, greeting: Greeting | Exception, search: Callable[[], Recipe], ran_ahead: bool = False
-    ) -> tuple[Key, Recipe | None]:
+        self, header: CallHeader | Exception, search: Callable[[], SavedSchedule], ran_ahead: bool = False
+    ) -> tuple[Key, SavedSchedule | None]:
         """Rank 0's key, and its plan unless all ranks hold it already. Raises if the ranks' calls differ."""
         activity = "starting a sharded call"
-        if isinstance(greeting, Exception):
-            self.pool(activity, error=greeting)
-        assert isinstance(greeting, Greeting)
-        plain = greeting.plain if greeting.agreed and self.connections.size > 1 else []
+        if isinstance(header, Exception):
+            self.pool(activity, error=header)
+        assert isinstance(header, CallHeader)
+        plain = header.plain if header.agreed and self.connections.size > 1 else []
         data = hash(tuple(self._on_host.of(x) for _, x in plain if x.is_cpu))
         readings = self.on_cards.start([(name, x) for name, x in plain if x.is_cuda])
         facts: list[tuple[str, Hashable]] = [
-            ("call", (greeting.agreed, greeting.fingerprint, data, len(readings))),
-            ("ran ahead with", greeting.key if ran_ahead else None),
-            ("stores", greeting.stores),
+            ("call", (header.agreed, header.fingerprint, data, len(readings))),
+            ("ran ahead with", header.key if ran_ahead else None),
+            ("stores", header.stores),
             ("edits", self.edits.report()),
         ]
         if self.connections.rank == 0:
-            facts.append(("key", greeting.key))
+            facts.append(("key", header.key))
         if self.connections.size > 1:
-            facts.append(("replicas", greeting.replicas.sums(self.exchanges, bool(greeting.agreed))))
+            facts.append(("replicas", header.replicas.sums(self.exchanges, bool(header.agreed))))
         pooled = self.pool(activity, facts)
         self.compare_edits(pooled["edits"])
         (key,) = pooled["key"]
         self._any_rank_stores = True in pooled["stores"]
-        if any(greeting.key):
-            self._seeded_apart = key != greeting.key
-        is_steady = greeting.agreed and len(pooled["call"]) == 1
+        if any(header.key):
+            self._seeded_apart = key != header.key
+        is_steady = header.agreed and len(pooled["call"]) == 1
         self._all_ran_ahead = bool(is_steady) and pooled["ran ahead with"] == {key}
         if not is_steady:
-            self._compare(greeting)
-        if len(reports := pooled.get("replicas", ())) > 1 and (name := greeting.replicas.drifted(reports)):
+            self._compare(header)
+        if len(reports := pooled.get("replicas", ())) > 1 and (name := header.replicas.drifted(reports)):
             self.end(
                 RankError(
                     f"The ranks' copies of the parameter '{name}' differ, so they were changed in different "
@@ -325,7 +325,7 @@ class Agreement:
                 )
             )
 
-    def _rank_0s(self, search: Callable[[], Recipe]) -> Recipe:
+    def _rank_0s(self, search: Callable[[], SavedSchedule]) -> SavedSchedule:
         facts, error = [], None
         if self.connections.rank == 0:
             try:
@@ -336,14 +336,14 @@ class Agreement:
         (pickled,) = self.pool("waiting for a plan", facts, error)["plan"]
         return pickle.loads(pickled)
 
-    def _compare(self, greeting: Greeting) -> None:
+    def _compare(self, header: CallHeader) -> None:
         """Raises, with the first difference, if the ranks' calls or plain tensors differ."""
         self._on_host.forget()
-        sums = {name: checksum(x) for name, x in greeting.plain}
-        summary = greeting.fingerprint, hash(tuple(sums.values()))
+        sums = {name: checksum(x) for name, x in header.plain}
+        summary = header.fingerprint, hash(tuple(sums.values()))
         if len(self.pool("comparing arguments", [("call", summary)])["call"]) == 1:
             return
-        (fingerprint, shapes, first), *others = self.share((greeting.fingerprint, greeting.shapes(), sums))
+        (fingerprint, shapes, first), *others = self.share((header.fingerprint, header.shapes(), sums))
         for rank, (its_fingerprint, its_shapes, its_sums) in enumerate(others, 1):
             if its_fingerprint != fingerprint:
                 differing = (

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from funcpar.layout import equal_shares
+from funcpar.core.layout import equal_shares
 from funcpar.rules.reshard import Exchange, sums_by_gathering
 
 Pending = Callable[[], Tensor]

@@ -16,20 +16,20 @@ from torch.distributed.tensor import DTensor
 
 from funcpar._torch.dtensor import local_of, world_timeout
 from funcpar._torch.memory import without_base
+from funcpar.core.layout import Layout, Piece, replicated
+from funcpar.core.mesh import Mesh, as_mesh
+from funcpar.core.meta import Meta
+from funcpar.core.transfer import to_device
 from funcpar.errors import ArgumentError, RankError
-from funcpar.layout import Layout, Piece, replicated
+from funcpar.ir.schedule import SavedSchedule
 from funcpar.lower import lower_route
-from funcpar.mesh import Mesh, as_mesh
-from funcpar.rules.notation import Meta
 from funcpar.rules.reshard import Exchange, route
 from funcpar.runtime.agreement import MIDWAY
 from funcpar.runtime.dtensors import covers_world, dtensor_maker, layout_of
 from funcpar.runtime.link import Link, Planned
 from funcpar.runtime.origins import require_same
-from funcpar.runtime.ranks import Greeting, Key, Pieces, Program, T, nothing
+from funcpar.runtime.ranks import CallHeader, Key, Pieces, Program, T, nothing
 from funcpar.runtime.world import world_agreement
-from funcpar.schedule import Recipe
-from funcpar.transfer import to_device
 
 _made: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, "RealRanks"]] = weakref.WeakKeyDictionary()
 
@@ -38,7 +38,7 @@ def real_ranks(mesh: Mesh) -> "RealRanks":
     """Equal meshes share their process groups."""
     assert dist.group.WORLD is not None
     made = _made.setdefault(dist.group.WORLD, {})
-    if (key := (mesh._names, mesh._grid, mesh.device, mesh._device_mesh)) not in made:
+    if (key := (mesh.axis_names, mesh.grid, mesh.device, mesh.device_mesh)) not in made:
         made[key] = RealRanks(mesh)
     return made[key]
 
@@ -122,22 +122,22 @@ def _full_tensor(x: DTensor) -> Tensor:
 def _new_device_mesh(mesh: Mesh) -> DeviceMesh:
     """Older releases put NCCL under a CUDA mesh even in a world of gloo, whose ranks may share a card."""
     on_gloo = mesh.device.type == "cuda" and "cuda:gloo" in dist.get_backend_config()
-    backends: Any = dict.fromkeys(mesh._names, "gloo") if on_gloo else None
+    backends: Any = dict.fromkeys(mesh.axis_names, "gloo") if on_gloo else None
     return init_device_mesh(
-        mesh.device.type, mesh._grid, mesh_dim_names=mesh._names, backend_override=backends
+        mesh.device.type, mesh.grid, mesh_dim_names=mesh.axis_names, backend_override=backends
     )
 
 
 class RealRanks:
     def __init__(self, mesh: Mesh) -> None:
-        self.grid, self.coordinates = mesh._grid, [mesh._coordinate()]
+        self.grid, self.coordinates = mesh.grid, [mesh.position()]
         if mesh.device.type == "cuda":  # the user may have started the group without
             torch.cuda.set_device(mesh.device)
         self.agreement = world_agreement()
         # Making a process group waits for all ranks, and cannot tell what they do instead.
         self.agreement.pool(f"making its first call on {mesh} with {mesh.device.type} tensors")
-        self.device_mesh = mesh._device_mesh or _new_device_mesh(mesh)
-        self._given = mesh._device_mesh is not None
+        self.device_mesh = mesh.device_mesh or _new_device_mesh(mesh)
+        self._given = mesh.device_mesh is not None
         self._groups = {(tuple(range(len(self.grid))), "cpu"): self.agreement.connections.world}
         self._hardware = self.agreement.share(mesh.hardware)[0]  # routes must not differ between hosts
         self.reshard = functools.lru_cache(maxsize=1024)(self._reshard)
@@ -171,17 +171,17 @@ class RealRanks:
         return cast(dist.ProcessGroup, group)
 
     def agree(
-        self, greeting: Greeting | Exception, search: Callable[[], Recipe]
-    ) -> tuple[Key, Recipe | None]:
-        return self.agreement.before_call(greeting, search)
+        self, header: CallHeader | Exception, search: Callable[[], SavedSchedule]
+    ) -> tuple[Key, SavedSchedule | None]:
+        return self.agreement.before_call(header, search)
 
     def call(
         self,
-        greeting: Greeting | Exception,
-        search: Callable[[], Recipe],
-        run: Callable[[Key, Recipe | None], T],
+        header: CallHeader | Exception,
+        search: Callable[[], SavedSchedule],
+        run: Callable[[Key, SavedSchedule | None], T],
     ) -> T:
-        return self.agreement.call(greeting, search, run)
+        return self.agreement.call(header, search, run)
 
     def load(self, programs: list[fx.Graph], activity: str = MIDWAY) -> Program:
         planned: list[Planned | None] = []

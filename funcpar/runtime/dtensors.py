@@ -9,8 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from funcpar._torch.dtensor import StridedShard, maker_like
-from funcpar.errors import ArgumentError
-from funcpar.layout import (
+from funcpar.core.layout import (
     Grid,
     Layout,
     Shape,
@@ -21,6 +20,7 @@ from funcpar.layout import (
     storable,
     stride_factors,
 )
+from funcpar.errors import ArgumentError
 
 
 @functools.lru_cache(maxsize=1 << 14)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from funcpar.rules.notation import Meta
+from funcpar.core.meta import Meta
 from funcpar.rules.reshard import Exchange
 from funcpar.runtime.agreement import Agreement
 from funcpar.runtime.collectives import Pending, start_collective

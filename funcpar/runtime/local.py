@@ -14,8 +14,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from funcpar._torch.tracing import is_transformed, untransformed
 from funcpar._torch.transforms import batch_dims, outside_transforms
-from funcpar.errors import ArgumentError, RankError
-from funcpar.layout import (
+from funcpar.core.layout import (
     Coordinate,
     Grid,
     Layout,
@@ -28,8 +27,11 @@ from funcpar.layout import (
     replicated,
     storable,
 )
-from funcpar.mesh import Mesh
-from funcpar.rules.notation import Meta
+from funcpar.core.mesh import Mesh
+from funcpar.core.meta import Meta
+from funcpar.core.spec import P, resolve, splits_of
+from funcpar.core.transfer import to_device
+from funcpar.errors import ArgumentError, RankError
 from funcpar.rules.reshard import Exchange
 from funcpar.runtime.agreement import Facts
 from funcpar.runtime.checksums import checksum
@@ -37,8 +39,6 @@ from funcpar.runtime.collectives import start_collective
 from funcpar.runtime.distributed import RealRanks, real_ranks
 from funcpar.runtime.dtensors import to_dtensor
 from funcpar.runtime.origins import mark_results
-from funcpar.spec import P, resolve, splits_of
-from funcpar.transfer import to_device
 
 _ACTIVITY = "calling from_local"
 _NOT_UNDER_VMAP = (
@@ -75,10 +75,10 @@ def _described(leaves: list[tuple[str, Tensor, P]], mesh: Mesh) -> Facts:
     """What must be the same on all ranks, and the checksums that must be the same among replicas."""
     yield "tree", tuple((name, repr(spec), x.ndim) for name, x, spec in leaves)
     yield "dtypes", tuple(str(x.dtype) for _, x, _ in leaves)
-    coordinate = mesh._coordinate()
+    coordinate = mesh.position()
     for at, (name, x, spec) in enumerate(leaves):
-        named = {split.axis for splits in splits_of(spec, x.ndim, mesh._names, name) for split in splits}
-        if any(size > 1 and axis not in named for axis, size in enumerate(mesh._grid)):
+        named = {split.axis for splits in splits_of(spec, x.ndim, mesh.axis_names, name) for split in splits}
+        if any(size > 1 and axis not in named for axis, size in enumerate(mesh.grid)):
             which_piece = tuple(coordinate[axis] for axis in sorted(named))
             yield "contents", (at, which_piece, checksum(x))
 
@@ -134,10 +134,10 @@ class _Joining:
         return piece.detach().to(self.device)
 
     def _value(self) -> "_Joined":
-        return _joined(self.name, self.spec, self.mesh._names, self.ranks.grid, self.shapes)
+        return _joined(self.name, self.spec, self.mesh.axis_names, self.ranks.grid, self.shapes)
 
     def _dims(self) -> Sequence[tuple[Split, ...]]:
-        return splits_of(self.spec, len(self.shapes[0]), self.mesh._names, self.name)
+        return splits_of(self.spec, len(self.shapes[0]), self.mesh.axis_names, self.name)
 
     def _pieces(self) -> dict[Coordinate, Shape]:
         return dict(zip(coordinates(self.ranks.grid), itertools.cycle(self.shapes)))

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from funcpar.hardware import Hardware
-from funcpar.mesh import Mesh, as_mesh
+from funcpar.core.hardware import Hardware
+from funcpar.core.mesh import Mesh, as_mesh
 from funcpar.rules.reshard import RESHARDS, Exchange
 from funcpar.runtime import ranks_of
 from funcpar.runtime.allocator import reusing_buffers
@@ -30,10 +30,10 @@ def measure(mesh: Mesh | DeviceMesh) -> Hardware:
     bench = _Bench(mesh)
     with torch.no_grad(), reusing_buffers(4 * bench.copied * (mesh.device.type == "cpu")):
         hardware = dataclasses.replace(mesh.hardware, **bench.device())
-        if not mesh._simulated and mesh.size > 1:
+        if not mesh.is_simulated and mesh.size > 1:
             hardware = bench.links(hardware)
     where = torch.cuda.get_device_name(mesh.device) if mesh.device.type == "cuda" else "the CPU"
-    what = "the device alone" if mesh._simulated else str(mesh)
+    what = "the device alone" if mesh.is_simulated else str(mesh)
     source = f"Measured on {where} for {what}; torch {torch.__version__}, threads: {torch.get_num_threads()}."
     return bench.everyones(
         dataclasses.replace(hardware, name=f"measured {mesh.hardware.name}", source=source)
@@ -47,7 +47,7 @@ class _Bench:
         self._side, self.copied, self._sent = _SIZES[mesh.device.type]
 
     def everyones(self, value: Any) -> list[Any]:
-        return [value] if self._mesh._simulated else self._ranks.agreement.share(value)
+        return [value] if self._mesh.is_simulated else self._ranks.agreement.share(value)
 
     def _seconds(self, run: Callable[[], Any], repeats: int = 1) -> float:
         """The slowest rank's median. All ranks run at once, since they share caches and memory."""
@@ -88,14 +88,14 @@ class _Bench:
 
     def _collective(self, kind: str, axis: int, size: int) -> Callable[[], Pending]:
         """`size` is the larger of a rank's input and output, in bytes."""
-        ranks, group = self._mesh._grid[axis], self._ranks.group((axis,), self._device.type)
+        ranks, group = self._mesh.grid[axis], self._ranks.group((axis,), self._device.type)
         shares = (max(size // 4 // ranks, 1),) * ranks
         flat = torch.zeros(shares[0] if kind == "all_gather" else sum(shares), device=self._device)
         return lambda: start_collective(Exchange(kind, (axis,), shares, shares), flat, group)
 
     def _axis(self, axis: int, hardware: Hardware) -> tuple[float, dict[str, float]]:
         """The latency of one hop, and each collective's bandwidth."""
-        ranks, latencies, bandwidths = self._mesh._grid[axis], [], {}
+        ranks, latencies, bandwidths = self._mesh.grid[axis], [], {}
         for kind in _KINDS:
             small, large = (self._collective(kind, axis, size) for size in (256, self._sent))
             latencies.append(self._seconds(lambda: small()(), 20))  # noqa: B023
@@ -125,7 +125,7 @@ class _Bench:
         hosts = self.everyones(_host())
         node_size = next((at for at, host in enumerate(hosts) if host != hosts[0]), None)
         hardware = dataclasses.replace(hardware, node_size=node_size or max(hardware.node_size, len(hosts)))
-        grid = self._mesh._grid
+        grid = self._mesh.grid
         axes = {axis: self._axis(axis, hardware) for axis, size in enumerate(grid) if size > 1}
         figures: dict[str, Any] = {"overlap": self._overlap(min(axes), hardware)}
         for name, within in (("link", True), ("network", False)):

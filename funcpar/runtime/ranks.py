@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor, fx
 
-from funcpar.layout import Coordinate, Layout
-from funcpar.rules.notation import Meta
+from funcpar.core.layout import Coordinate, Layout
+from funcpar.core.meta import Meta
+from funcpar.ir.schedule import SavedSchedule
 from funcpar.runtime.replicas import Replicas
-from funcpar.schedule import Recipe
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ def nothing() -> None:
     pass
 
 
-class Greeting(NamedTuple):
+class CallHeader(NamedTuple):
     """What a rank says before a call."""
 
     fingerprint: str
@@ -59,18 +59,18 @@ class Ranks(Protocol):
         caller can see."""
 
     def agree(
-        self, greeting: Greeting | Exception, search: Callable[[], Recipe]
-    ) -> tuple[Key, Recipe | None]:
+        self, header: CallHeader | Exception, search: Callable[[], SavedSchedule]
+    ) -> tuple[Key, SavedSchedule | None]:
         """Rank 0's key, and its schedule if the ranks had not yet agreed. Raises everywhere if any rank
         failed."""
 
     def call(
         self,
-        greeting: Greeting | Exception,
-        search: Callable[[], Recipe],
-        run: Callable[[Key, Recipe | None], T],
+        header: CallHeader | Exception,
+        search: Callable[[], SavedSchedule],
+        run: Callable[[Key, SavedSchedule | None], T],
     ) -> T:
-        """`run(*agree(greeting, search))`, but `run` may start before the ranks have agreed. It may then be
+        """`run(*agree(header, search))`, but `run` may start before the ranks have agreed. It may then be
         cut short at its first collective, commit or `settle`, or after its end, and run again."""
 
     def load(self, programs: list[fx.Graph]) -> Program:
@@ -93,3 +93,8 @@ def dtensor_type() -> type | None:
 
 def is_dtensor(x: object) -> bool:
     return (kind := dtensor_type()) is not None and isinstance(x, kind)
+
+
+def as_dense(cotangent: Tensor | None) -> Any:
+    """A lookup with `sparse=True` in a result sends back a sparse cotangent, which no layout can hold."""
+    return cotangent.to_dense() if cotangent is not None and cotangent.is_sparse else cotangent

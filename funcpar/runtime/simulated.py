@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, fx
 
 from funcpar._torch.memory import without_base
+from funcpar.core.layout import Coordinate, Grid, Layout, Piece, assemble, coordinates
+from funcpar.core.meta import Meta
+from funcpar.core.transfer import to_device
 from funcpar.errors import ArgumentError
-from funcpar.layout import Coordinate, Grid, Layout, Piece, assemble, coordinates
-from funcpar.rules.notation import Meta
+from funcpar.ir.schedule import SavedSchedule
 from funcpar.rules.reshard import Exchange
-from funcpar.runtime.ranks import Greeting, Key, Pieces, Program, T, is_dtensor, nothing
-from funcpar.schedule import Recipe
-from funcpar.transfer import to_device
+from funcpar.runtime.ranks import CallHeader, Key, Pieces, Program, T, is_dtensor, nothing
 
 
 def _total(parts: Sequence[Tensor]) -> Tensor:
@@ -56,19 +56,19 @@ class SimulatedRanks:
         pass
 
     def agree(
-        self, greeting: Greeting | Exception, search: Callable[[], Recipe]
-    ) -> tuple[Key, Recipe | None]:
-        if isinstance(greeting, Exception):
-            raise greeting
-        return greeting.key, None if greeting.agreed else search()
+        self, header: CallHeader | Exception, search: Callable[[], SavedSchedule]
+    ) -> tuple[Key, SavedSchedule | None]:
+        if isinstance(header, Exception):
+            raise header
+        return header.key, None if header.agreed else search()
 
     def call(
         self,
-        greeting: Greeting | Exception,
-        search: Callable[[], Recipe],
-        run: Callable[[Key, Recipe | None], T],
+        header: CallHeader | Exception,
+        search: Callable[[], SavedSchedule],
+        run: Callable[[Key, SavedSchedule | None], T],
     ) -> T:
-        return run(*self.agree(greeting, search))
+        return run(*self.agree(header, search))
 
     def load(self, programs: list[fx.Graph]) -> Program:
         if len(programs) > 1:

@@ -1,11 +1,11 @@
-"""Philox4x32 as a device function, with the counters of `funcpar._philox`."""
+"""Philox4x32 as a device function, with the counters of `funcpar.core.philox`."""
 
 from typing import Any
 
 import triton
 import triton.language as tl
 
-from funcpar import _philox
+from funcpar.core import philox as _philox
 
 ROUNDS = tl.constexpr(_philox.ROUNDS)
 MULTIPLIER_0, MULTIPLIER_1 = map(tl.constexpr, _philox.MULTIPLIERS)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from funcpar.capture import capture
-from funcpar.passes import with_recomputation
+from funcpar.ir.passes import with_recomputation
 
 
 class Block(nn.Module):

@@ -17,8 +17,8 @@ from funcpar import cli
 from funcpar.cli.check import command, kernels, machine, suite
 from funcpar.cli.check.jobs import Check, Job
 from funcpar.cli.check.supervisor import Budget
+from funcpar.core.files import read_file
 from funcpar.errors import RankError
-from funcpar.files import read_file
 from tests.cli import faults
 
 ROOT = Path(__file__).parents[2]

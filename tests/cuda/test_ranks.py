@@ -14,8 +14,8 @@ from torch.testing import assert_close
 
 import funcpar
 from funcpar import Mesh, P, from_local, gather, shard
-from funcpar.layout import make_layout
-from funcpar.rules.notation import Meta
+from funcpar.core.layout import make_layout
+from funcpar.core.meta import Meta
 from funcpar.rules.reshard import Exchange
 from funcpar.runtime import ranks_of
 from funcpar.runtime.collectives import start_collective

@@ -5,7 +5,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import funcpar
-from funcpar import checking
+from funcpar.api import check_rule as checking
 from tests.rules.samples import SAMPLES
 from tests.rules.samples.tensors import t
 

@@ -9,9 +9,9 @@ from torch.testing import assert_close
 import funcpar
 from funcpar import Mesh, P, load_plan, shard, shard_module
 from tests import released_plans
+from tests.ir.test_gradient_sums import SLOW_LINKS
 from tests.ranks import run_on_ranks
 from tests.rules.test_widening import calls, check_shares
-from tests.test_gradient_sums import SLOW_LINKS
 
 WIDTH = 2048
 

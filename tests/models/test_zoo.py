@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import funcpar
 from funcpar import Mesh, P, Strided
+from funcpar.ir.schedule import Run
 from funcpar.rules.interpreter import work
-from funcpar.schedule import Run
 from tests.layouts import axes_of
 from tests.models import zoo
 from tests.models.training import functional, make_step, parameters, train, train_eagerly

@@ -6,7 +6,7 @@ from torch.func import grad, vjp, vmap
 from torch.testing import assert_close
 
 from funcpar import ops, random
-from funcpar._philox import philox
+from funcpar.core.philox import philox
 from funcpar.ops import dropout, mask
 
 KEY = random.key(2**40 + 11)

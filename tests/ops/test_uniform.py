@@ -3,7 +3,7 @@ import scipy.stats
 import torch
 
 from funcpar import random
-from funcpar._philox import matrix_shape, philox
+from funcpar.core.philox import matrix_shape, philox
 from funcpar.errors import ArgumentTypeError
 from funcpar.ops.uniform import uniform
 

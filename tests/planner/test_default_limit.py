@@ -7,7 +7,7 @@ from torch import nn
 
 import funcpar
 from funcpar import Mesh, P, shard, shard_module
-from funcpar.hardware import PRESETS
+from funcpar.core.hardware import PRESETS
 
 GIB = 2**30
 

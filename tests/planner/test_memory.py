@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import funcpar
 from funcpar import Mesh, P, shard
-from funcpar.units import parse_bytes
+from funcpar.core.units import parse_bytes
 from tests.models.test_gpt2 import exact_loss, small, tokens
 from tests.models.training import make_step, parameters, train
 from tests.ranks import run_on_ranks

@@ -7,8 +7,9 @@ import transformers
 from torch.testing import assert_close
 
 import funcpar
-from funcpar import Mesh, P, progress, shard
+from funcpar import Mesh, P, shard
 from funcpar.capture import tape
+from funcpar.core import progress
 from tests.models.training import make_step, parameters
 from tests.models.zoo import next_token
 

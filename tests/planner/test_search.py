@@ -6,7 +6,7 @@ import torch
 import funcpar
 from funcpar import Mesh, P, Strided
 from funcpar.capture import capture
-from funcpar.layout import Layout, Split, replicated
+from funcpar.core.layout import Layout, Split, replicated
 from funcpar.rules.interpreter import expand, work
 from funcpar.rules.reshard import Routes, step_time
 
@@ -17,7 +17,7 @@ def meta(*shape):
 
 def brute_force(fn, args, mesh, inputs, output):
     """The least time over every combination of strategies. Each value must have one user."""
-    graph, grid, hardware = capture(fn, args, {}).graph, mesh._grid, mesh.hardware
+    graph, grid, hardware = capture(fn, args, {}).graph, mesh.grid, mesh.hardware
     menus = [[(s, work(n.bound, s, grid, hardware).time) for s in expand(n.bound, grid)] for n in graph.nodes]
     every = {layout for menu in menus for s, _ in menu for layout in s.operands + s.results}
     routes, moves = {meta: Routes(meta, every, grid, hardware) for meta in graph.values}, {}

@@ -9,7 +9,7 @@ from torch import nn
 
 import funcpar
 from funcpar import Mesh, P, Strided, load_plan, shard
-from funcpar.units import show_bytes
+from funcpar.core.units import show_bytes
 from tests.report.plans import MESH, megatron
 
 FLAGS = "gpu quic background-networking component-update sync"

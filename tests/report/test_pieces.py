@@ -3,7 +3,7 @@ import math
 
 import torch
 
-from funcpar.layout import Layout, Piece, Split, coordinates, fits
+from funcpar.core.layout import Layout, Piece, Split, coordinates, fits
 from funcpar.report import pieces
 from funcpar.report.pieces import runs_of
 

@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import funcpar
 from funcpar import Mesh, P
-from funcpar.graph import make_call
+from funcpar.ir.graph import make_call
 from funcpar.rules.interpreter import expand, work
 from funcpar.rules.notation import Rule
 from funcpar.rules.tables import RULES, bind_call

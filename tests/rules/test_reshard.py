@@ -5,11 +5,11 @@ import torch
 import torch.distributed as dist
 
 from funcpar import Mesh
-from funcpar.hardware import PRESETS
-from funcpar.layout import Layout, Split, make_layout
+from funcpar.core.hardware import PRESETS
+from funcpar.core.layout import Layout, Split, make_layout
+from funcpar.core.meta import Meta
+from funcpar.core.monoids import MONOIDS
 from funcpar.lower import lower_route
-from funcpar.monoids import MONOIDS
-from funcpar.rules.notation import Meta
 from funcpar.rules.reshard import route, step_bytes, step_time
 from funcpar.runtime import ranks_of
 from tests.layouts import axes_of, everywhere, piece_of, random_dims

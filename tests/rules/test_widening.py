@@ -10,9 +10,9 @@ import funcpar
 from funcpar import Mesh, P
 from funcpar._torch.ops import argument_values
 from funcpar.capture.tape import tensors_in
-from funcpar.graph import make_call
-from funcpar.layout import Piece, coordinates
-from funcpar.monoids import MONOIDS
+from funcpar.core.layout import Piece, coordinates
+from funcpar.core.monoids import MONOIDS
+from funcpar.ir.graph import make_call
 from funcpar.rules.interpreter import expand, local_op
 from funcpar.rules.tables import REGISTERED, bind_call
 

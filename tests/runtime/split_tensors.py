@@ -11,32 +11,32 @@ from torch.distributed.tensor import DTensor
 import funcpar
 from funcpar import P
 from funcpar._torch.pytree import tree_leaves, tree_map_only
-from funcpar.layout import Split, make_layout, storable
+from funcpar.core.layout import Split, make_layout, storable
+from funcpar.core.spec import resolve
 from funcpar.runtime import ranks_of
 from funcpar.runtime.split.tensor import laid_out
-from funcpar.spec import resolve
 
 
 def split(x: Tensor, mesh: funcpar.Mesh, spec: P) -> DTensor:
     """A leaf with the value of `x`, as a sharded function would return it."""
-    layout = resolve(spec, tuple(x.shape), mesh._names, mesh._grid, "x").layout
+    layout = resolve(spec, tuple(x.shape), mesh.axis_names, mesh.grid, "x").layout
     return _leaf(x, mesh, layout)
 
 
 def split_at_random(x: Tensor, mesh: funcpar.Mesh, rng: random.Random) -> DTensor:
     """Each axis splits any dimension, even one that is too short, plainly or with a stride."""
     dims = [()] * x.ndim
-    for axis in range(len(mesh._grid)):
+    for axis in range(len(mesh.grid)):
         if x.ndim and rng.random() < 0.9:
             dim = rng.randrange(x.ndim)
             is_strided = not dims[dim] and x.shape[dim] % 2 == 0 and rng.random() < 0.3
             if all(each.outer == 1 for each in dims[dim]):
                 dims[dim] += (Split(axis, 2 if is_strided else 1),)
-    return _leaf(x, mesh, make_layout(tuple(x.shape), dims, mesh._grid))
+    return _leaf(x, mesh, make_layout(tuple(x.shape), dims, mesh.grid))
 
 
 def _leaf(x, mesh, layout):
-    layout = storable(tuple(x.shape), layout, mesh._grid)
+    layout = storable(tuple(x.shape), layout, mesh.grid)
     return laid_out(x.detach().clone(), layout, ranks_of(mesh).device_mesh).requires_grad_(x.requires_grad)
 
 

@@ -21,10 +21,11 @@ from torch.utils.checkpoint import checkpoint
 
 import funcpar
 from funcpar import Mesh, P, from_local, gather, shard, shard_module
+from funcpar.api.autograd import passes
+from funcpar.api.cache import entry
 from funcpar.runtime import checksums
 from funcpar.runtime.distributed import RealRanks, whole
 from funcpar.runtime.world import world_agreement
-from funcpar.transform import entry, passes
 from tests.checkpoint.samples import error_of, placed
 from tests.ranks import run_on_ranks
 from tests.runtime.test_agreement import actions, fail, probe
@@ -232,7 +233,7 @@ def failures_outside_the_program():
         fails_on_all(culprit, failing(RealRanks, "write"), partial(model, x))
         loss, _ = model(x).square().sum(), plain(x)
         fails_on_all(culprit, failing(RealRanks, "splitter"), loss.backward)
-        fails_on_all(culprit, failing(funcpar.module, "_check"), partial(two_layers, mesh, x))
+        fails_on_all(culprit, failing(funcpar.api.shard_module, "_check"), partial(two_layers, mesh, x))
     assert all(p.grad is None for p in model.parameters())
     for each in (plain, model):
         each(x).square().sum().backward()

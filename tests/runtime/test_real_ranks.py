@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import funcpar
 from funcpar import Mesh, P, Strided, from_local, gather, shard
-from funcpar.layout import make_layout, storable
+from funcpar.core.layout import make_layout, storable
 from tests.layouts import as_spec, axes_of, everywhere, piece_of, random_dims
 from tests.ranks import run_on_ranks
 

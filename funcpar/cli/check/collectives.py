@@ -6,12 +6,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from funcpar.api.sharded import shard
+from funcpar.api.values import gather
 from funcpar.cli.check.compare import Comparison
 from funcpar.cli.check.jobs import Outcome
 from funcpar.cli.check.kernels import dtype_name
-from funcpar.mesh import Mesh
-from funcpar.spec import P
-from funcpar.transform import gather, shard
+from funcpar.core.mesh import Mesh
+from funcpar.core.spec import P
 
 
 def check_backend(device: torch.device) -> Outcome:

@@ -18,8 +18,8 @@ from funcpar.cli.check.machine import Machine
 from funcpar.cli.check.report import Report
 from funcpar.cli.check.suite import Suite, suite_for
 from funcpar.cli.check.supervisor import Budget, Supervisor
+from funcpar.core.files import PathLike
 from funcpar.errors import RankError
-from funcpar.files import PathLike
 
 _LAST_SECOND = 450
 """When the process ends whatever it is doing. The rest of 8 minutes is for starting Python and PyTorch."""

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from funcpar._philox import WORD, philox
+from funcpar.core.philox import WORD, philox
 
 
 def _words(key: Tensor, stream: int, rows: Tensor, n_cols: int, group_size: int) -> Tensor:

@@ -15,9 +15,9 @@ import torch.distributed as dist
 
 from funcpar.cli.check.jobs import Outcome, Status, name_ranks
 from funcpar.cli.check.timing import seconds_per_call
+from funcpar.core.units import show_bytes
 from funcpar.errors import RankError
 from funcpar.ops.backends import compiles
-from funcpar.units import show_bytes
 
 _MOST_JOBS_AT_ONCE = 10
 _BYTES_PER_JOB = 4 << 30

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from funcpar.spec import P
-from funcpar.transform import constrain
+from funcpar.api.values import constrain
+from funcpar.core.spec import P
 
 BATCH = P(("data", "model"))
 """The batch split over the whole mesh."""

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from funcpar.cli.check.jobs import Check, Job, Outcome, Status
+from funcpar.core.files import PathLike, as_path, write_file
 from funcpar.errors import FileError
-from funcpar.files import PathLike, as_path, write_file
 
 _FILE_VERSION = 1
 _NOT_REACHED = Outcome(Status.SKIPPED, "The run did not get this far.")

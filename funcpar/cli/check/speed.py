@@ -20,10 +20,10 @@ from funcpar.cli.check.machine import Machine
 from funcpar.cli.check.models import Decoder, DecoderSize
 from funcpar.cli.check.timing import seconds_per_call, time_calls, wait_for
 from funcpar.cli.check.trainers import EagerTrainer, FunctionTrainer, ModuleTrainer, Trainer
-from funcpar.hardware import Hardware
-from funcpar.mesh import Mesh
+from funcpar.core.hardware import Hardware
+from funcpar.core.mesh import Mesh
+from funcpar.core.units import show_bytes, show_flops, show_seconds
 from funcpar.ops.attention import attention
-from funcpar.units import show_bytes, show_flops, show_seconds
 
 Shape = tuple[int, ...]
 Contenders = tuple[Callable[[], Tensor], Callable[[], Tensor], list[Tensor]]

@@ -15,11 +15,11 @@ from funcpar.cli.check.compare import Comparison
 from funcpar.cli.check.jobs import Check, Outcome, Status
 from funcpar.cli.check.models import Decoder, DecoderSize
 from funcpar.cli.check.trainers import EagerTrainer, FunctionTrainer, ModuleTrainer, Trainer
-from funcpar.hardware import default_hardware
-from funcpar.mesh import Mesh
+from funcpar.core.hardware import default_hardware
+from funcpar.core.mesh import Mesh
+from funcpar.core.spec import P
 from funcpar.ops import backend
-from funcpar.plan import Plan
-from funcpar.spec import P
+from funcpar.report.plan import Plan
 
 _STEPS = 3
 _SIMULATED_RANKS = 4

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from funcpar import optim
-from funcpar.mesh import Mesh
-from funcpar.module import shard_module
-from funcpar.plan import Plan
-from funcpar.spec import P
-from funcpar.transform import gather, shard
+from funcpar.api.shard_module import shard_module
+from funcpar.api.sharded import shard
+from funcpar.api.values import gather
+from funcpar.core.mesh import Mesh
+from funcpar.core.spec import P
+from funcpar.report.plan import Plan
 
 # With the usual `eps`, a gradient near zero moves its parameter by a whole step in the direction of its
 # rounding error, and no two correct runs agree.

@@ -11,7 +11,7 @@ import funcpar.ops.uniform
 import funcpar.random  # noqa: F401  (importing them defines their ops)
 from funcpar._torch.adamw import fused_adamw
 from funcpar._torch.inductor import untraced
-from funcpar.layout import Piece
+from funcpar.core.layout import Piece
 from funcpar.ops import attention, constraint
 from funcpar.rules.notation import Call, Rule, Site, Sizes, Table
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcpar.layout import Piece
+from funcpar.core.layout import Piece
 from funcpar.rules.notation import WHOLE, Call, PerCall, Rule, Site, Table, rows, term
 
 aten = torch.ops.aten

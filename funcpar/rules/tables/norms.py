@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcpar.layout import conform
+from funcpar.core.layout import conform
 from funcpar.ops import softmax
 from funcpar.rules.notation import Call, Rule, Site, Table, each, rows, term
 from funcpar.rules.tables.reductions import along_dim

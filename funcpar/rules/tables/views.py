@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from funcpar.layout import Shape
-from funcpar.rules.notation import Call, Meta, Rule, Site, Table, each, rows, term
+from funcpar.core.layout import Shape
+from funcpar.core.meta import Meta
+from funcpar.rules.notation import Call, Rule, Site, Table, each, rows, term
 
 aten = torch.ops.aten
 

@@ -12,11 +12,12 @@ from torch.distributed.tensor import DTensor
 from funcpar._torch import subclass
 from funcpar._torch.ops import Op, argument_values, draws, split_arguments, written_parameters
 from funcpar.capture.tape import map_tensors, tensors_in
-from funcpar.graph import freeze, make_call
-from funcpar.layout import Grid, Piece, conform, storable
+from funcpar.core.layout import Grid, Piece, conform, storable
+from funcpar.core.meta import Meta
+from funcpar.ir.graph import freeze, make_call
 from funcpar.rules.binding import Bound
 from funcpar.rules.interpreter import Cut, Cuts, Strategy, expand, local_op, widen
-from funcpar.rules.notation import Call, Meta, replace_metas
+from funcpar.rules.notation import Call, replace_metas
 from funcpar.rules.tables import bind_call, find_rule
 from funcpar.runtime.split import on_whole, tensor
 from funcpar.runtime.split.calls import Args, Kwargs, operands_of

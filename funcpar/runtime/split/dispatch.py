@@ -14,8 +14,8 @@ from funcpar._torch import subclass
 from funcpar._torch.dtensor import local_of, new_dtensor
 from funcpar._torch.ops import Op, written_parameters
 from funcpar.capture.tape import map_tensors
+from funcpar.core.layout import replicated
 from funcpar.errors import ArgumentError
-from funcpar.layout import replicated
 from funcpar.runtime.split import by_rule, elementwise, gradients, on_whole, reductions, tensor
 from funcpar.runtime.split.calls import Args, Kwargs, operands_of, written_by
 from funcpar.runtime.split.forms import UnreadableError, dense_strides, form_of, is_split, make_form

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from funcpar._torch.dtensor import local_of
 from funcpar._torch.ops import Op, parameters_of, written_parameters
 from funcpar._torch.subclass import has_composite_kernel
-from funcpar.layout import Layout, Piece, Shape, conform, storable
+from funcpar.core.layout import Layout, Piece, Shape, conform, storable
 from funcpar.rules.tables.pointwise import POINTWISE, TABLE
 from funcpar.runtime.split import on_whole, tensor
 from funcpar.runtime.split.calls import Args, Kwargs, operands_of, written_by

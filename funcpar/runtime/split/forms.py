@@ -12,8 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from funcpar._torch.dtensor import local_of, make_spec, spec_of
-from funcpar.layout import Layout, Piece, Shape, conform, memory_order, replicated
-from funcpar.rules.notation import Meta
+from funcpar.core.layout import Layout, Piece, Shape, conform, memory_order, replicated
+from funcpar.core.meta import Meta
 from funcpar.runtime.distributed import RealRanks, ranks_on
 from funcpar.runtime.dtensors import covers_world, placements_of, read_layout
 from funcpar.runtime.origins import require_same

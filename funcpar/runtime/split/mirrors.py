@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from funcpar._torch.dtensor import local_of, stored_local
 from funcpar._torch.subclass import viewing
-from funcpar.layout import replicated
+from funcpar.core.layout import replicated
 from funcpar.runtime.split.forms import Form, Mover, overwrite
 
 MIRROR = "_funcpar_mirror"

@@ -12,8 +12,8 @@ from funcpar._torch.dtensor import local_of
 from funcpar._torch.memory import share_memory
 from funcpar._torch.ops import Op, draws, may_alias
 from funcpar.capture.tape import map_tensors
+from funcpar.core.layout import conform
 from funcpar.errors import ArgumentError
-from funcpar.layout import conform
 from funcpar.runtime.split import tensor
 from funcpar.runtime.split.calls import Args, Kwargs, operands_of, written_by
 from funcpar.runtime.split.draws import drawing_as_rank_0

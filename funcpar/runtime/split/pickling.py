@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from funcpar.core.layout import Layout, Piece, Split
+from funcpar.core.mesh import Mesh
 from funcpar.errors import FileError
-from funcpar.layout import Layout, Piece, Split
-from funcpar.mesh import Mesh
 
 _VERSION = 1
 _ADVICE = "Write checkpoints with funcpar.save on every rank, or save funcpar.gather of the tensors."
@@ -53,7 +53,7 @@ def rebuild_piece(
     axes, size = place["axes"], math.prod(place["axes"].values())
     subject = f"The file holds only one rank's piece of a tensor of shape {list(place['shape'])}"
     if dist.is_available() and dist.is_initialized() and dist.get_world_size() == size:
-        coordinate = Mesh(**axes)._coordinate()
+        coordinate = Mesh(**axes).position()
         if any(coordinate[axis] != place["coordinate"][axis] for axis in layout.split_axes):
             raise FileError(f"{subject}, and it is not that of rank {dist.get_rank()}. {_ADVICE}")
         x = _wrapped(local, place, layout)

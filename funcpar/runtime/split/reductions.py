@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from funcpar._torch import subclass
 from funcpar._torch.dtensor import local_of
 from funcpar._torch.ops import Op, argument_values, foreach_norm
-from funcpar.layout import Split, make_layout, replicated
+from funcpar.core.layout import Split, make_layout, replicated
 from funcpar.runtime.split import by_rule, on_whole, tensor
 from funcpar.runtime.split.calls import Args, Kwargs
 from funcpar.runtime.split.forms import Form, Mover, dense_strides, form_of, is_split, make_form, whole_form

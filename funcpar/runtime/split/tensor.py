@@ -18,8 +18,8 @@ from funcpar._torch.dtensor import local_of, new_dtensor, stored_local
 from funcpar._torch.dtensor_subclass import dispatch_to
 from funcpar._torch.dynamo import keep_out_of_graphs, never_compiled
 from funcpar._torch.memory import share_memory
+from funcpar.core.layout import Layout, conform, replicated
 from funcpar.errors import ArgumentTypeError
-from funcpar.layout import Layout, conform, replicated
 from funcpar.runtime.donation import was_donated
 from funcpar.runtime.dtensors import read_layout
 from funcpar.runtime.split import pickling

@@ -1,0 +1,1 @@
+"""Ties a sharded call into autograd and `torch.func`."""

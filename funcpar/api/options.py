@@ -1,0 +1,98 @@
+"""What `shard` was given, checked."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from funcpar.core.mesh import Mesh
+from funcpar.core.meta import Meta
+from funcpar.core.spec import P
+from funcpar.core.units import parse_bytes, show_bytes
+from funcpar.errors import ArgumentError, ArgumentTypeError, PlanError
+from funcpar.ir.gradient_sums import REDUCE_DTYPES
+from funcpar.ir.graph import CAPTURE_REVISION
+from funcpar.planner import check_size
+from funcpar.report.plan import Plan
+
+
+class Options(NamedTuple):
+    in_specs: Any = None
+    """As the user wrote them, or a function from a call's `Arguments` to such."""
+    out_specs: Any = None
+    memory_limit: int | None = None
+    donate_argnums: tuple[int, ...] = ()
+    compile: bool = False
+    plan: Plan | None = None
+    reduce_dtype: torch.dtype | None = None
+    whole: Callable[[Meta, Sequence[Meta]], bool] | None = None
+    """Says whether to replicate a result without a spec, given all that the function returns. Replicated
+    results are then plain tensors."""
+    is_module: bool = False
+    """Whether the first argument is a dict of parameters, which an optimizer outside the plan may train."""
+
+
+def checked_options(
+    mesh: Mesh,
+    *,
+    in_specs: Any = None,
+    out_specs: Any = None,
+    memory_limit: int | float | str | None = None,
+    donate_argnums: int | Sequence[int] = (),
+    compile: bool = False,
+    plan: Plan | None = None,
+    reduce_dtype: torch.dtype | None = None,
+) -> Options:
+    if not (in_specs is None or isinstance(in_specs, P | tuple | list)):
+        raise ArgumentTypeError(
+            f"in_specs is a {type(in_specs).__name__}, but must be a tuple with one entry for each "
+            "positional argument. For one argument, write in_specs=(specs,)."
+        )
+    check_size(mesh.grid)
+    limit = None if memory_limit is None else parse_bytes(memory_limit, "memory_limit")
+    _check_reduce_dtype(reduce_dtype)
+    if plan is not None:
+        _check_plan(plan, mesh, limit, reduce_dtype)
+        reduce_dtype = reduce_dtype or plan._recipe.reduce_dtype
+    donated = tuple(donate_argnums) if isinstance(donate_argnums, Sequence) else (donate_argnums,)
+    if not all(type(number) is int and number >= 0 for number in donated):
+        raise ArgumentError(
+            f"donate_argnums is {donate_argnums!r}, but takes the positions of arguments, as in (0, 1)."
+        )
+    if not isinstance(compile, bool):
+        raise ArgumentTypeError(f"compile is {compile!r}, but must be True or False.")
+    return Options(in_specs, out_specs, limit, donated, compile, plan, reduce_dtype)
+
+
+def _check_reduce_dtype(dtype: Any) -> None:
+    if dtype is None or (isinstance(dtype, torch.dtype) and dtype in REDUCE_DTYPES):
+        return
+    kind = ArgumentError if isinstance(dtype, torch.dtype) else ArgumentTypeError
+    raise kind(
+        f"reduce_dtype is {dtype!r}, but must be one of {', '.join(map(str, REDUCE_DTYPES))}, or None to "
+        "sum each gradient in its parameter's dtype."
+    )
+
+
+def _check_plan(plan: Any, mesh: Mesh, memory_limit: int | None, reduce_dtype: torch.dtype | None) -> None:
+    if not isinstance(plan, Plan):
+        raise ArgumentTypeError(
+            f"plan= takes a Plan, but got {plan!r}. To read a file, pass funcpar.load_plan(path)."
+        )
+    if list(plan._summary.axes.items()) != list(mesh.shape.items()):
+        raise PlanError(
+            f"The plan was made for another mesh, with the axes {dict(plan._summary.axes)}, and this is "
+            f"{mesh}. Use the same axes in the same order, or make a new plan."
+        )
+    if plan._recipe.revision != CAPTURE_REVISION:
+        return  # it may be searched again, and then has another peak and sums in any dtype
+    if reduce_dtype not in (None, made_with := plan._recipe.reduce_dtype):
+        raise PlanError(
+            f"The plan was made with reduce_dtype={made_with}, but this is {reduce_dtype}. Leave out "
+            "reduce_dtype, or make a new plan."
+        )
+    if memory_limit is not None and plan.peak_memory > memory_limit:
+        raise PlanError(
+            f"The plan needs {show_bytes(plan.peak_memory)}, but memory_limit is "
+            f"{show_bytes(memory_limit)}. Raise the limit, or make a new plan."
+        )

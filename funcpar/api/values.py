@@ -1,0 +1,99 @@
+"""`constrain`, `gather` and `from_local`."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from funcpar._torch.dynamo import never_compiled
+from funcpar._torch.pytree import tree_flatten, tree_map_only, tree_unflatten
+from funcpar._torch.tracing import untransformed
+from funcpar.api.hiding import refuse_hidden
+from funcpar.api.trees import named_leaves, spread
+from funcpar.capture import is_capturing
+from funcpar.core.mesh import Mesh, as_mesh
+from funcpar.core.spec import P, resolve, splits_of
+from funcpar.errors import ArgumentError, ArgumentTypeError, CaptureError
+from funcpar.ops.constraint import constrained, encode
+from funcpar.runtime import is_dtensor
+from funcpar.runtime.world import world_agreement
+
+
+def constrain(x: Any, spec: Any) -> Any:
+    """Pins the layout of an intermediate tensor, or of a pytree of them. Outside `shard` it returns `x`.
+
+    The gradient's layout is left to the planner.
+    """
+    if not is_capturing():
+        return x
+    leaves, tree = tree_flatten(x)
+    pairs = zip(leaves, spread(spec, x, "x", "The spec given to constrain"), strict=True)
+    pinned = [
+        constrained(leaf, encode(s)) if s is not None and isinstance(leaf, Tensor) else leaf
+        for leaf, s in pairs
+    ]
+    return tree_unflatten(pinned, tree)
+
+
+@never_compiled
+def gather(tree: Any) -> Any:
+    """Every tensor of a pytree as a plain, whole tensor. If any is split, every rank must call this."""
+    leaves = [] if is_capturing() else named_leaves(tree, "tree")
+    refuse_hidden(leaves, is_dtensor, "gather")
+    dtensors: list[tuple[str, Any]] = [
+        (path, raw) for path, x in leaves if isinstance(x, Tensor) and is_dtensor(raw := untransformed(x))
+    ]
+    if not dtensors:
+        return tree_map_only(Tensor, lambda x: x, tree)
+    # These import DTensor.
+    from funcpar.runtime.distributed import gathering
+    from funcpar.runtime.redistribute import gathered
+
+    with gathering(dtensors):
+        return tree_map_only(Tensor, lambda x: gathered(x) if is_dtensor(untransformed(x)) else x, tree)
+
+
+@never_compiled
+def from_local(tree: Any, mesh: Mesh | DeviceMesh, spec: Any) -> Any:
+    """Declares the pieces that the ranks hold, such as a data loader's batches, to be one global value.
+
+    Every rank must call this. Pieces are joined in the order of the ranks' coordinates, and may differ in
+    length along a split dimension. On a simulated mesh this process holds everything, so `tree` is the whole.
+    A piece that requires gradients gets its part of the global value's.
+    """
+    mesh = as_mesh(mesh)
+    mesh.check_world()
+    if mesh.is_simulated:
+        for name, x, its_spec in _pieces(tree, spec, mesh):
+            resolve(its_spec, tuple(x.shape), mesh.axis_names, mesh.grid, name)
+        return tree
+    if is_capturing():
+        raise CaptureError(
+            "from_local cannot be called inside a sharded function, where every tensor is a global value "
+            "already. Call it first, and pass its result as an argument."
+        )
+    from funcpar.runtime.local import from_pieces  # imports DTensor
+
+    with world_agreement().together(last_activity=None):
+        values = iter(from_pieces(_pieces(tree, spec, mesh), mesh))
+        return tree_map_only(Tensor, lambda _: next(values), tree)
+
+
+def _pieces(tree: Any, specs: Any, mesh: Mesh) -> list[tuple[str, Tensor, P]]:
+    pieces, leaves = [], named_leaves(tree, "tree")
+    refuse_hidden(leaves, lambda _: True, "from_local")
+    for (path, x), spec in zip(leaves, spread(specs, tree, "tree", "from_local's spec")):
+        if not isinstance(x, Tensor):
+            continue
+        subject = f"from_local's spec for '{path}'"
+        if is_dtensor(x):
+            raise ArgumentTypeError(
+                f"'{path}' is a DTensor, which is a global value already. Leave it out of from_local."
+            )
+        if spec is None or spec.free:
+            raise ArgumentError(
+                f"{subject} is {spec}, but must say how the pieces fit together, as P('data') does."
+            )
+        splits_of(spec, x.ndim, mesh.axis_names, subject)
+        pieces.append((subject, x, spec))
+    return pieces

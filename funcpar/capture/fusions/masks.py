@@ -1,0 +1,236 @@
+"""Finds out from the tape that an attention mask is causal, or that it hides the same keys from every query.
+
+Models write such masks out, with an entry for each query and key. This module follows the ops that made one,
+and describes each value on the way by a table of four numbers:
+
+                        flag is False    flag is True
+    key <= query              .                .
+    key > query               .                .
+
+The flags are one boolean tensor that the data may decide, such as which keys are padding. A pointwise op is
+simply run on its operands' tables, so any spelling of the same mask is understood, at any length.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcpar._torch.ops import argument_values, draws
+from funcpar._torch.tracing import really, to_functional
+from funcpar.capture.constants import Constants, fill_value, run_on_cpu
+from funcpar.capture.tape import Record, map_tensors
+from funcpar.core.layout import Shape
+
+aten = torch.ops.aten
+
+_DEEPEST = 64
+"""How many ops back from a mask the search goes."""
+_LIKE_POINTWISE = (aten._to_copy.default, aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+_BROADCASTS = (aten.expand.default, aten.alias.default, aten.detach.default)
+_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.squeeze.dim)
+_ORDERINGS = (aten.le.Tensor, aten.lt.Tensor, aten.ge.Tensor, aten.gt.Tensor)
+
+
+class Flags(NamedTuple):
+    """A boolean tensor on the tape, and the reshapes that it has been through since."""
+
+    source: Tensor
+    reshapes: tuple[tuple[Shape, Shape], ...] = ()
+    """For each, the shape to which it was broadcast, and the shape that it was then given."""
+
+    @property
+    def shape(self) -> Shape:
+        return self.reshapes[-1][1] if self.reshapes else tuple(self.source.shape)
+
+    def reshaped(self, old: Shape, new: Shape) -> "Flags":
+        if len(old) >= 2 and old[-2:] == new[-2:]:  # then the flags need no entry for each query
+            last = (1, *self.shape)[-2:]
+            old, new = old[:-2] + last, new[:-2] + last
+        return Flags(self.source, (*self.reshapes, (old, new)))
+
+    def traced(self) -> Tensor:
+        """The flags as a tensor that the traced function could have made."""
+        flags = to_functional(self.source, requires_grad=False, leaf=True)
+        for old, new in self.reshapes:
+            flags = flags.expand(old).reshape(new)
+        return flags
+
+
+class Description(NamedTuple):
+    table: Tensor
+    """A real `[2, 2]` tensor in the value's dtype. Its rows differ only if the value is square."""
+    flags: Flags | None = None
+
+
+class SimpleMask(NamedTuple):
+    """What an attention mask amounts to."""
+
+    causal: bool
+    keys: Tensor | None
+    """A boolean mask with one row for all the queries, or None if it would hide nothing."""
+
+
+class Masks:
+    """Describes the masks of one trace, and remembers them, since every layer asks about the same one."""
+
+    def __init__(self, constants: Constants) -> None:
+        self._constants = constants
+        self._described: dict[int, Description | None] = {}
+
+    def simplify(self, mask: Tensor) -> SimpleMask | None:
+        """Takes a fake tensor on the tape, boolean or additive. None means that the mask must stay."""
+        if (description := self._describe(mask, _DEEPEST)) is None:
+            return None
+        with really():
+            table, flags = description.table.tolist(), description.flags
+        if mask.dtype != torch.bool:
+            # The lowest finite number hides a key too, provided that every query sees some other key.
+            hidden = -math.inf if flags else torch.finfo(mask.dtype).min
+            if not all(entry == 0 or entry <= hidden for row in table for entry in row):
+                return None
+            table = [[entry == 0 for entry in row] for row in table]
+        past, future = table
+        causal = not any(future)
+        if not any(past) or not (causal or future == past):
+            return None
+        if all(past):
+            return SimpleMask(causal, None)
+        if flags is None or (1, *flags.shape)[-2:] != (1, mask.shape[-1]):
+            return None
+        keys = flags.traced() if past[1] else ~flags.traced()
+        return SimpleMask(causal, keys.reshape((1,) * (mask.ndim - keys.ndim) + keys.shape))
+
+    def _describe(self, x: Tensor, depth: int) -> Description | None:
+        if id(x) not in self._described:
+            record = self._constants.maker(x)
+            found = self._by_op(record, depth - 1) if record and depth and x.numel() else None
+            if found is None and (value := self._constants.value(x)) is not None:
+                found = _by_values(value)
+            if found is None and x.dtype == torch.bool and x.ndim:
+                found = Description(_table([[False, True]] * 2, torch.bool), Flags(x))
+            self._described[id(x)] = found
+        return self._described[id(x)]
+
+    def _by_op(self, record: Record, depth: int) -> Description | None:
+        op = record.op
+        if (number := fill_value(record)) is not None:
+            with really():
+                return Description(torch.full((2, 2), number, dtype=record.out.dtype, device="cpu"))
+        if op in (*_ORDERINGS, aten.eq.Tensor) and (found := self._comparison(record)):
+            return found
+        if _is_pointwise(record):
+            return _pointwise(record, {id(x): self._describe(x, depth) for x in record.operands})
+        if op in (*_BROADCASTS, *_RESHAPES, aten.slice.Tensor, aten.tril.default, aten.triu.default):
+            operand = self._describe(record.args[0], depth)
+            return operand and _rearranged(record, operand)
+        return None
+
+    def _comparison(self, record: Record) -> Description | None:
+        """Of a constant for each query with a constant for each key, in time linear in the length."""
+        left, right = record.args
+        if not (isinstance(left, Tensor) and isinstance(right, Tensor) and _is_square(record.out)):
+            return None
+        length = record.out.shape[-1]
+        shapes = [(1, 1, *x.shape)[-2:] for x in (left, right)]
+        if sorted(shapes) != [(1, length), (length, 1)] or left.dtype != right.dtype:
+            return None
+        left, right = self._constants.value(left), self._constants.value(right)
+        if left is None or right is None:
+            return None
+        keys_first = shapes[0] == (1, length)
+
+        def sides(op: Any) -> list[bool] | None:
+            if keys_first:
+                return _on_each_side(op, left, right)
+            return _on_each_side(lambda key, query: op(query, key), right, left)
+
+        with really():
+            if record.op is aten.eq.Tensor:
+                at_most, at_least = sides(torch.le), sides(torch.ge)
+                found = at_most and at_least and [a and b for a, b in zip(at_most, at_least)]
+            else:
+                found = sides(record.op)
+        return Description(_table([[side] * 2 for side in found], torch.bool)) if found else None
+
+
+def _table(rows: list[list[Any]], dtype: torch.dtype) -> Tensor:
+    with really():
+        return torch.tensor(rows, dtype=dtype, device="cpu")
+
+
+def _is_square(x: Tensor) -> bool:
+    return x.ndim >= 2 and x.shape[-2] == x.shape[-1] > 1
+
+
+def _is_pointwise(record: Record) -> bool:
+    tagged = torch.Tag.pointwise in record.op.tags and not draws(record.op, record.args, record.kwargs)
+    return isinstance(record.out, Tensor) and (tagged or record.op in _LIKE_POINTWISE)
+
+
+def _on_each_side(ordering: Callable[..., Tensor], keys: Tensor, queries: Tensor) -> list[bool] | None:
+    """What `ordering(key, query)` is up to the diagonal and beyond it, or None if it varies within either.
+
+    An ordering is monotonic in the key, so only the least and the greatest key on a side need be tried.
+    """
+    keys, queries = keys.reshape(*keys.shape[:-2], -1), queries.squeeze(-1)
+    past = [ordering(extreme(keys, -1).values, queries) for extreme in (torch.cummin, torch.cummax)]
+    future = [
+        ordering(extreme(keys.flip(-1), -1).values.flip(-1)[..., 1:], queries[..., :-1])
+        for extreme in (torch.cummin, torch.cummax)
+    ]
+    found = [_only_value(torch.stack(side)) for side in (past, future)]
+    return None if None in found or keys.isnan().any() else found
+
+
+def _only_value(x: Tensor) -> Any:
+    first = x.flatten()[:1]
+    return first.item() if x.numel() and (x == first).all() else None
+
+
+def _by_values(value: Tensor) -> Description | None:
+    """Describes a constant that is small enough to compute, however it was made."""
+    with really():
+        if _is_square(value):
+            is_past = torch.ones(value.shape[-2:], dtype=torch.bool, device="cpu").tril()
+            sides = [_only_value(value.masked_select(side)) for side in (is_past, ~is_past)]
+        else:
+            sides = [_only_value(value)] * 2
+    return None if None in sides else Description(_table([[side] * 2 for side in sides], value.dtype))
+
+
+def _pointwise(record: Record, operands: dict[int, Description | None]) -> Description | None:
+    known = {key: each for key, each in operands.items() if each is not None}
+    flags = {id(each.flags): each.flags for each in known.values() if each.flags}
+    if len(known) < len(operands) or len(flags) > 1:
+        return None
+
+    def table_of(x: Tensor) -> Tensor:
+        """A 0-dim operand stays 0-dim, since that decides the result's dtype."""
+        return known[id(x)].table if x.ndim else known[id(x)].table[0, 0]
+
+    with really():
+        args, kwargs = map_tensors(table_of, (record.args, record.kwargs))
+        kwargs.pop("memory_format", None)
+        table = run_on_cpu(record.op, args, kwargs).expand(2, 2)
+    return Description(table, next(iter(flags.values()), None))
+
+
+def _rearranged(record: Record, operand: Description) -> Description | None:
+    """Describes a view or a triangle of a value that has a description."""
+    op, (table, flags) = record.op, operand
+    old, new = tuple(record.args[0].shape), tuple(record.out.shape)
+    if op in _BROADCASTS or (op is aten.slice.Tensor and old == new):
+        return operand
+    with really():
+        if op in _RESHAPES and new and (old[-2:] == new[-2:] or torch.equal(table[0], table[1])):
+            return Description(table, flags and flags.reshaped(old, new))
+        if op in (aten.tril.default, aten.triu.default) and _is_square(record.out):
+            diagonal, zeros = argument_values(op, record.args, record.kwargs)[1], torch.zeros_like(table[0])
+            if op is aten.tril.default and diagonal == 0:
+                return Description(torch.stack([table[0], zeros]), flags)
+            if op is aten.triu.default and diagonal == 1:
+                return Description(torch.stack([zeros, table[1]]), flags)
+    return None

@@ -1,0 +1,170 @@
+"""`Mesh`: named axes over the ranks, real or simulated."""
+
+import atexit
+import math
+import operator
+import os
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from funcpar.core.hardware import Hardware, default_hardware, find_hardware
+from funcpar.core.layout import Coordinate, Grid
+from funcpar.errors import ArgumentError, ArgumentTypeError, RankError
+
+
+class Mesh:
+    """Named axes, row-major over the ranks: `Mesh(data=2, model=4)`.
+
+    Under `torchrun`, or with a process group up, it runs on those ranks. With neither it simulates
+    every rank in this process.
+
+    Args:
+        device: `"cpu"` or `"cuda"`. By default real ranks use their GPU if there is one, and a simulated
+            mesh uses the device of the arguments.
+        hardware: What plans are made for: `"cpu"`, `"a100"`, `"h100"`, `"h200"`, a `Hardware` or the path
+            of a hardware file. The default follows the device.
+        simulate: True simulates even under `torchrun`; False refuses to.
+    """
+
+    def __init__(
+        self,
+        *,
+        device: str | torch.device | None = None,
+        hardware: str | os.PathLike[str] | Hardware | None = None,
+        simulate: bool | None = None,
+        **axes: int,
+    ) -> None:
+        if not axes:
+            raise ArgumentError("A mesh needs at least one axis, as in Mesh(data=2).")
+        self.axis_names = tuple(axes)
+        self.grid: Grid = tuple(_axis_size(name, size) for name, size in axes.items())
+        self.given_device = None if device is None else _parse_device(device)
+        self.given_hardware = None if hardware is None else find_hardware(hardware)
+        self._simulate = simulate
+        self.device_mesh: DeviceMesh | None = None
+        if not simulate and "RANK" in os.environ and "MASTER_ADDR" in os.environ and not _group_is_up():
+            _start_group(self.given_device)
+
+    @property
+    def shape(self) -> Mapping[str, int]:
+        """Each axis's size, by name."""
+        return types.MappingProxyType(dict(zip(self.axis_names, self.grid)))
+
+    @property
+    def coordinate(self) -> Mapping[str, int]:
+        """This rank's index along each axis, by name. On a simulated mesh, rank 0's."""
+        return types.MappingProxyType(dict(zip(self.axis_names, self.position())))
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return math.prod(self.grid)
+
+    @property
+    def device(self) -> torch.device:
+        """Where this rank computes."""
+        device = self.given_device
+        if device is None:
+            on_gpu = _group_is_up() and not self.is_simulated and "nccl" in dist.get_backend_config()
+            device = torch.device("cuda" if on_gpu and torch.cuda.is_available() else "cpu")
+        if device.type == "cuda" and device.index is None and torch.cuda.is_available():
+            # A device that the user has set wins. A launcher may also show each rank only its own.
+            index = (
+                torch.cuda.current_device()
+                or int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+            )
+            return torch.device("cuda", index)
+        return device
+
+    @property
+    def hardware(self) -> Hardware:
+        """What plans for this mesh are made for."""
+        return self.given_hardware or default_hardware(self.device)
+
+    @property
+    def is_simulated(self) -> bool:
+        """Whether every rank runs in this process. A process group that starts later changes the answer."""
+        return not _group_is_up() if self._simulate is None else self._simulate
+
+    def position(self) -> Coordinate:
+        """`coordinate` as a tuple, in the order of the axes."""
+        self.check_world()
+        rank = 0 if self.is_simulated else dist.get_rank()
+        return tuple(rank // math.prod(self.grid[i + 1 :]) % size for i, size in enumerate(self.grid))
+
+    def check_world(self) -> None:
+        """Raises unless the mesh is simulated, or the process group has as many ranks as the mesh."""
+        if self.is_simulated:
+            return
+        launch = f"torchrun --nproc-per-node {self.size}"
+        if not _group_is_up():
+            raise RankError(
+                f"{self} was made with simulate=False, but no process group is up. Launch with `{launch}`, "
+                "or leave out simulate=False."
+            )
+        if (world := dist.get_world_size()) != self.size:
+            raise RankError(
+                f"{self} has {self.size} ranks, but the world size is {world}. Launch with `{launch}`, make "
+                f"the axes multiply to {world}, or pass simulate=True."
+            )
+
+    def __repr__(self) -> str:
+        return f"Mesh({', '.join(f'{name}={size}' for name, size in self.shape.items())})"
+
+
+def as_mesh(mesh: Mesh | DeviceMesh) -> Mesh:
+    if isinstance(mesh, Mesh):
+        return mesh
+    if not isinstance(mesh, DeviceMesh):
+        raise ArgumentTypeError(
+            f"The mesh must be a funcpar.Mesh, such as Mesh(data=2), or a DeviceMesh, but it is {mesh!r}."
+        )
+    if mesh.mesh.flatten().tolist() != list(range(dist.get_world_size())):
+        raise ArgumentError(
+            f"{mesh} does not hold every rank in row-major order. Pass a whole mesh from init_device_mesh."
+        )
+    names = mesh.mesh_dim_names or tuple(f"axis{i}" for i in range(mesh.ndim))
+    axes: dict[str, Any] = dict(zip(names, mesh.shape))
+    # A DeviceMesh works on the current device, whatever LOCAL_RANK says.
+    device = f"cuda:{torch.cuda.current_device()}" if mesh.device_type == "cuda" else mesh.device_type
+    converted = Mesh(device=device, simulate=False, **axes)
+    converted.device_mesh = mesh
+    return converted
+
+
+def _axis_size(name: str, size: Any) -> int:
+    if isinstance(size, bool) or not hasattr(size, "__index__") or size < 1:
+        raise ArgumentError(f"The mesh axis {name!r} must have a whole size of at least 1, but has {size!r}.")
+    return operator.index(size)
+
+
+def _parse_device(device: str | torch.device) -> torch.device:
+    if str(device).partition(":")[0] not in ("cpu", "cuda"):
+        raise ArgumentError(f"A mesh runs on 'cpu' or 'cuda', but device={device!r}.")
+    return torch.device(device)
+
+
+def _group_is_up() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _start_group(device: torch.device | None) -> None:
+    if torch.cuda.is_available() and (device is None or device.type == "cuda"):
+        index = (
+            int(os.environ.get("LOCAL_RANK", 0)) if device is None or device.index is None else device.index
+        )
+        if index >= torch.cuda.device_count():
+            raise RankError(
+                f"This rank needs GPU {index}, but the host has {torch.cuda.device_count()}. Launch one rank "
+                "per GPU, or pass device='cpu'."
+            )
+        torch.cuda.set_device(index)
+        dist.init_process_group("cpu:gloo,cuda:nccl")
+    else:
+        dist.init_process_group("gloo")
+    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)

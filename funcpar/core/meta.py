@@ -1,0 +1,39 @@
+"""`Meta`: the description of a tensor, without its data."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+
+from funcpar.core.layout import Shape
+
+
+@dataclass(frozen=True)
+class Meta:
+    """A tensor's shape, dtype and device."""
+
+    shape: Shape
+    dtype: torch.dtype
+    device: torch.device
+    sum_dtype: torch.dtype | None = field(default=None, repr=False)
+    """The dtype in which ranks sum it, if that is not their pieces' own. Only a graph's values have one."""
+    _stands_for_tensor = True  # in a pytree
+
+    @staticmethod
+    def of(x: torch.Tensor) -> "Meta":
+        return Meta(tuple(x.shape), x.dtype, x.device)
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize

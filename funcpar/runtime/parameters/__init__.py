@@ -1,0 +1,1 @@
+"""Turns a module's parameters into DTensors, and keeps optimizers and state dicts working on them."""
