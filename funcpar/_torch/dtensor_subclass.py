@@ -40,6 +40,7 @@ def _every_op() -> Iterator[Op]:
 
 
 def dispatch_to(kind: type[DTensor]) -> None:
+    """Sends ops on instances of `kind` to its `__torch_dispatch__`, as later releases do by themselves."""
     if torch.__version__ >= "2.12":
         return
     dispatcher: Any = DTensor._op_dispatcher

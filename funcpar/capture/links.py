@@ -156,10 +156,11 @@ def _feeders(results: dict[int, Tensor]) -> dict[int, tuple[int, ...]]:
         behind[node] = at_leaf.get(id(getattr(node, "variable", None)), 0)
         for edge in node.next_functions:
             behind[node] |= behind[edge[0]] | at_edge.get(edge, 0)
-    return {
-        at: tuple(other for other in results if bits >> other & 1) if (bits := behind[x.grad_fn]) else ()
-        for at, x in results.items()
-    }
+    return {at: _members(behind[x.grad_fn]) for at, x in results.items()}
+
+
+def _members(bits: int) -> tuple[int, ...]:
+    return tuple(at for at in range(bits.bit_length()) if bits >> at & 1)
 
 
 def _earliest_first(last: Iterable[Node | None]) -> list[Node]:

@@ -24,8 +24,8 @@ _LIBRARIES = (
 
 
 @functools.cache
-def is_users(filename: str) -> bool:
-    """All code but PyTorch's and funcpar's is the user's, a model library's included."""
+def _can_be_origin(filename: str) -> bool:
+    """All code but PyTorch's and funcpar's can, Python's own included. Stored plans are matched by it."""
     return not filename.startswith(_LIBRARIES)
 
 
@@ -65,7 +65,7 @@ class Origins:
             at = bisect.bisect_left(self._newest, node) - runs_write_to_view()
             return self._origins[max(0, min(at, len(self._origins) - 1))]
         frame = inspect.currentframe()
-        while frame and not is_users(frame.f_code.co_filename):
+        while frame and not _can_be_origin(frame.f_code.co_filename):
             frame = frame.f_back
         place = (frame.f_code.co_filename, frame.f_lineno or 0) if frame else ()
         module = self.scopes.now[-1] if self.scopes.now else None

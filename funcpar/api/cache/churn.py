@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from funcpar.api.arguments import Arguments
-from funcpar.capture.origins import is_users
+from funcpar.capture.state.frameworks import is_framework_file
 
 _KINDS = {int: "number", float: "number", str: "string"}
 _ARGUMENT_CHANGES = 3
@@ -61,6 +61,6 @@ class Churn:
 
 def warn_at_callers_line(message: str) -> None:
     level, frame = 1, sys._getframe()
-    while frame.f_back and not is_users(frame.f_code.co_filename):
+    while frame.f_back and is_framework_file(frame.f_code.co_filename):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, stacklevel=level)

@@ -47,3 +47,8 @@ def is_captures_patch(function: types.FunctionType) -> bool:
 def is_framework_module(name: str) -> bool:
     filename = vars(sys.modules[name]).get("__file__") if name in sys.modules else None
     return is_framework_file(filename) if filename else name.partition(".")[0] in _FRAMEWORK_PACKAGES
+
+
+def is_layers_module(name: str) -> bool:
+    """Whether it defines PyTorch's layers. Their globals are guarded, but capture itself changes some."""
+    return name.startswith(f"{torch.nn.modules.__name__}.")

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from funcpar._torch.modules import HOOK_TABLES, MEMBER_TABLES
 from funcpar.capture.state import kinds
 from funcpar.capture.state.bytecode import Path, Step, uses_of
-from funcpar.capture.state.frameworks import is_captures_patch, is_framework_module
+from funcpar.capture.state.frameworks import is_captures_patch, is_framework_module, is_layers_module
 from funcpar.capture.state.kinds import ABSENT, is_constant
 from funcpar.capture.state.nodes import Node, name_of
 from funcpar.errors import CaptureError
@@ -201,7 +201,9 @@ class Reached:
 
     def _use_constants(self, namespace: Node) -> None:
         """`getattr(settings, f"scale_{n}")` uses a name that is nowhere in the code."""
-        for name, value in () if namespace.is_frameworks else namespace.before.items():
+        if namespace.is_frameworks:
+            return
+        for name, value in namespace.before.items():
             if not name.startswith("_") and is_constant(value):
                 self._read(namespace, name)
 
@@ -313,7 +315,8 @@ class Reached:
     def use_globals(self, namespace: dict[str, Any], uses: dict[str, set[Path]]) -> None:
         node = self.root(namespace, namespace.get("__name__", ""))
         node.prefix = ""
-        node.is_frameworks |= node.name.startswith("torch.nn.modules.")  # capture itself patches some
+        if is_layers_module(node.name):
+            node.is_frameworks = True
         for name, paths in uses.items():
             if (found := self._read(node, name)).value is ABSENT:
                 found = self._read(self.root(vars(builtins), "builtins"), name)

@@ -99,9 +99,8 @@ class Watch:
         self._check_keys()
         self._reached.guard_idle_assignments()
         for x, stand_in in self._copies.tensors:
-            self._reached.names.update(
-                marks_of(stand_in).keys() - vars(x).keys()
-            )  # lest the change be missed
+            new_names = marks_of(stand_in).keys() - vars(x).keys()
+            self._reached.names.update(new_names)  # only attributes with such names are compared
             copy_marks(stand_in, x)
         changes = changes_of(self._reached)
         changed = {change.node for change in changes}
