@@ -4,16 +4,16 @@ import contextlib
 import types
 from unittest import mock
 
-from funcpar.api.cache import cache
-from funcpar.api.planning import boundary
+from funcpar.api.planning import search
+from funcpar.api.tracing import trace
 
 
 @contextlib.contextmanager
 def counting():
     """Yields an object whose `captures` and `searches` have a `call_count`."""
     with (
-        mock.patch.object(cache, "capture", _Counted(cache.capture)) as captures,
-        mock.patch.object(boundary, "search", _Counted(boundary.search)) as searches,
+        mock.patch.object(trace, "capture", _Counted(trace.capture)) as captures,
+        mock.patch.object(search, "search", _Counted(search.search)) as searches,
     ):
         yield types.SimpleNamespace(captures=captures, searches=searches)
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import funcpar
 from funcpar import Hardware, Mesh, P, Strided, load_plan, shard
 from funcpar.api.cache import cache
-from funcpar.api.planning import boundary
+from funcpar.api.planning import search
 from funcpar.report import plan_file
 from tests.ranks import run_on_ranks
 
@@ -54,7 +54,7 @@ def saved(tmp_path):
 
 def test_a_loaded_plan_says_the_same_and_skips_the_search(saved, monkeypatch):
     plan, loaded = make_plan(), load_plan(saved)
-    monkeypatch.setattr(boundary, "search", refuse)
+    monkeypatch.setattr(search, "search", refuse)
     following = [shard(step, MESH, plan=loaded), shard(step, MESH, plan=plan, in_specs=SPECS)]
     for other in (loaded, *(each.plan(*arguments()) for each in following)):
         for name in (
@@ -75,7 +75,7 @@ def test_a_loaded_plan_says_the_same_and_skips_the_search(saved, monkeypatch):
 
 
 def two_steps_from(path):
-    boundary.search, (params, x) = refuse, arguments()
+    search.search, (params, x) = refuse, arguments()
     following = shard(step, Mesh(data=2, model=2), plan=load_plan(path))
     found = following(following(params, x, 0.1)[0], x)[1], funcpar.gather(following(params, x)[0])
     assert_close(found[1], step(params, x)[0], rtol=1e-4, atol=1e-3)
@@ -101,7 +101,7 @@ def test_version_1_of_plan_files_opens_and_runs():
 
 def test_a_plan_made_on_another_device_keeps_its_boundary(saved, monkeypatch):
     meta = torch.device("meta")
-    monkeypatch.setattr(cache, "placement_of", lambda *_: cache.Placement(meta, meta))
+    monkeypatch.setattr(cache, "target_of", lambda *_: cache.Target(meta, meta))
     plan = shard(step, MESH, plan=load_plan(saved)).plan(*arguments())
     assert (
         plan._recipe.device == "meta"

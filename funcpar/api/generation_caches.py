@@ -16,7 +16,7 @@ from funcpar.core.withheld import Withheld
 
 
 def withholding_caches(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """`forward`, with a placeholder for each cache among its results. Ops that only fill one then die."""
+    """`forward`, with a placeholder for each cache among its results. Ops that only fill one drop out."""
     takes_option = "use_cache" in inspect.signature(forward).parameters
 
     def is_cache(leaf: Any) -> bool:

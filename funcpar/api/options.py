@@ -1,4 +1,4 @@
-"""What `shard` was given, checked."""
+"""`Options`: the keyword arguments of `shard` and `shard_module`, once they have been checked."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,17 +17,19 @@ from funcpar.report.plan import Plan
 
 
 class Options(NamedTuple):
+    """All but the last two fields are the arguments of `shard` with the same names."""
+
     in_specs: Any = None
-    """As the user wrote them, or a function from a call's `Arguments` to such."""
+    """The specs as the user wrote them, or a function that makes such specs from a call's `Arguments`."""
     out_specs: Any = None
     memory_limit: int | None = None
     donate_argnums: tuple[int, ...] = ()
     compile: bool = False
     plan: Plan | None = None
     reduce_dtype: torch.dtype | None = None
-    whole: Callable[[Meta, Sequence[Meta]], bool] | None = None
-    """Says whether to replicate a result without a spec, given all that the function returns. Replicated
-    results are then plain tensors."""
+    wants_whole: Callable[[Meta, Sequence[Meta]], bool] | None = None
+    """A function that says whether to replicate a result without a spec, given all that the call returns.
+    If there is one, every replicated result is a plain tensor."""
     is_module: bool = False
     """Whether the first argument is a dict of parameters, which an optimizer outside the plan may train."""
 
@@ -43,6 +45,7 @@ def checked_options(
     plan: Plan | None = None,
     reduce_dtype: torch.dtype | None = None,
 ) -> Options:
+    """Raises for a fault in `shard`'s arguments that shows before the first call."""
     if not (in_specs is None or isinstance(in_specs, P | tuple | list)):
         raise ArgumentTypeError(
             f"in_specs is a {type(in_specs).__name__}, but must be a tuple with one entry for each "
@@ -67,8 +70,8 @@ def checked_options(
 def _check_reduce_dtype(dtype: Any) -> None:
     if dtype is None or (isinstance(dtype, torch.dtype) and dtype in REDUCE_DTYPES):
         return
-    kind = ArgumentError if isinstance(dtype, torch.dtype) else ArgumentTypeError
-    raise kind(
+    error_type = ArgumentError if isinstance(dtype, torch.dtype) else ArgumentTypeError
+    raise error_type(
         f"reduce_dtype is {dtype!r}, but must be one of {', '.join(map(str, REDUCE_DTYPES))}, or None to "
         "sum each gradient in its parameter's dtype."
     )
@@ -86,7 +89,8 @@ def _check_plan(plan: Any, mesh: Mesh, memory_limit: int | None, reduce_dtype: t
         )
     if plan._recipe.revision != CAPTURE_REVISION:
         return  # it may be searched again, and then has another peak and sums in any dtype
-    if reduce_dtype not in (None, made_with := plan._recipe.reduce_dtype):
+    made_with = plan._recipe.reduce_dtype
+    if reduce_dtype is not None and reduce_dtype != made_with:
         raise PlanError(
             f"The plan was made with reduce_dtype={made_with}, but this is {reduce_dtype}. Leave out "
             "reduce_dtype, or make a new plan."

@@ -15,9 +15,11 @@ from funcpar._torch.dynamo import never_compiled
 from funcpar._torch.modules import after_pre_hooks, has_pre_hooks, holding
 from funcpar._torch.parameters import keep_parameters_when_converted
 from funcpar.api.arguments import Arguments, positional_names
+from funcpar.api.function import UserFunction
 from funcpar.api.generation_caches import withholding_caches
 from funcpar.api.options import Options, checked_options
 from funcpar.api.sharded import Sharded
+from funcpar.api.stages import plan_together
 from funcpar.capture import Backward
 from funcpar.capture.state import watching
 from funcpar.core.mesh import Mesh, as_mesh
@@ -30,7 +32,7 @@ from funcpar.runtime import together
 M = TypeVar("M", bound=nn.Module)
 
 _OPTIONS = ("param_specs", "in_specs", "out_specs", "memory_limit", "compile", "plan", "reduce_dtype")
-_SMALL = 1 << 20
+_SMALL_RESULT_BYTES = 1 << 20
 """A result of up to this many bytes is gathered even if nobody may read it."""
 
 
@@ -56,11 +58,12 @@ def shard_module(
             the plan's memory leave out the optimizer's state. The default limit leaves room for Adam's.
     """
     args = (example_args,) if isinstance(example_args, Tensor) else example_args
-    with together(mesh := as_mesh(mesh)):
+    mesh = as_mesh(mesh)
+    with together(mesh):
         _check(module, args, example_kwargs, options)
         specs = _parameter_specs(module, options.pop("param_specs", None))
         forward = ShardedForward(module, module.forward, mesh, checked_options(mesh, **options), specs)
-        forward._settle(tuple(args), dict(example_kwargs or {}))
+        forward._plan_example(tuple(args), dict(example_kwargs or {}))
         if not mesh.is_simulated:
             from funcpar.runtime.parameters.distribute import distribute  # imports DTensor
 
@@ -73,7 +76,8 @@ def shard_module(
 
 
 class ShardedForward:
-    """Stands in for a module's `forward`, with the same signature."""
+    """Stands in for a module's `forward`, with the same signature. It calls a sharded function of the
+    module's parameters, its buffers and the call's own arguments."""
 
     def __init__(
         self,
@@ -84,15 +88,29 @@ class ShardedForward:
         specs: dict[str, P],
         example: Plan | None = None,
     ) -> None:
-        self._module, self._forward, self._mesh, self._options = module, forward, mesh, options
-        self._specs, self._example = specs, example
+        self._module = module
+        self._forward = forward
+        self._mesh = mesh
+        self._options = options
+        self._specs = specs
+        """The parameters' specs by name: the user's, and once the example is planned, that plan's."""
+        self._example = example
+        """The plan for the example that `shard_module` was given."""
         self._shapes: dict[str, torch.Size] = {}
-        self.__signature__, self.__name__ = inspect.signature(forward), "forward"
-        self._names = positional_names(forward)
-        state = [name + "_" * (name in self.__signature__.parameters) for name in ("params", "buffers")]
-        options = options._replace(in_specs=self._in_specs, whole=_wanted_whole, is_module=True)
-        pure = _pure(module, withholding_caches(_following_class(module, forward)))
-        self._sharded = Sharded(pure, mesh, options, state + self._names, Backward.ALWAYS)
+        """The shapes that the parameters had for the example."""
+        self.__signature__ = inspect.signature(forward)
+        self.__name__ = "forward"
+
+        taken_names = self.__signature__.parameters
+        state_names = [f"{name}_" if name in taken_names else name for name in ("params", "buffers")]
+        function = UserFunction(
+            _function_of_state(module, withholding_caches(_following_class(module, forward))),
+            mesh,
+            options._replace(in_specs=self._in_specs, wants_whole=_wants_whole, is_module=True),
+            parameter_names=state_names + positional_names(forward),
+            backward=Backward.ALWAYS,
+        )
+        self._sharded = Sharded(function)
 
     @never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -125,22 +143,25 @@ class ShardedForward:
     def __reduce__(self) -> Any:
         raise ArgumentTypeError("A sharded module cannot be pickled. Write it with funcpar.save.")
 
-    def _settle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _plan_example(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Plans the example. All later plans keep its parameters' layouts, and are searched for."""
         if has_pre_hooks(self._module):
-            args, kwargs = self._fitted(args, kwargs)
-        self._example = self._sharded._shared_plan((*self._state(), *args), kwargs)
+            args, kwargs = self._as_forward_gets(args, kwargs)
+        cache = self._sharded._cache
+        self._example = plan_together(cache, cache.function.arguments((*self._state(), *args), kwargs)).plan
         self._specs = self._example.in_specs[0]
         self._shapes = {name: x.shape for name, x in self._module.named_parameters()}
-        self._sharded._cache.options = self._sharded._cache.options._replace(plan=None)
+        cache.given_plan = None
 
-    def _fitted(
+    def _as_forward_gets(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The module's own hooks run before `forward`, and may be what makes its arguments fit. They are not
-        called without need, since they may change tensors."""
+        """The example's arguments after the module's pre-hooks, if `forward` cannot take them as they are.
+        The hooks are not called without need, since they may change tensors."""
+        cache = self._sharded._cache
         try:
-            self._sharded._trace((*self._state(), *args), kwargs)
+            arguments = cache.function.arguments((*self._state(), *args), kwargs)
+            cache.trace(arguments, will_run=False, on_all_ranks=False)
         except Error:
             raise
         except Exception:
@@ -152,17 +173,27 @@ class ShardedForward:
         return dict(self._module.named_parameters()), dict(self._module.named_buffers())
 
     def _in_specs(self, arguments: Arguments) -> tuple[Any, ...]:
-        (params, _, *rest), given = arguments.args, self._options.in_specs
-        given = [given] * len(rest) if given is None or isinstance(given, P) else list(given)
-        free = P(free=self._mesh.axis_names)
-        specs = {name: self._specs.get(name, free) for name in params}
-        if self._example:  # a spec is for the shape that it was chosen for
-            specs.update({name: free for name, x in params.items() if self._shapes.get(name) != x.shape})
-        return specs, P(), *given, *[None] * (len(rest) - len(given))
+        """The `in_specs` of one call of the sharded function. Buffers are replicated."""
+        params, _buffers, *forward_args = arguments.args
+        param_specs = {}
+        for name, parameter in params.items():
+            # A spec holds for the shape that it was chosen for.
+            was_replaced = self._example is not None and self._shapes.get(name) != parameter.shape
+            if name in self._specs and not was_replaced:
+                param_specs[name] = self._specs[name]
+            else:
+                param_specs[name] = P(free=self._mesh.axis_names)
+
+        given = self._options.in_specs
+        if given is None or isinstance(given, P):
+            given = [given] * len(forward_args)
+        not_given = [None] * (len(forward_args) - len(given))
+        return param_specs, P(), *given, *not_given
 
 
 def _following_class(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-    """If `forward` is the method of the module's class, whichever that has at the time of the call."""
+    """If `forward` is the method of the module's class, a function that looks that method up in each call.
+    A later patch of the class then takes effect, as it does on a plain module."""
     method = inspect.getattr_static(type(module), "forward")
     if not (inspect.isfunction(method) and forward == types.MethodType(method, module)):
         return forward
@@ -174,15 +205,16 @@ def _following_class(module: nn.Module, forward: Callable[..., Any]) -> Callable
     return run
 
 
-def _pure(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-    """`forward` as a function of the module's state too. `functional_call` would run the module's hooks
-    again. It is a method so that capture names submodules from this module."""
+def _function_of_state(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """`forward` with the module's parameters and buffers as two more arguments. `functional_call` would run
+    the module's hooks again. The result is a method, so that capture names submodules from this module."""
 
     def run(
         module: nn.Module, params: dict[str, Tensor], buffers: dict[str, Tensor], /, *args: Any, **kwargs: Any
     ) -> Any:
-        held = dict(module.named_parameters()) | dict(module.named_buffers())
-        with holding(module, {id(held[name]): x for name, x in (params | buffers).items()}):
+        own = dict(module.named_parameters()) | dict(module.named_buffers())
+        replacements = {id(own[name]): x for name, x in (params | buffers).items()}
+        with holding(module, replacements):
             return forward(*args, **kwargs)
 
     run.__name__ = type(module).__name__
@@ -193,11 +225,11 @@ def _has_meta_tensors(module: nn.Module) -> bool:
     return any(x.is_meta for x in (*module.parameters(), *module.buffers()))
 
 
-def _wanted_whole(result: Meta, results: Sequence[Meta]) -> bool:
-    """An ordinary loop mixes results with plain tensors. But a large one beside a loss, such as a language
-    model's logits, is seldom read, and may not even fit on one device."""
+def _wants_whole(result: Meta, results: Sequence[Meta]) -> bool:
+    """Whether a module's result is gathered. Most are, since an ordinary loop mixes them with plain tensors.
+    But a large one beside a loss, such as a language model's logits, is seldom read and may not even fit."""
     has_loss = any(meta.ndim == 0 and meta.dtype.is_floating_point for meta in results)
-    return not has_loss or result.nbytes <= _SMALL
+    return not has_loss or result.nbytes <= _SMALL_RESULT_BYTES
 
 
 def _check(module: Any, args: Any, kwargs: Any, options: dict[str, Any]) -> None:
@@ -220,15 +252,17 @@ def _check(module: Any, args: Any, kwargs: Any, options: dict[str, Any]) -> None
 
 
 def _parameter_specs(module: nn.Module, given: Any) -> dict[str, P]:
-    """A tied parameter goes by its first name, but may be given under any."""
-    every = dict(module.named_parameters(remove_duplicate=False))
-    first = {id(x): name for name, x in module.named_parameters()}
-    if given is None or isinstance(given, P):
-        given = {name: given for name, x in every.items() if given is not None and len(given) <= x.ndim}
+    """The user's `param_specs` as a dict by name. A tied parameter always gets its first name."""
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    first_names = {id(x): name for name, x in module.named_parameters()}
+    if given is None:
+        return {}
+    if isinstance(given, P):
+        given = {name: given for name, x in parameters.items() if len(given) <= x.ndim}
     if not isinstance(given, Mapping):
         raise ArgumentTypeError(f"param_specs is {given!r}, but must be a P, or a dict from names to them.")
-    if unknown := next((name for name in given if name not in every), None):
+    if unknown := next((name for name in given if name not in parameters), None):
         raise ArgumentError(
             f"param_specs names {unknown!r}, which is not among the module's named_parameters()."
         )
-    return {first[id(every[name])]: spec for name, spec in given.items() if spec is not None}
+    return {first_names[id(parameters[name])]: spec for name, spec in given.items() if spec is not None}

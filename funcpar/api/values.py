@@ -1,4 +1,4 @@
-"""`constrain`, `gather` and `from_local`."""
+"""The public functions that set or change the layout of a value: `constrain`, `gather` and `from_local`."""
 
 from typing import Any
 
@@ -8,9 +8,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from funcpar._torch.dynamo import never_compiled
 from funcpar._torch.pytree import tree_flatten, tree_map_only, tree_unflatten
 from funcpar._torch.tracing import untransformed
-from funcpar.api.hiding import refuse_hidden
-from funcpar.api.trees import named_leaves, spread
+from funcpar.api.hidden_tensors import refuse_hidden_tensors
+from funcpar.api.spec_trees import spread
 from funcpar.capture import is_capturing
+from funcpar.capture.names import named_leaves
 from funcpar.core.mesh import Mesh, as_mesh
 from funcpar.core.spec import P, resolve, splits_of
 from funcpar.errors import ArgumentError, ArgumentTypeError, CaptureError
@@ -27,11 +28,11 @@ def constrain(x: Any, spec: Any) -> Any:
     if not is_capturing():
         return x
     leaves, tree = tree_flatten(x)
-    pairs = zip(leaves, spread(spec, x, "x", "The spec given to constrain"), strict=True)
-    pinned = [
-        constrained(leaf, encode(s)) if s is not None and isinstance(leaf, Tensor) else leaf
-        for leaf, s in pairs
-    ]
+    pinned = []
+    for leaf, leaf_spec in zip(leaves, spread(spec, x, "x", "The spec given to constrain"), strict=True):
+        if leaf_spec is not None and isinstance(leaf, Tensor):
+            leaf = constrained(leaf, encode(leaf_spec))
+        pinned.append(leaf)
     return tree_unflatten(pinned, tree)
 
 
@@ -39,10 +40,9 @@ def constrain(x: Any, spec: Any) -> Any:
 def gather(tree: Any) -> Any:
     """Every tensor of a pytree as a plain, whole tensor. If any is split, every rank must call this."""
     leaves = [] if is_capturing() else named_leaves(tree, "tree")
-    refuse_hidden(leaves, is_dtensor, "gather")
-    dtensors: list[tuple[str, Any]] = [
-        (path, raw) for path, x in leaves if isinstance(x, Tensor) and is_dtensor(raw := untransformed(x))
-    ]
+    refuse_hidden_tensors(leaves, is_dtensor, "gather")
+    tensors = [(path, untransformed(x)) for path, x in leaves if isinstance(x, Tensor)]
+    dtensors: list[tuple[str, Any]] = [(path, x) for path, x in tensors if is_dtensor(x)]
     if not dtensors:
         return tree_map_only(Tensor, lambda x: x, tree)
     # These import DTensor.
@@ -80,8 +80,10 @@ def from_local(tree: Any, mesh: Mesh | DeviceMesh, spec: Any) -> Any:
 
 
 def _pieces(tree: Any, specs: Any, mesh: Mesh) -> list[tuple[str, Tensor, P]]:
-    pieces, leaves = [], named_leaves(tree, "tree")
-    refuse_hidden(leaves, lambda _: True, "from_local")
+    """Each tensor that `from_local` is given, with its spec and the words that open an error about that."""
+    pieces = []
+    leaves = named_leaves(tree, "tree")
+    refuse_hidden_tensors(leaves, lambda _: True, "from_local")
     for (path, x), spec in zip(leaves, spread(specs, tree, "tree", "from_local's spec")):
         if not isinstance(x, Tensor):
             continue
@@ -94,6 +96,6 @@ def _pieces(tree: Any, specs: Any, mesh: Mesh) -> list[tuple[str, Tensor, P]]:
             raise ArgumentError(
                 f"{subject} is {spec}, but must say how the pieces fit together, as P('data') does."
             )
-        splits_of(spec, x.ndim, mesh.axis_names, subject)
+        splits_of(spec, x.ndim, mesh.axis_names, subject)  # raises if the spec does not fit
         pieces.append((subject, x, spec))
     return pieces

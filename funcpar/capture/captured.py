@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from funcpar._torch.pytree import TreeSpec
+from funcpar._torch.pytree import TreeSpec, tree_unflatten
 from funcpar.capture.links import Links
+from funcpar.capture.names import named_leaves
 from funcpar.capture.pullback import Pullback
 from funcpar.capture.state import Guard, Writes
-from funcpar.ir.gradient_sums import with_gradient_sums
+from funcpar.core.meta import Meta
 from funcpar.ir.graph import Graph, read_graph
+from funcpar.ir.signature import GraphInput, GraphOutput, InputRole, OutputRole, Signature
 
 
 class PythonState(NamedTuple):
@@ -80,18 +81,41 @@ class Captured:
     """Whether the function runs under autocast, whose policy depends on the device."""
     as_on_gpu: bool
     """Whether it was traced on the CPU under CUDA's autocast policy."""
-    reduce_dtype: torch.dtype | None = None
-    parameter_count: int | None = None
-    """How many of the arguments' tensors are parameters, where it is known that the later ones are data."""
+    argument_names: tuple[str, ...] = ()
 
     @cached_property
     def graph(self) -> Graph:
-        graph, wrt = read_graph(self.program), self.pullback.wrt
-        first_data = (
-            graph.inputs if self.parameter_count is None else self.first_argument + self.parameter_count
-        )
-        of_data = [at for at, value in enumerate(wrt, len(graph.outputs) - len(wrt)) if value >= first_data]
-        return with_gradient_sums(graph, self.reduce_dtype, of_data)
+        return read_graph(self.program)
+
+    @cached_property
+    def signature(self) -> Signature:
+        inputs: list[GraphInput] = []
+        outputs: list[GraphOutput] = []
+        for index in range(len(self.hidden)):
+            inputs.append(GraphInput(len(inputs), InputRole.CLOSED_OVER, "a closed-over tensor", index))
+        if self.random:
+            inputs.append(GraphInput(len(inputs), InputRole.RANDOM_KEY, "the random key"))
+        for index, name in enumerate(self.argument_names, len(self.hidden)):
+            inputs.append(GraphInput(len(inputs), InputRole.ARGUMENT, name, index))
+        for seed in self.pullback.seeds:
+            inputs.append(GraphInput(len(inputs), InputRole.COTANGENT, "a cotangent", cotangent_of=seed))
+        for position in self.mutated:
+            x = inputs[position]
+            outputs.append(
+                GraphOutput(len(outputs), OutputRole.UPDATE, x.name, x, len(outputs) in self.tracked)
+            )
+        flags = iter(self.differentiable)
+        for name, leaf in named_leaves(tree_unflatten(list(self.result_leaves), self.result_tree), "result"):
+            if isinstance(leaf, Meta):
+                outputs.append(GraphOutput(len(outputs), OutputRole.RETURNED, name, None, next(flags)))
+        for name, replaces in self.stored:
+            old = None if replaces is None else inputs[replaces]
+            outputs.append(GraphOutput(len(outputs), OutputRole.STORED, name, old, next(flags)))
+        gradient_count = len(self.pullback.wrt) - self.state.stored_in_backward
+        for index, position in enumerate(self.pullback.wrt):
+            role = OutputRole.GRADIENT if index < gradient_count else OutputRole.STORED_BY_HOOK
+            outputs.append(GraphOutput(len(outputs), role, inputs[position].name, inputs[position]))
+        return Signature(tuple(inputs), tuple(outputs))
 
     @property
     def first_argument(self) -> int:

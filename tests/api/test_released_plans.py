@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import funcpar
 from funcpar import Mesh, P, load_plan, shard, shard_module
-from funcpar.api.planning import boundary
+from funcpar.api.planning import search
 from funcpar.ir.graph import CAPTURE_REVISION
 from funcpar.report import plan_file
 from tests import released_plans
@@ -91,7 +91,7 @@ def test_a_released_plan_serves_a_module_whose_stores_are_now_delivered(tmp_path
 
 
 def test_a_released_plan_whose_graph_is_the_same_is_followed_without_a_search(monkeypatch):
-    monkeypatch.setattr(boundary, "search", None)
+    monkeypatch.setattr(search, "search", None)
     assert (
         shard(mlp, MESH, plan=load_plan(MLP)).plan(*mlp_arguments()).collectives == load_plan(MLP).collectives
     )

@@ -21,8 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 import funcpar
 from funcpar import Mesh, P, from_local, gather, shard, shard_module
-from funcpar.api.autograd import passes
-from funcpar.api.cache import entry
+from funcpar.api.running import backward_programs, programs
 from funcpar.runtime import checksums
 from funcpar.runtime.distributed import RealRanks, whole
 from funcpar.runtime.world import world_agreement
@@ -215,7 +214,7 @@ def failures_outside_the_program():
         for argument in (x, columns):  # the second must be resharded first
             sharded = shard(boxed, mesh, in_specs=P("a"), out_specs=P())
             call = partial(sharded, Box(argument))
-            for owner, name in [(entry, "lower"), (RealRanks, "splitter"), (RealRanks, "joiner")]:
+            for owner, name in [(programs, "lower"), (RealRanks, "splitter"), (RealRanks, "joiner")]:
                 fails_on_all(culprit, failing(owner, name), call)
             for _ in range(2):
                 for when in ("open", "close"):
@@ -226,7 +225,9 @@ def failures_outside_the_program():
     plain, model = two_layers(mesh, x)
     for culprit in (1, 0):
         fails_on_all(
-            culprit, failing(passes, "specialised" if culprit else "mark_memory"), model(x).sum().backward
+            culprit,
+            failing(backward_programs, "specialised" if culprit else "mark_memory"),
+            model(x).sum().backward,
         )
         plain(x)
         # No rank's running statistics may take in a call that failed on another before it wrote them.

@@ -1,1 +1,1 @@
-"""Ties a sharded call into autograd and `torch.func`."""
+"""Ties a call that has run into autograd, so that its results behave as the plain function's would."""

@@ -1,7 +1,8 @@
-"""Ties a call's results together as they would be in eager PyTorch, or refuses to differentiate them.
+"""Ties a call's results to each other and to its inputs, as they would be in eager PyTorch.
 
-A view is made again from its base. The gradient of a result that feeds another lacks that one's share, which
-stays inside the program, so a backward pass that would show it to anybody raises.
+A program returns separate tensors, so a result that is a view is made again from its base. If one result was
+computed from another, that other is its feeder. A feeder's gradient lacks the share that comes through the
+result, which stays inside the program, so a backward pass that would show that gradient to anybody raises.
 """
 
 import functools
@@ -19,105 +20,120 @@ from funcpar._torch.hooks import add_hidden_hook, listed_inputs, open_hooks
 from funcpar.api.autograd.unreached import ignore_missing_gradients
 from funcpar.capture.links import Alias, Links
 from funcpar.errors import CaptureError
+from funcpar.ir.signature import OutputRole, Signature
 from funcpar.runtime.ranks import dtensor_type, is_dtensor
 
-_PLAIN = (Tensor, nn.Parameter)
+_PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
 def linked(
-    links: Links, outputs: Sequence[Tensor], inputs: Sequence[Tensor], names: Sequence[str], stored: int
+    links: Links, signature: Signature, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
 ) -> Sequence[Tensor]:
-    """The results, from the `outputs` of the call's autograd node. `names` has one for each, and the last
-    `stored` are those that the function leaves in Python state."""
+    """A call's results, given its autograd node's `outputs` for them, and the call's tensors as `inputs`."""
     if not (links.aliases or links.feeders or links.retained):
         return outputs
     if under_torch_func():  # the outputs are wrapped or batched, and the inputs are not
         return outputs
-    results = _Results(links, outputs, inputs, len(outputs) - stored)
-    tensors = [results.get(at) for at in range(len(outputs))]
-    for at in links.retained:
-        if tensors[at].requires_grad:
-            tensors[at].retain_grad()
+    builder = _ResultBuilder(links, signature, outputs, inputs)
+    results = [builder.result(index) for index in range(len(outputs))]
+    for index in links.retained:
+        if results[index].requires_grad:
+            results[index].retain_grad()
 
-    seen = {at: _Seen(tensors[at]) for at in links.feeders if results.is_made_here(at)}
-    for at in seen:
-        add_hidden_hook(tensors[at], functools.partial(_check, at, results.hidden_feeders(at), seen, names))
-        open_hooks(tensors[at], seen[at].hooks)
-    return tensors
+    observers = {index: _Observers(results[index]) for index in links.feeders if builder.has_new_node(index)}
+    for index, its_observers in observers.items():
+        check = functools.partial(
+            _check_unobserved, index, builder.hidden_feeders(index), observers, signature
+        )
+        add_hidden_hook(results[index], check)
+        open_hooks(results[index], its_observers.hooks)
+    return results
 
 
-class _Results:
+class _ResultBuilder:
+    """Makes each result of one call from the node's output, or as a view of its base. Results go by index."""
+
     def __init__(
-        self, links: Links, outputs: Sequence[Tensor], inputs: Sequence[Tensor], first_stored: int
+        self, links: Links, signature: Signature, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> None:
-        self._links, self._outputs, self._inputs = links, outputs, inputs
-        self._first_stored = first_stored
-        self._made: dict[int, Tensor] = {}
-        self._views: dict[int, Alias] = {}
+        self._links = links
+        self._signature = signature
+        self._outputs = outputs
+        self._inputs = inputs
+        self._results: dict[int, Tensor] = {}
+        self._remade: dict[int, Alias] = {}
         """The results that have been made from their bases."""
 
-    def get(self, at: int) -> Tensor:
-        if at not in self._made:
-            self._made[at] = self._outputs[at]  # as its own base, it is a view of the program's output
-            if (alias := self._links.aliases.get(at)) is not None:
-                self._remake(at, alias)
-            if self._links.aliases and self.is_made_here(at):
-                self._put_after_views(at)
-        return self._made[at]
+    def result(self, index: int) -> Tensor:
+        if index not in self._results:
+            self._results[index] = self._outputs[index]  # first, since a result may be its own base
+            if index in self._links.aliases:
+                self._remake(index, self._links.aliases[index])
+            if self._links.aliases and self.has_new_node(index):
+                self._put_after_views(index)
+        return self._results[index]
 
-    def _put_after_views(self, at: int) -> None:
-        """No path leads from the call's node to a view that is made after it, so autograd is given one."""
-        feeders = {
-            other: self.get(other) for other in self.hidden_feeders(at) if other in self._links.aliases
-        }
-        views = [x for other, x in feeders.items() if other in self._views and self.is_made_here(other)]
-        if views and at not in self._views:
-            self._made[at] = _After.apply(self._made[at], *views)
+    def has_new_node(self, index: int) -> bool:
+        """Whether the result has a `grad_fn`, and is not simply one of the caller's own tensors."""
+        is_callers = index in self._remade and self._remade[index].is_base
+        return self._results[index].grad_fn is not None and not is_callers
 
-    def _remake(self, at: int, alias: Alias) -> None:
+    def hidden_feeders(self, index: int) -> Sequence[int]:
+        """The result's feeders that autograd does not know of. It does know the base of a remade view."""
+        alias, feeders = self._remade.get(index), self._links.feeders.get(index, ())
+        if alias is None or alias.is_of_input or alias.base in self._links.aliases:
+            return feeders
+        # Whatever feeds the base is checked when the gradient gets there.
+        return [feeder for feeder in feeders if feeder in self._links.aliases]
+
+    def _remake(self, index: int, alias: Alias) -> None:
         if alias.is_of_input:
             base = self._inputs[alias.base]
         elif alias.base in self._links.aliases and not alias.is_repeat:
             base = self._outputs[alias.base]
         else:
-            base = self.get(alias.base)
+            base = self.result(alias.base)
+
+        is_stored = self._signature.results[index].role is OutputRole.STORED
+        view: Tensor | None
         if alias.is_repeat:
-            view: Tensor | None = base
-        elif alias.is_of_input and at >= self._first_stored and _is_split_tensor(base):
-            view = _view_of_split(base, alias)
+            view = base
+        elif alias.is_of_input and is_stored and _is_split_tensor(base):
+            view = _view_of_split_tensor(base, alias)
         else:
-            view = _view(base, self._outputs[at], alias)
+            view = _view(base, self._outputs[index], alias)
         if view is not None:
-            self._made[at], self._views[at] = view, alias
+            self._results[index] = view
+            self._remade[index] = alias
 
-    def is_made_here(self, at: int) -> bool:
-        """Whether it has a gradient, and is not the caller's own tensor."""
-        is_callers = at in self._views and self._views[at].is_base
-        return self._made[at].grad_fn is not None and not is_callers
-
-    def hidden_feeders(self, at: int) -> Sequence[int]:
-        """Its feeders, but for the base that autograd knows it to be a view of."""
-        view, feeders = self._views.get(at), self._links.feeders.get(at, ())
-        if view is None or view.is_of_input or view.base in self._links.aliases:
-            return feeders
-        # What feeds the base is checked when the gradient gets there.
-        return [other for other in feeders if other in self._links.aliases]
+    def _put_after_views(self, index: int) -> None:
+        """Gives autograd a path from the result to each feeder that is a remade view. Those are made after
+        the call's node, so none leads to them otherwise."""
+        views = []
+        for feeder in self.hidden_feeders(index):
+            if feeder in self._links.aliases:
+                view = self.result(feeder)
+                if feeder in self._remade and self.has_new_node(feeder):
+                    views.append(view)
+        if views and index not in self._remade:
+            self._results[index] = _AfterViews.apply(self._results[index], *views)
 
 
 def _view(base: Any, output: Any, alias: Alias) -> Tensor | None:
-    """The result as a view of its base, if that has the form that the caller expects of the `output`."""
+    """The result as a view of its base, or None if that would differ in form from the node's `output`."""
     if output.requires_grad == alias.is_detached:  # the trace was made for other flags, or has no backward
         return None
     if is_dtensor(base) and is_dtensor(output):
-        is_alike = alias.is_base and base.placements == output.placements
-        return base if is_alike and not alias.is_detached else None
-    if type(base) not in _PLAIN or type(output) not in _PLAIN or base.device != output.device:
+        is_same = alias.is_base and not alias.is_detached and base.placements == output.placements
+        return base if is_same else None
+    if type(base) not in _PLAIN_TYPES or type(output) not in _PLAIN_TYPES or base.device != output.device:
         return None
-    # Without a gradient to tell, it stays another object, so that donating it spares the caller's.
-    base = base.detach() if alias.is_detached else base
+    if alias.is_detached:  # it stays another object, so that donating it spares the caller's
+        base = base.detach()
     if alias.is_base:
         return base
-    if any(size > 1 and a != b for size, a, b in zip(base.shape, base.stride(), alias.base_strides)):
+    strides = zip(base.shape, base.stride(), alias.base_strides)
+    if any(size > 1 and stride != traced_stride for size, stride, traced_stride in strides):
         return None
     return base.as_strided(alias.shape, alias.strides, base.storage_offset() + alias.offset)
 
@@ -127,16 +143,17 @@ def _is_split_tensor(x: Tensor) -> bool:
     return is_dtensor(x) and type(x) is not dtensor_type()
 
 
-def _view_of_split(base: Tensor, alias: Alias) -> Tensor:
+def _view_of_split_tensor(base: Tensor, alias: Alias) -> Tensor:
     """A stored view, such as a cached `weight.t()`, must follow its base. It has no layout to keep."""
-    base = base.detach() if alias.is_detached else base
+    if alias.is_detached:
+        base = base.detach()
     if (alias.shape, alias.strides, alias.offset) == (base.shape, alias.base_strides, 0):
         return base.view_as(base)
     return base.as_strided(alias.shape, alias.strides, alias.offset)
 
 
-class _After(torch.autograd.Function):
-    """A result, with edges that carry no gradient to the views that it was computed from."""
+class _AfterViews(torch.autograd.Function):
+    """Passes a result on, with edges that carry no gradient to the views that it was computed from."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *views: Tensor) -> Tensor:
@@ -145,56 +162,63 @@ class _After(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
-        return cotangent, *[None] * (len(ctx.needs_input_grad) - 1)
+        view_count = len(ctx.needs_input_grad) - 1
+        return cotangent, *[None] * view_count
 
 
-class _Seen:
-    """Tells who sees a result's gradient. It keeps neither the result nor its node alive."""
+class _Observers:
+    """Tells who would see a result's gradient. It keeps neither the result nor its node alive."""
 
-    def __init__(self, x: Tensor) -> None:
-        self._tensor = weakref.ref(x)
+    def __init__(self, result: Tensor) -> None:
+        self._result = weakref.ref(result)
         self.hooks: OrderedDict[int, Any] = OrderedDict()
-        self._node_note = x.grad_fn.metadata  # type: ignore[union-attr]
+        """The hooks that the user puts on the result."""
+        self._node_metadata = result.grad_fn.metadata  # type: ignore[union-attr]
         """A dict that stands for the node, whose Python object is not always the same."""
-        self._number = x.output_nr
+        self._output_number = result.output_nr
 
-    def _is_at(self, node: Any, number: int) -> bool:
-        return node is not None and node.metadata is self._node_note and number == self._number
-
-    def how(self, listed: Sequence[tuple[Any, int]]) -> str | None:
-        """`listed` are the inputs of the running backward pass."""
-        x = self._tensor()
-        if x is not None and x.retains_grad and self._is_at(x.grad_fn, x.output_nr):
+    def describe(self, grad_inputs: Sequence[tuple[Any, int]]) -> str | None:
+        """Names one observer, if there is any. `grad_inputs` are the running backward pass's `inputs`."""
+        result = self._result()
+        if result is not None and result.retains_grad and self._is_edge(result.grad_fn, result.output_nr):
             return "retain_grad() or backward(inputs=...)"
         if self.hooks:
             return "a hook"
-        return "autograd.grad" if any(self._is_at(*edge) for edge in listed) else None
+        if any(self._is_edge(node, output_number) for node, output_number in grad_inputs):
+            return "autograd.grad"
+        return None
+
+    def _is_edge(self, node: Any, output_number: int) -> bool:
+        is_our_node = node is not None and node.metadata is self._node_metadata
+        return is_our_node and output_number == self._output_number
 
 
 @never_compiled
-def _check(
-    at: int,
+def _check_unobserved(
+    index: int,
     feeders: Sequence[int],
-    seen: dict[int, _Seen],
-    names: Sequence[str],
+    observers: dict[int, _Observers],
+    signature: Signature,
     cotangent: Tensor | None,
 ) -> None:
-    """Runs before the user's hooks whenever a backward pass comes to the result's node."""
+    """A hook on one result, which runs before the user's. It raises if a feeder's gradient is observed."""
     if cotangent is None:
-        # It has come for another result. In eager PyTorch this one's hooks would not run.
-        ignore_missing_gradients(seen[at].hooks)
+        # Backward has come for another result. In eager PyTorch this one's hooks would not run.
+        ignore_missing_gradients(observers[index].hooks)
         return
-    listed = listed_inputs() if feeders else []
-    for other in feeders:
-        how = seen[other].how(listed) if other in seen else None
-        if how and other == at:
+    grad_inputs = listed_inputs() if feeders else []
+    name = signature.results[index].name
+    for feeder in feeders:
+        observer = observers[feeder].describe(grad_inputs) if feeder in observers else None
+        if observer is None:
+            continue
+        if feeder == index:
             raise CaptureError(
-                f"The gradient of {names[at]} is asked for, by {how}, but the function has put a hook on it, "
+                f"The gradient of {name} is asked for, by {observer}, but the function has put a hook on it, "
                 "which would have to run first. Use hooks on it only inside the function, or only outside."
             )
-        if how:
-            raise CaptureError(
-                f"The gradient of {names[other]} is asked for, by {how}, but {names[at]} was computed "
-                "from it inside the sharded call, and that share of the gradient never leaves the call. "
-                "Register a hook on it inside the function, or compute the second from the first outside."
-            )
+        raise CaptureError(
+            f"The gradient of {signature.results[feeder].name} is asked for, by {observer}, but {name} was "
+            "computed from it inside the sharded call, and that share of the gradient never leaves the call. "
+            "Register a hook on it inside the function, or compute the second from the first outside."
+        )

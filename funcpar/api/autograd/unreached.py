@@ -14,6 +14,8 @@ from funcpar._torch.hooks import accumulation_hooks_of, hooks_of
 
 
 class _UnlessNone:
+    """Wraps a gradient hook, and calls it only if there is a gradient."""
+
     def __init__(self, hook: Callable[[Tensor], Tensor | None]) -> None:
         self._hook = hook
 
@@ -22,7 +24,7 @@ class _UnlessNone:
 
 
 def ignore_missing_gradients(hooks: MutableMapping[int, Any] | None) -> None:
-    """Changes one tensor's hooks, but for those of `register_multi_grad_hook`, which count their calls."""
+    """Has one tensor's hooks skip None, but for `register_multi_grad_hook`'s, which count their calls."""
     if not hooks:
         return
     for key, hook in list(hooks.items()):
@@ -32,7 +34,7 @@ def ignore_missing_gradients(hooks: MutableMapping[int, Any] | None) -> None:
 
 
 def ignore_missing_gradients_behind(first: Iterable[Node | None]) -> None:
-    """The same for all the leaves that these nodes lead to."""
+    """Has the hooks of all leaves behind these nodes skip a pass that brings them no gradient."""
     nodes = [node for node in first if node is not None]
     seen = set(nodes)
     for node in nodes:
@@ -46,7 +48,8 @@ def ignore_missing_gradients_behind(first: Iterable[Node | None]) -> None:
 
 
 def _hide_if_nothing_arrives(accumulator: Node, hooks: dict[int, Any]) -> None:
-    """Hooks that follow accumulation are not shown the new gradient, so they are taken away for one run."""
+    """Takes a leaf's post-accumulate hooks away for one run of its node, if no gradient arrives. They cannot
+    tell that themselves, since they are given the leaf and not the new gradient."""
     hidden: dict[int, Any] = {}
 
     def hide(gradients: tuple[Tensor | None, ...]) -> None:

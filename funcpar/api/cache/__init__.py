@@ -1,1 +1,1 @@
-"""Keeps the traces and the plans of one sharded function, and finds those that hold for a call."""
+"""Keeps what each stage has made for a sharded function, so that a loop pays for it once."""

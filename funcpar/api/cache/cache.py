@@ -1,267 +1,181 @@
-"""The plan cache of one sharded function: finds a trace that holds for a call, and a plan for its graph."""
+"""`StageCache`: has a method for each stage of a call, which does that stage's work only if it must."""
 
-import dataclasses
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, TypeVar
-
-from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
+import weakref
+from typing import NamedTuple
 
 from funcpar.api.arguments import Arguments
-from funcpar.api.autograd.joint import JointBinding
-from funcpar.api.cache.churn import Churn
-from funcpar.api.cache.draws import with_rank_0s_draws
-from funcpar.api.cache.entry import Entry
-from funcpar.api.cache.traced import Traced
-from funcpar.api.call import Binding
-from funcpar.api.checks import check_given, check_not_donated
-from funcpar.api.nested import capturing_for
-from funcpar.api.options import Options
-from funcpar.api.placement import CPU, Placement, placement_of
-from funcpar.api.planning.boundary import Boundary
-from funcpar.api.planning.default_limit import default_limit, with_default_room
-from funcpar.api.planning.older_plans import carried_over
-from funcpar.api.planning.requests import (
-    binding_layout,
-    cotangents_beside_a_loss,
-    make_boundary,
-    pins_of,
-    result_specs,
-)
-from funcpar.capture import Backward, Captured, capture
-from funcpar.core.hardware import default_hardware
-from funcpar.core.layout import Layout
-from funcpar.core.mesh import Mesh
-from funcpar.core.progress import report, showing_progress
-from funcpar.core.spec import P, Pin
-from funcpar.ir.graph import BACKWARD, CAPTURE_REVISION
-from funcpar.report.plan import Plan
-from funcpar.rules.user import rules_version
-from funcpar.runtime import is_dtensor
+from funcpar.api.cache.churn import RecaptureWarning
+from funcpar.api.cache.layouts import IncomingLayouts
+from funcpar.api.cache.recent import Recent
+from funcpar.api.call_key import CallKey, call_key
+from funcpar.api.function import UserFunction
+from funcpar.api.planning.given_plan import capture_for_plan
+from funcpar.api.planning.new_query import named_hardware, new_query
+from funcpar.api.planning.planned import Planned, make_planned
+from funcpar.api.planning.query import PlanQuery
+from funcpar.api.planning.search import search_schedule
+from funcpar.api.running.checks import check_changes, check_traceable
+from funcpar.api.running.executable import Executable, make_executable
+from funcpar.api.running.header import HeaderTemplate, call_header, header_template
+from funcpar.api.running.programs import Programs, load_programs
+from funcpar.api.tracing.draws import with_rank_0s_draws
+from funcpar.api.tracing.target import Target, target_of
+from funcpar.api.tracing.trace import make_traced
+from funcpar.api.tracing.traced import CallInputs, Traced
+from funcpar.capture import Captured
+from funcpar.capture.state import Mismatch
+from funcpar.core.progress import showing_progress
+from funcpar.ir.schedule import SavedSchedule
+from funcpar.runtime import CallHeader, Ranks
 
-T = TypeVar("T")
-
-_CACHED_CALLS, _RECENT_CALLS = 64, 4
-_FORWARD_ONLY = "Its plan was made without a backward pass. Make one for arguments that require gradients."
+_SLOW_TO_MAKE = 64
+"""How many traces, plans and programs a function keeps."""
+_QUICK_TO_MAKE = 4
+"""For how many keys it keeps the things that take a pass over a call's tensors."""
 
 
-class _Recent(Generic[T]):
-    """Values under keys, several to a key, of which the least recently used are dropped."""
+class _TraceKey(NamedTuple):
+    """A call's key with only what tracing sees of its tensors, so that plain ones and DTensors share it."""
 
-    def __init__(self) -> None:
-        self._values: OrderedDict[Hashable, list[T]] = OrderedDict()
-
-    def under(self, key: Hashable) -> list[T]:
-        """The latest first."""
-        return self._values.get(key, [])
-
-    def use(self, key: Hashable, value: T) -> T:
-        self._values[key] = [value, *(other for other in self._values.pop(key, []) if other is not value)]
-        if sum(map(len, self._values.values())) > _CACHED_CALLS:
-            oldest_key, oldest = next(iter(self._values.items()))
-            oldest.pop()
-            if not oldest:
-                del self._values[oldest_key]
-        return value
+    key: CallKey
+    target: Target
 
 
-class PlanCache:
-    def __init__(self, fn: Callable[..., Any], mesh: Mesh, options: Options) -> None:
-        self.fn, self._mesh, self.options = fn, mesh, options
-        self._title = getattr(fn, "__name__", type(fn).__name__)
-        self._traces, self._entries = _Recent[Traced](), _Recent[Entry]()
-        self._recent: list[tuple[Any, Binding]] = []
-        self._simulated_layouts = WeakIdKeyDictionary()
-        """What real ranks know from a DTensor: the layouts of results that may come back as arguments."""
-        self._churn = Churn(self._title)
-        self._trained: set[str] = set()
-        """The names of a module's parameters that any call so far takes gradients for."""
+class StageCache:
+    """All that one sharded function remembers between calls. The stages' own code keeps no state."""
 
-    def binding(self, arguments: Arguments) -> Binding:
-        """A loop's calls are told by their signature and a guard, which is quicker than finding an entry."""
-        remembered = self._simulated_layouts and list(map(self._simulated_layouts.get, arguments.tensors))
-        context = self._mesh.device, self._mesh.is_simulated, rules_version(), remembered or None
-        for at, (its_context, binding) in enumerate(self._recent):
-            if its_context == context and binding.serves(arguments):
-                self._recent.insert(0, self._recent.pop(at))
-                return binding
-        traced, entry = self._find(arguments, runs=True, on_all_ranks=True)
-        binding = (JointBinding if entry.captured.pullback.wrt else Binding)(traced, entry, arguments)
-        if not traced.captured.state.unrepeatable:
-            self._recent = [(context, binding), *self._recent[: _RECENT_CALLS - 1]]
-        return binding
+    def __init__(self, function: UserFunction) -> None:
+        self.function = function
+        self.given_plan = function.options.plan
+        """The plan that new calls must follow. A module drops it once its example has been planned."""
+        self.layouts = IncomingLayouts(function.mesh)
 
-    def entry(self, arguments: Arguments, on_all_ranks: bool = False) -> Entry:
-        """The entry for a call that is only planned."""
-        return self._find(arguments, runs=False, on_all_ranks=on_all_ranks)[1]
+        self._traces = Recent[Traced](_SLOW_TO_MAKE)
+        self._queries = Recent[PlanQuery](_SLOW_TO_MAKE)
+        self._plans = Recent[Planned](_SLOW_TO_MAKE)
+        self._programs = Recent[Programs](_SLOW_TO_MAKE)
 
-    def _find(self, arguments: Arguments, runs: bool, on_all_ranks: bool) -> tuple[Traced, Entry]:
-        check_not_donated(arguments)
-        given = self.options.plan
-        hardware = self._mesh.given_hardware or (given._summary.hardware if given else None)
-        placement = placement_of(self._mesh, hardware, arguments.tensors, runs)
-        setting = placement.planned_for, *map(placement.device_of, arguments.tensors), rules_version()
-        traced = self._traced((arguments.key, setting), arguments, placement, on_all_ranks)
-        key = traced.program_key, tuple(arguments.names), setting
-        for entry in self._entries.under(key):
-            trees = entry.boundary.argument_tree, entry.captured.result_tree
-            is_alike = trees == (arguments.tree, traced.captured.result_tree)
-            if is_alike and entry.takes(self._brought(arguments, entry.pins)):
-                return traced, self._entries.use(key, entry)
-        with showing_progress(self._title):
-            return traced, self._entries.use(key, self._new_entry(arguments, placement, traced.captured))
+        self._trace_keys = Recent[_TraceKey](_QUICK_TO_MAKE)
+        self._queries_of_calls = Recent[PlanQuery](_QUICK_TO_MAKE)
+        self._header_templates = Recent[HeaderTemplate](_QUICK_TO_MAKE)
+        self._executables = Recent[Executable](_QUICK_TO_MAKE)
 
-    def _traced(
-        self, key: Hashable, arguments: Arguments, placement: Placement, on_all_ranks: bool
-    ) -> Traced:
-        """A trace that holds for the call. Afterwards `arguments` have their state."""
-        changed = []
-        for traced in self._traces.under(key):
-            if placement.admits(traced.captured):
-                if (mismatch := traced.check(arguments)) is None:
-                    return self._traces.use(key, traced)
-                changed.append(mismatch.name)
-        with showing_progress(self._title):
-            captured = self._capture(arguments, placement)
-            if captured.state.generators and on_all_ranks:
-                captured = with_rank_0s_draws(
-                    captured, self._mesh, lambda: self._capture(arguments, placement)
-                )
-        traced = Traced(self.fn, captured, arguments)
-        self._churn.note_arguments(arguments)
+        self._agreed: weakref.WeakSet[Planned] = weakref.WeakSet()
+        """The plans that all ranks are known to hold."""
+        self._trained_names: set[str] = set()
+        """The parameters of a module that any call so far has taken gradients for."""
+        self._recaptures = RecaptureWarning(function.title)
+
+    def trace(self, arguments: Arguments, will_run: bool, on_all_ranks: bool) -> tuple[Traced, CallInputs]:
+        """A trace that holds for the call, and the call's inputs to it.
+
+        Args:
+            will_run: Whether the call runs, and is not only planned.
+            on_all_ranks: Whether every rank makes this call, so that they may be asked.
+        """
+        mesh = self.function.mesh
+        key = call_key(arguments, (mesh.device, mesh.is_simulated, self.layouts.noted_for(arguments)))
+        trace_key, target = self._trace_keys.get(
+            (key, will_run), lambda: self._trace_key(key, arguments, will_run)
+        )
+        mismatches = []
+        for traced in self._traces.under(trace_key):
+            if traced.suits(target):
+                call = traced.match(arguments, key)
+                if not isinstance(call, Mismatch):
+                    return self._traces.use(trace_key, traced), call
+                mismatches.append(call)
+
+        captured = self._capture(arguments, target, on_all_ranks)
+        traced, call = make_traced(self.function, arguments, key, target, captured)
+        self._recaptures.note_arguments(arguments)
         if captured.state.unrepeatable:
-            self._churn.note_unrepeatable(captured.state.unrepeatable)
-            return traced
-        if changed and changed[0]:
-            self._churn.note_state(key, changed[0])
-        return self._traces.use(key, traced)
+            self._recaptures.note_unrepeatable(captured.state.unrepeatable)
+            return traced, call
+        if mismatches and mismatches[0].name:
+            self._recaptures.note_state(trace_key, mismatches[0].name)
+        return self._traces.use(trace_key, traced), call
 
-    def _capture(self, arguments: Arguments, placement: Placement) -> Captured:
-        captured, given = self._trace(arguments, placement, arguments.backward), self.options.plan
-        if given and captured.pullback.wrt and not _has_backward(given, captured):
-            forward = self._trace(arguments, placement, Backward.NEVER)
-            return dataclasses.replace(forward, refusal=_FORWARD_ONLY, reads_grad_flags=True)
-        return captured
+    def query(self, traced: Traced, call: CallInputs) -> PlanQuery:
+        """What to ask the planner for the call. Calls that one plan serves get the very same query."""
+        return self._queries_of_calls.get((traced, call.key), lambda: self._find_query(traced, call))
 
-    def remember_layouts(self, entry: Entry, results: Sequence[Tensor]) -> None:
-        if not self._mesh.is_simulated or self._mesh.size == 1:
-            return
-        span, end = entry.captured.results, entry.captured.arguments.stop
-        outputs, slots = entry.boundary.request.outputs[span], entry.schedule.outputs[span]
-        for x, (pin, like), slot in zip(results[len(results) - len(slots) :], outputs, slots):
-            if pin is None and like is not None and like < end:
-                self._simulated_layouts[x] = slot.layout
+    def header(self, traced: Traced, query: PlanQuery, call: CallInputs, is_warmup: bool) -> CallHeader:
+        """What this rank tells the others before the call. It raises if the call cannot run."""
+        template = self._header_templates.get((query, call.key), lambda: header_template(traced, query, call))
+        check_changes(traced, call)
+        planned = self._known_plan(query)
+        agreed_hash = planned.schedule_hash if planned and planned in self._agreed else 0
+        return call_header(template, traced, call, agreed_hash, self.function.options.is_module, is_warmup)
 
-    def _brought(self, arguments: Arguments, pins: list[Pin | None]) -> list[Layout | None]:
-        def layout(x: Any, at: int) -> Layout | None:
-            if not is_dtensor(x):
-                return self._simulated_layouts.get(x) if at >= 0 and x.ndim else None
-            from funcpar.runtime.dtensors import layout_of  # imports DTensor
+    def plan(self, query: PlanQuery) -> Planned:
+        """The plan that this rank holds for the query. If it holds none, it searches."""
 
-            return layout_of(
-                x,
-                self._mesh.grid,
-                lambda: f"Argument '{arguments.tensor_names[at]}'" if at >= 0 else "A tensor",
-            )
+        def search() -> Planned:
+            with showing_progress(self.function.title):
+                return make_planned(query, query.given_schedule or search_schedule(query))
 
-        pairs = enumerate(zip(arguments.tensors, pins))
-        given = [binding_layout(x, layout(x, at), pin, self._mesh.grid) for at, (x, pin) in pairs]
-        return [layout(x, -1) for x in arguments.closed_over] + given
+        return self._plans.get(query, search)
 
-    def _new_entry(self, arguments: Arguments, placement: Placement, captured: Captured) -> Entry:
-        mesh, options, given = self._mesh, self.options, self.options.plan
-        specs = arguments.specs(options.in_specs)
-        pins, donated = pins_of(specs, arguments, mesh), arguments.donated(options.donate_argnums)
-        device, traced_on = placement.planned_for, placement.traced_on.type
-        hardware = mesh.given_hardware or (given._summary.hardware if given else default_hardware(device))
-        limit = options.memory_limit or default_limit(hardware, mesh.grid, device)
-        if given and not options.memory_limit and not _is_searched_for_whole_card(given, traced_on):
-            limit = given._summary.memory_limit
+    def adopt(self, query: PlanQuery, schedule: SavedSchedule, is_agreed: bool) -> Planned:
+        """Makes rank 0's schedule the plan for the query.
 
-        def bounded(captured: Captured, out_specs: list[P | None]) -> Boundary:
-            brought = self._brought(arguments, pins)
-            return make_boundary(
-                captured, arguments, specs, brought, out_specs, mesh, hardware, limit, traced_on, donated
-            )
-
-        recipe = None
-        if given is None:
-            boundary = bounded(captured, result_specs(captured, options))
+        Args:
+            is_agreed: Whether later calls may count on the ranks' agreement. Only a first call compares
+                their data in full, so this is False unless the data was real.
+        """
+        planned = self._known_plan(query)
+        if planned is None or planned.saved_schedule != schedule:
+            planned = self._plans.use(query, make_planned(query, schedule))
+        if is_agreed:
+            self._agreed.add(planned)
         else:
-            # PyTorch picks other ops on a GPU. A plan made without one is checked against the graph that it
-            # was made for; its layouts at the boundary are kept, and the rest is searched again.
-            made_for = self._trace_as_planned(given, captured, arguments, placement)
-            check_given(given, bounded(made_for, result_specs(made_for, options)), self._title)
-            specs = [x.spec for x in given._summary.arguments]
-            pins = pins_of(specs, arguments, mesh)
-            out_specs: list[P | None] = [x.spec for x in given._summary.results]
-            out_specs += result_specs(captured, options)[len(out_specs) :]  # stores that an older plan lacks
-            boundary = bounded(captured, out_specs)
-            if given._recipe.revision == CAPTURE_REVISION and made_for is captured:
-                recipe = boundary.verify(given._recipe)
-        trained = self._trained_inputs(captured, arguments) if options.is_module else None
-        if options.is_module:
-            boundary = dataclasses.replace(boundary, unlikely_cotangents=cotangents_beside_a_loss(captured))
-        if not given and not options.memory_limit:
-            boundary = with_default_room(boundary, device, trained)
-        elif given and given._recipe.revision != CAPTURE_REVISION:
-            boundary, recipe = carried_over(given, boundary, bool(options.memory_limit), device, trained)
-        brought = self._brought(arguments, pins)
-        return Entry(boundary, pins, brought, self._title, recipe, options)
+            self._agreed.discard(planned)
+        return planned
 
-    def _trained_inputs(self, captured: Captured, arguments: Arguments) -> list[int]:
-        """The parameters that this call or an earlier one trains. An optimizer keeps its state while the
-        module is evaluated, and for parameters that have since been frozen."""
-        parameters = dict(enumerate(arguments.args[0], captured.first_argument))
-        self._trained.update(parameters[value] for value in captured.pullback.wrt if value in parameters)
-        return [value for value, name in parameters.items() if name in self._trained]
+    def compile(self, planned: Planned, ranks: Ranks, call: CallInputs) -> Executable:
+        """The plan as code for these ranks and for tensors like the call's."""
+        programs = self._programs.get((planned, ranks), lambda: load_programs(planned, ranks))
+        return self._executables.get(
+            (programs, call.key), lambda: make_executable(planned, ranks, programs, call.tensors)
+        )
 
-    def _trace(self, arguments: Arguments, placement: Placement, backward: Backward) -> Captured:
-        report("capturing")
-        with capturing_for(self._mesh):
-            captured = capture(
-                self.fn,
-                arguments.args,
-                arguments.kwargs,
-                names=arguments.names,
-                place=placement.device_of,
-                backward=backward,
-                enclosed=arguments.enclosed,
-                as_on_gpu=placement.as_on_gpu,
-            )
-        count = len(arguments.args[0]) if self.options.is_module else None
-        return dataclasses.replace(captured, reduce_dtype=self.options.reduce_dtype, parameter_count=count)
+    def _trace_key(self, key: CallKey, arguments: Arguments, will_run: bool) -> _TraceKey:
+        check_traceable(arguments)
+        mesh = self.function.mesh
+        target = target_of(mesh, named_hardware(mesh, self.given_plan), arguments.tensors, will_run)
+        tensors = [(x.shape, x.dtype, target.device_of(x)) for x in arguments.tensors]
+        return _TraceKey(key._replace(tensors=tensors, devices=target.planned_for), target)
 
-    def _trace_as_planned(
-        self, given: Plan, captured: Captured, arguments: Arguments, placement: Placement
-    ) -> Captured:
-        """The trace to check a given plan against. For a plan that was made without a GPU it is one on the
-        CPU, under whichever device's autocast gives the plan's graph."""
-        if given._recipe.device != "cpu" or given._recipe.fingerprint == captured.graph.fingerprint:
+    def _capture(self, arguments: Arguments, target: Target, on_all_ranks: bool) -> Captured:
+        def capture() -> Captured:
+            return capture_for_plan(self.given_plan, self.function, arguments, target)
+
+        with showing_progress(self.function.title):
+            captured = capture()
+            if captured.state.generators and on_all_ranks:
+                return with_rank_0s_draws(captured, self.function.mesh, capture)
             return captured
-        backward = arguments.backward if captured.pullback.wrt else Backward.NEVER
-        traced = captured
-        for as_on_gpu in (True, False) if captured.uses_autocast else (placement.as_on_gpu,):
-            if (placement.traced_on, placement.as_on_gpu) != (CPU, as_on_gpu):
-                traced = self._trace(arguments, Placement(CPU, CPU, as_on_gpu=as_on_gpu), backward)
-                if traced.graph.fingerprint == given._recipe.fingerprint:
-                    break
-        return traced
 
+    def _find_query(self, traced: Traced, call: CallInputs) -> PlanQuery:
+        layouts = self.layouts.of_call(call)
+        for query in self._queries.under(traced.graph_key):
+            planned = self._known_plan(query)
+            if query.serves(layouts, planned.schedule if planned else None):
+                return self._queries.use(traced.graph_key, query)
 
-def _has_backward(given: Plan, captured: Captured) -> bool:
-    """Whether the plan has gradients among its outputs, after the changed inputs and the results."""
-    summary = given._summary
-    if len(given._schedule.outputs) <= len(captured.mutated) + len(summary.results):
-        return False
-    # In funcpar 0.1 a buffer that the function rebinds was one more changed input, and not a stored tensor.
-    lacks_stores = len(summary.results) < len(captured.differentiable)
-    return not lacks_stores or any(work.phase == BACKWARD for work in summary.course.work)
+        trained = self._trained_inputs(traced, call.arguments) if self.function.options.is_module else None
+        with showing_progress(self.function.title):
+            query = new_query(self.function, traced, call, layouts, self.given_plan, trained)
+        return self._queries.use(traced.graph_key, query)
 
+    def _known_plan(self, query: PlanQuery) -> Planned | None:
+        return next(self._plans.under(query), None)
 
-def _is_searched_for_whole_card(given: Plan, traced_on: str) -> bool:
-    """Whether a plan must be searched again on this GPU, and has the whole card as its limit. That is the
-    default for a CPU, and runs out of memory on a GPU."""
-    summary = given._summary
-    return given._recipe.device == "cpu" != traced_on and summary.memory_limit == summary.hardware.memory
+    def _trained_inputs(self, traced: Traced, arguments: Arguments) -> list[int]:
+        """The positions of a module's parameters that this call or an earlier one trains. An optimizer keeps
+        its state while the module is evaluated, and for parameters that have since been frozen."""
+        parameters = dict(zip(arguments.args[0], traced.signature.arguments))
+        differentiated = {gradient.input for gradient in traced.signature.backward_outputs}
+        self._trained_names.update(name for name, each in parameters.items() if each in differentiated)
+        return [each.position for name, each in parameters.items() if name in self._trained_names]

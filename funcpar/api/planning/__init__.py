@@ -1,1 +1,1 @@
-"""Asks the planner for a call's plan, in the caller's terms: specs, names and a given plan."""
+"""The second stage of a call: from a `Traced` graph to a `Planned` one, with a layout for each value."""

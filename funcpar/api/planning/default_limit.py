@@ -6,24 +6,31 @@ from collections.abc import Collection
 
 import torch
 
-from funcpar.api.planning.boundary import Boundary
+from funcpar.api.planning.query import PlanQuery
 from funcpar.core.hardware import Hardware, is_gpu
 from funcpar.core.layout import Grid
 from funcpar.planner import Request
 
-_CONTEXT_BYTES, _CONTEXT_MAX_SHARE = 768 << 20, 0.15
-"""The CUDA context, with the code and the workspaces of its libraries. A small card's is smaller."""
-_FIRST_COMMUNICATOR_SHARE, _NEXT_COMMUNICATOR_SHARE = 0.04, 0.01
-"""NCCL's buffers grow with a card's links, and so roughly with its memory. Among eight H100s, an all-to-all
-takes about 3 GiB, and a communicator without one under 1 GiB."""
-_MIN_GAPS_SHARE, _MAX_GAPS_SHARE, _SMALL_GAPS_SHARE = 0.1, 0.25, 0.05
-"""The part of the caching allocator's memory that is lost in gaps between live tensors. It is about the size
-of the largest buffer, whose block smaller tensors take over and keep from being freed, and a little more."""
+# The CUDA context, with the code and the workspaces of its libraries. A small card's is smaller.
+_CONTEXT_BYTES = 768 << 20
+_CONTEXT_MAX_SHARE = 0.15
 
-_MOMENTS, _PASSING_COPIES = 2, 1
-"""The tensors like a trained parameter that a loop holds beside the plan's. The passing one is the last
-call's gradient, if gradients accumulate or are zeroed after forward. In the optimizer's step it is the
-temporary of `torch.optim`'s ops on lists."""
+# NCCL's buffers grow with a card's links, and so roughly with its memory. Among eight H100s, a communicator
+# takes about 3 GiB if it runs an all-to-all, and otherwise under 1 GiB.
+_FIRST_COMMUNICATOR_SHARE = 0.04
+_NEXT_COMMUNICATOR_SHARE = 0.01
+
+# The caching allocator loses memory in gaps between live tensors. That is about the size of the largest
+# buffer, whose block smaller tensors take over and keep from being freed, and a small share more.
+_SMALL_GAPS_SHARE = 0.05
+_MIN_GAPS_SHARE = 0.1
+_MAX_GAPS_SHARE = 0.25
+
+# Beside the plan's tensors, a loop holds some with the size of each trained parameter: Adam's moments, and
+# one that comes and goes. During the call that is the last gradient, if gradients accumulate or are zeroed
+# after forward. During the optimizer's step it is the temporary of `torch.optim`'s ops on lists.
+_MOMENTS = 2
+_PASSING_COPIES = 1
 
 
 def default_limit(hardware: Hardware, grid: Grid, device: torch.device, largest_buffer: float = 0) -> int:
@@ -41,36 +48,39 @@ def default_limit(hardware: Hardware, grid: Grid, device: torch.device, largest_
 
 
 def allocator_memory(card: int, grid: Grid) -> int:
-    """The bytes of a card that the CUDA context and NCCL leave to PyTorch's allocator."""
+    """The bytes that the CUDA context and NCCL leave to PyTorch's allocator, on a card of `card` bytes."""
     context = min(_CONTEXT_BYTES, _CONTEXT_MAX_SHARE * card)
     # Each set of axes that a collective may span has a communicator of its own.
-    communicators = 2 ** sum(size > 1 for size in grid) - 1
+    split_axes = [size for size in grid if size > 1]
+    communicators = 2 ** len(split_axes) - 1
     nccl_share = 0.0
     if communicators:
         nccl_share = _FIRST_COMMUNICATOR_SHARE + _NEXT_COMMUNICATOR_SHARE * (communicators - 1)
     return int(card - context - nccl_share * card)
 
 
-def with_default_room(boundary: Boundary, device: torch.device, trained: Collection[int] | None) -> Boundary:
-    """The boundary of a call without a limit, asking for all the room that it may need beside its plan.
+def with_default_room(query: PlanQuery, trained: Collection[int] | None) -> PlanQuery:
+    """The query of a call without a memory limit, made to leave all the room that it may need beside its
+    plan. Its request as it came, with room for Adam's moments alone, becomes the last resort.
 
-    The request as it came, with room for the moments alone, becomes the last resort. `trained` are the inputs
-    that an optimizer outside the plan updates, or None if the function is no module.
+    Args:
+        trained: If the function is a module's, the positions of the inputs that an optimizer trains.
     """
-    request, captured = boundary.request, boundary.captured
-    limit = default_limit(request.hardware, request.grid, device, _largest_buffer(request))
-    roomy = dataclasses.replace(request, memory_limit=limit)
+    tight = query.request
+    limit = default_limit(tight.hardware, tight.grid, query.traced.target.planned_for, _largest_buffer(tight))
+    roomy = dataclasses.replace(tight, memory_limit=limit)
     if trained is not None:
-        request = dataclasses.replace(request, copies_of_inputs=dict.fromkeys(trained, _MOMENTS))
+        tight = dataclasses.replace(tight, copies_of_inputs=dict.fromkeys(trained, _MOMENTS))
         # The loop's variable keeps the last call's results until this call returns. A cotangent cannot exist
         # before then, but the search counts it from the start, so its result needs no more room.
-        results = range(len(request.outputs))[captured.results]
+        with_cotangent = {each.cotangent_of for each in query.signature.cotangents}
+        results = [each.position for each in query.signature.results if each.position not in with_cotangent]
         roomy = dataclasses.replace(
             roomy,
             copies_of_inputs=dict.fromkeys(trained, _MOMENTS + _PASSING_COPIES),
-            copies_of_outputs={at: 1 for at in results if at not in captured.pullback.seeds},
+            copies_of_outputs=dict.fromkeys(results, 1),
         )
-    return dataclasses.replace(boundary, request=roomy, last_resort=request)
+    return dataclasses.replace(query, request=roomy, last_resort=tight)
 
 
 def _largest_buffer(request: Request) -> float:

@@ -9,6 +9,7 @@ from funcpar.rules.notation import Call
 
 
 def check_sparse_values(tasks: Tasks, is_simulated: bool) -> None:
+    """Raises if a timeline splits a sparse value, or returns one on real ranks."""
     sparse: set[int] = set()
     for node in tasks.graph.nodes:
         passes_on = node.call.op is not MAKES_DENSE and not sparse.isdisjoint(node.operands)
@@ -17,7 +18,7 @@ def check_sparse_values(tasks: Tasks, is_simulated: bool) -> None:
     if not sparse:
         return
     is_split = any(value in sparse and not layout.is_replicated for value, layout in tasks.slots)
-    is_returned = any(tasks.slots[at].value in sparse for at in tasks.outputs)
+    is_returned = any(tasks.slots[output].value in sparse for output in tasks.outputs)
     if is_split or (is_returned and not is_simulated):
         raise CaptureError(f"A result or a gradient is a sparse tensor, which cannot be sharded. {ADVICE}")
 

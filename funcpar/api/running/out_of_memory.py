@@ -9,34 +9,38 @@ from funcpar.core.units import show_bytes
 from funcpar.errors import OutOfMemoryError, RankError, RankOutOfMemoryError
 from funcpar.report.plan import Plan
 
-_ALLOCATORS_SAY = ("out of memory", "DefaultCPUAllocator")
-"""The CPU's allocator raises a plain RuntimeError, and another rank's error arrives as text."""
+_ALLOCATOR_MESSAGES = ("out of memory", "DefaultCPUAllocator")
+"""Words to look for, since the CPU's allocator raises a plain RuntimeError, and another rank's error
+arrives as text."""
 _SUGGESTED_SHARE = 0.9
+"""The share of the plan's peak that the error suggests as a new limit."""
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
     """Whether the error is an allocator's, on this rank or another, and has not been explained yet."""
     if isinstance(error, OutOfMemoryError):
         return False
-    return isinstance(error, torch.OutOfMemoryError) or any(text in str(error) for text in _ALLOCATORS_SAY)
+    if isinstance(error, torch.OutOfMemoryError):
+        return True
+    return any(text in str(error) for text in _ALLOCATOR_MESSAGES)
 
 
-def explained(error: RuntimeError, plan: Plan, simulated: bool) -> OutOfMemoryError:
+def explained(error: RuntimeError, plan: Plan, is_simulated: bool) -> OutOfMemoryError:
     """The error to raise in place of the allocator's, whose words it keeps: tools that search for a batch
     size look for them."""
     traceback.clear_frames(error.__traceback__)  # they hold the call's tensors, which a retry has no room for
-    kind = RankOutOfMemoryError if isinstance(error, RankError) else OutOfMemoryError
-    return kind(f"{_advice(plan, simulated)}\n\n{error}").with_traceback(error.__traceback__)
+    error_type = RankOutOfMemoryError if isinstance(error, RankError) else OutOfMemoryError
+    return error_type(f"{_advice(plan, is_simulated)}\n\n{error}").with_traceback(error.__traceback__)
 
 
-def _advice(plan: Plan, simulated: bool) -> str:
+def _advice(plan: Plan, is_simulated: bool) -> str:
     summary = plan._summary
     ranks = math.prod(summary.axes.values())
     figures = (
         f"{summary.title} ran out of memory. Its plan needs {show_bytes(plan.peak_memory)} on each device, "
         f"within a memory_limit of {show_bytes(summary.memory_limit)}."
     )
-    if simulated and ranks > 1:
+    if is_simulated and ranks > 1:
         return (
             f"{figures} But a simulated mesh keeps all {ranks} ranks on one device. Launch real ranks with "
             f"torchrun, use a smaller batch, or pass a memory_limit below 1/{ranks} of that device's memory."

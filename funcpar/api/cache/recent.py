@@ -1,0 +1,39 @@
+"""`Recent`: a small store that drops the value which has gone unused for longest."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Recent(Generic[T]):
+    """Up to `size` values, each under a key. Several may share one.
+
+    Keys are compared and not hashed: a call's key holds lists, and a loop mostly asks for the latest again.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._entries: list[tuple[Any, T]] = []
+
+    def under(self, key: Any) -> Iterator[T]:
+        """Yields the values under this key, the most recently used first."""
+        for its_key, value in self._entries:
+            if its_key == key:
+                yield value
+
+    def use(self, key: Any, value: T) -> T:
+        """Stores the value under the key, or notes that it has been used again, and returns it."""
+        others = [entry for entry in self._entries if entry[1] is not value]
+        self._entries = [(key, value), *others][: self._size]
+        return value
+
+    def get(self, key: Any, make: Callable[[], T]) -> T:
+        """The latest value under the key. If there is none, it stores the one that `make` returns."""
+        for index, (its_key, value) in enumerate(self._entries):
+            if its_key == key:
+                self._entries.insert(0, self._entries.pop(index))
+                return value
+        value = make()
+        self._entries = [(key, value), *self._entries][: self._size]
+        return value

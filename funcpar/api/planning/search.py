@@ -1,0 +1,105 @@
+"""Answers a `PlanQuery` with a schedule: by the planner's search, or by verifying a stored one."""
+
+import dataclasses
+import warnings
+
+from funcpar.api.planning.query import PlanQuery
+from funcpar.core.mesh import Mesh
+from funcpar.core.spec import Pin, resolve
+from funcpar.core.units import show_bytes
+from funcpar.errors import PlanError
+from funcpar.ir.graph import Graph
+from funcpar.ir.schedule import SavedSchedule, Schedule
+from funcpar.ir.timeline import Setting, find_peak
+from funcpar.ops.constraint import constrain_op, decode
+from funcpar.planner import search
+from funcpar.planner.memory import reserved_bytes
+from funcpar.planner.search import NoPlanFitsError
+from funcpar.planner.verify import verified
+from funcpar.rules.notation import Call
+
+
+def search_schedule(query: PlanQuery) -> SavedSchedule:
+    """The fastest schedule that the planner finds within the memory limit."""
+    try:
+        return _saved(query, search(query.request))
+    except PlanError as error:
+        if isinstance(error, NoPlanFitsError) and _fits_last_resort(query, error):
+            _warn_of_little_room(query, error.peak)
+            return _saved(query, error.schedule)._replace(memory_limit=error.peak)
+        error.args = (" ".join([str(error), *_advice(query)]),)
+        raise
+
+
+def verify_schedule(query: PlanQuery, stored: SavedSchedule) -> SavedSchedule:
+    """A stored schedule for the query's graph, once it is found to be right and to fit in memory."""
+    try:
+        graph = stored.graph(query.traced.graph)
+        constraints = constraints_of(graph, query.function.mesh)
+        request = dataclasses.replace(query.request, graph=graph, constraints=constraints)
+        schedule = verified(stored.schedule, request)
+    except (LookupError, TypeError, ArithmeticError) as error:
+        raise PlanError("The plan refers to things that its graph lacks. Make a new plan.") from error
+    peak = find_peak(schedule, graph, Setting(request.grid, request.hardware)).bytes
+    if peak > request.memory_limit:
+        raise PlanError(
+            f"The plan needs {show_bytes(peak)} here, but the memory limit is "
+            f"{show_bytes(request.memory_limit)}. Pass the donate_argnums that it was made with, raise "
+            "memory_limit, or make a new plan."
+        )
+    return _saved(query, schedule)._replace(detours=stored.detours)
+
+
+def constraints_of(graph: Graph, mesh: Mesh) -> dict[Call, Pin]:
+    calls = {node.call for node in graph.nodes if node.call.op is constrain_op}
+    subject = "The spec given to constrain"
+    return {
+        call: resolve(decode(call.spec), call.out.shape, mesh.axis_names, mesh.grid, subject)
+        for call in calls
+    }
+
+
+def _saved(query: PlanQuery, schedule: Schedule) -> SavedSchedule:
+    request = query.request
+    return SavedSchedule(
+        query.traced.graph.fingerprint,
+        query.device,
+        query.boundary_constraints,
+        schedule,
+        request.hardware,
+        int(request.memory_limit) - reserved_bytes(request, schedule),
+        query.function.options.reduce_dtype,
+    )
+
+
+def _fits_last_resort(query: PlanQuery, smallest: NoPlanFitsError) -> bool:
+    """Whether the smallest plan, which the error carries, fits once less room is left to spare."""
+    request = query.last_resort
+    if request is None:
+        return False
+    return smallest.peak + reserved_bytes(request, smallest.schedule) <= request.memory_limit
+
+
+def _warn_of_little_room(query: PlanQuery, peak: int) -> None:
+    advice = "Set PYTORCH_ALLOC_CONF=expandable_segments:True, or use more devices or a smaller batch."
+    if query.last_resort and query.last_resort.copies_of_inputs:
+        advice += " Give the optimizer fused=True, and call zero_grad() before each forward."
+    warnings.warn(
+        f"The smallest plan needs a limit of {show_bytes(peak)}, which leaves less room than the default "
+        f"memory_limit would, so the call may run out of memory. {advice}",
+        stacklevel=2,
+    )
+
+
+def _advice(query: PlanQuery) -> list[str]:
+    """Sentences to add to the planner's error, about things that the planner does not know."""
+    sentences = []
+    request = query.request
+    if query.last_resort and request.memory_limit < request.hardware.memory:
+        sentences.append(
+            f"The default limit leaves room on a card of {show_bytes(request.hardware.memory)} for the CUDA "
+            "context, NCCL and the allocator's gaps."
+        )
+    if query.signature.has_backward:
+        sentences.append("This call has a backward pass; if it needs none, use torch.no_grad().")
+    return sentences

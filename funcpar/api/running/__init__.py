@@ -1,0 +1,1 @@
+"""The last stages of a call: from a `Planned` graph to an `Executable`, and running that."""

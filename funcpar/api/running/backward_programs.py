@@ -1,0 +1,162 @@
+"""Runs the backward half of a plan, with a program for each set of cotangents and gradients that occurs."""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcpar._torch.transforms import is_legacy_batch
+from funcpar._torch.wrappers import local_of
+from funcpar.api.planning.planned import Planned
+from funcpar.core.layout import local_shape
+from funcpar.errors import CaptureError
+from funcpar.ir.schedule import Slot
+from funcpar.ir.timeline import Setting, Timeline, arrange
+from funcpar.lower.halves import Pass, cut, specialised
+from funcpar.rules.reshard import local_bytes
+from funcpar.rules.widening import piece_dtype
+from funcpar.runtime import CallHeader, Pieces, Program, Ranks, is_dtensor
+from funcpar.runtime.origins import mark_memory
+from funcpar.runtime.ranks import nothing
+
+
+class _Variant(NamedTuple):
+    """Which of a graph's cotangents a backward pass has, and which of its gradients are asked for."""
+
+    has_cotangent: tuple[bool, ...]
+    wanted: tuple[int, ...]
+    """Indices in `Signature.backward_outputs`."""
+
+
+class BackwardPrograms:
+    """Cuts a plan into its two halves, and loads each variant of the backward half when it is first needed.
+
+    Args:
+        load: Makes a timeline runnable on these ranks.
+    """
+
+    def __init__(self, planned: Planned, ranks: Ranks, load: Callable[[Timeline], Program]) -> None:
+        self._planned = planned
+        self._ranks = ranks
+        self._load = load
+        self._setting = planned.timeline.tasks.setting._replace(pauses=False, forward_only=frozenset())
+        self._loaded: dict[_Variant, tuple[Program, Pass]] = {}
+        self.halves = cut(planned.schedule, planned.graph, planned.query.traced.captured)
+
+    def forward_timeline(self) -> Timeline:
+        """The forward half, in the order in which it runs."""
+        # A loop still holds the last call's results, which take as much memory as their cotangents will.
+        planned = self._planned
+        cotangents = [planned.schedule.inputs[each.position] for each in planned.signature.cotangents]
+        return arrange(self.halves.forward, planned.graph, self._with_room_for(cotangents))
+
+    def run(
+        self,
+        call_number: int,
+        saved: list[Pieces],
+        cotangents: Sequence[Tensor | None],
+        wanted: tuple[int, ...],
+    ) -> dict[int, Pieces]:
+        """Runs one backward pass on all ranks, and returns the `wanted` outputs that are not zero.
+
+        Args:
+            call_number: Tells the forward pass that this belongs to from all others.
+            saved: What that pass saved. The list is emptied, so that each value is freed after its last use.
+            cotangents: A tensor or None for each of the graph's cotangents.
+            wanted: Indices in `Signature.backward_outputs`, which are also the keys of the result.
+        """
+        variant = _Variant(tuple(x is not None for x in cotangents), wanted)
+        present = [x for x in cotangents if x is not None]
+        header = self._header(call_number, variant, present)
+        # There is neither a key nor a plan to take from rank 0, so the pass never has to start over.
+        no_search: Any = nothing
+        return self._ranks.call(header, no_search, lambda *_: self._run(variant, saved, present))
+
+    def _run(self, variant: _Variant, inputs: list[Pieces], cotangents: list[Tensor]) -> dict[int, Pieces]:
+        if variant not in self._loaded:
+            self._loaded[variant] = self._load_variant(variant)
+        program, backward = self._loaded[variant]
+
+        for x, (value, layout) in zip(cotangents, backward.schedule.inputs[self.halves.saved :]):
+            split = self._ranks.splitter(x, backward.graph.values[value], layout)
+            inputs.append(split(x))
+        inputs += map(self._zeros, backward.zeros)
+        outputs = program(inputs)
+
+        for index in backward.shared:  # optimizers and clipping change a gradient in place
+            outputs[index] = [x.clone() for x in outputs[index]]
+        has_other_processes = len(self._ranks.coordinates) < math.prod(self._setting.grid)
+        if has_other_processes:
+            for number, (piece,) in zip(backward.gradients, outputs):
+                mark_memory(piece, f"gradient {number} of a backward pass")
+        return dict(zip(backward.gradients, outputs))
+
+    def _load_variant(self, variant: _Variant) -> tuple[Program, Pass]:
+        schedule, signature = self._planned.schedule, self._planned.signature
+        backward = specialised(self.halves, self._planned.graph, variant.has_cotangent, variant.wanted)
+        inputs = backward.schedule.inputs
+        released = frozenset(index for index, slot in enumerate(inputs) if slot not in self.halves.held)
+
+        callers_slots = {schedule.inputs[each.position] for each in signature.forward_inputs}
+        callers_slots |= {schedule.outputs[each.position] for each in signature.forward_outputs}
+        setting = self._with_room_for(callers_slots.difference(inputs))._replace(released=released)
+        return self._load(arrange(backward.schedule, backward.graph, setting)), backward
+
+    def _with_room_for(self, slots: Iterable[Slot]) -> Setting:
+        """The setting for a half that runs while the caller holds these tensors, which it does not read."""
+        values, grid = self._planned.graph.values, self._setting.grid
+        held_bytes = sum(local_bytes(values[value], layout, grid) for value, layout in slots)
+        return self._setting._replace(memory_limit=self._setting.memory_limit - held_bytes)
+
+    def _zeros(self, slot: Slot) -> Pieces:
+        meta, grid = self._planned.graph.values[slot.value], self._setting.grid
+        zero = torch.zeros((), dtype=piece_dtype(meta, slot.layout), device=meta.device)
+        shapes = [local_shape(meta.shape, slot.layout, grid, each) for each in self._ranks.coordinates]
+        return [zero.expand(shape) for shape in shapes]
+
+    def _header(self, call_number: int, variant: _Variant, cotangents: list[Tensor]) -> CallHeader:
+        """Each rank has worked out its cotangents alone, so they are compared as a call's arguments are."""
+        given = itertools.compress(self._planned.signature.cotangents, variant.has_cotangent)
+        outputs = [each.cotangent_of for each in given]
+        _check_cotangents(cotangents, outputs, self._planned.query.traced.captured.pullback.needed)
+
+        placements: list[Any] = []
+        replicated = []
+        for output, x in zip(outputs, cotangents):
+            subject = f"The cotangent of output {output}, of shape {list(x.shape)},"
+            if not is_dtensor(x):
+                placements.append(None)
+                replicated.append((subject, x))
+                continue
+            placements.append(x.placements)  # type: ignore[attr-defined]
+            if all(placement.is_replicate() for placement in x.placements):  # type: ignore[attr-defined]
+                replicated.append((subject, local_of(x)))
+
+        text = repr((self._planned.graph.fingerprint, call_number, variant, placements))
+        return CallHeader(
+            fingerprint=hashlib.sha256(text.encode()).hexdigest(),
+            agreed=1 if variant in self._loaded else 0,
+            key=(0, 0),
+            plain=replicated,
+            shapes=lambda: [f"a backward pass from the outputs {outputs} of call {call_number}"],
+        )
+
+
+def _check_cotangents(
+    cotangents: Sequence[Tensor], outputs: Sequence[int | None], needed: Iterable[frozenset[int]]
+) -> None:
+    """Raises unless the cotangents of these outputs include one of each set that is `needed`."""
+    if any(map(is_legacy_batch, cotangents)):
+        raise CaptureError(
+            "is_grads_batched=True and vectorize=True cannot go through a sharded function. Use "
+            "torch.func.jacrev, or torch.vmap around torch.autograd.grad."
+        )
+    if any(each.isdisjoint(outputs) for each in needed):
+        raise CaptureError(
+            "A custom backward in the sharded function returns a gradient that no cotangent goes into, "
+            "and this backward pass does not reach it. Detach the results that you do not differentiate."
+        )

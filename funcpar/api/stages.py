@@ -1,0 +1,75 @@
+"""Takes a call through the compiler's stages: trace, plan, compile and run."""
+
+import dataclasses
+import functools
+
+from funcpar.api.arguments import Arguments
+from funcpar.api.autograd.function import ForwardPass
+from funcpar.api.cache.cache import StageCache
+from funcpar.api.planning.planned import Planned
+from funcpar.api.running.forward import run_forward
+from funcpar.api.running.header import planning_header
+from funcpar.api.running.out_of_memory import explained, is_out_of_memory
+from funcpar.api.warning import warn_of_idle_gpus
+from funcpar.ir.schedule import SavedSchedule
+from funcpar.runtime import ranks_of, together
+from funcpar.runtime.interrupts import interruptible
+from funcpar.runtime.origins import mark_results
+from funcpar.runtime.ranks import Key
+
+
+def run_stages(cache: StageCache, arguments: Arguments, is_warmup: bool = False) -> ForwardPass:
+    """Runs one call on this rank. In a loop, the cache has every stage's answer ready but the last.
+
+    Call it within `together`: the results are sure to be right only once that block has ended on all ranks.
+    """
+    mesh = cache.function.mesh
+    ranks = ranks_of(mesh)
+
+    # 1. Trace the function, and work out what to ask the planner. Each rank does so alone.
+    with interruptible():
+        traced, call = cache.trace(arguments, will_run=True, on_all_ranks=True)
+        query = cache.query(traced, call)
+        header = cache.header(traced, query, call, is_warmup)
+
+    # 2. Plan. Only rank 0 does, and only if the ranks' headers show that they hold no common plan.
+    def search() -> SavedSchedule:
+        return cache.plan(query).saved_schedule
+
+    # 3. Compile rank 0's plan for this rank, and 4. run it.
+    def run(random_key: Key, new_schedule: SavedSchedule | None) -> ForwardPass:
+        if new_schedule:
+            cache.adopt(query, new_schedule, is_agreed=not is_warmup)
+            warn_of_idle_gpus(mesh)
+        executable = cache.compile(cache.plan(query), ranks, call)
+        return run_forward(executable, traced, call, random_key, is_warmup)
+
+    try:
+        forward = ranks.call(header, search, run)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise explained(error, cache.plan(query).plan, mesh.is_simulated) from None
+        raise
+    cache.layouts.note_results(cache.plan(query), forward.outputs)
+    if not mesh.is_simulated:
+        mark_results(forward.outputs, ranks.call_number)
+    return dataclasses.replace(forward, together=functools.partial(together, mesh))
+
+
+def plan_alone(cache: StageCache, arguments: Arguments) -> Planned:
+    """Traces and plans a call on this rank, without running it or asking any other."""
+    traced, call = cache.trace(arguments, will_run=False, on_all_ranks=False)
+    return cache.plan(cache.query(traced, call))
+
+
+def plan_together(cache: StageCache, arguments: Arguments) -> Planned:
+    """Traces a call on every rank, and gives all of them rank 0's plan. The arguments need no data."""
+    mesh = cache.function.mesh
+    with together(mesh):
+        ranks = ranks_of(mesh)
+        with interruptible():
+            traced, call = cache.trace(arguments, will_run=False, on_all_ranks=True)
+            query = cache.query(traced, call)
+        _, schedule = ranks.agree(planning_header(query, call), lambda: cache.plan(query).saved_schedule)
+        assert schedule
+        return cache.adopt(query, schedule, is_agreed=False)
