@@ -1,8 +1,5 @@
 """Takes a call through the compiler's stages: trace, plan, compile and run."""
 
-import dataclasses
-import functools
-
 from funcpar.api.arguments import Arguments
 from funcpar.api.autograd.function import ForwardPass
 from funcpar.api.cache.cache import StageCache
@@ -50,10 +47,10 @@ def run_stages(cache: StageCache, arguments: Arguments, is_warmup: bool = False)
         if is_out_of_memory(error):
             raise explained(error, cache.plan(query).plan, mesh.is_simulated) from None
         raise
-    cache.layouts.note_results(cache.plan(query), forward.outputs)
     if not mesh.is_simulated:
         mark_results(forward.outputs, ranks.call_number)
-    return dataclasses.replace(forward, together=functools.partial(together, mesh))
+    cache.layouts.note_results(cache.plan(query), forward.outputs)
+    return forward
 
 
 def plan_alone(cache: StageCache, arguments: Arguments) -> Planned:

@@ -1,7 +1,7 @@
 """Ties a call that has already run into autograd's graph, at every level of `torch.func`."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -14,7 +14,9 @@ from funcpar._torch.dynamo import never_compiled
 from funcpar._torch.hooks import hooks_of
 from funcpar._torch.transforms import take_saved
 from funcpar.api.autograd.unreached import ignore_missing_gradients, ignore_missing_gradients_behind
+from funcpar.core.mesh import Mesh
 from funcpar.errors import CaptureError
+from funcpar.runtime import together
 from funcpar.runtime.ranks import as_dense
 
 Gradients = list[Tensor | None]
@@ -32,6 +34,8 @@ class ForwardPass:
     outputs: list[Tensor]
     finish: Callable[[Sequence[Tensor]], Any]
     """Makes the function's result from the outputs, or from the node's copies of them."""
+    mesh: Mesh | None
+    """The mesh whose ranks all run the backward pass, so that an error on one is raised on all."""
     backward: BackwardFunction | None = None
     """None if no output requires gradients, so that there is to be no node."""
     inputs: Sequence[Tensor | None] = ()
@@ -42,8 +46,6 @@ class ForwardPass:
     """The tensors that `backward` is to be given."""
     batch_dims: tuple[BatchDims, ...] = ()
     """The arguments' batch dimensions under each `vmap` that the call ran under, from the innermost."""
-    together: Callable[[], AbstractContextManager[None]] = nullcontext
-    """Goes around the backward pass, so that an error on one rank is raised on all."""
 
 
 @dataclass(eq=False)
@@ -73,7 +75,7 @@ class ShardedCall(torch.autograd.Function):
         forward: Any = call.forward if isinstance(call, PendingCall) else call
         ctx.run_backward = forward.backward
         ctx.batch_dims = forward.batch_dims
-        ctx.together = forward.together
+        ctx.mesh = forward.mesh
         ctx.input_hooks = [None if x is None else hooks_of(x) for x in tensors]
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
@@ -86,7 +88,7 @@ class ShardedCall(torch.autograd.Function):
     def backward(ctx: Any, *all_cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         *cotangents, token_cotangent = all_cotangents
         is_wanted = ctx.needs_input_grad[1:]
-        with ctx.together():
+        with together(ctx.mesh) if ctx.mesh else nullcontext():
             check_reverse_mode()
             if token_cotangent is not None:
                 raise _second_order_error()

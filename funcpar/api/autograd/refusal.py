@@ -51,7 +51,7 @@ def refuse_through(x: Tensor, reason: str) -> None:
     """Makes gradients raise at an input that the call has changed in place. The graph that computed its old
     value knows nothing of the change."""
     if x.grad_fn is not None:
-        forward = refusing(ForwardPass([x], finish=list), [True], [x], reason)
+        forward = refusing(ForwardPass([x], finish=list, mesh=None), [True], [x], reason)
         same_value, _ = ShardedCall.apply(forward, *forward.inputs)
         x.copy_(same_value)
 

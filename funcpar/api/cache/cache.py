@@ -26,6 +26,7 @@ from funcpar.capture import Captured
 from funcpar.capture.state import Mismatch
 from funcpar.core.progress import showing_progress
 from funcpar.ir.schedule import SavedSchedule
+from funcpar.rules.user import rules_version
 from funcpar.runtime import CallHeader, Ranks
 
 _SLOW_TO_MAKE = 64
@@ -159,15 +160,16 @@ class StageCache:
 
     def _find_query(self, traced: Traced, call: CallInputs) -> PlanQuery:
         layouts = self.layouts.of_call(call)
-        for query in self._queries.under(traced.graph_key):
+        key = traced.graph_key, rules_version()
+        for query in self._queries.under(key):
             planned = self._known_plan(query)
             if query.serves(layouts, planned.schedule if planned else None):
-                return self._queries.use(traced.graph_key, query)
+                return self._queries.use(key, query)
 
         trained = self._trained_inputs(traced, call.arguments) if self.function.options.is_module else None
         with showing_progress(self.function.title):
             query = new_query(self.function, traced, call, layouts, self.given_plan, trained)
-        return self._queries.use(traced.graph_key, query)
+        return self._queries.use(key, query)
 
     def _known_plan(self, query: PlanQuery) -> Planned | None:
         return next(self._plans.under(query), None)

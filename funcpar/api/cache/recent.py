@@ -24,6 +24,8 @@ class Recent(Generic[T]):
 
     def use(self, key: Any, value: T) -> T:
         """Stores the value under the key, or notes that it has been used again, and returns it."""
+        if self._entries and self._entries[0][1] is value:
+            return value
         others = [entry for entry in self._entries if entry[1] is not value]
         self._entries = [(key, value), *others][: self._size]
         return value

@@ -1,6 +1,5 @@
 """Runs the forward pass of one call: its tensors go in as pieces, and its outputs come back joined."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -23,7 +22,7 @@ def run_forward(
     executable: Executable, traced: Traced, call: CallInputs, random_key: Key, is_warmup: bool
 ) -> ForwardPass:
     """Runs the forward program. A warm-up changes nothing that the caller can see."""
-    signature = executable.planned.signature
+    signature, mesh = traced.signature, executable.planned.query.function.mesh
     writes = writes_of(traced, call)
     finish = functools.partial(finish_call, traced, writes, call.tensors, executable.node_outputs)
     inputs = graph_inputs(signature, call.tensors, random_key)
@@ -34,25 +33,25 @@ def run_forward(
 
     with program_modes(random_key):
         outputs, saved = _run_program(executable, inputs, is_warmup)
-    forward = ForwardPass(outputs, finish)
 
-    if signature.has_backward:
-        if not is_warmup:  # autograd gives no edge to a tensor that does not require gradients yet
-            enable_gradients(traced, call.tensors)
-        hook_writes = None if is_warmup else writes
-        backward = functools.partial(
+    if not signature.has_backward:
+        forward = ForwardPass(outputs, finish, mesh)
+        return _refusing_gradients(forward, traced, call, grad_inputs, is_warmup) if grad_inputs else forward
+
+    if not is_warmup:  # autograd gives no edge to a tensor that does not require gradients yet
+        enable_gradients(traced, call.tensors)
+    hook_writes = None if is_warmup else writes
+    return ForwardPass(
+        outputs,
+        finish,
+        mesh,
+        backward=functools.partial(
             run_backward, executable, executable.ranks.call_number, random_key, hook_writes
-        )
-        return dataclasses.replace(
-            forward,
-            backward=backward,
-            inputs=_differentiated(executable, call.tensors),
-            differentiable=[each.requires_grad for each in executable.node_outputs],
-            saved=saved,
-        )
-    if grad_inputs:
-        return _refusing_gradients(forward, traced, call, grad_inputs, is_warmup)
-    return forward
+        ),
+        inputs=_differentiated(executable, call.tensors),
+        differentiable=[each.requires_grad for each in executable.node_outputs],
+        saved=saved,
+    )
 
 
 def _run_program(

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -13,10 +14,11 @@ from funcpar.runtime.ranks import Key
 def program_modes(random_key: Key) -> Iterator[None]:
     """Turns autograd and autocast off, since the graph already holds the gradients and the casts. An op that
     can only draw from PyTorch's generator draws from the call's key."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        for device_type in ("cpu", "cuda"):
-            if torch.is_autocast_enabled(device_type):
-                stack.enter_context(torch.autocast(device_type, enabled=False))
-        stack.enter_context(drawing_from(random_key))
+    with torch.no_grad(), _without_autocast("cpu"), _without_autocast("cuda"), drawing_from(random_key):
         yield
+
+
+def _without_autocast(device_type: str) -> contextlib.AbstractContextManager[Any]:
+    if torch.is_autocast_enabled(device_type):
+        return torch.autocast(device_type, enabled=False)
+    return contextlib.nullcontext()

@@ -96,9 +96,11 @@ class Traced:
     @cached_property
     def graph_key(self) -> tuple[Any, ...]:
         """A value that is equal for two traces if one plan and one program serve both."""
-        captured = self.captured
+        captured, graph = self.captured, self.graph
+        # The fingerprint leaves out strides and the indices of GPUs.
+        devices = [graph.values[each.position].device for each in self.signature.arguments]
         return (
-            (self.graph.fingerprint, hash(self.graph.strides), self.target.planned_for),
+            (graph.fingerprint, hash(graph.strides), self.target.planned_for, devices),
             (self.signature, captured.pullback.needed, captured.refusal),
             (self.argument_tree, self.is_tensor_argument, captured.result_tree, self._is_tensor_result),
         )
