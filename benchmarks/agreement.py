@@ -32,7 +32,7 @@ STEPS, REPEATS = 30, 5
 
 
 def _steady_step(agreement: Agreement) -> None:
-    """A call's three exchanges, with no program between them."""
+    """Makes the three exchanges of a call, with no program between them."""
 
     def run(key: Any, recipe: Any) -> None:
         agreement.check_in()  # at the first collective
@@ -46,7 +46,7 @@ def _steady_step(agreement: Agreement) -> None:
 
 
 def _counts(agreement: Agreement) -> dict[str, int]:
-    """What this rank sends in a step. It sends one message in each round, so that counts the rounds too."""
+    """Counts what this rank sends in a step. There is one message a round, so that counts the rounds too."""
     sizes, send = [], dist.ProcessGroup.send
 
     def recorded(group: dist.ProcessGroup, tensors: list[torch.Tensor], *args: Any) -> Any:
@@ -93,8 +93,11 @@ def _world(size: int) -> dict[str, float]:
 
 
 def measure() -> dict[str, Any]:
-    """The figures for one step, by the number of ranks, and under "ratio" the larger world's over the
-    smaller's. The ranks are forked from a fresh process, since this one may hold a card or a group."""
+    """Returns one step's figures by the number of ranks, and under "ratio" the larger world's over the
+    smaller's.
+
+    The ranks are forked from a fresh process, since this one may hold a card or a process group.
+    """
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, __file__, "--worlds"]

@@ -30,40 +30,46 @@ AXIS = "ranks"
 
 @dataclass
 class Workload:
+    """A model, its batch and its optimizer, with the names of the peers that it is compared with."""
+
     model: nn.Module
     batch: tuple[Tensor, ...]
     loss: Callable[..., Tensor]
-    """Of a function that runs the model, and the batch."""
+    """`loss(run, *batch)` computes the loss, where `run` calls the model."""
     optimizer: str
     peers: tuple[str, ...]
     blocks: Callable[[nn.Module], Any] = lambda model: ()
+    """Returns the model's submodules that FSDP2 wraps one by one."""
     megatron: dict[str, P] = field(default_factory=dict)
-    """Specs by the end of a parameter's name."""
+    """Megatron's spec for each parameter whose name ends in the key."""
     same_loss: bool = True
+    """Whether all contenders must reach the same loss."""
 
 
 @dataclass
 class Contender:
+    """One way to train a workload."""
+
     step: Callable[[], Tensor]
     """Trains on the batch once, and returns this rank's loss."""
     held: Callable[[], Any]
-    """The tensors that live between steps."""
+    """Returns the tensors that live between steps."""
     plan: Callable[[], funcpar.Plan] | None = None
 
     def timed(self) -> tuple[float, float]:
-        """One step's seconds, until the slowest rank is done, and the mean of the ranks' losses."""
-        _share(0.0)
+        """Takes a step. Returns its seconds until the slowest rank is done, and the ranks' mean loss."""
+        _gather_numbers(0.0)
         start = time.perf_counter()
         loss = self.step().item()
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        losses = _share(loss)
+        losses = _gather_numbers(loss)
         return time.perf_counter() - start, losses.mean().item()
 
     def peak(self, device: torch.device) -> int:
-        """The fullest rank's live tensor bytes during a step after the first."""
+        """Returns the fullest rank's peak of live tensor bytes, in a step after the first."""
         peak_bytes(self.step, device)  # the profiler sees a buffer freed only if it saw it made
-        return int(_share(self._held_bytes() + peak_bytes(self.step, device)).max())
+        return int(_gather_numbers(self._held_bytes() + peak_bytes(self.step, device)).max())
 
     def _held_bytes(self) -> int:
         tensors = (x.to_local() if isinstance(x, DTensor) else x for x in tree_leaves(self.held()))
@@ -71,14 +77,16 @@ class Contender:
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
-def _share(number: float) -> Tensor:
+def _gather_numbers(number: float) -> Tensor:
+    """Returns every rank's number, and so waits for all ranks."""
     sent = torch.full((dist.get_world_size(),), number, dtype=torch.float64)
-    dist.all_to_all_single(received := torch.empty_like(sent), sent)
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent)
     return received
 
 
 def gpt2(rows: int, tokens: int, quick: bool) -> Workload:
-    """Without dropout, so that the contenders' losses can be compared."""
+    """Makes the distilgpt2 workload. It has no dropout, so that the contenders' losses can be compared."""
     if quick:
         model = transformers.GPT2LMHeadModel(
             transformers.GPT2Config(vocab_size=101, n_embd=32, n_layer=2, n_head=4)
@@ -113,7 +121,7 @@ class LlamaBlock(nn.Module):
 
 
 def llama(width: int, rows: int, tokens: int, quick: bool) -> Workload:
-    """At a width of 2,048 this is a block of Llama 3.2 1B."""
+    """Makes the workload of one Llama block. At a width of 2,048 it is a block of Llama 3.2 1B."""
     width = 256 if quick else width
     config = transformers.LlamaConfig(
         hidden_size=width,
@@ -135,7 +143,10 @@ def llama(width: int, rows: int, tokens: int, quick: bool) -> Workload:
 
 
 def resnet(rows: int, side: int, quick: bool) -> Workload:
-    """In `channels_last`, which is quicker for DDP too. DDP does not share batch statistics."""
+    """Makes the ResNet-18 workload, in `channels_last`, which is quicker for DDP too.
+
+    DDP does not share batch statistics between ranks, so it reaches another loss.
+    """
     import torchvision
 
     side = 32 if quick else side
@@ -165,7 +176,7 @@ OPTIMIZERS: dict[str, tuple[Any, Any, dict[str, float]]] = {
 
 
 def make_workload(name: str, quick: bool, device: torch.device) -> Workload:
-    """The same on every rank and in every process."""
+    """Makes the named workload, with the same weights and batch on every rank."""
     torch.manual_seed(0)
     workload = WORKLOADS[name](quick=quick)
     workload.model.to(device)
@@ -174,18 +185,22 @@ def make_workload(name: str, quick: bool, device: torch.device) -> Workload:
 
 
 def pins(workload: Workload) -> dict[str, tuple[Any, ...]]:
-    """The usual layouts, as `in_specs` for the parameters, buffers, optimizer state and batch."""
-    names = [name for name, _ in workload.model.named_parameters()]
-    tensor = {n: next((s for end, s in workload.megatron.items() if n.endswith(end)), P()) for n in names}
+    """Returns the usual layouts, each as `in_specs` for the parameters, buffers, optimizer state and
+    batch."""
+    megatron = {}
+    for name, _ in workload.model.named_parameters():
+        matches = [spec for ending, spec in workload.megatron.items() if name.endswith(ending)]
+        megatron[name] = matches[0] if matches else P()
     return {
         "data parallel": (P(), P(), P(), P(AXIS)),
         "ZeRO": (P(), P(), None, P(AXIS)),
         "FSDP": (P(AXIS), P(), None, P(AXIS)),
-        "Megatron": (tensor, P(), None, P()),
+        "Megatron": (megatron, P(), None, P()),
     }
 
 
 def ours(workload: Workload, mesh: funcpar.Mesh, **options: Any) -> Contender:
+    """Returns funcpar's contender: the whole step under `shard`, with donation and these options."""
     make, _, settings = OPTIMIZERS[workload.optimizer]
     model, optimizer = workload.model, make(**settings)
 
@@ -215,12 +230,15 @@ def ours(workload: Workload, mesh: funcpar.Mesh, **options: Any) -> Contender:
 
 
 def peer(name: str, workload: Workload, device: torch.device, compile: bool) -> Contender:
+    """Returns the contender that trains a copy of the workload with the named part of PyTorch."""
     _, optimizer_class, settings = OPTIMIZERS[workload.optimizer]
     model, batch = copy.deepcopy(workload.model), workload.batch
     ranks = init_device_mesh(device.type, (dist.get_world_size(),))
     run: Any = model
-    if name in ("DTensor", "Megatron by hand"):
-        (_split_by_dtensor if name == "DTensor" else _split_by_hand)(model.layer, ranks)
+    if name == "DTensor":
+        _split_by_dtensor(model.layer, ranks)
+    elif name == "Megatron by hand":
+        _split_by_hand(model.layer, ranks)
     else:
         batch = tuple(x.chunk(ranks.size())[dist.get_rank()] for x in batch)
     if name == "FSDP2":
@@ -229,18 +247,22 @@ def peer(name: str, workload: Workload, device: torch.device, compile: bool) -> 
             fully_shard(module, mesh=ranks)
     elif name.startswith("DDP"):
         run = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    if compile:
-        for module in workload.blocks(model) if name == "FSDP2" else ():
+    if compile and name == "FSDP2":
+        for module in workload.blocks(model):
             module.compile()
-        run = run if name == "FSDP2" else torch.compile(run, dynamic=False)
+    elif compile:
+        run = torch.compile(run, dynamic=False)
 
     if name == "DDP with ZeRO":
         optimizer = ZeroRedundancyOptimizer(model.parameters(), optimizer_class, fused=True, **settings)
     else:  # a fused kernel takes DTensors or plain tensors, not both
-        kinds = {isinstance(p, DTensor) for p in model.parameters()}
-        groups = [{"params": [p for p in model.parameters() if isinstance(p, DTensor) == k]} for k in kinds]
-        lacks_fused = True in kinds and optimizer_class is torch.optim.SGD  # DTensor has no rule for it
-        optimizer = optimizer_class(groups, **{"foreach" if lacks_fused else "fused": True}, **settings)
+        plain = [p for p in model.parameters() if not isinstance(p, DTensor)]
+        split = [p for p in model.parameters() if isinstance(p, DTensor)]
+        groups = [{"params": params} for params in (plain, split) if params]
+        if split and optimizer_class is torch.optim.SGD:  # DTensor has no rule for fused SGD
+            optimizer = optimizer_class(groups, foreach=True, **settings)
+        else:
+            optimizer = optimizer_class(groups, fused=True, **settings)
 
     def step() -> Tensor:
         loss = workload.loss(run, *batch)
@@ -262,7 +284,11 @@ _ROWS = ("self_attn.o_proj", "mlp.down_proj")
 
 
 def _split_by_dtensor(layer: nn.Module, ranks: Any) -> None:
-    """Each half's input becomes a DTensor once, so that its gradient is reduced once."""
+    """Splits a Llama layer as Megatron does, with DTensor's parallel styles.
+
+    The inputs of attention and of the MLP each become a DTensor once, so that their gradients are reduced
+    once.
+    """
     from torch.distributed.tensor import Replicate
 
     for norm in (layer.input_layernorm, layer.post_attention_layernorm):
@@ -272,20 +298,26 @@ def _split_by_dtensor(layer: nn.Module, ranks: Any) -> None:
 
 
 class _SumGradient(torch.autograd.Function):
+    """The identity, whose backward sums the gradient over the ranks."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         return x.view_as(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        dist.all_reduce(grad := grad.contiguous())
+        grad = grad.contiguous()
+        dist.all_reduce(grad)
         return grad
 
 
 class _Sum(torch.autograd.Function):
+    """A sum over the ranks, whose backward is the identity."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        dist.all_reduce(x := x.clone())
+        x = x.clone()
+        dist.all_reduce(x)
         return x
 
     @staticmethod
@@ -294,10 +326,10 @@ class _Sum(torch.autograd.Function):
 
 
 def _split_by_hand(layer: nn.Module, ranks: Any) -> None:
-    """Plain tensors, and two all-reduces in each direction."""
+    """Splits a Llama layer as Megatron does, with plain tensors and two all-reduces in each direction."""
     for name in _COLUMNS + _ROWS:
         linear = layer.get_submodule(name)
-        piece = linear.weight.detach().chunk(ranks.size(), int(name in _ROWS))[dist.get_rank()]
+        piece = linear.weight.detach().chunk(ranks.size(), 1 if name in _ROWS else 0)[dist.get_rank()]
         linear.weight = nn.Parameter(piece.clone(memory_format=torch.contiguous_format))
     for norm in (layer.input_layernorm, layer.post_attention_layernorm):
         norm.register_forward_hook(lambda _, args, y: _SumGradient.apply(y))

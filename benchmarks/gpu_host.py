@@ -32,9 +32,10 @@ ROUNDS = 30
 
 
 def host_seconds(step: Step) -> float:
-    """How long the host takes to queue the step, starting from an idle card.
+    """Returns how long the host takes to queue the step, starting from an idle card.
 
-    On the mock that is CPU time, which other processes disturb less. A card's driver spins while it waits.
+    On the mock card that is CPU time, which other processes disturb less. On a real card it is wall time,
+    because the driver spins while it waits.
     """
     clock = time.process_time if counters.on_mock() else time.perf_counter
     torch.cuda.synchronize()
@@ -44,7 +45,7 @@ def host_seconds(step: Step) -> float:
 
 
 def card_seconds(step: Step) -> float:
-    """The time of one step among several in a row, until the card is done."""
+    """Returns the mean time of several steps in a row, until the card has finished them."""
     torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(5):
@@ -54,7 +55,7 @@ def card_seconds(step: Step) -> float:
 
 
 def counts(step: Step) -> dict[str, int]:
-    """The step's launches, and the times that the host waits for the card."""
+    """Counts the step's kernel launches, and the times that the host waits for the card."""
     if counters.on_mock():
         before = counters.read()
         step()
@@ -74,6 +75,7 @@ def counts(step: Step) -> dict[str, int]:
 
 
 def compare(steps: dict[str, Step]) -> dict[str, dict[str, float]]:
+    """Returns each step's counts, memory and median times, with the confidence interval of each median."""
     for step in [*steps.values()] * 3:
         step()
     rows: dict[str, dict[str, float]] = {name: {**counts(step)} for name, step in steps.items()}
@@ -84,6 +86,8 @@ def compare(steps: dict[str, Step]) -> dict[str, dict[str, float]]:
         timed = {name: functools.partial(clock, step) for name, step in steps.items()}
         for name, seconds in interleaved(timed, ROUNDS, self_timed=True).items():
             rows[name][column] = seconds["median"] * 1e3
+            rows[name][f"{column}_low"] = seconds["low"] * 1e3
+            rows[name][f"{column}_high"] = seconds["high"] * 1e3
     return rows
 
 
@@ -135,7 +139,7 @@ def under_fsdp2(model: Any) -> Any:
 
 @contextlib.contextmanager
 def world() -> Iterator[int]:
-    """A process group, and its size. The mock can stand for rank 0 of 8; one real card is a world of 1."""
+    """Starts a process group, and yields its size: 8 on the mock card, as rank 0, and 1 on a real card."""
     if counters.on_mock():
         with as_rank_0_of(8):
             yield 8
@@ -148,7 +152,7 @@ def world() -> Iterator[int]:
 
 
 def measure_gpt2() -> dict[str, Any]:
-    """GPT-2 of 124M parameters, with random weights. Each card has 8 sequences, which are already on it."""
+    """Compares steps of GPT-2 (124M) with random weights. Each card's 8 sequences are already on it."""
     transformers.logging.set_verbosity_error()
     with torch.device("cuda"):
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config()).bfloat16().train()
@@ -179,7 +183,7 @@ def measure_gpt2() -> dict[str, Any]:
 
 
 def fused_calls() -> dict[str, tuple[CallSite, tuple[Any, ...]]]:
-    """One call of each fused op, as rank 0's program for a split batch makes it."""
+    """Collects one call of each fused op, as rank 0's program for a split batch makes it."""
     norm = funcpar.nn.BatchNorm2d_NHWC(768).cuda()
 
     def loss(x: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
@@ -208,13 +212,18 @@ def fused_calls() -> dict[str, tuple[CallSite, tuple[Any, ...]]]:
 
 def call_microseconds(call: Step, is_prepared: bool = True) -> float:
     repeats = 50 if is_prepared else 2  # About equally long, so that other processes disturb both alike.
+
+    def call_repeatedly() -> None:
+        for _ in range(repeats):
+            call()
+
     with contextlib.nullcontext() if is_prepared else use(run_on_gpu):
         call()
-        return host_seconds(lambda: [call() is None for _ in range(repeats)]) / repeats * 1e6
+        return host_seconds(call_repeatedly) / repeats * 1e6
 
 
 def measure_fused_calls() -> dict[str, Any]:
-    """Microseconds of the host for each fused op that launches Triton kernels, with and without preparing.
+    """Times the host's part of each fused op that launches Triton kernels, with and without preparing.
 
     One `torch.add` is timed beside each, which shows how fast the machine was at that moment.
     """
@@ -224,7 +233,8 @@ def measure_fused_calls() -> dict[str, Any]:
     x, rows = torch.ones(8, device="cuda"), {}
     for name, (site, args) in calls.items():
         call = functools.partial(site.call, *args)
-        with torch.no_grad(), use((launches := []).append):
+        launches = []
+        with torch.no_grad(), use(launches.append):
             call()
         if not launches:
             continue

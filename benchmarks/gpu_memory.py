@@ -31,16 +31,20 @@ OUTSIDE_THE_ALLOCATOR = 4 * GIB
 
 
 class Job(NamedTuple):
+    """A model and the size of its batch."""
+
     config: Any
-    """A causal language model's, from transformers."""
+    """The transformers config of a causal language model."""
     sequences: int
     length: int
 
 
 class Training(NamedTuple):
+    """A training loop that is ready to take steps."""
+
     step: Callable[[], None]
     planned: Callable[[], dict[str, float]] = dict
-    """What the plan says, once a step has run."""
+    """Returns the plan's predictions, once a step has run."""
 
 
 def llama_3_8b(layers: int = 32) -> Any:
@@ -73,7 +77,8 @@ def _local_bytes(tensors: Any) -> int:
 
 
 def _plan_figures(plan: funcpar.Plan, optimizer_state: int = 0) -> dict[str, float]:
-    """A module's plan leaves the optimizer's state out, so that is added here."""
+    """Returns a plan's predictions. A module's plan leaves out the optimizer's state, so that is added
+    here."""
     return {
         "planned_gib": (plan.peak_memory + optimizer_state) / GIB,
         "of_which_outside_the_plan_gib": optimizer_state / GIB,
@@ -94,16 +99,17 @@ def through_shard(job: Job) -> Training:
     def zeros() -> Any:
         return torch.utils._pytree.tree_map(lambda x: torch.zeros_like(x, device="cuda"), tuple(shapes))
 
-    held = list(funcpar.shard(zeros, mesh, out_specs=plan.in_specs[:2])())
+    state = list(funcpar.shard(zeros, mesh, out_specs=plan.in_specs[:2])())
 
     def step() -> None:
-        held[:] = sharded(*held, tokens)[:2]
+        state[:] = sharded(*state, tokens)[:2]
 
-    return Training(step, lambda: _plan_figures(sharded.plan(*held, tokens)))
+    return Training(step, lambda: _plan_figures(sharded.plan(*state, tokens)))
 
 
 def _ordinary_loop(model: torch.nn.Module, tokens: torch.Tensor) -> Callable[[], None]:
-    """As most scripts have it: the default AdamW, and a variable that keeps the last step's logits."""
+    """Returns a step as most scripts have it: the default AdamW, and a variable that keeps the last
+    logits."""
     optimizer, outputs = torch.optim.AdamW(model.parameters()), None
 
     def step() -> None:
@@ -126,7 +132,7 @@ def through_shard_module(job: Job) -> Training:
 
 
 def through_fsdp2(job: Job, recompute: bool) -> Training:
-    """FSDP2 cannot split a sequence, so each rank gets at least one."""
+    """Trains with FSDP2. It cannot split a sequence, so each rank gets at least one."""
     model = _meta_model(job)
     if recompute:
         model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -167,8 +173,11 @@ def cards(count: int = CARDS) -> Iterator[None]:
 
 
 def measure(contender: Callable[[Job], Training], job: Job, steps: int = STEPS) -> dict[str, Any]:
-    """`retries` counts the times after the second step that the allocator had to give its cache back to
-    find room, each of which waits for the card."""
+    """Trains for some steps, and returns whether they fit and the allocator's peaks.
+
+    `retries` counts the times after the second step that the allocator had to give its cache back to find
+    room, each of which waits for the card.
+    """
     gc.collect()
     torch.cuda.empty_cache()
     before, training = torch.cuda.memory_allocated(), contender(job)
@@ -191,14 +200,14 @@ def measure(contender: Callable[[Job], Training], job: Job, steps: int = STEPS) 
 
 
 def measure_batch(layers: int = 32) -> dict[str, dict[str, Any]]:
-    """16 sequences of 8,192 tokens, by contender."""
+    """Measures each contender on 16 sequences of 8,192 tokens."""
     with cards():
         job = Job(llama_3_8b(layers), 16, 8192)
         return {name: measure(contender, job) for name, contender in CONTENDERS.items()}
 
 
 def measure_long(layers: int = 32) -> dict[str, dict[str, Any]]:
-    """One sequence of 131,072 tokens, by contender."""
+    """Measures two contenders on one sequence of 131,072 tokens."""
     with cards():
         job = Job(llama_3_8b(layers), 1, 131072)
         names = ("shard_module", "FSDP2, every block recomputed")
@@ -206,8 +215,10 @@ def measure_long(layers: int = 32) -> dict[str, dict[str, Any]]:
 
 
 def measure_small_cards() -> dict[str, dict[str, Any]]:
-    """Other models and batches, with the allocator held to what a smaller card would leave it. Each is cut to
-    a few layers, and given a card on which the limit binds."""
+    """Measures other models and batches, with the allocator held to what a smaller card would leave it.
+
+    Each model is cut to a few layers, and given a card that is small enough for the limit to matter.
+    """
     import transformers
 
     def llama(layers: int, **changes: Any) -> Any:

@@ -23,14 +23,14 @@ HERE = Path(__file__).resolve().parent
 
 
 class Part(NamedTuple):
-    """A row of the table. `function` in the file `module` of this folder measures it."""
+    """One case and its target. The function named `function`, in `module` of this folder, measures it."""
 
     case: str
     target: str
     module: str
     function: str
     verdict: Callable[[Any], tuple[bool, str]]
-    """From the measurements: whether the target is met, and the figures that decide it."""
+    """Takes the measurements, and returns whether the target is met and the figures that decide it."""
     cards: int = 1
 
 
@@ -122,7 +122,7 @@ def measure_here(part: Part, into: Path) -> None:
 
 
 def launcher_of(part: Part, real_cards: int) -> tuple[str, list[str]]:
-    """What the part's figures are, and the arguments of Python that start it on the right machine."""
+    """Returns what kind of figures the part gives here, and the arguments of Python that start it."""
     if not part.cards:
         return "CPU time, measured", []
     if real_cards < part.cards:
@@ -132,7 +132,7 @@ def launcher_of(part: Part, real_cards: int) -> tuple[str, list[str]]:
 
 
 def measure_apart(name: str, launcher: list[str]) -> Any:
-    """The part's measurements, or None if its process failed."""
+    """Runs the part in a process of its own. Returns its measurements, or None if it failed."""
     with tempfile.TemporaryDirectory() as folder:
         into = Path(folder, "found.json")
         command = [sys.executable, *launcher, str(HERE / "gpu_step.py"), name, "--into", str(into)]

@@ -1,9 +1,10 @@
 """Runs funcpar's solver on a problem from the ASPLOS / EuroSys 2025 contest on intra-operator parallelism.
 
-    python benchmarks/iopddl.py FILE
+    python benchmarks/iopddl.py FILE [--record NAME]
 
 FILE is one of the problems at https://github.com/google/iopddl, as plain or gzipped JSON. The last line that
 is printed is the strategy of each node, as a JSON list. The exit status is 1 if that does not fit the limit.
+`--record B` also writes the figures to benchmarks/results/iopddl.json, under that name.
 """
 
 import argparse
@@ -20,13 +21,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from benchmarks.measuring import RESULTS, write_results
 from funcpar.planner.solver import Hold, Problem, solve
 
 FORBIDDEN = 10**18
 
 
 class Contest(NamedTuple):
-    """The file's numbers as integers, since its sums are beyond what a float holds exactly."""
+    """A contest problem. Its numbers stay integers, since their sums are beyond what a float holds
+    exactly."""
 
     costs: list[np.ndarray]
     usages: list[np.ndarray]
@@ -44,11 +48,11 @@ class Contest(NamedTuple):
             if start < end:
                 steps[start] += int(usages[state])
                 steps[end] -= int(usages[state])
-        return max(itertools.accumulate(steps[at] for at in sorted(steps)), default=0)
+        return max(itertools.accumulate(steps[moment] for moment in sorted(steps)), default=0)
 
 
 def read(path: Path) -> Contest:
-    """Raises `ValueError` with a sentence that says what is wrong with the file."""
+    """Reads a contest problem, or raises a `ValueError` that says what is wrong with the file."""
     try:
         data = path.read_bytes()
         data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
@@ -83,7 +87,8 @@ def read(path: Path) -> Contest:
             raise ValueError(f"problem.{name} must be a list of integers from 0 to 2**63 - 1, and not empty.")
         if length not in (None, len(array)):
             raise ValueError(f"problem.{name} has {len(array)} entries, but must have {length}.")
-        return seen.setdefault(key := array.tobytes(), np.frombuffer(key, array.dtype))
+        content = array.tobytes()  # equal tables share one array
+        return seen.setdefault(content, np.frombuffer(content, array.dtype))
 
     contest = Contest([], [], [], [], math.inf)
     for i, (costs, usages, interval) in enumerate(zip(*columns("nodes", "costs", "usages", "intervals"))):
@@ -105,7 +110,7 @@ def read(path: Path) -> Contest:
 
 
 def as_problem(contest: Contest) -> Problem:
-    """Repeated edges are summed, and times are renumbered without gaps."""
+    """Restates a contest problem for the solver. Repeated edges are summed, and times lose their gaps."""
     converted: dict[tuple[int, tuple[int, ...]], np.ndarray] = {}
 
     def floats(costs: np.ndarray) -> np.ndarray:
@@ -121,7 +126,7 @@ def as_problem(contest: Contest) -> Problem:
         else:
             ends, table = ((u, v), floats(costs)) if u < v else ((v, u), floats(costs).T)
             edges[ends] = edges[ends] + table if ends in edges else table
-    times = {at: i for i, at in enumerate(sorted({*itertools.chain(*contest.intervals)}))}
+    times = {moment: i for i, moment in enumerate(sorted({*itertools.chain(*contest.intervals)}))}
     holds = [
         Hold((u,), usages, times[start], times[end])
         for u, (usages, (start, end)) in enumerate(zip(contest.usages, contest.intervals))
@@ -134,7 +139,10 @@ def main(arguments: list[str] | None = None) -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("file", type=Path)
-    path, started = parser.parse_args(arguments).file, time.process_time()
+    parser.add_argument("--record", metavar="NAME", help="the problem's name in the results file")
+    parser.add_argument("--results", type=Path, default=RESULTS, help="the folder of the results file")
+    options = parser.parse_args(arguments)
+    path, started = options.file, time.process_time()
     try:
         contest = read(path)
     except ValueError as error:
@@ -151,7 +159,19 @@ def main(arguments: list[str] | None = None) -> int:
     )
     print(f"CPU      {loaded - started:.1f} s to read, {time.process_time() - loaded:.1f} s to solve")
     print(json.dumps(choice))
-    return int(peak > contest.limit)
+    if options.record:
+        figures = {
+            "nodes": len(contest.costs),
+            "edges": len(contest.edges),
+            "cost": contest.cost(choice),
+            "bound": answer.bound,
+            "peak": peak,
+            "limit": None if math.isinf(contest.limit) else contest.limit,
+        }
+        file = options.results / "iopddl.json"
+        earlier = json.loads(file.read_text())["results"] if file.exists() else {}
+        write_results("iopddl", earlier | {options.record: figures}, options.results)
+    return 1 if peak > contest.limit else 0
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
 """What the benchmarks of whole steps share: the step, interleaved timing, peak memory and results files."""
 
+import ctypes
 import json
+import math
 import os
 import platform
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +21,37 @@ import funcpar
 sys.path[:] = [folder for folder in sys.path if Path(folder).resolve() != Path(__file__).resolve().parent]
 
 RESULTS = Path(__file__).parent / "results"
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def share_allocator_settings() -> str:
+    """Gives every contender in this process the same settings of `malloc`, and returns a description of them.
+
+    On a CPU funcpar has glibc keep freed buffers while a plan runs, which would speed it up and not its
+    peers. So this makes the same setting for the whole process. Call it before any plan has run.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return "the C library's defaults"
+    is_tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
+        name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_")) for name in os.environ
+    )
+    if is_tuned:
+        return "glibc as the environment tunes it"
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_MAX, 0)
+    mallopt(_M_TRIM_THRESHOLD, -1)
+    # glibc has read the environment by now. The variable only tells funcpar to leave the settings alone.
+    os.environ["MALLOC_MMAP_MAX_"] = "0"
+    return "glibc keeps every freed buffer"
 
 
 def adamw_step(
     model: torch.nn.Module, loss: Callable[..., torch.Tensor] | None = None
 ) -> tuple[Callable[..., Any], dict[str, torch.Tensor], Any]:
-    """A whole training step, with its first parameters and state. By default the loss is a language
-    model's."""
+    """Returns a whole training step of the model, with its first parameters and optimizer state.
+
+    `loss(run, batch)` computes the loss, where `run` calls the model. The default is a language model's.
+    """
     optimizer = funcpar.optim.adamw(1e-4)
 
     def loss_fn(params: Any, batch: Any) -> torch.Tensor:
@@ -46,23 +72,45 @@ def adamw_step(
 def interleaved(
     contenders: Mapping[str, Callable[[], Any]], rounds: int, self_timed: bool = False
 ) -> dict[str, dict[str, float]]:
-    """Each contender's seconds per call, which it returns if `self_timed`. They take turns, so that the
-    machine's noise hits all alike."""
+    """Times each contender `rounds` times after one warm-up call, and returns a `summarise` of its seconds.
+
+    The contenders take turns, so that the machine's noise affects all alike. If `self_timed`, each call
+    returns its own seconds.
+    """
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for turn in range(rounds + 1):
-        for name, run in list(contenders.items())[:: 1 if turn % 2 else -1]:
+    order = list(contenders)
+    for _ in range(rounds + 1):
+        order.reverse()
+        for name in order:
             start = time.perf_counter()
-            returned = run()
+            returned = contenders[name]()
             times[name].append(returned if self_timed else time.perf_counter() - start)
             del returned
+    return {name: summarise(seconds[1:]) for name, seconds in times.items()}
+
+
+def summarise(times: Sequence[float]) -> dict[str, float]:
+    """Returns the median of the times, their range, and a 95% confidence interval for the median.
+
+    The interval runs from `low` to `high`, and assumes nothing about the distribution. With fewer than six
+    times no such interval exists, and it is their whole range.
+    """
+    ordered, count = sorted(times), len(times)
+    # Each time falls below the true median with probability 1/2, so the number that do is binomial.
+    left_out = 0
+    while sum(math.comb(count, below) for below in range(left_out + 2)) / 2**count <= 0.025:
+        left_out += 1
     return {
-        name: {"median": statistics.median(each[1:]), "least": min(each[1:]), "most": max(each[1:])}
-        for name, each in times.items()
+        "median": statistics.median(ordered),
+        "least": ordered[0],
+        "most": ordered[-1],
+        "low": ordered[left_out],
+        "high": ordered[-1 - left_out],
     }
 
 
 def peak_bytes(run: Callable[[], Any], device: torch.device | None = None) -> int:
-    """The most that the device's allocator holds during `run()`, beyond what it held before."""
+    """Returns the most bytes that the device's allocator holds during `run()`, beyond what it held before."""
     if device is not None and device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -79,17 +127,18 @@ def peak_bytes(run: Callable[[], Any], device: torch.device | None = None) -> in
 
 
 def write_results(name: str, results: Any, folder: Path = RESULTS) -> None:
+    """Writes the results to `<name>.json` in the folder, with a description of this machine."""
+    machine = {"processor": _processor(), "cores": os.cpu_count(), "torch": torch.__version__}
+    if torch.cuda.is_initialized():
+        machine["gpu"] = torch.cuda.get_device_name()
+    text = json.dumps({"machine": machine, "results": results}, indent=1)
+    (folder / f"{name}.json").write_text(text + "\n")
+
+
+def _processor() -> str:
     cpuinfo = Path("/proc/cpuinfo")
-    models = (
-        [line for line in cpuinfo.read_text().splitlines() if "model name" in line]
-        if cpuinfo.exists()
-        else []
-    )
-    machine = {
-        "processor": models[0].partition(": ")[2] if models else platform.processor(),
-        "cores": os.cpu_count(),
-        "torch": torch.__version__,
-    } | ({"gpu": torch.cuda.get_device_name()} if torch.cuda.is_initialized() else {})
-    (folder / f"{name}.json").write_text(
-        json.dumps({"machine": machine, "results": results}, indent=1) + "\n"
-    )
+    if cpuinfo.exists():
+        for line in cpuinfo.read_text().splitlines():
+            if "model name" in line:
+                return line.partition(": ")[2]
+    return platform.processor()

@@ -1,7 +1,7 @@
 """What `shard` costs on one device: a distilgpt2 AdamW step on a mesh of one, against eager PyTorch.
 
 Targets, against the same function run eagerly: at most 1.05 times its time, and no more memory. The ordinary
-loop, which updates in place with fused AdamW, is there for scale.
+loop, which updates in place with fused AdamW, is there for scale. All have the same settings of `malloc`.
 """
 
 import argparse
@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 import transformers
-from measuring import adamw_step, interleaved, peak_bytes, write_results
+from measuring import adamw_step, interleaved, peak_bytes, share_allocator_settings, write_results
 
 import funcpar
 
 
-def measure(dropout: bool, rounds: int) -> dict[str, Any]:
+def measure(dropout: bool, rounds: int, allocator: str) -> dict[str, Any]:
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train(dropout)
     batch = torch.randint(model.config.vocab_size, (8, 128), generator=torch.Generator().manual_seed(0))
     step, params, state = adamw_step(model)
@@ -35,9 +35,11 @@ def measure(dropout: bool, rounds: int) -> dict[str, Any]:
     }
     if not dropout:
         torch.testing.assert_close(contenders["funcpar"](), contenders["eager"](), rtol=1e-4, atol=0)
-    times, held = interleaved(contenders, rounds), 3 * sum(p.nbytes for p in params.values())
+    times = interleaved(contenders, rounds)
+    state_bytes = 3 * sum(p.nbytes for p in params.values())  # the parameters and AdamW's two moments
     results: dict[str, Any] = {
-        name: times[name] | {"bytes": held + peak_bytes(run)} for name, run in contenders.items()
+        name: times[name] | {"bytes": state_bytes + peak_bytes(run), "allocator": allocator}
+        for name, run in contenders.items()
     }
     plan = sharded.plan(params, state, batch)
     print(
@@ -56,8 +58,13 @@ def measure(dropout: bool, rounds: int) -> dict[str, Any]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     rounds = parser.parse_args().rounds
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
-    write_results("one_device", {"dropout off": measure(False, rounds), "dropout on": measure(True, rounds)})
+    allocator = share_allocator_settings()
+    results = {
+        "dropout off": measure(False, rounds, allocator),
+        "dropout on": measure(True, rounds, allocator),
+    }
+    write_results("one_device", results)

@@ -41,6 +41,8 @@ PASSED, NO_RULE, REFUSED, MISMATCH = "passed", "without a rule", "refused by cap
 
 
 class Case(NamedTuple):
+    """One ATen call, and the name of the OpInfo entry whose sample made it."""
+
     entry: str
     op: str
     args: tuple[Any, ...]
@@ -54,7 +56,7 @@ def resolve(name: str) -> Op:
 
 @functools.cache
 def pure_form(op: Op) -> Op | None:
-    """What capture would turn an in-place op into."""
+    """Returns the op that capture would put in place of an in-place one, or None if there is none."""
     if not is_mutable(op):
         return op
     packet = getattr(torch.ops.aten, op.overloadpacket.__name__.removesuffix("_"), None)
@@ -128,6 +130,7 @@ def collect(seed: int, count: int | None) -> dict[str, Any]:
 
 
 def in_turns(cases: dict[str, Case], seed: int) -> Iterator[str]:
+    """Yields the calls' keys so that the ops take turns, each with its calls in a seeded order."""
     by_op = collections.defaultdict(list)
     for key, case in cases.items():
         by_op[case.op].append(key)
@@ -137,6 +140,7 @@ def in_turns(cases: dict[str, Case], seed: int) -> Iterator[str]:
 
 
 def check(case: Case) -> tuple[str, str]:
+    """Checks one call's rule, and returns the outcome with any error's message."""
     op = resolve(case.op)
     if not find_rule(op) and op not in REWRITES:
         return NO_RULE, ""
@@ -150,7 +154,7 @@ def check(case: Case) -> tuple[str, str]:
 
 
 def is_covered(op: Op) -> bool:
-    """By a row that can split something, by a rewrite, or by PyTorch, which takes it apart above capture."""
+    """Says whether an op can be divided: by its row, by a rewrite, or because PyTorch takes it apart."""
     if rule := find_rule(op):
         return not (rule.signature == "-> ..." and rule.whole)
     gives_tensors = any("Tensor" in str(result.type) for result in op._schema.returns)

@@ -51,7 +51,7 @@ def llama_70b(kept: Path | None) -> funcpar.Plan:
 
 
 def load(tab: Page, path: Path) -> float:
-    """The seconds from the start of navigation until the page is drawn."""
+    """Opens the page, and returns the seconds from the start of navigation until it is drawn."""
     tab.goto(path.as_uri())
     while (drawn := tab.evaluate("window.drawn")) is None:
         tab.wait_for_timeout(100)

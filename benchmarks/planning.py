@@ -121,7 +121,7 @@ def megatron(name: str, ndim: int, fsdp: bool) -> P:
 
 
 def experts(params: dict[str, torch.Tensor], batch: Any) -> dict[str, Any]:
-    """`in_specs` as an expert would write them."""
+    """Returns the layouts that are usually written by hand, each as `in_specs`."""
 
     def specs(of: Callable[[str, int], P], of_batch: P) -> tuple[Any, ...]:
         tree = {name: of(name, p.ndim) for name, p in params.items()}
@@ -167,7 +167,7 @@ def against_experts(make: Callable[[], Call]) -> dict[str, Any]:
 
 
 def against_limits(call: Call, gibs: Sequence[float]) -> dict[str, Any]:
-    """By the memory limit in GiB. Parameters and optimizer state are donated, as in a training loop."""
+    """Returns the predictions under each memory limit in GiB. The step donates, as a training loop does."""
     return variants(
         call, {f"{gib:g}": {"memory_limit": gib * 2**30, "donate_argnums": (0, 1)} for gib in gibs}
     )

@@ -38,7 +38,7 @@ UNCOMPARABLE = (
 
 
 def outcome(function: Callable[..., Any], call: Any, is_in_place: bool) -> tuple[Any, ...]:
-    """The results, the arguments afterwards, and their gradients."""
+    """Calls the function, and returns its results, its tensor arguments afterwards, and their gradients."""
     torch.manual_seed(0)
     x, args, kwargs = call
     results = function(x, *args, **kwargs)
@@ -53,6 +53,7 @@ def outcome(function: Callable[..., Any], call: Any, is_in_place: bool) -> tuple
 def compare(
     function: Callable[..., Any], sample: Any, mesh: funcpar.Mesh, seed: str, is_in_place: bool
 ) -> str:
+    """Runs a sample on plain and on split tensors, and returns "passed" or what went wrong."""
     rng, count = random.Random(seed), itertools.count()
 
     def plain(x: Tensor) -> Tensor:
@@ -78,6 +79,7 @@ def compare(
 
 
 def sweep(grid: list[int], samples: int, dtype: torch.dtype, names: list[str]) -> Counter[str]:
+    """Compares some samples of each OpInfo entry on this rank, and counts the verdicts."""
     from torch.testing._internal.common_methods_invocations import op_db
 
     warnings.simplefilter("ignore")
@@ -87,12 +89,13 @@ def sweep(grid: list[int], samples: int, dtype: torch.dtype, names: list[str]) -
         if not is_wanted or dtype not in info.supported_dtypes("cpu"):
             continue
         torch.manual_seed(0)
-        tracks = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
-        every = list(info.sample_inputs("cpu", dtype, requires_grad=tracks))
-        for at in random.Random(info.name).sample(range(len(every)), min(samples, len(every))):
+        has_gradients = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+        all_samples = list(info.sample_inputs("cpu", dtype, requires_grad=has_gradients))
+        for index in random.Random(info.name).sample(range(len(all_samples)), min(samples, len(all_samples))):
             for function in filter(None, (info.op, info.inplace_variant)):
-                name = f"{info.name}.{info.variant_test_name}[{at}]{'_' * (function is not info.op)}"
-                verdict = compare(function, every[at], mesh, name, function is not info.op)
+                is_in_place = function is not info.op
+                name = f"{info.name}.{info.variant_test_name}[{index}]{'_' if is_in_place else ''}"
+                verdict = compare(function, all_samples[index], mesh, name, is_in_place)
                 counts[verdict.partition(":")[0]] += 1
                 if ":" in verdict:
                     print(f"rank {dist.get_rank()}, {name}: {verdict}", flush=True)

@@ -44,7 +44,7 @@ def main() -> None:
         print(f"{counts['sequences']} sequences, {len(failed)} failed", flush=True)
     for what, count in counts.most_common():
         print(f"{count:6}  {what}")
-    name = "state_sequences" + "_on_ranks" * options.ranks
+    name = "state_sequences_on_ranks" if options.ranks else "state_sequences"
     write_results(name, {"counts": dict(counts.most_common()), "failed": failed})
     sys.exit(bool(failed))
 

@@ -3,7 +3,9 @@
     torchrun --nproc-per-node 2 benchmarks/step_time.py [peers] [compiled] [memory] [model] [overhead]
 
 It runs on GPUs with NCCL if there are any, and otherwise on gloo with one thread for each rank. Each part
-updates its own entry in the results file. docs/performance.md has the targets and the method.
+updates its own entry in the results file, from which `python docs/generate_figures.py` writes the manual's
+tables. funcpar and its peers run in the same processes, with the same settings of `malloc`.
+docs/performance.md has the method.
 """
 
 import argparse
@@ -11,19 +13,17 @@ import dataclasses
 import functools
 import gc
 import json
-import multiprocessing
 import os
 import re
 import statistics
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from contenders import AXIS, WORKLOADS, Contender, Workload, make_workload, ours, peer, pins
-from measuring import RESULTS, interleaved, write_results
+from measuring import RESULTS, interleaved, share_allocator_settings, write_results
 
 import funcpar
 from funcpar import Mesh, P
@@ -31,52 +31,14 @@ from funcpar import Mesh, P
 Results = dict[str, Any]
 
 
-def start_ranks() -> Mesh:
-    torch.set_num_threads(1)
-    return Mesh(**{AXIS: int(os.environ["WORLD_SIZE"])})
-
-
-class Peers:
-    """Each rank runs the peers in a second process, out of reach of funcpar's settings of malloc."""
-
-    contenders: ClassVar[dict[str, Contender]] = {}
-
-    def __init__(self) -> None:
-        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
-        self.call(self._start)
-
-    def call(self, function: Callable[..., Any], *args: Any) -> Any:
-        return self._process.submit(function, *args).result()
-
-    def close(self) -> None:
-        self.call(dist.destroy_process_group)
-        self._process.shutdown()
-
-    @staticmethod
-    def _start() -> None:
-        os.environ |= {
-            "MASTER_PORT": str(int(os.environ["MASTER_PORT"]) + 1),
-            "TORCHELASTIC_USE_AGENT_STORE": "",
-        }
-        start_ranks()
-
-    @staticmethod
-    def build(workload: str, names: Sequence[str], quick: bool, compile: bool = False) -> None:
-        Peers.contenders.clear()
-        gc.collect()
-        device = start_ranks().device
-        made = make_workload(workload, quick, device)
-        Peers.contenders |= {name: peer(name, made, device, compile) for name in names}
-
-    @staticmethod
-    def run(name: str, method: str, *args: Any) -> Any:
-        return getattr(Peers.contenders[name], method)(*args)
-
-
 class Bench:
+    """The parts of the benchmark. Each is a method that returns its entry for the results file."""
+
     def __init__(self, options: argparse.Namespace) -> None:
-        self._peers = Peers()
-        self.options, self.mesh, self.close = options, start_ranks(), self._peers.close
+        self.options = options
+        self.allocator = share_allocator_settings()
+        torch.set_num_threads(1)
+        self.mesh = Mesh(**{AXIS: int(os.environ["WORLD_SIZE"])})
 
     def workloads(self) -> Iterator[tuple[str, Workload]]:
         for name in WORKLOADS:
@@ -84,43 +46,51 @@ class Bench:
                 gc.collect()
                 yield name, make_workload(name, self.options.quick, self.mesh.device)
 
-    def timed(self, steps: dict[str, Callable[[], tuple[float, float]]], same_loss: bool = True) -> Results:
-        """Every contender takes the same number of steps."""
+    def timed(self, contenders: dict[str, Contender], same_loss: bool = True) -> Results:
+        """Times the same number of steps of each contender, and checks that they reach the same loss."""
         losses: dict[str, float] = {}
 
         def turn(name: str) -> float:
-            seconds, losses[name] = steps[name]()
+            seconds, losses[name] = contenders[name].timed()
             return seconds
 
         for _ in range(2):  # planning, compiling, and DDP's second layout of its buckets
-            seconds = sum(map(turn, steps))
-        rounds = [max(self.options.rounds, min(int(self.options.seconds / seconds), 100))]
-        dist.broadcast_object_list(rounds)
-        times = interleaved({name: functools.partial(turn, name) for name in steps}, rounds[0], True)
+            seconds_per_round = sum(map(turn, contenders))
+        affordable = min(int(self.options.seconds / seconds_per_round), 100)
+        agreed = [max(self.options.rounds, affordable)]
+        dist.broadcast_object_list(agreed)
+        (rounds,) = agreed
+        turns = {name: functools.partial(turn, name) for name in contenders}
+        times = interleaved(turns, rounds, self_timed=True)
         if same_loss and max(losses.values()) - min(losses.values()) > 1e-3 * max(*losses.values(), 0.1):
             raise AssertionError(f"The contenders reached different losses: {losses}")
-        return {name: times[name] | {"loss": losses[name], "rounds": rounds[0]} for name in steps}
+        return {
+            name: times[name] | {"loss": losses[name], "rounds": rounds, "allocator": self.allocator}
+            for name in contenders
+        }
 
     def peers(self, compile: bool = False) -> Results:
+        """Times a step of each workload under funcpar and under each of its peers."""
         results = {}
         for name, workload in self.workloads():
-            self._peers.call(Peers.build, name, workload.peers, self.options.quick, compile)
-            steps = {"funcpar": ours(workload, self.mesh, compile=compile).timed}
-            steps |= {
-                each: functools.partial(self._peers.call, Peers.run, each, "timed") for each in workload.peers
-            }
-            results[name] = rows = self.timed(steps, workload.same_loss)
+            contenders = {"funcpar": ours(workload, self.mesh, compile=compile)}
+            for label in workload.peers:
+                contenders[label] = peer(label, workload, self.mesh.device, compile)
+            results[name] = rows = self.timed(contenders, workload.same_loss)
             say(name)
-            for each, row in rows.items():
-                row["ratio"] = row["median"] / rows["funcpar"]["median"]
-                say(f"  {each:18}{spread(row)}  {row['ratio']:.2f} of funcpar's time, loss {row['loss']:.5f}")
-            del steps
+            for label, row in rows.items():
+                ratio = row["ratio"] = row["median"] / rows["funcpar"]["median"]
+                say(f"  {label:18}{spread(row)}  {ratio:.2f} of funcpar's time, loss {row['loss']:.5f}")
+            del contenders
         return results
 
     def compiled(self) -> Results:
+        """Times the same steps as `peers`, with every contender compiled."""
         return self.peers(compile=True)
 
     def memory(self) -> Results:
+        """Measures each workload's peak of tensor bytes, also under the tightest limit that a plan can
+        meet."""
         results: Results = {}
         for name, workload in self.workloads():
             results[name] = rows = {}
@@ -128,17 +98,21 @@ class Bench:
                 contender = ours(workload, self.mesh, memory_limit=limit)
                 rows[label] = {"bytes": contender.peak(self.mesh.device), "limit": limit}
                 rows[label]["predicted"] = contender.plan().peak_memory
-            for each in dict.fromkeys((workload.peers[0], "FSDP2")):
-                self._peers.call(Peers.build, name, [each], self.options.quick)
-                rows[each] = {"bytes": self._peers.call(Peers.run, each, "peak", self.mesh.device)}
+            for label in (workload.peers[0], "FSDP2"):
+                contender = peer(label, workload, self.mesh.device, compile=False)
+                rows[label] = {"bytes": contender.peak(self.mesh.device)}
             say(name)
-            for each, row in rows.items():
-                said = f", {row['bytes'] / row['predicted']:.3f} of the prediction" if "limit" in row else ""
-                said += f", {row['bytes'] / row['limit']:.3f} of the limit" if row.get("limit") else ""
-                say(f"  {each:18}{row['bytes'] / 2**20:7.0f} MiB{said}")
+            for label, row in rows.items():
+                line = f"  {label:18}{row['bytes'] / 2**20:7.0f} MiB"
+                if "predicted" in row:
+                    line += f", {row['bytes'] / row['predicted']:.3f} of the prediction"
+                if row.get("limit"):
+                    line += f", {row['bytes'] / row['limit']:.3f} of the limit"
+                say(line)
         return results
 
     def _tightest(self, workload: Workload) -> int:
+        """Returns the least `memory_limit` that a plan can meet, which the error for a lower one names."""
         try:
             ours(workload, self.mesh, memory_limit=1).plan()
         except funcpar.Error as error:
@@ -146,30 +120,30 @@ class Bench:
         raise AssertionError("A plan fits in one byte.")
 
     def model(self) -> Results:
+        """Compares predicted and measured step times, for the free plan and for the usual layouts, pinned."""
         hardware = funcpar.Hardware.measure(self.mesh)
         mesh, plans = Mesh(**self.mesh.shape, hardware=hardware), {}
         say(hardware)
         for name, workload in self.workloads():
             layouts = {"free": None} | pins(workload)
             contenders = {each: ours(workload, mesh, in_specs=specs) for each, specs in layouts.items()}
-            plans[name] = rows = self.timed({each: contender.timed for each, contender in contenders.items()})
+            plans[name] = rows = self.timed(contenders)
             say(name)
             for each, row in rows.items():
                 row["predicted"] = contenders[each].plan().time
                 say(f"  {each:18}{spread(row)}  predicted {row['predicted']:.3f} s")
             del contenders
-        pinned = [[row for each, row in rows.items() if each != "free"] for rows in plans.values()]
-        error = statistics.median(
-            abs(row["predicted"] / row["median"] - 1) for rows in pinned for row in rows
-        )
-        free = {
-            n: plans[n]["free"]["median"] / min(r["median"] for r in rows) for n, rows in zip(plans, pinned)
-        }
+        errors, free = [], {}
+        for name, rows in plans.items():
+            pinned = [row for layout, row in rows.items() if layout != "free"]
+            errors += [abs(row["predicted"] / row["median"] - 1) for row in pinned]
+            free[name] = rows["free"]["median"] / min(row["median"] for row in pinned)
+        error = statistics.median(errors)
         say(f"median error {error:.1%}; the free plan over the fastest pinned one: {free}")
         return {"hardware": dataclasses.asdict(hardware), "plans": plans, "error": error, "free": free}
 
     def overhead(self) -> Results:
-        """A call with 500 tensors in and out, against the program that it runs."""
+        """Times a call with 500 tensors in and out, against the program that it runs."""
         results = {}
         for label, donated in (("kept", ()), ("donated", (0,))):
             step = funcpar.shard(
@@ -209,7 +183,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=parts, metavar="PART", help=", ".join(parts))
     parser.add_argument("--only", default="", help="a pattern for the workloads' names")
-    parser.add_argument("--rounds", type=int, default=5, help="the fewest timed steps")
+    parser.add_argument("--rounds", type=int, default=9, help="the fewest timed steps")
     parser.add_argument("--seconds", type=float, default=30, help="short steps are timed for this long")
     parser.add_argument("--quick", action="store_true", help="tiny models, to check the script")
     parser.add_argument("--results", type=Path, default=RESULTS, help="the folder of the results file")
@@ -223,10 +197,8 @@ def main() -> None:
     for part in options.parts:
         found, path = getattr(bench, part)(), options.results / f"{name}.json"
         if dist.get_rank() == 0 and not (options.quick and options.results == RESULTS):
-            part += ", malloc tuned for all" * ("MALLOC_MMAP_MAX_" in os.environ)
             results = json.loads(path.read_text())["results"] if path.exists() else {}
             write_results(name, results | {part: results.get(part, {}) | found}, options.results)
-    bench.close()
 
 
 if __name__ == "__main__":

@@ -45,6 +45,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 
 
 def machine(found: dict[str, Any]) -> str:
-    """Where `measuring.write_results` wrote a file."""
+    """Describes the machine that a results file names."""
     gpu = found.get("gpu", "no GPU")
     return f"{found['processor']} with {found['cores']} cores and {gpu}, torch {found['torch']}"

@@ -20,7 +20,8 @@ NAMES = sorted(path.stem for path in FOLDER.glob("*.ipynb"))
 
 
 def run(name: str, settings: dict[str, str]) -> nbformat.NotebookNode:
-    """`settings` are the environment variables that `common.py` reads."""
+    """Runs the named notebook, and returns it. `settings` are the environment variables that `common.py`
+    reads."""
     notebook = nbformat.read(FOLDER / f"{name}.ipynb", as_version=4)
     with tempfile.TemporaryDirectory() as sockets:  # so that the kernel opens no port
         config = Config(KernelManager={"transport": "ipc", "ip": f"{sockets}/kernel"})
@@ -49,7 +50,7 @@ def main() -> None:
         settings = {name: str(folder.resolve()) for name, folder in folders.items() if folder}
         (out or FOLDER).mkdir(parents=True, exist_ok=True)
         for name in options.names:
-            notebook = run(name, settings | {"NOTEBOOK_QUICK": "1" * options.quick})
+            notebook = run(name, settings | {"NOTEBOOK_QUICK": "1" if options.quick else ""})
             nbformat.write(notebook, (out or FOLDER) / f"{name}.ipynb")
             print(f"Ran {name}.ipynb", flush=True)
 

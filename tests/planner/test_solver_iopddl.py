@@ -45,6 +45,16 @@ def test_the_choice_is_the_best_that_fits(tmp_path, capsys):
     assert capsys.readouterr().out.endswith("\n[1, 1, 0, 0]\n")
 
 
+def test_each_recorded_problem_keeps_its_figures(tmp_path):
+    for name, limit in (("limited", 7), ("free", None)):
+        costs = [[10**18, 1], [900, 0, 5_000], [700, 0], [4]]
+        (tmp_path / name).write_bytes(contest(nodes__costs=costs, usage_limit=limit))
+        iopddl.main([str(tmp_path / name), "--record", name, "--results", str(tmp_path)])
+    results = json.loads((tmp_path / "iopddl.json").read_text())["results"]
+    assert (results["limited"]["cost"], results["limited"]["peak"]) == (5 + 700 + 2 + 20 + 100 + 6, 7)
+    assert (results["free"]["cost"], results["free"]["limit"]) == (5 + 2 + 20 + 8, None)
+
+
 def test_a_limit_that_nothing_fits_is_reported(tmp_path, capsys):
     assert run(tmp_path, contest(usage_limit=2)) == 1
     assert "peak     3, OVER the limit of 2" in capsys.readouterr().out

@@ -1,0 +1,362 @@
+"""Writes the manual's measured figures into its pages, from the files in `benchmarks/results/`.
+
+    python docs/generate_figures.py
+
+A page asks for figures with the two lines `<!-- figures: NAME -->` and `<!-- end of figures -->`. The
+function `BLOCKS[NAME]` writes all that stands between them.
+"""
+
+import json
+import math
+import re
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parent.parent
+RESULTS = ROOT / "benchmarks/results"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+_MARKED = re.compile(
+    r"^(<!-- figures: ([\w-]+) -->\n).*?^(<!-- end of figures -->)$", re.MULTILINE | re.DOTALL
+)
+_NOT_MEASURED = "Not measured"
+_SMALL_GPT2, _LARGE_GPT2, _RESNET = "distilgpt2, 2 x 32", "distilgpt2, 8 x 128", "ResNet-18, 32 images"
+_WORKLOADS = {
+    _LARGE_GPT2: "distilgpt2, AdamW, 8 x 128 tokens",
+    _SMALL_GPT2: "distilgpt2, AdamW, 2 x 32 tokens",
+    "Llama block of 2,048, 2 x 64": "A Llama block of width 2,048, AdamW, 2 x 64 tokens",
+    "Llama block of 512, 2 x 64": "A Llama block of width 512, AdamW, 2 x 64 tokens",
+    _RESNET: "ResNet-18, SGD, 32 images of 224 x 224",
+}
+"""The pages' description of each workload of `benchmarks/step_time.py`."""
+
+Row = dict[str, Any]
+
+
+def read(name: str) -> Any:
+    """Returns the results in the named file."""
+    return json.loads((RESULTS / f"{name}.json").read_text())["results"]
+
+
+def machine(name: str) -> str:
+    """Describes the machine on which the named file was written."""
+    facts = json.loads((RESULTS / f"{name}.json").read_text())["machine"]
+    return f"{facts['processor']} with {facts['cores']} cores, torch {facts['torch'].partition('+')[0]}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def paragraph(text: str, indent: str = "") -> str:
+    return textwrap.fill(text, 120, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+
+
+def mib(count: float) -> str:
+    return f"{count / 2**20:,.0f}"
+
+
+def median_and_range(row: Row) -> str:
+    median, least, most = row["median"], row["least"], row["most"]
+    if median < 0.1:
+        return f"{median * 1e3:.0f} ms ({least * 1e3:.0f} to {most * 1e3:.0f})"
+    digits = 2 if median < 1 else 1
+    return f"{median:.{digits}f} s ({least:.{digits}f} to {most:.{digits}f})"
+
+
+def time_ratio(row: Row, other: Row) -> str:
+    """Returns one median time over another, and says so if the recorded spreads cannot tell them apart.
+
+    A spread is the confidence interval of the median, or the whole range where none was recorded.
+    """
+    low = max(each.get("low", each["least"]) for each in (row, other))
+    high = min(each.get("high", each["most"]) for each in (row, other))
+    ratio = f"{row['median'] / other['median']:.2f}"
+    return f"{ratio} (within the noise)" if low <= high else ratio
+
+
+def is_comparable(*rows: Row) -> bool:
+    """Says whether these contenders were all timed under the same recorded settings of the allocator."""
+    settings = {row.get("allocator") for row in rows}
+    return len(settings) == 1 and None not in settings
+
+
+def _comparable_steps(part: str, workload: str) -> dict[str, Row]:
+    """Returns each contender's step times for a workload, or nothing unless they can be compared."""
+    rows = read("step_time_cpu").get(part, {}).get(workload, {})
+    return rows if is_comparable(*rows.values()) else {}
+
+
+def headlines() -> str:
+    items = [_cpu_headline(), _mock_card_headline(), _planning_headline()]
+    return "\n".join(paragraph(f"- {item}", indent="  ") for item in items)
+
+
+def _cpu_headline() -> str:
+    memory = read("step_time_cpu")["memory"]
+    workloads = (_SMALL_GPT2, _LARGE_GPT2)
+    shares = [memory[name]["funcpar"]["bytes"] / memory[name]["DDP"]["bytes"] for name in workloads]
+    text = (
+        f"On two CPU ranks, a distilgpt2 step takes {min(shares):.0%} to {max(shares):.0%} of DDP's memory."
+    )
+    steps = [_comparable_steps("peers", name) for name in (*workloads, _RESNET)]
+    if not all(steps):
+        return text
+    small, large, resnet = (time_ratio(rows["DDP"], rows["funcpar"]) for rows in steps)
+    return (
+        f"{text} With the same allocator settings for both, DDP's time over funcpar's is {small} at a small "
+        f"batch and {large} at a large one. On ResNet-18, where only funcpar shares batch statistics, it is "
+        f"{resnet}."
+    )
+
+
+def _mock_card_headline() -> str:
+    gpt2 = read("gpu_step_mock")["gpt2"]["one card"]
+    ours, eager = gpt2["funcpar.shard"], gpt2["eager"]
+    waits = f"waits for the card {ours['syncs']} times" if ours["syncs"] else "never waits for the card"
+    batch, long = read("gpu_memory_batch_mock"), read("gpu_memory_long_mock")
+    runs = [batch["shard"], batch["shard_module"], long["shard_module"]]
+    error = max(abs(run["allocated_over_planned"] - 1) for run in runs)
+    return (
+        f"On the [mock card](tests/mock_gpu/README.md), a GPT-2 step with dropout takes {ours['launches']} "
+        f"launches where eager takes {eager['launches']}, and {waits}. Llama-3-8B trains on 8 cards within "
+        f"{max(math.ceil(100 * error), 1)}% of its planned memory, also at 131,072 tokens. These are counts, "
+        "not timings."
+    )
+
+
+def _planning_headline() -> str:
+    small, large = (read("planning")[case]["seconds"] for case in ("llama-8b", "llama-70b"))
+    return (
+        f"Planning needs no GPU. It takes {small:.0f} s for Llama-3-8B on 64 H100s, and {large:.0f} s for "
+        "Llama-3-70B on 256."
+    )
+
+
+def step_time() -> str:
+    lines = []
+    for part, title in (("peers", "no"), ("compiled", "yes")):
+        for workload, description in _WORKLOADS.items():
+            if rows := _comparable_steps(part, workload):
+                ours = rows.pop("funcpar")
+                peers = ", ".join(f"{name} {time_ratio(row, ours)}" for name, row in rows.items())
+                lines.append([description, title, median_and_range(ours), peers])
+    if not lines:
+        return "No step times have been recorded with the same allocator settings for every contender."
+    header = ["workload", "all compiled", "funcpar: median (range)", "each peer's time over funcpar's"]
+    return f"{table(header, lines)}\n\nMachine: {machine('step_time_cpu')}."
+
+
+def step_memory() -> str:
+    lines = []
+    for workload in _WORKLOADS:
+        rows = read("step_time_cpu")["memory"][workload]
+        free, tightest = rows["funcpar"], rows["funcpar, tightest"]
+        other_peer = rows.get("DDP") or rows["DTensor"]
+        lines.append(
+            [
+                workload,
+                mib(free["bytes"]),
+                f"{free['bytes'] / free['predicted']:.3f}",
+                mib(tightest["bytes"]),
+                f"{tightest['bytes'] / tightest['limit']:.3f}",
+                mib(rows["FSDP2"]["bytes"]),
+                mib(other_peer["bytes"]),
+            ]
+        )
+    ours = ["funcpar", "over its prediction", "under the tightest limit", "over that limit"]
+    return table(["workload", *ours, "FSDP2", "DDP or DTensor"], lines)
+
+
+def call_cost() -> str:
+    call = {name: row["over"] * 1e3 for name, row in read("step_time_cpu")["overhead"].items()}
+    guard = {name: row["median"] * 1e3 for name, row in read("guards").items()}
+    lines = [
+        [
+            "A cached call with 500 DTensors in and out, beyond the program that it runs",
+            "3 ms",
+            f"{call['kept']:.1f} ms, and {call['donated']:.1f} ms if it donates them",
+            "`step_time.py overhead`",
+        ],
+        [
+            "Checking the [guard](sharding.md#python-state) of Llama-3-8B",
+            "1 ms",
+            f"{guard['a whole step']:.2f} ms for a whole step, and {guard['shard_module']:.2f} ms under "
+            "`shard_module`",
+            "`python benchmarks/guards.py`",
+        ],
+    ]
+    return table(["case", "target", "median", "command"], lines)
+
+
+def one_device() -> str:
+    lines = []
+    for case, rows in read("one_device").items():
+        ours = rows["funcpar"]
+        for name, title in (("eager", "The same function, eagerly"), ("ordinary loop", "An ordinary loop")):
+            other = rows[name]
+            time = _NOT_MEASURED
+            if is_comparable(ours, other):
+                time = f"{median_and_range(ours)}: {time_ratio(ours, other)}"
+            memory = f"{mib(ours['bytes'])} MiB: {ours['bytes'] / other['bytes']:.2f}"
+            lines.append([case.removeprefix("dropout "), title, time, memory])
+    return table(["dropout", "compared with", "funcpar's time: ratio", "funcpar's memory: ratio"], lines)
+
+
+def cost_model() -> str:
+    results = read("step_time_cpu")["model"]
+    lines, pinned_count = [], 0
+    for workload, rows in results["plans"].items():
+        free = rows.pop("free")
+        quickest = min(rows, key=lambda layout: rows[layout]["median"])
+        lines.append([workload, quickest, time_ratio(free, rows[quickest])])
+        pinned_count += len(rows)
+    hardware = results["hardware"]
+    summary = (
+        f"Over the {pinned_count} pinned plans, the median error of the predicted time is "
+        f"{results['error']:.0%}. The predictions use what `Hardware.measure` found: "
+        f"{hardware['flops_32'] / 1e9:.0f} GFLOP/s in float32 and {hardware['flops_16'] / 1e9:.0f} in "
+        f"bfloat16, {hardware['memory_bandwidth'] / 1e9:.0f} GB/s of memory, a link of "
+        f"{hardware['link_bandwidth'] / 1e9:.1f} GB/s and {hardware['link_latency'] * 1e3:.1f} ms, and an "
+        f"overlap of {hardware['overlap']:.0%}."
+    )
+    header = ["workload", "quickest pinned layout", "the free plan's time over that one's"]
+    return f"{table(header, lines)}\n\n{paragraph(summary)}"
+
+
+def gpu_step() -> str:
+    results, lines = read("gpu_step_mock")["gpt2"], []
+    for world in ("one card", "rank 0 of 8"):
+        for name, row in results[world].items():
+            contender = f"`{name.removeprefix('funcpar.')}`" if "." in name else name
+            host = f"{row['host_ms']:.1f}"
+            if "host_ms_low" in row:
+                host += f" ({row['host_ms_low']:.1f} to {row['host_ms_high']:.1f})"
+            lines.append([world.capitalize(), contender, row["launches"], row["syncs"], host])
+    return table(["world", "contender", "launches", "syncs", "host, ms"], lines)
+
+
+def fused_calls() -> str:
+    results = read("gpu_step_mock")["fused-call"]
+    rows = {op: row for op, row in sorted(results.items()) if isinstance(row, dict)}
+    lines = []
+    for op, row in rows.items():
+        in_plan = f"{row['in_plan_us']:.0f}"
+        if row["in_plan_us"] > 20:
+            in_plan += ", over the target"
+        times = [in_plan, f"{row['unprepared_us']:.0f}", f"{row['torch_add_us']:.0f}"]
+        lines.append([f"`{op}`", row["launches"], *times])
+    return table(["op", "launches", "in a plan, us", "unprepared, us", "one `torch.add`, us"], lines)
+
+
+def agreement() -> str:
+    results, lines = read("gpu_step_mock")["agreement"], []
+    for ranks in ("4", "32"):
+        row = results[ranks]
+        times = [f"{row['busiest_rank_cpu_ms']:.1f}", f"{row['calling_thread_cpu_ms']:.1f}"]
+        lines.append([ranks, row["messages_per_rank"], *times])
+    return table(["ranks", "messages from each", "busiest rank, ms", "mean calling thread, ms"], lines)
+
+
+_GPU_MEMORY_COLUMNS = ["through", "planned", "allocated", "reserved", "retries"]
+
+
+def _gpu_memory_cells(contender: str, row: Row) -> list[Any]:
+    name = f"`{contender}`" if contender.startswith("shard") else contender
+    if not row["fits"]:
+        return [name, "", "out of memory", "", ""]
+    planned = f"{row['planned_gib']:.1f}" if "planned_gib" in row else ""
+    return [name, planned, f"{row['allocated_gib']:.1f}", f"{row['reserved_gib']:.1f}", row["retries"]]
+
+
+def gpu_memory() -> str:
+    lines = []
+    for case, batch in (("batch", "16 x 8,192 tokens"), ("long", "1 x 131,072 tokens")):
+        for contender, row in read(f"gpu_memory_{case}_mock").items():
+            lines.append([batch, *_gpu_memory_cells(contender, row)])
+    return table(["Llama-3-8B", *_GPU_MEMORY_COLUMNS], lines)
+
+
+def small_cards() -> str:
+    lines = []
+    for title, row in read("gpu_memory_small_mock").items():
+        model, batch, card, contender = title.rsplit(", ", 3)
+        lines.append([model, batch, card, *_gpu_memory_cells(contender, row)])
+    return table(["model, cut to a few layers", "batch", "card", *_GPU_MEMORY_COLUMNS], lines)
+
+
+def page_size() -> str:
+    row = read("plan_page")["llama-70b"]
+    return paragraph(
+        f"For a training step of Llama-70B on 256 devices, the page has {row['bytes'] / 1e6:.1f} MB. It "
+        f"takes {row['cpu seconds to write']:.1f} s to write, and {row['median seconds to load']:.1f} s to "
+        f"load in headless Chromium (`python benchmarks/plan_page.py`; {machine('plan_page')})."
+    )
+
+
+def random_runs() -> str:
+    programs = read("random_programs")
+    lines = [["`random_programs.py`", f"{programs['programs']:,} programs", len(programs["failed seeds"])]]
+    for name, options in (("state_sequences", ""), ("state_sequences_on_ranks", " --ranks")):
+        results = read(name)
+        sequences, actions = results["counts"]["sequences"], results["counts"]["actions"]
+        command = f"`state_sequences.py --sequences {sequences}{options}`"
+        lines.append([command, f"{sequences:,} sequences, {actions:,} actions", len(results["failed"])])
+    return table(["command, in `benchmarks/`", "what ran", "differed from eager"], lines)
+
+
+def contest() -> str:
+    lines = []
+    for name, row in read("iopddl").items():
+        limit = "none" if row["limit"] is None else f"{row['limit']:,}"
+        costs = [f"{row['cost']:,}", f"{math.floor(row['bound']):,}"]
+        lines.append([name, f"{row['nodes']:,}", *costs, f"{row['peak']:,}", limit])
+    return table(["problem", "nodes", "cost found", "lower bound", "peak of memory", "limit"], lines)
+
+
+BLOCKS: dict[str, Callable[[], str]] = {
+    "headlines": headlines,
+    "step-time": step_time,
+    "step-memory": step_memory,
+    "call-cost": call_cost,
+    "one-device": one_device,
+    "cost-model": cost_model,
+    "gpu-step": gpu_step,
+    "fused-calls": fused_calls,
+    "agreement": agreement,
+    "gpu-memory": gpu_memory,
+    "small-cards": small_cards,
+    "page-size": page_size,
+    "random-runs": random_runs,
+    "contest": contest,
+}
+
+
+def with_figures(text: str) -> str:
+    """Returns a page's text with each marked block written afresh."""
+
+    def rewritten(match: re.Match[str]) -> str:
+        opening, name, closing = match.groups()
+        if name not in BLOCKS:
+            raise ValueError(f"There are no figures called {name!r}. Use one of {', '.join(BLOCKS)}.")
+        # Without the blank line, Markdown would read the closing marker as a part of the block.
+        return f"{opening}{BLOCKS[name]()}\n\n{closing}"
+
+    # A block without its end would otherwise swallow the text up to the next block's end.
+    if text.count("<!-- figures:") != len(_MARKED.findall(text)):
+        raise ValueError(
+            "Each `<!-- figures: NAME -->` needs a line of its own, and `<!-- end of figures -->`."
+        )
+    return _MARKED.sub(rewritten, text)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        before = page.read_text(encoding="utf-8")
+        after = with_figures(before)
+        if after != before:
+            page.write_text(after, encoding="utf-8")
+            print(f"Wrote {page.relative_to(ROOT)}")
