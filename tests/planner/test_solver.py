@@ -7,7 +7,7 @@ import pytest
 
 from funcpar.planner.solver import Hold, Problem, search, solve
 from funcpar.planner.solver.effort import Effort
-from funcpar.planner.solver.folding import fold, repeats
+from funcpar.planner.solver.folding import fold, repeated_classes
 from funcpar.planner.solver.lagrange import Relaxation
 from funcpar.planner.solver.packed import pack
 from funcpar.planner.solver.unfolding import unfold
@@ -151,7 +151,7 @@ def test_messages_from_a_fold_bound_the_whole():
         # This drags node 1 away from the state of its class.
         problem.nodes[0], problem.edges[0, 1] = np.array([0, 99, 99]), 30 * (1 - np.eye(3))
         whole, best = pack(problem), best_of_chain(problem, 3)
-        folded = fold(whole, repeats(whole), free)
+        folded = fold(whole, repeated_classes(whole), free)
         tied = Relaxation(folded.packed, free, [], spent)
         tied.search()
         found, bound = unfold(whole, folded, tied.messages, free, min(tied.trials), spent)
@@ -167,7 +167,7 @@ def test_messages_from_a_fold_bound_the_whole():
 def test_the_fold_does_not_grow_with_depth():
     def classes(blocks):
         whole = pack(chain(0, blocks, width=3))
-        return len(fold(whole, repeats(whole), np.zeros(0)).packed.states)
+        return len(fold(whole, repeated_classes(whole), np.zeros(0)).packed.state_counts)
 
     assert classes(20) == classes(200) == 3 + 2  # the block, the first node and the hub
 
@@ -213,7 +213,7 @@ def test_a_forbidden_choice_is_no_way_to_fit():
 
 def test_folded_blocks_with_a_limit_keep_the_bound_true(as_if_large, monkeypatch):
     monkeypatch.setattr(search, "_REFINEMENTS", (0,))
-    monkeypatch.setattr(search, "worth", lambda gap: 0)  # so the whole is never solved
+    monkeypatch.setattr(search, "justified_work", lambda gap: 0)  # so the whole is never solved
     results = list(cases(chain(seed, 14, width=1) for seed in range(25)))
     assert np.median([answer.cost / best for answer, best, limit in results if answer.peak <= limit]) < 1.01
 

@@ -1,15 +1,25 @@
-"""The solver. It sees arrays of costs that are not negative, and knows nothing of tensors.
+"""Picks one state for each node of a graph, at the least total cost, under a limit on memory.
 
-Small problems are solved exactly, by `elimination` or the `integer` program. Of a large one, `folding` keeps
-one copy of each repeated block. `lagrange` turns the limit into `prices` on memory; at each, `messages` bound
-the cost and `descent` finds choices. `unfolding` makes the bound true for the whole problem, and `mixing`
-combines choices to fill the limit. `search` runs these in turn, for as much `effort` as the gap is worth.
+The solver sees only arrays of costs that are not negative, and knows nothing of tensors. It also gives a
+lower bound on the best cost. The *gap* is the share of the cost found by which the bound falls short of it.
+
+    problem      the question and the answer, as the caller sees them
+    packed       the same problem as flat arrays
+    search       runs the methods below in turn, for as much `effort` as the gap justifies
+    elimination  solves a small problem exactly, without the limit
+    integer      solves a small problem exactly, with the limit
+    folding      shrinks a large problem to one copy of each repeated block
+    lagrange     replaces the limit by a price on memory at each time, which `prices` searches for
+    messages     bounds the cost at given prices from below, by message passing
+    descent      finds cheap choices at given prices
+    unfolding    turns the messages of a folded problem into a bound for the whole one
+    mixing       combines two choices into one that just fills the limit
 """
 
 import math
 from collections.abc import Callable
 
-from funcpar.planner.solver.effort import EXACT, Effort
+from funcpar.planner.solver.effort import EXACT_GAP, Effort
 from funcpar.planner.solver.packed import pack
 from funcpar.planner.solver.problem import Answer, Hold, Problem
 from funcpar.planner.solver.search import Search
@@ -18,9 +28,10 @@ __all__ = ["Answer", "Hold", "Problem", "solve"]
 
 
 def solve(problem: Problem, progress: Callable[[float], None] | None = None) -> Answer:
-    """The cheapest choice found that fits the limit, or else the one with the smallest peak.
+    """Returns the cheapest choice found that fits the limit, or else the one with the smallest peak.
 
-    The cost is infinite if every choice that was found is forbidden. `progress` gets rising fractions.
+    The cost is infinite if every choice that was found is forbidden. `progress` is called with rising
+    fractions between 0 and 1.
     """
     if not problem.nodes:
         return Answer({}, problem.constant, problem.constant, float(problem.usage({}).max()))
@@ -28,7 +39,7 @@ def solve(problem: Problem, progress: Callable[[float], None] | None = None) -> 
     search.run()
     choice = dict(zip(problem.nodes, search.best.choice.tolist()))
     cost = problem.constant + (math.inf if search.best.forbidden else search.best.cost)
-    if search.best.gap(search.bound) <= EXACT:
+    if search.best.gap(search.bound) <= EXACT_GAP:
         bound = cost
     else:
         bound = min(problem.constant + search.bound, math.nextafter(cost, 0))

@@ -1,40 +1,51 @@
-"""Effort is counted in array entries touched, never in seconds, so that a problem always gets one answer."""
+"""Measures the solver's work, and says how much of it a gap between cost and bound justifies.
+
+Work is counted in array entries touched, never in seconds, so that a problem always gets the same answer.
+"""
 
 from collections.abc import Callable
 
-EXACT = 1e-9
-"""A relative gap below this is rounding."""
-CLOSE = 5e-4
-"""A gap that is worth only a little more work."""
-NODE = 40_000
-"""What Python spends on one node, in entries. A second is about 3e8 of them."""
-_MOST = 3.5e10
+EXACT_GAP = 1e-9
+"""A relative gap below this is only rounding."""
+CLOSE_GAP = 5e-4
+"""A relative gap this small justifies only a little more work."""
+NODE_WORK = 40_000
+"""The work that Python's overhead for one node counts as. A second is about 3e8 entries."""
+_BUDGET = 3.5e10
+"""The work after which the search starts nothing optional."""
 
 
-def worth(gap: float) -> float:
-    """The optional work that a relative gap justifies: little up to 1%, and all there is from 5%."""
-    return min(2e8 + 5e10 * gap + 2e13 * max(gap - 0.01, 0) ** 2, _MOST) if gap > EXACT else 0.0
+def justified_work(gap: float) -> float:
+    """Returns the optional work to spend on a relative gap: little up to 1%, and the whole budget from 5%."""
+    if gap > EXACT_GAP:
+        return min(2e8 + 5e10 * gap + 2e13 * max(gap - 0.01, 0) ** 2, _BUDGET)
+    return 0.0
 
 
 class Effort:
+    """Counts the work that one search has done, and reports its progress."""
+
     def __init__(self, progress: Callable[[float], None] | None) -> None:
         self.spent, self._progress = 0.0, progress
-        self._expected, self._undone = 1e9, 1.0
+        self._expected, self._share_left = 1e9, 1.0
 
     @property
     def left(self) -> float:
-        return _MOST - self.spent
+        return _BUDGET - self.spent
 
     @property
     def used(self) -> float:
-        return self.spent / _MOST
+        """The share of the budget that has been spent. It may pass 1."""
+        return self.spent / _BUDGET
 
     def expect(self, work: float) -> None:
+        """Announces that about this much work is to come, which slows the reported progress to match."""
         self._expected = max(self._expected, work)
 
     def spend(self, work: float) -> None:
-        """When the search ends is not known ahead, so progress nears 1 without reaching it."""
+        """Counts work that has been done. The end is not known ahead, so progress nears 1 but never reaches
+        it."""
         self.spent += work
-        self._undone *= 0.25 ** (work / self._expected)
+        self._share_left *= 0.25 ** (work / self._expected)
         if self._progress:
-            self._progress(1 - self._undone)
+            self._progress(1 - self._share_left)

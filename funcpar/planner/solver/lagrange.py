@@ -1,117 +1,134 @@
-"""Lagrangian relaxation of one problem, folded or whole: prices outside, message passing inside."""
+"""Solves one problem, folded or whole, by Lagrangian relaxation of its limit on memory.
+
+An outer loop searches for a price of memory at each time. At each set of prices, message passing bounds the
+cost and descents find choices.
+"""
 
 import contextlib
 
 import numpy as np
 
 from funcpar.planner.solver.descent import candidates, decode, descend
-from funcpar.planner.solver.effort import CLOSE, EXACT, Effort, worth
+from funcpar.planner.solver.effort import CLOSE_GAP, EXACT_GAP, Effort, justified_work
 from funcpar.planner.solver.messages import Messages
 from funcpar.planner.solver.mixing import mix
-from funcpar.planner.solver.packed import Packed, Trial
+from funcpar.planner.solver.packed import Packed, Trial, cheapest
 from funcpar.planner.solver.prices import Prices
 
-_PRICE_STEPS, _PRESSES, _LAST_PRESSES = 16, 6, 2
+_PRICE_STEPS, _MOST_RAISES, _RAISES_AT_CEILING = 16, 6, 2
 _ATTEMPTS = 8
 
 
 class Relaxation:
+    """The state of the search on one problem: its messages, its best prices and every choice that was
+    tried."""
+
     def __init__(self, packed: Packed, prices: np.ndarray, trials: list[Trial], effort: Effort) -> None:
         self.packed, self.trials, self._effort = packed, trials, effort
         self.messages = Messages(packed, effort)
         self.prices, self.bound = prices, -np.inf
         """The best prices so far, and what they prove for `packed`."""
         self._tables: list[np.ndarray] = []
-        self._loaded: np.ndarray | None = None
+        self._loaded_prices: np.ndarray | None = None
         self._rng = np.random.default_rng(0)
 
     def search(self) -> None:
-        """If something fits, this ends with the messages of the best prices."""
-        if len(self.packed.room):
+        """Searches for prices and choices. If something fits, the messages end as those of the best
+        prices."""
+        if len(self.packed.capacity):
             prices = Prices(self.packed, self.prices)
             if self.packed.least_overflow.max() > 0:
-                self._minimise(prices.now)
+                self._minimise(prices.current)
             else:
                 self._find_prices(prices)
-            self._make_room(prices)
-            if not min(self.trials).fits and prices.exhausted:
+            self._raise_until_it_fits(prices)
+            if not min(self.trials).fits and prices.are_at_ceiling:
                 return
         self._minimise(self.prices, thorough=True)
         self._mix(self.prices)
 
     def unload(self) -> None:
-        self._tables, self._loaded = [], None
+        """Frees the tables with prices added, to make room for another problem's."""
+        self._tables, self._loaded_prices = [], None
         self.messages.unload()
 
     def _find_prices(self, prices: Prices) -> None:
+        """Moves the prices until the bound stops rising, the gap is small or the effort runs low."""
         for _ in range(_PRICE_STEPS):
-            leader = self._minimise(prices.now)
-            self._mix(prices.now)
+            cheapest_trial = self._minimise(prices.current)
+            self._mix(prices.current)
             best = min(self.trials)
-            if best.gap(self.bound) < CLOSE or (leader.fits and not prices.now.any()):
+            if best.gap(self.bound) < CLOSE_GAP or (cheapest_trial.fits and not prices.current.any()):
                 return
-            if (prices.exhausted and not best.fits) or self._effort.used > (0.85 if best.fits else 0.6):
+            if (prices.are_at_ceiling and not best.fits) or self._effort.used > (0.85 if best.fits else 0.6):
                 return
-            if prices.advance(self.trials, self.bound) < 2 * CLOSE * self.bound:
+            if prices.advance(self.trials, self.bound) < 2 * CLOSE_GAP * self.bound:
                 return
 
-    def _make_room(self, prices: Prices) -> None:
-        """The best prices need not give a choice that fits. Higher ones do, or give the least peak."""
-        chances = _LAST_PRESSES
-        for step in range(_PRESSES):
-            chances -= prices.exhausted
-            if min(self.trials).rank[1] == 0 or chances < 0 or self._effort.used > 1.3:
+    def _raise_until_it_fits(self, prices: Prices) -> None:
+        """Raises the prices until a choice fits, or else has the least peak.
+
+        The prices that give the best bound need not give any choice that fits.
+        """
+        chances = _RAISES_AT_CEILING
+        for step in range(_MOST_RAISES):
+            if prices.are_at_ceiling:
+                chances -= 1
+            if min(self.trials).peak_overflow == 0 or chances < 0 or self._effort.used > 1.3:
                 return
             # With little effort left, fitting at all comes before fitting cheaply.
             factor = 1.3 if self._effort.used < 0.5 else 8
-            prices.press(self._leader(prices.now), factor ** (2**step), self.bound)
-            self._minimise(prices.now)
-            self._mix(prices.now)
+            prices.raise_overfull(self._cheapest(prices.current), factor ** (2**step), self.bound)
+            self._minimise(prices.current)
+            self._mix(prices.current)
 
-    def _leader(self, prices: np.ndarray) -> Trial:
-        return min(self.trials, key=lambda trial: trial.at(prices))
+    def _cheapest(self, prices: np.ndarray) -> Trial:
+        return cheapest(self.trials, prices)
 
     def _minimise(self, prices: np.ndarray, thorough: bool = False) -> Trial:
-        """Adds to the trials the best choices that it can find at these prices, and returns the leader."""
-        if self._loaded is not prices:
+        """Adds the best choices that it finds at these prices to the trials, and returns the cheapest
+        trial."""
+        if self._loaded_prices is not prices:
             self.unload()
-            self._tables, self._loaded = self.packed.priced(prices), prices
+            self._tables, self._loaded_prices = self.packed.priced_tables(prices), prices
             self.messages.load(self._tables)
-        rent, before = float(prices @ self.packed.room), self._effort.spent
-        value, tolerance = -np.inf, CLOSE / 2 if thorough else 2 * CLOSE
+        capacity_price = float(prices @ self.packed.capacity)
+        spent_before = self._effort.spent
+        bound = -np.inf
+        tolerance = CLOSE_GAP / 2 if thorough else 2 * CLOSE_GAP
 
         def gap() -> float:
             if not self.trials:
                 return 1.0
-            reached = self._leader(prices).at(prices)
-            return (reached - value) / (max(abs(reached), rent / 10) or 1.0)
+            reached = self._cheapest(prices).priced_cost(prices)
+            return (reached - bound) / (max(abs(reached), capacity_price / 10) or 1.0)
 
         def done() -> bool:
-            return gap() <= (EXACT if thorough and not prices.any() else 6 * CLOSE)
+            return gap() <= (EXACT_GAP if thorough and not prices.any() else 6 * CLOSE_GAP)
 
         def descend_from(start: np.ndarray, *others: np.ndarray) -> Trial:
-            slack = self.packed.trial(start).at(prices) - value
+            slack = self.packed.evaluate(start).priced_cost(prices) - bound
             states = candidates(self.packed, self.messages.excess(), slack, [start, *others])
             choice = descend(self.packed, self._tables, states, len(self.trials), self._effort)
-            self.trials.append(self.packed.trial(choice))
+            self.trials.append(self.packed.evaluate(choice))
             return self.trials[-1]
 
         for attempt in range(_ATTEMPTS if thorough else 2):
-            value = self.messages.ascend(tolerance / 2**attempt, rent)
+            bound = self.messages.ascend(tolerance / 2**attempt, capacity_price)
             if done():
                 break
-            with self.messages.pushed(self._rng) if attempt % 2 else contextlib.nullcontext():
+            with self.messages.perturbed(self._rng) if attempt % 2 else contextlib.nullcontext():
                 start = decode(self.packed, self._tables, self.messages, self._effort)
-            leaders = [self._leader(prices).choice] if self.trials else []
-            found = descend_from(start, *leaders)
-            if found is not self._leader(prices) and (thorough or attempt):
-                descend_from(*leaders, found.choice)
-            spent = self._effort.spent - before
-            if done() or spent > min(worth(gap()), self._effort.left / 3) / (1 if thorough else 6):
+            earlier_best = [self._cheapest(prices).choice] if self.trials else []
+            found = descend_from(start, *earlier_best)
+            if found is not self._cheapest(prices) and (thorough or attempt):
+                descend_from(*earlier_best, found.choice)
+            allowance = min(justified_work(gap()), self._effort.left / 3) / (1 if thorough else 6)
+            if done() or self._effort.spent - spent_before > allowance:
                 break
-        if value > self.bound:
-            self.prices, self.bound = prices, value
-        return self._leader(prices)
+        if bound > self.bound:
+            self.prices, self.bound = prices, bound
+        return self._cheapest(prices)
 
     def _mix(self, prices: np.ndarray) -> None:
         self.trials.append(mix(self.packed, self.trials, prices, self._effort))

@@ -1,8 +1,11 @@
-"""Sequential tree-reweighted message passing (TRW-S), which gives a lower bound and good choices.
+"""Bounds the cost from below by sequential tree-reweighted message passing (TRW-S).
 
 Each end of an edge has a message: a cost for each state, which is added to its node and taken from its edge.
 That changes the cost of no choice, so the sum of every node's and edge's minimum is a bound. A sweep moves
-cost along the graph to raise it. Nodes are visited in levels with no edge inside, a level at a time.
+cost along the graph to raise it. It visits a level at a time, where a level is a set of nodes with no edge
+between them. A state's *excess* is by how much its cost, with its messages, lies above its node's minimum.
+
+Edge `e` has the end `2 * e` at its node `u`, and `2 * e + 1` at `v`. So `end ^ 1` is the opposite end.
 """
 
 import contextlib
@@ -15,38 +18,54 @@ from funcpar.planner.solver.effort import Effort
 from funcpar.planner.solver.folding import distances
 from funcpar.planner.solver.packed import Packed, offsets, spans
 
-_LARGE = 2_500
-"""A table with more entries is worth a call of its own. Smaller ones are copied into one batch."""
-_CALL = 2_000
-"""What a call costs, in entries."""
+_LARGE_TABLE = 2_500
+"""A table with more entries gets a NumPy call of its own. Smaller ones are copied into one batch."""
+_CALL_WORK = 2_000
+"""The work that one NumPy call counts as, in entries."""
 _MOST_SWEEPS = 40
-_PUSHES, _PUSH = 5, 0.3
+_PERTURBATION_ROUNDS, _PERTURBATION = 5, 0.3
 
 
-class _Side:
-    """The ends of a level whose edges all lead to earlier levels, or all to later ones."""
+class _EndGroup:
+    """Those ends at a level's nodes whose edges all lead to earlier levels, or all to later ones.
 
-    def __init__(self, ends: np.ndarray, at: np.ndarray, lengths: np.ndarray, small: np.ndarray) -> None:
-        self.span = slice(at[ends[0]], at[ends[-1]] + lengths[ends[-1]]) if len(ends) else slice(0, 0)
-        batch = ends[small[ends]]
-        self._batch, self._single = batch.tolist(), ends[~small[ends]].tolist()
+    `starts` and `lengths` place each end's message in the array of all messages, where this group's are
+    adjacent. `is_small` marks the ends whose tables are batched, which come first.
+    """
+
+    def __init__(
+        self, ends: np.ndarray, starts: np.ndarray, lengths: np.ndarray, is_small: np.ndarray
+    ) -> None:
+        self.span = slice(0, 0)
+        if len(ends):
+            self.span = slice(starts[ends[0]], starts[ends[-1]] + lengths[ends[-1]])
+        batch = ends[is_small[ends]]
+        self._batch = batch.tolist()
         self._batch_span = slice(self.span.start, self.span.start + lengths[batch].sum())
+        # Each row of a batched table meets the whole message at the opposite end.
         widths = np.repeat(lengths[batch ^ 1], lengths[batch])
-        self._sources = spans(np.repeat(at[batch ^ 1], lengths[batch]), widths)
+        self._sources = spans(np.repeat(starts[batch ^ 1], lengths[batch]), widths)
         self._rows = offsets(widths)[:-1]
-        self._spans = [[slice(at[e], at[e] + lengths[e]) for e in (end, end ^ 1)] for end in self._single]
+
+        def message_span(end: int) -> slice:
+            return slice(starts[end], starts[end] + lengths[end])
+
+        self._single = ends[~is_small[ends]].tolist()
+        self._spans = [(message_span(end), message_span(end ^ 1)) for end in self._single]
         self.tables: list[np.ndarray] = []
         self.calls = 4 + len(self._single)
 
     def load(self, edges: list[np.ndarray]) -> None:
-        def facing(end: int) -> np.ndarray:
-            return edges[end >> 1].T if end & 1 else edges[end >> 1]
+        """Takes each edge's table of costs, turned so that its rows are the states at this group's end."""
 
-        self._flat = np.concatenate([np.zeros(0), *(facing(end).ravel() for end in self._batch)])
-        self.tables = [facing(end) for end in self._single]
+        def turned(end: int) -> np.ndarray:
+            return edges[end // 2].T if end % 2 else edges[end // 2]
+
+        self._flat = np.concatenate([np.zeros(0), *(turned(end).ravel() for end in self._batch)])
+        self.tables = [turned(end) for end in self._single]
 
     def collect(self, messages: np.ndarray) -> None:
-        """Moves to these ends all the cost that their edges can spare."""
+        """Sets these ends' messages to all the cost that their edges can spare."""
         if self._batch:
             sums = messages.take(self._sources)
             np.subtract(self._flat, sums, out=sums)
@@ -56,136 +75,182 @@ class _Side:
 
 
 class _Level(NamedTuple):
-    lengths: np.ndarray
+    """Nodes with no edge between them, which a sweep can therefore update together."""
+
+    state_counts: np.ndarray
     starts: np.ndarray
+    """Where each node's states start among the level's."""
     states: slice
+    """The level's part of the arrays that have an entry for each state."""
     ends: slice
-    sides: tuple[_Side, _Side]
+    """The level's part of the array of messages."""
+    to_earlier: _EndGroup
+    to_later: _EndGroup
 
 
 class Messages:
-    """Ends `2 * e` and `2 * e + 1` are edge `e`'s at `u` and at `v`. Messages are for one copy of an edge."""
+    """The messages on every edge of a problem. Where a folded edge stands for many, they are for one copy."""
 
     def __init__(self, packed: Packed, effort: Effort) -> None:
-        self._packed, self._effort, count = packed, effort, len(packed.states)
-        level = _levels(packed)
+        self._packed, self._effort = packed, effort
+        node_count = len(packed.state_counts)
+        # States are stored level by level, so that each level's are one slice.
+        level = _node_levels(packed)
         self._order = np.argsort(level, kind="stable")
-        self._first = np.empty(count, np.intp)
-        self._first[self._order] = offsets(packed.states[self._order])[:-1]
+        self._state_starts = np.empty(node_count, np.intp)
+        self._state_starts[self._order] = offsets(packed.state_counts[self._order])[:-1]
 
-        node = np.stack([packed.u[count:], packed.v[count:]], 1).ravel()
-        ends, weight = np.arange(len(node)), np.repeat(packed.weight[count:], 2)
+        # These arrays have an entry for each end.
+        node = np.stack([packed.u[node_count:], packed.v[node_count:]], 1).ravel()
+        ends, weight = np.arange(len(node)), np.repeat(packed.weight[node_count:], 2)
         # Folding can join a node to itself, and then the edge leaves by one end and arrives by the other.
-        turn = 2 * level[node] + (ends & 1)
-        ahead = turn < turn[ends ^ 1]
-        self._lengths = lengths = packed.states[node]
-        small = lengths * lengths[ends ^ 1] <= _LARGE
-        group = 2 * level[node] + ahead
-        order = np.lexsort((~small, group))
-        self._at = np.empty(len(node), np.intp)
-        self._at[order] = offsets(lengths[order])[:-1]
+        turn = 2 * level[node] + ends % 2
+        leads_later = turn < turn[ends ^ 1]
+        self._lengths = lengths = packed.state_counts[node]
+        is_small = lengths * lengths[ends ^ 1] <= _LARGE_TABLE
+        group = 2 * level[node] + np.where(leads_later, 1, 0)
+        order = np.lexsort((~is_small, group))
+        self._message_starts = np.empty(len(node), np.intp)
+        self._message_starts[order] = offsets(lengths[order])[:-1]
+
+        # These have an entry for each state of each end.
         self._messages = np.zeros(lengths.sum())
         self._weights = np.repeat(weight[order], lengths[order])
-        busier = np.maximum(*(np.bincount(node, weight * side, count) for side in (ahead, ~ahead)))
-        self._shares = np.repeat(1 / np.maximum(busier[node[order]], 1), lengths[order])
-        self._targets = spans(self._first[node[order]], lengths[order])
-        """For each entry of a message, its state's place in its level."""
+        edges_ahead = np.bincount(node[leads_later], weight[leads_later], node_count)
+        edges_behind = np.bincount(node[~leads_later], weight[~leads_later], node_count)
+        most_edges = np.maximum(edges_ahead, edges_behind)
+        self._shares = np.repeat(1 / np.maximum(most_edges[node[order]], 1), lengths[order])
+        """The share of its node's excess that a sweep hands on to the edge."""
+        self._targets = spans(self._state_starts[node[order]], lengths[order])
+        """The place of the entry's state within its level, once the loop below has shifted it."""
 
         self._levels: list[_Level] = []
         groups = np.split(order, offsets(np.bincount(group, minlength=2 * level.max() + 2))[1:-1])
         done = 0
         for i, nodes in enumerate(np.split(self._order, offsets(np.bincount(level))[1:-1])):
-            behind, before = (_Side(groups[2 * i + side], self._at, lengths, small) for side in (0, 1))
-            starts, first = offsets(packed.states[nodes]), self._first[nodes[0]]
-            span = slice(done, done := max(done, behind.span.stop, before.span.stop))
+            to_earlier = _EndGroup(groups[2 * i], self._message_starts, lengths, is_small)
+            to_later = _EndGroup(groups[2 * i + 1], self._message_starts, lengths, is_small)
+            starts, first = offsets(packed.state_counts[nodes]), self._state_starts[nodes[0]]
+            span = slice(done, max(done, to_earlier.span.stop, to_later.span.stop))
+            done = span.stop
             self._targets[span] -= first
             states = slice(first, first + starts[-1])
-            self._levels.append(_Level(packed.states[nodes], starts[:-1], states, span, (behind, before)))
-        self._excess = np.zeros(packed.states.sum())
-        self.work = packed.entries + _CALL * sum(side.calls for each in self._levels for side in each.sides)
-        """What a sweep costs, in entries."""
+            self._levels.append(
+                _Level(packed.state_counts[nodes], starts[:-1], states, span, to_earlier, to_later)
+            )
+        self._excess = np.zeros(packed.state_counts.sum())
+        self._groups = [group for each in self._levels for group in (each.to_earlier, each.to_later)]
+        self._sweep_work = packed.entries + _CALL_WORK * sum(group.calls for group in self._groups)
 
     def load(self, tables: list[np.ndarray]) -> None:
-        """Takes each term's table, and keeps the messages."""
-        weights = np.repeat(self._packed.weight[self._order], self._packed.states[self._order])
+        """Takes a new table of costs for each term, and keeps the messages as they are."""
+        weights = np.repeat(self._packed.weight[self._order], self._packed.state_counts[self._order])
         self._costs = weights * np.concatenate([tables[u] for u in self._order.tolist()])
         edges = tables[len(self._order) :]
-        for level in self._levels:
-            for side in level.sides:
-                side.load(edges)
-        self._effort.spend(self.work)
+        for group in self._groups:
+            group.load(edges)
+        self._effort.spend(self._sweep_work)
 
     def unload(self) -> None:
         """Lets go of the large tables, to make room for others."""
-        for level in self._levels:
-            for side in level.sides:
-                side.tables.clear()
+        for group in self._groups:
+            group.tables.clear()
 
     def inherit(self, other: "Messages", edges: np.ndarray) -> None:
         """Starts each edge `e` from the messages of `other`'s edge `edges[e]`."""
-        sources = other._at.reshape(-1, 2)[edges].ravel()
-        self._messages[spans(self._at, self._lengths)] = other._messages[spans(sources, self._lengths)]
+        sources = other._message_starts.reshape(-1, 2)[edges].ravel()
+        self._messages[spans(self._message_starts, self._lengths)] = other._messages[
+            spans(sources, self._lengths)
+        ]
 
     def sweep(self, forward: bool, share: float = 1.0) -> float:
-        """Each node collects from the edges behind it and hands on `share` of that. Returns the bound."""
+        """Passes once over the levels, and returns the lower bound.
+
+        Each node collects cost from the edges that the sweep has passed, and hands `share` of its excess on
+        to the others.
+        """
         bound = 0.0
         for level in self._levels if forward else reversed(self._levels):
-            level.sides[not forward].collect(self._messages)
+            if forward:
+                incoming, outgoing = level.to_earlier, level.to_later
+            else:
+                incoming, outgoing = level.to_later, level.to_earlier
+            incoming.collect(self._messages)
             costs, sent = self._costs[level.states], self._messages[level.ends] * self._weights[level.ends]
             belief = costs + np.bincount(self._targets[level.ends], sent, len(costs))
             lowest = np.minimum.reduceat(belief, level.starts)
             bound += lowest.sum()
-            excess = np.subtract(belief, lowest.repeat(level.lengths), out=self._excess[level.states])
-            span = level.sides[forward].span
+            excess = np.subtract(belief, lowest.repeat(level.state_counts), out=self._excess[level.states])
+            span = outgoing.span
             self._messages[span] -= (share * excess).take(self._targets[span]) * self._shares[span]
-        self._effort.spend(self.work)
+        self._effort.spend(self._sweep_work)
         return float(bound)
 
-    def ascend(self, tolerance: float, rent: float) -> float:
-        """Sweeps until two rounds add less than this share to the bound. Returns that, less `rent`."""
+    def ascend(self, tolerance: float, capacity_price: float) -> float:
+        """Sweeps back and forth until two rounds raise the bound by less than the share `tolerance`.
+
+        Returns the bound less `capacity_price`, the price of all the memory that the limit allows. That is a
+        bound for the problem with the limit.
+        """
         bounds: list[float] = []
         while len(bounds) < _MOST_SWEEPS:
             self.sweep(forward=True)
             bounds.append(self.sweep(forward=False))
             if len(bounds) == 1 and bounds[0] < 0:
-                self._messages[:] = 0  # those made for very different costs are worse than none
-            elif (self._effort.used > 1 and len(bounds) > _MOST_SWEEPS // 4) or (
-                len(bounds) > 2 and bounds[-1] - bounds[-3] <= tolerance * max(bounds[-1] - rent, rent / 10)
-            ):
+                self._messages[:] = 0  # messages that were made for very different costs are worse than none
+                continue
+            if self._effort.used > 1 and len(bounds) > _MOST_SWEEPS // 4:
                 break
-        return bounds[-1] - rent
+            scale = max(bounds[-1] - capacity_price, capacity_price / 10)
+            if len(bounds) > 2 and bounds[-1] - bounds[-3] <= tolerance * scale:
+                break
+        return bounds[-1] - capacity_price
 
     def excess(self) -> np.ndarray:
-        """By how much, at least, each state of each node raises the bound from before the last sweep."""
-        return self._excess[spans(self._first, self._packed.states)]
+        """Returns the excess of every node's states, in the order of the nodes.
+
+        A choice that takes a state costs at least its excess more than the bound from before the last sweep.
+        """
+        return self._excess[spans(self._state_starts, self._packed.state_counts)]
 
     def collected(self) -> list[np.ndarray]:
-        """After a backward sweep, each end's message as it was when its node's excess was taken."""
+        """Returns each end's message as it was, in the last backward sweep, before excess was handed on."""
         messages = self._messages.copy()
         for level in self._levels:
-            span = level.sides[0].span
+            span = level.to_earlier.span
             messages[span] += self._excess[level.states][self._targets[span]] * self._shares[span]
-        return [messages[at : at + length] for at, length in zip(self._at.tolist(), self._lengths.tolist())]
+        return [
+            messages[start : start + length]
+            for start, length in zip(self._message_starts.tolist(), self._lengths.tolist())
+        ]
 
     def sent(self, edge: int) -> list[np.ndarray]:
-        """The messages at the edge's `u` and `v`."""
-        return [self._messages[self._at[end] :][: self._lengths[end]] for end in (2 * edge, 2 * edge + 1)]
+        """Returns the messages at the edge's two ends: first at `u`, then at `v`."""
+        return [
+            self._messages[self._message_starts[end] :][: self._lengths[end]]
+            for end in (2 * edge, 2 * edge + 1)
+        ]
 
     @contextlib.contextmanager
-    def pushed(self, rng: np.random.Generator) -> Iterator[None]:
-        """For a while, the messages of sweeps that push each node ever harder towards the states it likes."""
-        kept = self._messages.copy(), self._costs.copy(), self._excess.copy()
-        for step in range(1, _PUSHES + 1):
-            self._costs += _PUSH * step * self._excess * rng.random(len(self._excess))
+    def perturbed(self, rng: np.random.Generator) -> Iterator[None]:
+        """Within the block, the messages are those of costs that are randomly pushed towards a decision.
+
+        Each round adds a growing random part of each state's excess to its cost. That breaks ties and near
+        ties.
+        """
+        saved = self._messages.copy(), self._costs.copy(), self._excess.copy()
+        for step in range(1, _PERTURBATION_ROUNDS + 1):
+            self._costs += _PERTURBATION * step * self._excess * rng.random(len(self._excess))
             self.sweep(forward=True)
             self.sweep(forward=False)
         yield
-        self._messages, self._costs, self._excess = kept
+        self._messages, self._costs, self._excess = saved
 
 
-def _levels(packed: Packed) -> np.ndarray:
-    """Breadth first, which makes few and wide levels, yet lets one sweep cross the whole graph."""
-    order = np.argsort(distances(packed.neighbours, packed.states > 0), kind="stable")
+def _node_levels(packed: Packed) -> np.ndarray:
+    """Returns each node's level. Breadth-first order gives few, wide levels, yet one sweep crosses the
+    graph."""
+    order = np.argsort(distances(packed.neighbours, packed.state_counts > 0), kind="stable")
     level = [-1] * len(order)
     for u in order.tolist():
         level[u] = 1 + max((level[v] for v in packed.neighbours[u]), default=-1)

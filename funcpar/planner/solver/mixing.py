@@ -1,97 +1,125 @@
-"""Choices between two others. Prices give one that is too large and one that wastes room; these use it up."""
+"""Finds choices that lie between two others.
+
+Prices on memory tend to give one choice that is over the limit and one that leaves memory unused. A mixture
+of the two can fill the limit.
+"""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from funcpar.planner.solver.effort import NODE, Effort
+from funcpar.planner.solver.effort import NODE_WORK, Effort
 from funcpar.planner.solver.packed import Packed, Trial, offsets
 
 _PARTNERS = 6
+"""The number of trials that the best one is mixed with."""
 
 
 def mix(packed: Packed, trials: list[Trial], prices: np.ndarray, effort: Effort) -> Trial:
-    """Improves the best trial with parts of those that are the best at these prices."""
+    """Improves the best trial with parts of the trials that are cheapest at these prices."""
     best, distinct = min(trials), {trial.choice.tobytes(): trial for trial in trials}
-    for other in sorted(distinct.values(), key=lambda trial: trial.at(prices))[:_PARTNERS]:
-        best = _exchange(packed, best, other, prices)
-        effort.spend(NODE / 20 * len(packed.states))
+    for other in sorted(distinct.values(), key=lambda trial: trial.priced_cost(prices))[:_PARTNERS]:
+        best = _best_mixture(packed, best, other, prices)
+        effort.spend(NODE_WORK / 20 * len(packed.state_counts))
     return best
 
 
-def _exchange(packed: Packed, base: Trial, other: Trial, prices: np.ndarray) -> Trial:
-    """Each connected part in which the two differ can take either's states: a knapsack problem."""
-    parts = _parts(packed, base.choice != other.choice)
-    count = parts.max() + 1
-    if count < 2:
+def _best_mixture(packed: Packed, base: Trial, other: Trial, prices: np.ndarray) -> Trial:
+    """Returns the best mixture found of two trials, which may be one of them.
+
+    The nodes in which they differ form connected parts, and each part can take either trial's states
+    whatever the others do. That is a knapsack problem, which is solved greedily from two starts.
+    """
+    parts = _connected_parts(packed, base.choice != other.choice)
+    part_count = parts.max() + 1
+    if part_count < 2:
         return min(base, other)
-    of_term = np.maximum(parts[packed.u], parts[packed.v])
-    costs = np.bincount(of_term + 1, packed.costs(other.choice) - packed.costs(base.choice))[1:]
-    growth = packed.held(other.choice) - packed.held(base.choice)
+
+    # What changes, for each part, if it takes `other`'s states. Terms outside all parts are in part -1.
+    term_parts = np.maximum(parts[packed.u], parts[packed.v])
+    added_cost = np.bincount(term_parts + 1, packed.costs(other.choice) - packed.costs(base.choice))[1:]
+    growth = packed.hold_sizes(other.choice) - packed.hold_sizes(base.choice)
     changed = np.flatnonzero(growth)
-    changed = changed[np.argsort(of_term[packed.holds.term[changed]], kind="stable")]
-    owners = of_term[packed.holds.term[changed]]
-    members = np.split(changed, offsets(np.bincount(owners, minlength=count))[1:-1])
+    changed = changed[np.argsort(term_parts[packed.holds.term[changed]], kind="stable")]
+    hold_parts = term_parts[packed.holds.term[changed]]
+    holds_by_part = np.split(changed, offsets(np.bincount(hold_parts, minlength=part_count))[1:-1])
 
-    def rent(prices: np.ndarray) -> np.ndarray:
-        return np.bincount(owners, (packed.rents(prices) * growth)[changed], count)
+    def price_of_growth(prices: np.ndarray) -> np.ndarray:
+        return np.bincount(hold_parts, (packed.hold_prices(prices) * growth)[changed], part_count)
 
-    def flipped(overflow: np.ndarray, part: int, sign: float) -> np.ndarray:
-        holds = members[part]
+    added_price = price_of_growth(prices)
+
+    def overflow_after_flip(overflow: np.ndarray, part: int, sign: float) -> np.ndarray:
+        holds = holds_by_part[part]
         if not len(holds):
             return overflow
         return overflow + packed.holds.take(holds).over_time(sign * growth[holds], len(overflow))
 
-    def settle(taken: np.ndarray) -> Trial:
-        def trial() -> Trial:
-            return packed.trial(np.where((parts >= 0) & taken[parts], other.choice, base.choice))
+    def mixture(from_other: np.ndarray) -> Trial:
+        return packed.evaluate(np.where((parts >= 0) & from_other[parts], other.choice, base.choice))
 
-        # Sheds the overflow where it costs least for each byte, then takes the savings that still fit.
-        overflow, signs = trial().overflow, np.where(taken, -1.0, 1.0)
-        relief = -signs * rent(np.maximum(overflow, 0))
+    def improved(from_other: np.ndarray) -> Trial:
+        # First shed the overflow, by the flips that cost least for each byte that they save.
+        overflow = mixture(from_other).overflow
+        signs = np.where(from_other, -1.0, 1.0)
+        relief = -signs * price_of_growth(np.maximum(overflow, 0))
         useful = np.flatnonzero(relief > 0)
-        for part in useful[np.argsort((signs * costs)[useful] / relief[useful], kind="stable")]:
+        for part in useful[np.argsort((signs * added_cost)[useful] / relief[useful], kind="stable")]:
             if overflow.max(initial=0) <= 0:
                 break
-            if (after := flipped(overflow, part, signs[part])).clip(0).sum() < overflow.clip(0).sum():
-                overflow, taken[part] = after, not taken[part]
-        signs, allowed = np.where(taken, -1.0, 1.0), overflow.max(initial=0)
-        useful = np.flatnonzero(signs * costs < 0)
-        for part in useful[np.argsort((signs * rents)[useful] / -(signs * costs)[useful], kind="stable")]:
-            if (after := flipped(overflow, part, signs[part])).max(initial=0) <= allowed:
-                overflow, taken[part] = after, not taken[part]
-        return trial()
+            after = overflow_after_flip(overflow, part, signs[part])
+            if after.clip(0).sum() < overflow.clip(0).sum():
+                overflow = after
+                from_other[part] = not from_other[part]
 
-    rents = rent(prices)
-    return min(base, other, settle(np.zeros(count, bool)), settle(costs + rents < 0))
+        # Then take the savings that still fit, first those that need least memory for what they save.
+        allowed = overflow.max(initial=0)
+        signs = np.where(from_other, -1.0, 1.0)
+        savings = -(signs * added_cost)
+        useful = np.flatnonzero(savings > 0)
+        for part in useful[np.argsort((signs * added_price)[useful] / savings[useful], kind="stable")]:
+            after = overflow_after_flip(overflow, part, signs[part])
+            if after.max(initial=0) <= allowed:
+                overflow = after
+                from_other[part] = not from_other[part]
+        return mixture(from_other)
+
+    return min(base, other, improved(np.zeros(part_count, bool)), improved(added_cost + added_price < 0))
 
 
 def splice(packed: Packed, base: Trial, other: Trial, depths: np.ndarray) -> Iterator[Trial]:
-    """Gives the first or the last blocks `other`'s states: as many as fit, and then one more."""
+    """Yields mixtures in which the first blocks of a chain, or the last, take `other`'s states.
+
+    `base` fits the limit and `other` does not. `depths` says how far along the chain each node lies. From
+    each end, a bisection finds the most blocks that fit; it yields that mixture, and the one with one more
+    block.
+    """
     cuts = np.unique(depths[base.choice != other.choice])
     for sign in (1, -1):
-        low, high, fitting, full = -1, len(cuts) - 1, base, other
+        low, high = -1, len(cuts) - 1
+        fitting, overfull = base, other
         while high - low > 1:
             middle = (low + high) // 2
-            trial = packed.trial(
+            trial = packed.evaluate(
                 np.where(sign * depths <= sign * cuts[::sign][middle], other.choice, base.choice)
             )
-            if trial.rank[1] == 0:
+            if trial.peak_overflow == 0:
                 low, fitting = middle, trial
             else:
-                high, full = middle, trial
-        yield from (fitting, full)
+                high, overfull = middle, trial
+        yield from (fitting, overfull)
 
 
-def _parts(packed: Packed, inside: np.ndarray) -> np.ndarray:
-    """The number of each node's connected part among those inside, or -1."""
-    parts, count = np.where(inside, -2, -1).tolist(), 0
+def _connected_parts(packed: Packed, inside: np.ndarray) -> np.ndarray:
+    """Numbers the connected parts of the nodes that the mask marks. Returns each node's part, or -1."""
+    unvisited = -2
+    parts, count = np.where(inside, unvisited, -1).tolist(), 0
     for root in np.flatnonzero(inside).tolist():
-        if parts[root] == -2:
+        if parts[root] == unvisited:
             parts[root], queue = count, [root]
             for u in queue:
                 for v in packed.neighbours[u]:
-                    if parts[v] == -2:
+                    if parts[v] == unvisited:
                         parts[v] = count
                         queue.append(v)
             count += 1

@@ -1,4 +1,4 @@
-"""What the solver is asked, and what it answers."""
+"""Defines the problem that the solver is given, and its answer."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,24 +8,26 @@ from typing import NamedTuple
 import numpy as np
 
 Choice = dict[int, int]
+"""The state of each node, by the node's number."""
 
 
 class Hold(NamedTuple):
-    """Memory held at the times `start <= t < end`."""
+    """An amount of memory that is held at the times `start <= t < end`, and may depend on nodes' states."""
 
     scope: tuple[int, ...]
-    """No node, one node, or the two nodes of an edge in either order."""
+    """The nodes that the amount depends on: none, one, or the two nodes of an edge in either order."""
     sizes: np.ndarray
-    """Bytes for each state, with one dimension for each node of the scope."""
+    """The bytes for each state, with one dimension for each node of the scope."""
     start: int
     end: int
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """Pick one state for each node, at the least cost of nodes and edges, holding at most `limit` at once.
+    """Asks for one state of each node, at the least total cost, with at most `limit` bytes held at once.
 
-    `edges[u, v][s, t]` is paid when `u` takes state `s` and `v` takes `t`. Infinity forbids.
+    `nodes[u][s]` is paid when node `u` takes state `s`, and `edges[u, v][s, t]` when `v` takes `t` as well.
+    An infinite cost forbids a state or a pair.
     """
 
     nodes: Mapping[int, np.ndarray]
@@ -40,20 +42,22 @@ class Problem:
         return float(self.constant + nodes + edges)
 
     def usage(self, choice: Choice) -> np.ndarray:
-        """The bytes held at each time."""
-        steps = [0.0] * (max((hold.end for hold in self.holds), default=0) + 1)
+        """Returns the bytes that the choice holds at each time."""
+        changes = [0.0] * (max((hold.end for hold in self.holds), default=0) + 1)
         for scope, sizes, start, end in self.holds:
             if start < end:
                 size = np.asarray(sizes).item(*[choice[u] for u in scope])
-                steps[start] += size
-                steps[end] -= size
-        return np.cumsum(steps)
+                changes[start] += size
+                changes[end] -= size
+        return np.cumsum(changes)
 
 
 class Answer(NamedTuple):
+    """The best choice that the solver found, and how near to optimal it is."""
+
     choice: Choice
     cost: float
     bound: float
     """No choice that fits the limit costs less. It equals `cost` only if this one is proved the best."""
     peak: float = 0.0
-    """Above the limit if nothing that fits was found."""
+    """The most bytes that the choice holds at once. It is above the limit if nothing that fits was found."""

@@ -1,4 +1,4 @@
-"""The order in which the methods are tried, and when to stop."""
+"""Runs the solver's methods in turn, from the cheapest to the dearest, and decides when to stop."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -6,49 +6,61 @@ from functools import cached_property
 import numpy as np
 
 from funcpar.planner.solver.descent import candidates
-from funcpar.planner.solver.effort import EXACT, NODE, Effort, worth
+from funcpar.planner.solver.effort import EXACT_GAP, NODE_WORK, Effort, justified_work
 from funcpar.planner.solver.elimination import eliminate
-from funcpar.planner.solver.folding import Fold, depths, fold, refine, repeats
-from funcpar.planner.solver.integer import solve_exactly, variables
+from funcpar.planner.solver.folding import FoldedProblem, depths, fold, refine, repeated_classes
+from funcpar.planner.solver.integer import count_variables, solve_exactly
 from funcpar.planner.solver.lagrange import Relaxation
 from funcpar.planner.solver.mixing import mix, splice
-from funcpar.planner.solver.packed import Packed
+from funcpar.planner.solver.packed import Packed, cheapest
 from funcpar.planner.solver.prices import peaks
 from funcpar.planner.solver.unfolding import unfold
 
-_FEW_NODES, _LARGEST_TABLE = 300, 100_000
-_FEW_VARIABLES, _MOST_VARIABLES, _VARIABLE = 1_500, 20_000, 1_500_000
-"""For the integer program. The last is what each variable costs, in entries."""
-_FEW_TIMES, _MORE_TIMES = 40, 3
+_FEW_NODES = 300
+"""On a problem with no more nodes than this, the exact methods are tried first."""
+_LARGEST_TABLE = 100_000
+"""The most entries of a table that variable elimination may build."""
+_FEW_VARIABLES, _MOST_VARIABLES = 1_500, 20_000
+"""An integer program of up to the first size is always worth solving, and one beyond the second never."""
+_VARIABLE_WORK = 1_500_000
+"""The work that each variable of an integer program counts as."""
+_FEW_TIMES = 40
+"""With no more times than this, an integer program has the limit at all of them from the start."""
+_INTEGER_ROUNDS = 3
+"""How often an integer program may be solved, each time with the limit at more times."""
 _WORTH_FOLDING = 4e8
+"""A problem is folded if relaxing it whole would take more work than this."""
 _REFINEMENTS = (3, 12)
+"""The rounds of colour refinement that each fold adds to those of the one before."""
 _NEAR_MISS = 0.005
+"""A finer fold is tried only if the best choice is over the limit by at most this share of it."""
 
 
 class Search:
-    """After `run`, `best` is the answer, and no choice that fits costs less than `bound`."""
+    """One run of the solver. After `run`, `best` is the answer, and no choice that fits is below `bound`."""
 
     def __init__(self, whole: Packed, effort: Effort) -> None:
         self._whole, self._effort = whole, effort
-        self._free, self._hopeless = np.zeros(len(whole.room)), (whole.least_overflow > 0).any()
-        self.best = whole.trial(np.zeros(len(whole.states), np.intp))
-        self.bound = float(whole.tables.extremes(np.minimum)[whole.table].sum())
+        self._zero_prices = np.zeros(len(whole.capacity))
+        self._nothing_fits = (whole.least_overflow > 0).any()
+        self.best = whole.evaluate(np.zeros(len(whole.state_counts), np.intp))
+        self.bound = float(whole.tables.extremes(np.minimum)[whole.table_index].sum())
 
     @property
     def _gap(self) -> float:
         return self.best.gap(self.bound)
 
     @cached_property
-    def _repeats(self) -> np.ndarray:
-        return repeats(self._whole)
+    def _repeated_classes(self) -> np.ndarray:
+        return repeated_classes(self._whole)
 
     def run(self) -> None:
-        if len(self._whole.states) <= _FEW_NODES and self._solve_small():
+        if len(self._whole.state_counts) <= _FEW_NODES and self._solve_small():
             return
-        last: tuple[Fold, Relaxation] | None = None
+        last: tuple[FoldedProblem, Relaxation] | None = None
         for folded in self._folds():
-            work = _work(folded.packed)
-            if last and work > min(worth(self._gap), self._effort.left):
+            work = _relaxation_work(folded.packed)
+            if last and work > min(justified_work(self._gap), self._effort.left):
                 return
             self._effort.expect(work)
             relaxation = self._relax(folded, last)
@@ -59,55 +71,67 @@ class Search:
                 self._close_gap(relaxation)
             else:
                 self._unfold(folded, relaxation)
-            # Untying blocks saves little memory, and a caller with other graphs to try is waiting.
-            forbidden, overflow, _ = self.best.rank
-            if not forbidden and (
-                self._hopeless or overflow > _NEAR_MISS * abs(self._whole.room).max(initial=0)
-            ):
+            # A finer fold saves little memory, and the caller may have other problems to try instead.
+            near_miss = _NEAR_MISS * abs(self._whole.capacity).max(initial=0)
+            if not self.best.forbidden and (self._nothing_fits or self.best.peak_overflow > near_miss):
                 return
 
     def _solve_small(self) -> bool:
-        """Elimination without the limit, then the integer program with it. Says whether they settled it."""
+        """Tries elimination without the limit, and then the integer program with it.
+
+        Returns whether that settled the problem.
+        """
         whole = self._whole
-        states = [np.arange(count) for count in whole.states.tolist()]
-        choice, exact = eliminate(whole, whole.priced(self._free), states, _LARGEST_TABLE)
-        self.best = min(trial := whole.trial(choice), self.best)
+        states = [np.arange(count) for count in whole.state_counts.tolist()]
+        choice, exact = eliminate(whole, whole.priced_tables(self._zero_prices), states, _LARGEST_TABLE)
+        trial = whole.evaluate(choice)
+        self.best = min(trial, self.best)
         if exact:
             self.bound = trial.cost
-        if self._gap > EXACT and variables(whole, states) <= _FEW_VARIABLES and not self._hopeless:
+        if (
+            self._gap > EXACT_GAP
+            and count_variables(whole, states) <= _FEW_VARIABLES
+            and not self._nothing_fits
+        ):
             self._solve_integer(states, np.flatnonzero(peaks(whole, trial)), complete=True)
-        return self._gap <= EXACT or (exact and trial.forbidden)
+        return self._gap <= EXACT_GAP or (exact and trial.forbidden)
 
-    def _folds(self) -> Iterator[Fold]:
-        """Ever finer folds, each at most half the whole, and then the whole."""
+    def _folds(self) -> Iterator[FoldedProblem]:
+        """Yields ever finer folds, each with at most half of the nodes, and lastly the whole problem."""
         whole = self._whole
-        if _work(whole) > _WORTH_FOLDING:
-            colours, size = self._repeats, 0
+        if _relaxation_work(whole) > _WORTH_FOLDING:
+            colours, size = self._repeated_classes, 0
             for rounds in _REFINEMENTS:
-                folded = fold(whole, colours := refine(whole, colours, self._free, rounds), self._free)
-                if 2 * len(folded.packed.states) > len(whole.states):
+                colours = refine(whole, colours, self._zero_prices, rounds)
+                folded = fold(whole, colours, self._zero_prices)
+                previous_size, size = size, len(folded.packed.state_counts)
+                if 2 * size > len(whole.state_counts):
                     break
-                if size < (size := len(folded.packed.states)):
+                if size > previous_size:
                     yield folded
-        yield Fold(whole, np.arange(len(whole.states)), np.arange(len(whole.table)))
+        yield FoldedProblem(whole, np.arange(len(whole.state_counts)), np.arange(len(whole.table_index)))
 
-    def _relax(self, folded: Fold, last: tuple[Fold, Relaxation] | None) -> Relaxation:
-        """Takes up what the last, coarser fold has found."""
+    def _relax(self, folded: FoldedProblem, last: tuple[FoldedProblem, Relaxation] | None) -> Relaxation:
+        """Starts a relaxation of this fold, from the trials, prices and messages of the last, coarser one."""
         packed = folded.packed
         trials = [self.best] if packed is self._whole else []
         if last is None:
-            return Relaxation(packed, self._free, trials, self._effort)
-        coarse, before = last
+            return Relaxation(packed, self._zero_prices, trials, self._effort)
+        coarse, coarse_relaxation = last
         nodes, edges = folded.within(coarse)
-        trials += [packed.trial(trial.choice[nodes]) for trial in before.trials]
-        relaxation = Relaxation(packed, before.prices, trials, self._effort)
-        relaxation.messages.inherit(before.messages, edges)
+        trials += [packed.evaluate(trial.choice[nodes]) for trial in coarse_relaxation.trials]
+        relaxation = Relaxation(packed, coarse_relaxation.prices, trials, self._effort)
+        relaxation.messages.inherit(coarse_relaxation.messages, edges)
         return relaxation
 
-    def _unfold(self, folded: Fold, relaxation: Relaxation) -> None:
-        """A fold gives all the blocks one answer. Here each may take its own, and the bound is made true."""
+    def _unfold(self, folded: FoldedProblem, relaxation: Relaxation) -> None:
+        """Carries a fold's results over to the whole problem.
+
+        A fold gives all repeated blocks the same states. Here each may take its own, and the bound is made
+        valid for the whole problem.
+        """
         whole, prices = self._whole, relaxation.prices
-        trials = [whole.trial(trial.choice[folded.nodes]) for trial in relaxation.trials]
+        trials = [whole.evaluate(trial.choice[folded.nodes]) for trial in relaxation.trials]
         self.best = min(self.best, *trials)
         fitting = [trial for trial in trials if trial.fits]
         if not fitting:
@@ -117,56 +141,72 @@ class Search:
             relaxation.messages.sweep(True, share)
             relaxation.messages.sweep(False, share)
         relaxation.unload()
-        leader = min(relaxation.trials, key=lambda trial: trial.at(prices))
-        trial, bound = unfold(whole, folded, relaxation.messages, prices, leader, self._effort)
+        start = cheapest(relaxation.trials, prices)
+        trial, bound = unfold(whole, folded, relaxation.messages, prices, start, self._effort)
         self.best, self.bound = min(self.best, trial), max(self.bound, bound)
-        if full := [each for each in (*trials, trial) if not each.fits and each.cost < self.best.cost]:
+        overfull = [each for each in (*trials, trial) if not each.fits and each.cost < self.best.cost]
+        if overfull:
             self.best = mix(whole, [self.best, trial, *trials], prices, self._effort)
-            base, other = (min(each, key=lambda trial: trial.at(prices)) for each in (fitting, full))
-            spliced = splice(whole, base, other, depths(whole, self._repeats))
+            base, other = cheapest(fitting, prices), cheapest(overfull, prices)
+            spliced = splice(whole, base, other, depths(whole, self._repeated_classes))
             self.best = mix(whole, [self.best, *spliced], prices, self._effort)
 
     def _close_gap(self, relaxation: Relaxation) -> None:
-        """A state whose excess is above the gap is in no better choice. The rest may be few enough."""
+        """Runs the exact methods on the states that could still be in a better choice, if they are few.
+
+        Message passing shows by how much each state must raise the cost above the bound. A state for which
+        that exceeds the gap is in no better choice.
+        """
         whole, prices, best = self._whole, relaxation.prices, self.best
-        if self._gap <= EXACT or not best.fits or self._effort.left < 0:
+        if self._gap <= EXACT_GAP or not best.fits or self._effort.left < 0:
             return
-        value = relaxation.messages.sweep(forward=True) - prices @ whole.room
+        priced_bound = relaxation.messages.sweep(forward=True) - prices @ whole.capacity
         relaxation.messages.sweep(forward=False)
-        leaders = sorted(relaxation.trials, key=lambda trial: trial.at(prices))[:3]
-        choices = [trial.choice for trial in (best, *leaders)]
-        states = candidates(whole, relaxation.messages.excess(), best.cost * (1 + EXACT) - value, choices)
+        cheapest_trials = sorted(relaxation.trials, key=lambda trial: trial.priced_cost(prices))[:3]
+        choices = [trial.choice for trial in (best, *cheapest_trials)]
+        states = candidates(
+            whole, relaxation.messages.excess(), best.cost * (1 + EXACT_GAP) - priced_bound, choices
+        )
         if not prices.any():
-            choice, exact = eliminate(whole, whole.priced(prices), states, _LARGEST_TABLE)
-            self.best = min(best, trial := whole.trial(choice))
-            self._effort.spend(NODE * len(states))
+            choice, exact = eliminate(whole, whole.priced_tables(prices), states, _LARGEST_TABLE)
+            trial = whole.evaluate(choice)
+            self.best = min(best, trial)
+            self._effort.spend(NODE_WORK * len(states))
             if exact:
                 self.bound = max(self.bound, trial.cost)
-        affordable = min(max(worth(self._gap) / _VARIABLE, _FEW_VARIABLES), _MOST_VARIABLES)
-        most = max(map(len, states))
-        for count in (most, 16, 10, 6, 4, 3):
+        affordable = min(max(justified_work(self._gap) / _VARIABLE_WORK, _FEW_VARIABLES), _MOST_VARIABLES)
+        most_states = max(map(len, states))
+        for count in (most_states, 16, 10, 6, 4, 3):
             fewer = [each[:count] for each in states]
-            if self._gap > EXACT and variables(whole, fewer) <= affordable:
-                return self._solve_integer(fewer, np.flatnonzero(prices), complete=count >= most)
+            if self._gap > EXACT_GAP and count_variables(whole, fewer) <= affordable:
+                self._solve_integer(fewer, np.flatnonzero(prices), complete=count >= most_states)
+                return
 
     def _solve_integer(self, states: list[np.ndarray], times: np.ndarray, complete: bool) -> None:
-        """Adds the times at which its answers overflow. If `complete`, no better choice was left out."""
+        """Solves the integer program with the limit at these times, and again with those that overflow.
+
+        `complete` says that `states` leave out no better choice, so that the program's bound holds for the
+        problem.
+        """
         whole = self._whole
-        if len(whole.room) <= _FEW_TIMES:
-            times = np.arange(len(whole.room))
-        for _ in range(_MORE_TIMES):
-            most = self.best.cost * (1 + EXACT) if self.best.fits else whole.ceiling / 2
-            choice, bound = solve_exactly(whole, states, times, max(self.bound, most / 1e7), most)
-            self._effort.spend(_VARIABLE * variables(whole, states))
+        if len(whole.capacity) <= _FEW_TIMES:
+            times = np.arange(len(whole.capacity))
+        for _ in range(_INTEGER_ROUNDS):
+            cost_limit = self.best.cost * (1 + EXACT_GAP) if self.best.fits else whole.forbidden_cost / 2
+            choice, bound = solve_exactly(whole, states, times, max(self.bound, cost_limit / 1e7), cost_limit)
+            self._effort.spend(_VARIABLE_WORK * count_variables(whole, states))
             if choice is None:
                 return
-            self.best = min(self.best, trial := whole.trial(choice))
+            trial = whole.evaluate(choice)
+            self.best = min(self.best, trial)
             if complete:
                 self.bound = max(self.bound, bound)
-            if len(times) == len(times := np.union1d(times, np.flatnonzero(peaks(whole, trial)))):
+            more_times = np.union1d(times, np.flatnonzero(peaks(whole, trial)))
+            if len(more_times) == len(times):
                 return
+            times = more_times
 
 
-def _work(packed: Packed) -> float:
-    """About what a relaxation takes."""
-    return 100 * packed.entries + 10 * NODE * len(packed.states)
+def _relaxation_work(packed: Packed) -> float:
+    """Estimates the work that a relaxation of this problem takes."""
+    return 100 * packed.entries + 10 * NODE_WORK * len(packed.state_counts)
