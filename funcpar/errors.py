@@ -4,15 +4,15 @@ import torch
 
 
 class Error(Exception):
-    """The base of every error that funcpar raises itself."""
+    """The base class of every error that funcpar raises itself."""
 
 
 class ArgumentError(Error, ValueError):
-    """A value that funcpar cannot use: a wrong shape, size, axis, spec or option."""
+    """An argument has a value that funcpar cannot use: a wrong shape, size, axis, spec or option."""
 
 
 class ArgumentTypeError(Error, TypeError):
-    """A value of a type or dtype that funcpar cannot use."""
+    """An argument has a type or dtype that funcpar cannot use."""
 
 
 class CaptureError(Error, RuntimeError):
@@ -32,14 +32,14 @@ class OutOfMemoryError(Error, torch.OutOfMemoryError):
 
 
 class RankOutOfMemoryError(RankError, OutOfMemoryError):
-    """Another rank's device ran out of memory, so that one `except` serves on every rank."""
+    """Another rank's device ran out of memory. `except torch.OutOfMemoryError` thus works on every rank."""
 
 
 class RankInterrupt(RankError, KeyboardInterrupt):
-    """Another rank got a Ctrl-C during a call, so that every rank comes to the same `except`."""
+    """Another rank got a Ctrl-C during a call. `except KeyboardInterrupt` thus works on every rank."""
 
     has_arrived_here = False
-    """Whether this rank's own signal has come since."""
+    """Whether this rank has received a Ctrl-C of its own since the error was raised."""
 
 
 class BackendError(Error, RuntimeError):
@@ -47,7 +47,7 @@ class BackendError(Error, RuntimeError):
 
 
 class PlanError(Error, ValueError):
-    """No plan fits in memory, the problem is past a limit, or a given plan is for something else."""
+    """No plan fits in memory, the problem is too large to plan, or a given plan is for another call."""
 
 
 class FileError(Error, ValueError):

@@ -1,4 +1,8 @@
-"""Whether `shard` is tracing the caller. It stands below capture so that the fused ops can ask."""
+"""Says whether `shard` is tracing the calling code.
+
+The flag lives here, not in `capture/`, so that code which capture imports, such as the fused ops, can read
+it.
+"""
 
 import contextvars
 

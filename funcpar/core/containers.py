@@ -16,13 +16,14 @@ from torch import Tensor, nn
 from funcpar.core.capturing import is_capturing
 from funcpar.core.withheld import Withheld
 
-_BUILT_IN = (OrderedDict, defaultdict, dict, list, tuple, types.SimpleNamespace, object)
-_PLAIN = (type(None), int, float, complex, str, bytes)
+_BUILT_IN = (OrderedDict, defaultdict, dict, list, tuple, types.SimpleNamespace)
+"""The built-in containers, each before its base class."""
+_SCALARS = (type(None), int, float, complex, str, bytes)
 
 
 @dataclasses.dataclass(frozen=True)
 class Structure:
-    """All of a container but its children, which are its items and then its attributes."""
+    """Everything about a container except its children, which are its items and then its attributes."""
 
     cls: type
     keys: tuple[Any, ...]
@@ -31,29 +32,35 @@ class Structure:
     store: str | None = None
     """The attribute that holds the items, as a `UserDict`'s `data` does."""
     mirrored: tuple[str, ...] = ()
-    """The items that are attributes too. `__dict__` stands for all, if the mapping is its own."""
+    """The keys of items that are also attributes. It is `("__dict__",)` if the mapping is its own
+    `__dict__`."""
     default_factory: Any = None
     records: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
-    """Private lists of opaque objects, such as a tokenizer's record of each sample. They differ in every
-    batch, so they are no part of the structure, and a traced function may not read them."""
+    """Private lists of opaque objects, by attribute, such as a tokenizer's record of each sample. They differ
+    in every batch, so structures are compared without them, and a traced function may not read them."""
 
 
-class _Class(NamedTuple):
+class _ClassInfo(NamedTuple):
+    """What it takes to rebuild an instance of a container's class."""
+
     base: Any
-    """The built-in class that makes its instances."""
+    """The built-in class whose `__new__` makes the instance."""
     slots: dict[str, Any]
+    """The descriptor of each attribute in `__slots__`, by name."""
 
 
 @functools.lru_cache(maxsize=1024)
-def _inspected(cls: type) -> _Class | None:
+def _inspect_class(cls: type) -> _ClassInfo | None:
+    """Returns how to rebuild instances of the class, or None if they are not plain containers."""
     if cls is types.MappingProxyType:
-        return _Class(cls, {})
-    is_plain = dataclasses.is_dataclass(cls) or issubclass(cls, (Mapping, UserList, *_BUILT_IN[:-1]))
-    is_plain &= not is_tensor_like(cls)
-    # A module goes by its identity, and a finaliser would run for each copy.
-    if not is_plain or issubclass(cls, nn.Module) or hasattr(cls, "__del__"):
+        return _ClassInfo(cls, {})
+    is_container = dataclasses.is_dataclass(cls) or issubclass(cls, (Mapping, UserList, *_BUILT_IN))
+    if not is_container or is_tensor_like(cls):
         return None
-    base = next(each for each in _BUILT_IN if issubclass(cls, each))
+    # A module is known by its identity, and a finaliser would run for each copy.
+    if issubclass(cls, nn.Module) or hasattr(cls, "__del__"):
+        return None
+    base = next((each for each in _BUILT_IN if issubclass(cls, each)), object)
     try:
         base.__new__(cls)  # type: ignore[arg-type]
     except TypeError:  # it has state in C, as `torch.Size` does
@@ -64,44 +71,45 @@ def _inspected(cls: type) -> _Class | None:
         for name, slot in vars(each).items()
         if isinstance(slot, types.MemberDescriptorType) and name not in ("__dict__", "__weakref__")
     }
-    return _Class(base, slots)
+    return _ClassInfo(base, slots)
 
 
 def is_tensor_like(cls: type) -> bool:
-    """Specs and shapes count as tensors, so that a tree keeps its structure when they take their places."""
+    """Says whether instances are tensors, or specs or descriptions that take tensors' places in a tree."""
     return issubclass(cls, Tensor) or hasattr(cls, "_stands_for_tensor")
 
 
 def is_plain_container(value: Any) -> bool:
-    return _inspected(type(value)) is not None  # type: ignore[arg-type]
+    """Says whether `take_apart` can take the value apart."""
+    return _inspect_class(type(value)) is not None  # type: ignore[arg-type]
 
 
 def take_apart(container: Any) -> tuple[list[Any], Structure]:
-    """The children of a plain container, and what `put_together` needs besides."""
+    """Returns the children of a plain container, and the structure that `put_together` rebuilds it from."""
     cls: type = type(container)
-    base, slots = _inspected(cls)  # type: ignore[misc]
-    own = _instance_dict(container)
-    attributes = {} if own is container else dict(own)
+    base, slots = _inspect_class(cls)  # type: ignore[misc]
+    instance_dict = _instance_dict(container)
+    attributes = {} if instance_dict is container else dict(instance_dict)
     for name, slot in slots.items():
         try:
             attributes[name] = slot.__get__(container)
         except AttributeError:  # the slot is empty
             continue
 
-    store = _store_of(container, attributes) if base is object else None
+    store = _find_item_store(container, attributes) if base is object else None
     holder = attributes.pop(store) if store else container
-    kind = type(holder) if store else base
+    holder_class = type(holder) if store else base
     items: dict[Any, Any]
-    if kind in (list, tuple):
-        items = dict(enumerate(kind.__iter__(holder)))
+    if holder_class in (list, tuple):
+        items = dict(enumerate(holder_class.__iter__(holder)))
     else:
-        items = dict(kind.items(holder)) if issubclass(kind, Mapping) else {}
+        items = dict(holder_class.items(holder)) if issubclass(holder_class, Mapping) else {}
 
     mirrored = [name for name, value in attributes.items() if name in items and items[name] is value]
     records = {name: value for name, value in attributes.items() if items and _is_records(name, value)}
     for name in (*mirrored, *records):
         attributes.pop(name, None)
-    if own is container:
+    if instance_dict is container:
         mirrored = ["__dict__"]
     factory = attributes.pop("default_factory") if base is defaultdict else None
     structure = Structure(cls, tuple(items), tuple(attributes), store, tuple(mirrored), factory, records)
@@ -109,8 +117,9 @@ def take_apart(container: Any) -> tuple[list[Any], Structure]:
 
 
 def put_together(children: Iterable[Any], structure: Structure) -> Any:
+    """Builds a container of this structure from its children, without running its `__init__`."""
     cls, children = structure.cls, list(children)
-    base, slots = _inspected(cls)  # type: ignore[misc]
+    base, slots = _inspect_class(cls)  # type: ignore[misc]
     items = dict(zip(structure.keys, children))
     attributes = dict(zip(structure.attributes, children[len(items) :]))
     if cls is types.MappingProxyType:
@@ -148,16 +157,20 @@ def _instance_dict(container: Any) -> dict[str, Any]:
         return {}
 
 
-def _store_of(container: Any, attributes: dict[str, Any]) -> str | None:
+def _find_item_store(container: Any, attributes: dict[str, Any]) -> str | None:
+    """Returns the name of the attribute in which a wrapper, such as a `UserDict`, keeps its items."""
     if isinstance(container, UserList):
         return "data"
     if not isinstance(container, Mapping):
         return None
-    stores = (name for name, value in attributes.items() if type(value) is dict)
-    return next((name for name in stores if list(attributes[name]) == list(container)), None)
+    for name, value in attributes.items():
+        if type(value) is dict and list(value) == list(container):
+            return name
+    return None
 
 
 def _is_records(name: str, value: Any) -> bool:
+    """Says whether an attribute is a private list of opaque objects, or the placeholder for one."""
     if isinstance(value, Withheld):
         return True
     if not (name.startswith("_") and type(value) is list and value):
@@ -166,7 +179,8 @@ def _is_records(name: str, value: Any) -> bool:
 
 
 def _is_opaque(value: Any) -> bool:
-    is_known = isinstance(value, (*_PLAIN, Iterable)) or callable(value) or is_tensor_like(type(value))
+    """Says whether a value is of no kind that funcpar can compare between calls or look into."""
+    is_known = isinstance(value, (*_SCALARS, Iterable)) or callable(value) or is_tensor_like(type(value))
     return not (is_known or is_plain_container(value))
 
 

@@ -15,6 +15,7 @@ PathLike = str | os.PathLike[str]
 
 
 def as_path(path: Any) -> Path:
+    """Returns a user's path as a `Path`, or raises if it is no path to a file."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"The path must be a string or a Path, but it is {path!r}.")
     if "://" in os.fspath(path):
@@ -23,12 +24,15 @@ def as_path(path: Any) -> Path:
 
 
 def file_text(kind: str, version: int, body: dict[str, Any], indent: int | None = None) -> str:
+    """Returns the text of a file of this kind, such as "plan", with its format and version before the
+    body."""
     whole = {"format": f"funcpar-{kind}", "version": version, **body}
     return json.dumps(whole, indent=indent, allow_nan=False) + "\n"
 
 
 @contextlib.contextmanager
 def reading(path: PathLike, kind: str) -> Iterator[BinaryIO]:
+    """Opens a file of this kind to read bytes. The system's errors in the block become a `FileError`."""
     with explaining_reads(path, kind), as_path(path).open("rb") as file:
         yield file
 
@@ -48,7 +52,7 @@ def explaining_reads(path: PathLike, kind: str) -> Iterator[None]:
 def write_file(
     path: PathLike, kind: str, version: int, body: dict[str, Any], indent: int | None = None
 ) -> None:
-    """A write that fails leaves what was at `path`."""
+    """Writes a versioned JSON file atomically: if that fails, whatever was at `path` is still there."""
     target = as_path(path).resolve()
     text = file_text(kind, version, body, indent)
     draft = target.parent / f".{uuid.uuid4().hex}.tmp"
@@ -67,18 +71,23 @@ def write_file(
 
 
 def read_file(path: PathLike, kind: str, version: int, limit: int) -> dict[str, Any]:
-    """The body of a file of this kind, of `version` or an older one, and of at most `limit` bytes."""
+    """Returns a file's fields other than its format and version.
+
+    The file must be of this kind, of `version` or an older one, and of at most `limit` bytes.
+    """
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(pairs)) < len(pairs):
+        found = dict(pairs)
+        if len(found) < len(pairs):
             keys = [key for key, _ in pairs]
             raise FileError(f"The {kind} file {path} gives {max(keys, key=keys.count)!r} twice. Keep one.")
         return found
 
     with reading(path, kind) as file:
         size = os.fstat(file.fileno()).st_size
-        data = b"" if (large := size > limit) else file.read((size or limit) + 1)
-    if large or len(data) > limit:
+        # A pipe reports a size of 0, so the length of what is read is checked too.
+        data = b"" if size > limit else file.read((size or limit) + 1)
+    if size > limit or len(data) > limit:
         raise FileError(
             f"{path} is over {show_bytes(limit)}, the limit for a {kind} file. Check that it is one."
         )
@@ -92,7 +101,8 @@ def read_file(path: PathLike, kind: str, version: int, limit: int) -> dict[str, 
         ) from None
     if not isinstance(body, dict) or body.pop("format", None) != f"funcpar-{kind}":
         raise FileError(f'{path} is not a {kind} file: it lacks "format": "funcpar-{kind}".')
-    if type(found := body.pop("version", None)) is not int or found < 1:
+    found = body.pop("version", None)
+    if type(found) is not int or found < 1:
         raise FileError(
             f'The {kind} file {path} needs a whole "version", such as {version}, but has {found!r}.'
         )

@@ -1,4 +1,4 @@
-"""What the cost model knows of a device and of the links between devices."""
+"""Describes a device and the links between devices for the cost model, with presets for common ones."""
 
 import difflib
 import math
@@ -31,6 +31,7 @@ class Hardware:
     flops_64: float
     memory_bandwidth: float
     launch: float
+    """The seconds that each kernel takes beyond its arithmetic and its memory traffic."""
     node_size: int
     link_bandwidth: float
     link_latency: float
@@ -41,7 +42,7 @@ class Hardware:
     all_gather_speed: float = 1.0
     reduce_scatter_speed: float = 1.0
     all_to_all_speed: float = 1.0
-    """Each collective's bandwidth, as a multiple of the link's, which is the all-reduce's."""
+    """These three are each collective's bandwidth, as a multiple of the all-reduce's, which is the link's."""
     source: str = ""
     """Where the figures come from."""
 
@@ -59,7 +60,7 @@ class Hardware:
             elif (
                 type(value) not in (int, float)
                 or not 0 < value < 1e30
-                or (field == "node_size" and value % 1)
+                or (field == "node_size" and value % 1 != 0)
             ):
                 kind = "whole number" if field == "node_size" else "number"
                 raise ArgumentError(f"Hardware's {field} must be a positive {kind}, but it is {value!r}.")
@@ -94,15 +95,16 @@ class Hardware:
             raise FileError(f"The hardware file {path} has a bad value. {error}") from None
 
     def op_time(self, flops: float, moved: float, dtype: torch.dtype) -> float:
-        """Seconds for one kernel that does `flops` operations and moves `moved` bytes."""
+        """Returns the seconds of one kernel that does `flops` operations and moves `moved` bytes."""
         peak = {4: self.flops_32, 8: self.flops_64, 16: self.flops_64}.get(dtype.itemsize, self.flops_16)
         return max(flops / peak, moved / self.memory_bandwidth) + self.launch
 
     def within_node(self, grid: tuple[int, ...], axes: tuple[int, ...]) -> bool:
+        """Says whether collectives over these axes, of a mesh with the sizes `grid`, stay within a node."""
         return math.prod(grid) <= self.node_size or self.node_size % math.prod(grid[min(axes) :]) == 0
 
     def link(self, grid: tuple[int, ...], axes: tuple[int, ...]) -> tuple[float, float]:
-        """The latency of a collective over `axes`, and the bandwidth that it gets."""
+        """Returns the latency of a collective over `axes`, and the bandwidth that it gets."""
         hops = math.ceil(math.log2(math.prod(grid[axis] for axis in axes)))
         if self.within_node(grid, axes):
             return hops * self.link_latency, self.link_bandwidth
@@ -111,28 +113,39 @@ class Hardware:
     def collective_time(
         self, sent: float, grid: tuple[int, ...], axes: tuple[int, ...], kind: str = "all_reduce"
     ) -> float:
-        """Seconds for a collective over `axes` in which each device sends `sent` bytes."""
+        """Returns the seconds of a collective over `axes` in which each device sends `sent` bytes."""
         latency, bandwidth = self.link(grid, axes)
         return latency + sent / (bandwidth * getattr(self, f"{kind}_speed", 1.0))
 
 
 def _gpu(
-    name: str, gib: float, flops: tuple[float, ...], bandwidths: tuple[float, ...], source: str
+    name: str,
+    *,
+    gib: float,
+    flops_16: float,
+    flops_32_and_64: float,
+    memory_bandwidth: float,
+    link_bandwidth: float,
+    network_bandwidth: float,
+    source: str,
 ) -> Hardware:
-    """A node of eight SXM cards with one network adapter each. `gib` is the memory that CUDA reports, which
-    is less than the nominal. FLOPs are dense, and float32's without TF32."""
+    """Returns the preset for nodes of eight SXM cards with one network adapter each.
+
+    `gib` is the memory that CUDA reports, which is less than the nominal. FLOPs are for dense matrices, and
+    float32's are without TF32.
+    """
     return Hardware(
         name=name,
         memory=int(gib * 2**30),
-        flops_16=flops[0],
-        flops_32=flops[1],
-        flops_64=flops[2],
-        memory_bandwidth=bandwidths[0],
+        flops_16=flops_16,
+        flops_32=flops_32_and_64,
+        flops_64=flops_32_and_64,
+        memory_bandwidth=memory_bandwidth,
         launch=5e-6,
         node_size=8,
-        link_bandwidth=bandwidths[1],
+        link_bandwidth=link_bandwidth,
         link_latency=8e-6,
-        network_bandwidth=bandwidths[2],
+        network_bandwidth=network_bandwidth,
         network_latency=2e-5,
         overlap=0.8,
         source=f"Peak figures as listed at {source}. The network, launch, latencies and overlap are assumed.",
@@ -146,7 +159,13 @@ def _host_memory() -> int:
         return 16 << 30
 
 
-_HOPPER, _LISTS = (989.4e12, 66.9e12, 66.9e12), "https://glennklockwood.com/garden/processors"
+_HOPPER = {
+    "flops_16": 989.4e12,
+    "flops_32_and_64": 66.9e12,
+    "link_bandwidth": 450e9,
+    "network_bandwidth": 50e9,
+}
+_LISTS = "https://glennklockwood.com/garden/processors"
 _H200_LIST = "https://acecloud.ai/blog/nvidia-b200-vs-h200-h100-a100"
 PRESETS = {
     "cpu": Hardware(
@@ -165,13 +184,25 @@ PRESETS = {
         source="Rounded from one core of an AMD EPYC and gloo, with all of this host's memory. The network "
         "and 16-bit arithmetic, which some processors only emulate, are assumed.",
     ),
-    "a100": _gpu("a100", 79.1, (312e12, 19.5e12, 19.5e12), (2.039e12, 300e9, 25e9), f"{_LISTS}/A100"),
-    "h100": _gpu("h100", 79.1, _HOPPER, (3.35e12, 450e9, 50e9), f"{_LISTS}/h100"),
-    "h200": _gpu("h200", 139.7, _HOPPER, (4.8e12, 450e9, 50e9), f"{_LISTS}/h100 and {_H200_LIST}"),
+    "a100": _gpu(
+        "a100",
+        gib=79.1,
+        flops_16=312e12,
+        flops_32_and_64=19.5e12,
+        memory_bandwidth=2.039e12,
+        link_bandwidth=300e9,
+        network_bandwidth=25e9,
+        source=f"{_LISTS}/A100",
+    ),
+    "h100": _gpu("h100", gib=79.1, memory_bandwidth=3.35e12, **_HOPPER, source=f"{_LISTS}/h100"),
+    "h200": _gpu(
+        "h200", gib=139.7, memory_bandwidth=4.8e12, **_HOPPER, source=f"{_LISTS}/h100 and {_H200_LIST}"
+    ),
 }
 
 
 def find_hardware(hardware: "str | PathLike | Hardware") -> Hardware:
+    """Returns the hardware that a user means by a preset's name, a file's path or a `Hardware`."""
     if isinstance(hardware, Hardware):
         return hardware
     if isinstance(hardware, str) and hardware.lower() in PRESETS:
@@ -188,13 +219,15 @@ def find_hardware(hardware: "str | PathLike | Hardware") -> Hardware:
 
 
 def is_gpu(hardware: Hardware) -> bool:
-    """Whether the hardware is a GPU, which it does not say: every GPU reads its memory faster than this, and
-    no CPU core does."""
+    """Says whether the figures are a GPU's. No field says so, but no CPU core reads memory this fast."""
     return hardware.memory_bandwidth >= 2e11
 
 
 def default_hardware(device: torch.device) -> Hardware:
-    """The preset that the device's name contains, or else the H100's, with the card's own memory."""
+    """Returns the preset for a device.
+
+    A GPU gets the preset whose name its own contains, or else the H100's, with the card's real memory.
+    """
     if device.type != "cuda" or not torch.cuda.is_available():
         return PRESETS["h100" if device.type == "cuda" else "cpu"]
     card = torch.cuda.get_device_properties(device)

@@ -1,4 +1,4 @@
-"""`Mesh`: named axes over the ranks, real or simulated."""
+"""Defines `Mesh`, which arranges real or simulated ranks along named axes."""
 
 import atexit
 import math
@@ -92,7 +92,7 @@ class Mesh:
         return not _group_is_up() if self._simulate is None else self._simulate
 
     def position(self) -> Coordinate:
-        """`coordinate` as a tuple, in the order of the axes."""
+        """Returns this rank's index along each axis as a tuple, in the order of the axes."""
         self.check_world()
         rank = 0 if self.is_simulated else dist.get_rank()
         return tuple(rank // math.prod(self.grid[i + 1 :]) % size for i, size in enumerate(self.grid))
@@ -118,6 +118,7 @@ class Mesh:
 
 
 def as_mesh(mesh: Mesh | DeviceMesh) -> Mesh:
+    """Returns the mesh that a user gave as a `Mesh`, converting a `DeviceMesh` of all the ranks."""
     if isinstance(mesh, Mesh):
         return mesh
     if not isinstance(mesh, DeviceMesh):
@@ -154,10 +155,12 @@ def _group_is_up() -> bool:
 
 
 def _start_group(device: torch.device | None) -> None:
+    """Starts the process group under `torchrun`: with NCCL on this rank's GPU, or else with gloo alone."""
     if torch.cuda.is_available() and (device is None or device.type == "cuda"):
-        index = (
-            int(os.environ.get("LOCAL_RANK", 0)) if device is None or device.index is None else device.index
-        )
+        if device is None or device.index is None:
+            index = int(os.environ.get("LOCAL_RANK", 0))
+        else:
+            index = device.index
         if index >= torch.cuda.device_count():
             raise RankError(
                 f"This rank needs GPU {index}, but the host has {torch.cuda.device_count()}. Launch one rank "
@@ -167,4 +170,9 @@ def _start_group(device: torch.device | None) -> None:
         dist.init_process_group("cpu:gloo,cuda:nccl")
     else:
         dist.init_process_group("gloo")
-    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+    atexit.register(_end_group)
+
+
+def _end_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""`Meta`: the description of a tensor, without its data."""
+"""Defines `Meta`, the description of a tensor without its data."""
 
 import math
 from dataclasses import dataclass, field
@@ -16,8 +16,8 @@ class Meta:
     dtype: torch.dtype
     device: torch.device
     sum_dtype: torch.dtype | None = field(default=None, repr=False)
-    """The dtype in which ranks sum it, if that is not their pieces' own. Only a graph's values have one."""
-    _stands_for_tensor = True  # in a pytree
+    """The dtype in which ranks sum the tensor, if not that of its pieces. Only a graph's values have one."""
+    _stands_for_tensor = True  # so it is a leaf of a pytree, although it is a dataclass
 
     @staticmethod
     def of(x: torch.Tensor) -> "Meta":

@@ -1,4 +1,4 @@
-"""The ways in which ranks' partial values combine into the whole value."""
+"""Lists the ways in which ranks' partial values combine into the whole value."""
 
 import math
 from collections.abc import Callable
@@ -8,22 +8,28 @@ import torch
 
 
 class Monoid(NamedTuple):
+    """An associative way to combine values, such as a sum, with its identity."""
+
     fold: Callable[[torch.Tensor], torch.Tensor]
     """Combines the values stacked along dimension 0, and keeps NaN."""
     identity: Callable[[torch.dtype], float]
-    """What a rank that holds nothing contributes."""
+    """Returns the value that a rank contributes if it holds nothing."""
 
 
 def _lowest(dtype: torch.dtype) -> float:
-    return -math.inf if dtype.is_floating_point else False if dtype == torch.bool else torch.iinfo(dtype).min
+    if dtype.is_floating_point:
+        return -math.inf
+    return False if dtype == torch.bool else torch.iinfo(dtype).min
 
 
 def _highest(dtype: torch.dtype) -> float:
-    return math.inf if dtype.is_floating_point else True if dtype == torch.bool else torch.iinfo(dtype).max
+    if dtype.is_floating_point:
+        return math.inf
+    return True if dtype == torch.bool else torch.iinfo(dtype).max
 
 
 def _merge_moments(stacked: torch.Tensor) -> torch.Tensor:
-    """Each value stacks a count, a mean and a sum of squared deviations along its first dimension."""
+    """Merges the statistics of parts, each a stack of a count, a mean and a sum of squared deviations."""
     count, mean, squares = stacked.unbind(1)
     total = count.sum(0)
     center = (count / total.clamp(min=1) * mean).sum(0)
@@ -32,11 +38,11 @@ def _merge_moments(stacked: torch.Tensor) -> torch.Tensor:
 
 
 def _greatest_pair(stacked: torch.Tensor) -> torch.Tensor:
-    """Each value stacks a key and a tie-breaker along its first dimension. NaN is the greatest key."""
-    keys, seconds = stacked.unbind(1)
+    """Picks the greatest of several stacks of a key and a tie-breaker. NaN is the greatest key."""
+    keys, tie_breakers = stacked.unbind(1)
     top = keys.amax(0)
     beaten = (keys != top) & ~keys.isnan()
-    return torch.stack([top, seconds.masked_fill(beaten, _lowest(stacked.dtype)).amax(0)])
+    return torch.stack([top, tie_breakers.masked_fill(beaten, _lowest(stacked.dtype)).amax(0)])
 
 
 MONOIDS = {
@@ -51,5 +57,5 @@ MONOIDS = {
 
 
 def identity(monoid: str | None, dtype: torch.dtype) -> float:
-    """What fills the result of a rank that has nothing to compute."""
+    """Returns the value that fills the result of a rank that has nothing to compute."""
     return MONOIDS[monoid].identity(dtype) if monoid else 0

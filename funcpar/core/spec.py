@@ -1,4 +1,4 @@
-"""`P` and `Strided`: layouts as users write them, by axis name."""
+"""Defines `P` and `Strided`, with which users write layouts by axis name, and converts them to layouts."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -27,7 +27,8 @@ class Strided:
                 raise ArgumentError(f"Strided's {name} must be a whole number of at least 1, not {factor!r}.")
 
     def __repr__(self) -> str:
-        return f"Strided({self.axis!r}, {self.outer}{f', {self.inner}' if self.inner > 1 else ''})"
+        inner = f", {self.inner}" if self.inner > 1 else ""
+        return f"Strided({self.axis!r}, {self.outer}{inner})"
 
 
 Entry = str | Strided | tuple[str | Strided, ...] | None
@@ -41,10 +42,10 @@ class P:
     """
 
     __slots__ = ("_entries", "_free")
-    _stands_for_tensor = True  # in a pytree
+    _stands_for_tensor = True  # so a tree keeps its structure when specs take its tensors' places
 
     def __init__(self, *dims: Entry | list[str | Strided], free: str | Iterable[str] = ()) -> None:
-        self._entries = tuple(map(_entry, dims))
+        self._entries = tuple(map(_normalised_entry, dims))
         names = (free,) if isinstance(free, str) or not isinstance(free, Iterable) else tuple(free)
         if not all(isinstance(name, str) for name in names):
             raise ArgumentTypeError(f"A spec's free= takes axis names, but got {free!r}.")
@@ -59,6 +60,7 @@ class P:
         return self._free
 
     def _key(self) -> tuple[tuple[Entry, ...], tuple[str, ...]]:
+        """Returns what equal specs have in common. Trailing entries of None make no difference."""
         used = max((i + 1 for i, entry in enumerate(self._entries) if entry is not None), default=0)
         return self._entries[:used], self._free
 
@@ -78,42 +80,58 @@ class P:
         return hash(self._key())
 
     def __repr__(self) -> str:
-        return (
-            f"P({', '.join([*map(repr, self._entries), *([f'free={self._free!r}'] if self._free else [])])})"
-        )
+        arguments = [repr(entry) for entry in self._entries]
+        if self._free:
+            arguments.append(f"free={self._free!r}")
+        return f"P({', '.join(arguments)})"
 
 
 def parts(entry: Entry) -> tuple[Strided, ...]:
-    """The splits that one entry of a spec names, outermost first."""
-    items = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+    """Returns the splits that one entry of a spec names, outermost first."""
+    if entry is None:
+        return ()
+    items = entry if isinstance(entry, tuple) else (entry,)
     return tuple(Strided(item) if isinstance(item, str) else item for item in items)
 
 
-def _entry(entry: Entry | list[str | Strided]) -> Entry:
-    items = () if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (entry,)
+def _normalised_entry(entry: Entry | list[str | Strided]) -> Entry:
+    """Checks an entry of a spec, and returns its shortest spelling."""
+    if entry is None:
+        return None
+    items = tuple(entry) if isinstance(entry, tuple | list) else (entry,)
     if not all(isinstance(item, str | Strided) for item in items):
         raise ArgumentTypeError(
             f"A spec's entry must be an axis name, a Strided, a tuple of those or None, but got {entry!r}."
         )
     plain = tuple(part.axis if part == Strided(part.axis) else part for part in parts(items))
-    return None if not plain else plain[0] if len(plain) == 1 else plain
+    if not plain:
+        return None
+    return plain[0] if len(plain) == 1 else plain
 
 
 class Pin(NamedTuple):
-    """A spec, checked against its tensor and its mesh: `layout`, plus any splits over the `free` axes."""
+    """A demand that a tensor have `layout`, apart from any further splits over the `free` axes."""
 
     layout: Layout
     free: frozenset[int] = frozenset()
 
     def admits(self, shape: Shape, layout: Layout, grid: Grid) -> bool:
+        """Says whether a tensor of this shape meets the demand in this layout."""
         if layout == self.layout:
             return True
-        peeled = (peel(shape, layout, axis, grid) for axis in sorted(self.free))
-        return any(self.admits(shape, step[0], grid) for step in peeled if step)
+        for axis in sorted(self.free):
+            if peeled := peel(shape, layout, axis, grid):
+                rest, _, _ = peeled
+                if self.admits(shape, rest, grid):
+                    return True
+        return False
 
 
 def splits_of(spec: P, ndim: int, names: Sequence[str], subject: str) -> list[Splits]:
-    """Each dimension's splits. `subject` opens an error's sentence, as in "in_specs for argument 'x'"."""
+    """Returns each dimension's splits under a spec, on a mesh whose axes have these names.
+
+    `subject` starts the sentence of any error, as in "in_specs for argument 'x'".
+    """
     for name in [part.axis for entry in spec for part in parts(entry)] + list(spec.free):
         if name not in names:
             raise ArgumentError(
@@ -130,6 +148,8 @@ def splits_of(spec: P, ndim: int, names: Sequence[str], subject: str) -> list[Sp
 
 
 def resolve(spec: P, shape: Shape, names: Sequence[str], grid: Grid, subject: str) -> Pin:
+    """Checks a spec against a tensor's shape and a mesh, and returns it as a pin. `subject` starts any
+    error."""
     dims = splits_of(spec, len(shape), names, subject)
     for dim, splits in enumerate(dims):
         if not fits(shape[dim], splits, grid):
@@ -142,10 +162,11 @@ def resolve(spec: P, shape: Shape, names: Sequence[str], grid: Grid, subject: st
 
 
 def spec_of(layout: Layout, names: Sequence[str]) -> P:
+    """Returns the spec of a layout's splits, on a mesh whose axes have these names."""
     return P(*(tuple(Strided(names[s.axis], s.outer, s.inner) for s in splits) for splits in layout.dims))
 
 
 def listed(items: Iterable[str]) -> str:
-    """`a`, `a and b`, `a, b and c`."""
+    """Joins words for a sentence: `a`, `a and b`, or `a, b and c`."""
     *others, last = items
     return f"{', '.join(others)} and {last}" if others else last

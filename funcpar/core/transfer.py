@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 _MOST_STAGED_BYTES = 256 << 20
-"""A larger tensor takes the blocking way, because PyTorch never gives pinned memory back."""
+"""A larger tensor is copied with a blocking call, because PyTorch never gives pinned memory back."""
 
 
 def to_device(x: Tensor, device: torch.device) -> Tensor:
-    """`x.to(device)`. The caller may overwrite `x` as soon as this returns.
+    """Returns `x.to(device)`. The caller may overwrite `x` as soon as this returns.
 
     A copy from the host goes through a pinned buffer of its own, even if `x` is pinned: the GPU reads that
     buffer later, and PyTorch's allocator hands it out again only once the copy has run.

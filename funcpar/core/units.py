@@ -1,4 +1,4 @@
-"""Bytes and seconds, as people write and read them."""
+"""Reads and shows amounts of bytes, seconds and operations, with their units."""
 
 import math
 import numbers
@@ -15,7 +15,10 @@ for _power, _prefix in enumerate("kmgt", 1):
 
 
 def parse_bytes(size: Any, subject: str) -> int:
-    """A number of bytes, or text such as `"80GB"` (powers of 1,000) or `"80 GiB"` (powers of 1,024)."""
+    """Returns the bytes in a number, or in text such as `"80GB"` (powers of 1,000) or `"80 GiB"` (of 1,024).
+
+    `subject` names the value in any error.
+    """
     count: Any = size
     if isinstance(size, str):
         match = re.fullmatch(r"\s*([0-9]+\.?[0-9]*(?:e\+?[0-9]{1,2})?|\.[0-9]+)\s*([a-z]*)\s*", size.lower())
@@ -34,7 +37,10 @@ def parse_bytes(size: Any, subject: str) -> int:
 
 
 def scaled(value: float, units: Sequence[str], step: int) -> str:
-    power = sum(value >= step ** (i + 1) for i in range(len(units) - 1))
+    """Shows a value in the largest unit that it reaches. Each unit is `step` times the one before."""
+    power = 0
+    while power < len(units) - 1 and value >= step ** (power + 1):
+        power += 1
     value /= step**power
     return f"{value:.0f} {units[power]}" if value >= 100 else f"{value:.3g} {units[power]}"
 

@@ -1,4 +1,4 @@
-"""A placeholder for a value that funcpar cannot supply. Any use of it raises, where None would mislead."""
+"""Defines a placeholder for a value that funcpar cannot supply, where None would mislead."""
 
 from typing import Any, NoReturn
 
@@ -6,7 +6,8 @@ from funcpar.errors import CaptureError
 
 
 class Withheld:
-    """Can be passed around, copied and printed. Anything else raises a `CaptureError` with `reason`."""
+    """A placeholder that can be passed around, copied and printed. Other uses raise
+    `CaptureError(reason)`."""
 
     __slots__ = ("_reason",)
 

@@ -1,7 +1,8 @@
-"""Reads a row against one call: which factors make up each dimension, and how large each is."""
+"""Applies a rule to one call: finds the factors of each dimension, their sizes, and which may be split."""
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,73 +17,92 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class Bound:
-    """A row applied to one call. Factors that stay whole by their spelling are named `_0`, `_1` and so on."""
+    """A rule applied to one call of its op.
+
+    Factors that are written as `_` or as a number, and so stay whole, are named `_0`, `_1` and so on.
+    """
 
     call: Call
     rule: Rule | None
     operands: tuple[Term, ...]
+    """The factors of each dimension of each operand. A dimension of size 1 has none."""
     results: tuple[Term, ...]
     sizes: dict[str, int]
+    """Each factor's size in the whole call."""
     splittable: dict[str, str | None]
-    """Each factor that may be split, with its monoid if some result lacks it."""
+    """Each factor that may be split. Its value is how results combine, or None if every result has it."""
     linear: tuple[frozenset[int], ...] = ()
+    """The groups of operands, by position, that may be partial sums together."""
     addends: frozenset[int] = frozenset()
+    """The positions of the operands that are added to a reduced result, such as a bias."""
     invariant: frozenset[int] = frozenset()
-    """The results written as `?`."""
+    """The positions of the results that are written as `?`, and are never split or partial."""
 
 
 def replicated_bound(call: Call) -> Bound:
-    """What an op without a row gets: no factor can be split."""
-    terms = [tuple(((),) * meta.ndim for meta in metas) for metas in (call.operands, call.results)]
-    return Bound(call, None, terms[0], terms[1], {}, {})
+    """Binds a call that no rule covers. It has no factors, so it can only run replicated."""
+    operands = tuple(((),) * meta.ndim for meta in call.operands)
+    results = tuple(((),) * meta.ndim for meta in call.results)
+    return Bound(call, None, operands, results, {}, {})
 
 
 def bind(rule: Rule, call: Call) -> Bound:
-    def field(value: PerCall[T]) -> T:
-        return value(call) if callable(value) else value
-
-    signature = field(rule.signature)
+    """Applies a rule to a call, or raises a `RuleError` if its signature does not fit the call's shapes."""
+    signature = _for_call(rule.signature, call)
     if signature is None:
         return replicated_bound(call)
     parameters = [p.name for p in parameters_of(call.op) if p.takes_tensors]
     left, right = parse(signature)
     try:
-        terms = _pair(left if parameters else [], [call.arguments[name] for name in parameters], "operands")
-        terms += _pair(right, list(call.returns), "results")
-        dims, sizes = _measure(terms, call.operands + call.results)
+        arguments = [call.arguments[name] for name in parameters]
+        written = _term_for_each_tensor(left if parameters else [], arguments, "operands")
+        written += _term_for_each_tensor(right, list(call.returns), "results")
+        terms, sizes = _resolve_factors(written, call.operands + call.results)
     except RuleError as error:
         raise RuleError(f"The signature {signature!r} does not fit {call.op}: {error}") from None
 
     count = len(call.operands)
-    invariant = frozenset(i for i, term in enumerate(terms[count:]) if term is None)
-    reduce, whole = field(rule.reduce), field(rule.whole)
+    operands, results = tuple(terms[:count]), tuple(terms[count:])
+    invariant = frozenset(i for i, term in enumerate(written[count:]) if term is None)
+    reduce, whole = _for_call(rule.reduce, call), _for_call(rule.whole, call)
     if unknown := set(reduce.values()) - set(MONOIDS):
         raise RuleError(f"The rule for {call.op} reduces by {min(unknown)!r}. Use one of {list(MONOIDS)}.")
     splittable: dict[str, str | None] = {}
     for factor, size in sizes.items():
-        uses = [sum(dim.count(factor) for dim in term) for term in dims]
-        if size < 2 or max(uses) > 1 or {factor, family(factor)} & {"_", *whole}:
+        uses = [sum(dim.count(factor) for dim in term) for term in terms]
+        is_kept_whole = factor in whole or family(factor) in whole or family(factor) == "_"
+        if size < 2 or max(uses) > 1 or is_kept_whole:
             continue
         if all(used or i in invariant for i, used in enumerate(uses[count:])):
             splittable[factor] = None
         elif monoid := reduce.get(factor, reduce.get(family(factor))):
             splittable[factor] = monoid
 
-    owners = [name for name in parameters for _ in metas_in(call.arguments[name])]
-    groups = [group.split() for group in field(rule.linear)]
-    linear = tuple(
-        frozenset(i for i, owner in enumerate(owners) if owner in group)
-        for group in groups
-        if not invariant and _passes_sums(call, [call.arguments[name] for name in group])
-    )
-    addends = frozenset(i for i, owner in enumerate(owners) if owner in rule.addends)
-    return Bound(
-        call, rule, tuple(dims[:count]), tuple(dims[count:]), sizes, splittable, linear, addends, invariant
-    )
+    operand_names = [name for name in parameters for _ in metas_in(call.arguments[name])]
+
+    def positions_of(names: Sequence[str]) -> frozenset[int]:
+        return frozenset(i for i, name in enumerate(operand_names) if name in names)
+
+    linear = []
+    for group in _for_call(rule.linear, call):
+        names = group.split()
+        if not invariant and _may_be_partial(call, [call.arguments[name] for name in names]):
+            linear.append(positions_of(names))
+    addends = positions_of(rule.addends)
+    return Bound(call, rule, operands, results, sizes, splittable, tuple(linear), addends, invariant)
 
 
-def _passes_sums(call: Call, values: list[Any]) -> bool:
-    """A Python number would be added once per rank, and a narrower result would round before the sum."""
+def _for_call(field: PerCall[T], call: Call) -> T:
+    """Returns the value that a rule's field has for this call."""
+    return field(call) if callable(field) else field
+
+
+def _may_be_partial(call: Call, values: list[Any]) -> bool:
+    """Says whether these arguments of a linear op may be partial sums.
+
+    All must be floating-point tensors, and no result narrower than they: a Python number would be added once
+    by each rank, and a narrower result would be rounded before the sum.
+    """
     metas = [meta for value in values for meta in metas_in(value)]
     if not metas or any(value is not None and not any(metas_in(value)) for value in values):
         return False
@@ -95,8 +115,8 @@ def _passes_sums(call: Call, values: list[Any]) -> bool:
     )
 
 
-def _pair(terms: list[list[Term | None]], values: list[Any], side: str) -> list[Term | None]:
-    """One term for each tensor among the values. A side with a single term gives it to all."""
+def _term_for_each_tensor(terms: list[list[Term | None]], values: list[Any], side: str) -> list[Term | None]:
+    """Returns one term for each tensor among the values. A side with a single term gives it to all."""
     if len(terms) == 1:
         terms = terms * len(values)
     if len(terms) != len(values):
@@ -110,8 +130,8 @@ def _pair(terms: list[list[Term | None]], values: list[Any], side: str) -> list[
     return paired
 
 
-def _measure(terms: list[Term | None], metas: tuple[Meta, ...]) -> tuple[list[Term], dict[str, int]]:
-    """Writes out the ellipses, names the whole factors, and finds every factor's size."""
+def _resolve_factors(terms: list[Term | None], metas: tuple[Meta, ...]) -> tuple[list[Term], dict[str, int]]:
+    """Writes out the ellipses and names the unnamed factors. Returns the terms, and each factor's size."""
     sizes: dict[str, int] = {}
     anonymous = itertools.count()
 
@@ -127,24 +147,27 @@ def _measure(terms: list[Term | None], metas: tuple[Meta, ...]) -> tuple[list[Te
     for term, meta in zip(terms, metas):
         dims = list(term) if term is not None else [("_",)] * meta.ndim
         if ELLIPSIS in dims:
-            at = dims.index(ELLIPSIS)
-            dims[at : at + 1] = [(f"...{i}",) for i in reversed(range(meta.ndim - len(dims) + 1))]
+            start = dims.index(ELLIPSIS)
+            dims[start : start + 1] = [(f"...{i}",) for i in reversed(range(meta.ndim - len(dims) + 1))]
         if len(dims) != meta.ndim:
             raise RuleError(f"a term with {len(dims)} dimensions meets a tensor of shape {list(meta.shape)}.")
         tensors.append([(tuple(map(named, dim)), size) for dim, size in zip(dims, meta.shape)])
 
-    every = [pair for tensor in tensors for pair in tensor]
-    for dim, size in every:
+    all_dims = [pair for tensor in tensors for pair in tensor]
+    for dim, size in all_dims:
         if len(dim) == 1 and sizes.get(dim[0], 1) == 1:
             sizes[dim[0]] = size
-    groups = [(dim, size) for dim, size in every if len(dim) > 1]
+    groups = [(dim, size) for dim, size in all_dims if len(dim) > 1]
     for _ in groups:  # a factor found in one group may complete another that stands before it
         for dim, size in groups:
-            if len(unknown := [factor for factor in dim if factor not in sizes]) == 1:
+            unknown = [factor for factor in dim if factor not in sizes]
+            if len(unknown) == 1:
                 sizes[unknown[0]] = size // max(math.prod(sizes.get(factor, 1) for factor in dim), 1)
-    for dim, size in every:
+    for dim, size in all_dims:
         if missing := [factor for factor in dim if factor not in sizes]:
             raise RuleError(f"nothing gives the size of {missing[0]!r}.")
-        if size not in (1, wanted := math.prod(sizes[factor] for factor in dim)):
+        wanted = math.prod(sizes[factor] for factor in dim)
+        if size not in (1, wanted):
             raise RuleError(f"{' '.join(dim)!r} has size {wanted} in one place and {size} in another.")
+    # A dimension of size 1 broadcasts, so it has no factors.
     return [tuple(dim if size != 1 else () for dim, size in tensor) for tensor in tensors], sizes

@@ -1,4 +1,4 @@
-"""Turns a cost as a user writes it (a number, an expression or a function) into a row's formula."""
+"""Turns a cost as a user writes it (a number, an expression or a function) into a rule's formula."""
 
 import ast
 import inspect
@@ -13,7 +13,7 @@ from funcpar.errors import RuleError
 from funcpar.rules.notation import Formula
 
 Cost = float | str | Callable[..., float]
-_OfSizes = Callable[[Mapping[str, int]], Any]
+_CostFunction = Callable[[Mapping[str, int]], Any]
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -25,7 +25,10 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
 
 
 def read_cost(cost: Cost, factors: Sequence[str], subject: str) -> float | Formula:
-    """A formula is tried at once on made-up sizes, so that it cannot fail in the middle of a search."""
+    """Returns a user's cost as a rule holds it, or raises a `RuleError` that starts with `subject`.
+
+    A formula is tried at once on made-up sizes, so that it cannot fail in the middle of a search.
+    """
     if _is_amount(cost):
         return cost  # type: ignore[return-value]
     if not isinstance(cost, str) and not callable(cost):
@@ -33,17 +36,18 @@ def read_cost(cost: Cost, factors: Sequence[str], subject: str) -> float | Formu
             f"{subject} is {cost!r}. Give a number of at least 0 for each element, an expression such as "
             "'2*m*k*n', or a function of the factors' sizes."
         )
-    trial, faults = {factor: 64 + i for i, factor in enumerate(factors)}, list[str]()
-    for reading in _readings(cost, factors):
+    made_up_sizes = {factor: 64 + i for i, factor in enumerate(factors)}
+    faults: list[str] = []
+    for interpretation in _interpretations(cost, factors):
         try:
-            value = reading(trial)
+            value = interpretation(made_up_sizes)
         except KeyError as error:
             faults.insert(0, f"names {error.args[0]!r}, which is not in the signature")
         except (SyntaxError, TypeError, AttributeError) as error:
             faults.append(f"cannot be computed ({error.args[0]})")
         else:
             if _is_amount(value):
-                return _formula(reading, factors)
+                return _formula(interpretation, factors)
             faults.append(f"gives {value!r}, which is no amount")
     names = listed(map(repr, factors)) if factors else "no factor"
     raise RuleError(
@@ -53,15 +57,19 @@ def read_cost(cost: Cost, factors: Sequence[str], subject: str) -> float | Formu
 
 
 def _is_amount(value: Any) -> bool:
+    """Says whether a value is a finite number that is not negative."""
     return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf
 
 
-def _formula(reading: _OfSizes, factors: Sequence[str]) -> Formula:
-    return lambda sizes: reading({factor: sizes[factor] for factor in factors})
+def _formula(interpretation: _CostFunction, factors: Sequence[str]) -> Formula:
+    return lambda sizes: interpretation({factor: sizes[factor] for factor in factors})
 
 
-def _readings(cost: str | Callable[..., float], factors: Sequence[str]) -> list[_OfSizes]:
-    """What the cost may mean, the likelier first: in `lambda n: ...`, `n` is a factor or the mapping."""
+def _interpretations(cost: str | Callable[..., float], factors: Sequence[str]) -> list[_CostFunction]:
+    """Returns the functions of the factors' sizes that a cost may mean, the likelier first.
+
+    There can be two: in `lambda n: ...`, `n` may be a factor's size or the mapping of all sizes.
+    """
     if isinstance(cost, str):
         return [lambda sizes: _evaluate(ast.parse(cost.strip(), mode="eval").body, sizes)]
     try:
@@ -81,6 +89,7 @@ def _readings(cost: str | Callable[..., float], factors: Sequence[str]) -> list[
 
 
 def _evaluate(node: ast.expr, sizes: Mapping[str, int]) -> Any:
+    """Computes an expression that has only numbers, factors and arithmetic."""
     match node:
         case ast.Name(id=factor):
             return sizes[factor]

@@ -1,16 +1,17 @@
-"""The notation of the tables: what a row may say, and the call that it is asked about.
+"""Defines `Rule`, which says how an op may be divided among ranks, and the notation of its signature.
 
-A signature has one term for each tensor parameter of the op's schema, then one for each result:
+Each op's rule is a row of a table in `tables/`. Its signature is like an `einsum` equation. It has one term
+for each tensor parameter of the op's schema, and then one for each result:
 
-    m k, k n -> m n        a name is a factor: an index that means the same wherever it stands
+    m k, k n -> m n        a name is a factor: an index that means the same wherever it appears
     ... (h d) -> ... h d   brackets merge factors into one dimension, outermost first
     ...                    any number of dimensions, which broadcast from the right
     _  or  3               a dimension, or a factor of that size, that stays whole
     ?                      a whole tensor; as a result, bookkeeping that only the op's backward reads
 
-A term stands for every tensor of a list; `a; b` gives each its own. Parameters and results that are not
-tensors in this call are passed over. A dimension of size 1 broadcasts. In `reduce` and `whole`, `r` also
-names `r0`, `r1` and so on, and `...` names the factors of the ellipsis.
+For a list of tensors, one term applies to them all, and `a; b` gives each its own. Parameters and results
+that are not tensors in this call are ignored. A dimension of size 1 broadcasts. In `reduce` and `whole`, `r`
+names the whole *family* `r0`, `r1` and so on, and `...` names the factors of the ellipsis.
 """
 
 import functools
@@ -27,7 +28,9 @@ from funcpar.errors import RuleError
 
 T = TypeVar("T")
 Dimension = tuple[str, ...]
+"""The factors that make up one dimension, outermost first."""
 Term = tuple[Dimension, ...]
+"""The dimensions of one tensor."""
 ELLIPSIS = ("...",)
 _ATOM = r"(?:[A-Za-z]\w*|_|\d+)"
 _DIMENSION = re.compile(rf"\.\.\.|\(\s*{_ATOM}(?:\s+{_ATOM})*\s*\)|{_ATOM}")
@@ -37,7 +40,11 @@ WHOLE = "? -> ?"
 
 @functools.lru_cache(maxsize=4096)
 def parse(signature: str) -> tuple[list[list[Term | None]], list[list[Term | None]]]:
-    """The terms of each tensor parameter and of each result; None stands for `?`."""
+    """Parses a signature into the terms of the tensor parameters and those of the results.
+
+    Each parameter or result gets a list, which has several terms only if `;` separates them. None stands for
+    `?`.
+    """
 
     def parse_term(text: str) -> Term | None:
         if text.strip() == "?":
@@ -59,11 +66,13 @@ def parse(signature: str) -> tuple[list[list[Term | None]], list[list[Term | Non
 
 
 def metas_in(value: Any) -> Iterator[Meta]:
+    """Yields the tensors' descriptions in one argument of a `Call`, which may be a tuple of them."""
     return (item for item in (value if isinstance(value, tuple) else (value,)) if isinstance(item, Meta))
 
 
 def replace_metas(value: Any, items: Iterator[Any]) -> Any:
-    """An argument as the op takes it, with the next of `items` in place of each `Meta`."""
+    """Returns an argument of a `Call` as the op takes it, with the next of `items` in place of each
+    `Meta`."""
     if isinstance(value, tuple):
         return [replace_metas(item, items) for item in value]
     return next(items) if isinstance(value, Meta) else value
@@ -78,7 +87,9 @@ class Call:
 
     op: Op
     values: tuple[Any, ...]
+    """The arguments."""
     returns: tuple[Any, ...]
+    """What the op returns, with one entry for each result in its schema."""
 
     @functools.cached_property
     def arguments(self) -> dict[str, Any]:
@@ -86,14 +97,17 @@ class Call:
 
     @functools.cached_property
     def operands(self) -> tuple[Meta, ...]:
+        """Every tensor among the arguments, in order."""
         return tuple(meta for value in self.values for meta in metas_in(value))
 
     @functools.cached_property
     def results(self) -> tuple[Meta, ...]:
+        """Every tensor that the op returns, in order."""
         return tuple(meta for value in self.returns for meta in metas_in(value))
 
     @property
     def out(self) -> Meta:
+        """The first result."""
         return self.results[0]
 
     def __getattr__(self, name: str) -> Any:
@@ -103,7 +117,11 @@ class Call:
 
 
 class Sizes(dict[str, int]):
-    """Each factor's size on one rank. `r` is the product of `r0`, `r1` and so on, as `...` is of its own."""
+    """Maps each factor to its size on one rank.
+
+    A family's name gives the product of its members: `r` of `r0`, `r1` and so on, and `...` of the
+    ellipsis's.
+    """
 
     def __init__(self, sizes: Mapping[str, int], call: Call) -> None:
         super().__init__(sizes)
@@ -113,16 +131,17 @@ class Sizes(dict[str, int]):
         return math.prod(size for factor, size in self.items() if family(factor) == name)
 
     def share(self, name: str) -> float:
-        """This rank's fraction of a family of factors."""
+        """Returns the fraction of a factor, or of a family of them, that this rank holds."""
         return self[name] / max(Sizes(self._whole, self.call)[name], 1)
 
 
 def family(factor: str) -> str:
+    """Returns the name of a factor's family, which is its own without any trailing digits."""
     return factor.rstrip("0123456789")
 
 
 class Site(NamedTuple):
-    """Where a local op runs: this rank's piece of each operand and result."""
+    """What a rule's `local` function is told: the call, and this rank's piece of each operand and result."""
 
     operands: tuple[Piece, ...]
     results: tuple[Piece, ...]
@@ -131,66 +150,77 @@ class Site(NamedTuple):
 
     @property
     def out(self) -> Piece:
+        """The piece of the first result."""
         return self.results[0]
 
 
 PerCall: TypeAlias = T | Callable[[Call], T]
+"""A field of a rule that is either a value, or a function that computes it from the call."""
 Formula = Callable[[Sizes], float]
+"""Computes a cost from the factors' sizes on one rank."""
 
 
 @dataclass(frozen=True)
 class Rule:
-    """One row: how an op may be divided over one mesh axis, and what it costs."""
+    """Says how an op may be divided over one mesh axis, and what it costs."""
 
     signature: PerCall[str | None]
-    """None where the row does not cover this call, which then runs replicated."""
+    """The op's factors. None means that the rule does not cover this call, which then runs replicated."""
     reduce: PerCall[Mapping[str, str]] = field(default_factory=dict)
-    """The monoid of each factor that may be split although a result lacks it."""
+    """How the ranks' results combine, such as "sum", for each factor that may be split although a result
+    lacks it."""
     whole: PerCall[Sequence[str]] = ()
-    """Factors that must not be split."""
+    """The factors that must not be split."""
     linear: PerCall[Sequence[str]] = ()
-    """Parameters whose partial sums pass through. `"a b"` is linear in the two together, as addition is."""
+    """The parameters in which the op is linear, so that they may be partial sums and the result is one too.
+    `"a b"` is linear in the two together, as addition is."""
     addends: Sequence[str] = ()
-    """Parameters added to a reduced result, which one rank alone must contribute."""
+    """The parameters that are added to a reduced result, such as a bias. Only one rank may contribute
+    them."""
     flops: float | Formula = 1
-    """Operations per element of the largest tensor, or a formula of the local factors' sizes."""
+    """The operations for each element of the largest tensor, or a formula of the factors' local sizes."""
     executed: Formula | None = None
-    """The operations that take time, where the customary count in `flops` overstates them."""
+    """The operations that really take time, if the customary count in `flops` overstates them."""
     bytes: float | Formula | None = None
-    """Memory traffic, given like `flops`. By default every operand is read and every result written."""
+    """The memory traffic, given like `flops`. By default every operand is read and every result written."""
     picks: bool = False
-    """The op reads only as much of its first operand as it writes."""
+    """Whether the op reads only as much of its first operand as it writes, as a lookup does."""
     copies: Sequence[int] = ()
-    """The operands, by position, of whose size the kernel takes scratch memory; once for each mention."""
+    """The positions of the operands that the kernel copies into scratch memory, once for each copy."""
     view: bool = False
-    """The results share the first operand's memory, and cost nothing."""
+    """Whether the results share the first operand's memory, and so cost nothing."""
     size: str | None = None
-    """The parameter that holds the result's shape; each rank passes its piece's."""
+    """The parameter that holds the result's shape. Each rank passes the shape of its own piece."""
     local: Callable[..., Any] | None = None
-    """`local(site, *args)` runs on a rank's pieces in place of the op, where anything is split."""
+    """If anything is split, each rank calls `local(site, *args)` on its pieces in place of the op."""
     widened: PerCall[Sequence[str] | None] = None
-    """The parameters that must be float32 for a float16 op to give its partial sums in float32: tensors,
-    which are copied, and dtypes. By default, all that are float16."""
+    """The parameters that must be float32 for a float16 op to give its partial sums in float32. Tensors among
+    them are copied, and dtypes are replaced. By default, all that are float16."""
     wide: Callable[..., Any] | None = None
-    """`wide(site, *args)` gives those float32 sums from float16 pieces, in place of `local` and the op."""
+    """`wide(site, *args)` computes float32 partial sums from float16 pieces, in place of `local` and the
+    op."""
     listed: Sequence[str] = ()
-    """The order of the operands in a strategy's name, if not the schema's."""
+    """The order of the operands in a strategy's name, if it is not the schema's."""
 
 
 Table = dict[Op, Rule]
 
 
 def rows(rule: Rule, *ops: Op) -> Table:
+    """Returns a table in which all these ops have the same rule."""
     return dict.fromkeys(ops, rule)
 
 
 def term(ndim: int, named: Mapping[int, str] | None = None) -> str:
-    """`d0 d1 d2`, with other names at some dimensions, which may be negative. An empty name drops one."""
+    """Writes the term `d0 d1 d2 ...`, with other names for the dimensions in `named`.
+
+    Those dimensions may be negative, and an empty name drops one.
+    """
     renamed = {dim % max(ndim, 1): name for dim, name in (named or {}).items()}
     return " ".join(renamed.get(dim, f"d{dim}") for dim in range(ndim))
 
 
 def each(ndim: int, whole: Iterable[int]) -> str:
-    """The signature in which every tensor has the same dimensions, of which these stay whole."""
+    """Writes the signature in which all tensors have the same dimensions, and those in `whole` stay whole."""
     dims = term(ndim, dict.fromkeys(whole, "_"))
     return f"{dims} -> {dims}"

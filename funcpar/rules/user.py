@@ -1,4 +1,4 @@
-"""`register_rule`: a row for a user's op, checked against the op's schema before any call is seen."""
+"""Defines `register_rule`, which adds a rule for a user's op after checking it against the op's schema."""
 
 import math
 import warnings
@@ -17,11 +17,12 @@ from funcpar.rules.tables import REGISTERED, find_rule
 
 Operand = str | int
 _Side = list[list[Term | None]]
+"""The terms on one side of a signature's arrow, as `parse` returns them."""
 _history: list[Op] = []
 
 
 def rules_version() -> int:
-    """Grows with each registration, so that a cache can tell which of its plans knew of a rule."""
+    """Returns a number that grows with each registration, so that a cache can tell which plans are stale."""
     return len(_history)
 
 
@@ -56,22 +57,27 @@ def register_rule(
     operands = [parameter.name for parameter in parameters_of(op) if parameter.takes_tensors]
     left, right = _read_signature(op, signature, operands)
     factors = _factors(left + right)
-    kept = _read_whole(op, whole, factors)
-    everywhere = [f for f in factors if all(f in _factors([[term]]) for terms in right for term in terms)]
-    monoids = _read_reduce(op, {} if reduce is None else reduce, factors, everywhere, kept)
-    if loose := [factor for factor in factors if factor not in _factors(left) and factor not in kept]:
+    whole_factors = _read_whole(op, whole, factors)
+    factors_by_result = [_factors([[term]]) for terms in right for term in terms]
+    in_every_result = [f for f in factors if all(f in of_result for of_result in factors_by_result)]
+    monoids = _read_reduce(op, {} if reduce is None else reduce, factors, in_every_result, whole_factors)
+    if in_no_operand := [
+        factor for factor in factors if factor not in _factors(left) and factor not in whole_factors
+    ]:
         raise RuleError(
-            f"The signature {signature!r} does not fit {op}: no operand has the result's {loose[0]!r}, so "
-            "no rank could tell its share. Correct the name, or list it in whole=."
+            f"The signature {signature!r} does not fit {op}: no operand has the result's "
+            f"{in_no_operand[0]!r}, so no rank could tell its share. Correct the name, or list it in whole=."
         )
-    # To a table `k` also names `k2`, but a user has vouched for `k` alone.
-    kept += [f for f in factors if family(f) in monoids and f not in monoids and f not in everywhere]
+    # In a rule's `reduce`, `k` also names `k2`. The user has promised that only of `k`, so `k2` stays whole.
+    whole_factors += [
+        f for f in factors if family(f) in monoids and f not in monoids and f not in in_every_result
+    ]
     if flops is None:
         flops = (lambda **sizes: math.prod(sizes.values())) if monoids else 1
     rule = Rule(
         signature,
         reduce=monoids,
-        whole=kept,
+        whole=whole_factors,
         linear=_read_linear(op, linear, operands),
         flops=read_cost(flops, factors, f"flops= for {op}"),
         bytes=None if bytes is None else read_cost(bytes, factors, f"bytes= for {op}"),
@@ -87,6 +93,7 @@ def register_rule(
 
 
 def _check_op(op: Op) -> None:
+    """Raises unless the op is one that a user may register a rule for."""
     if op not in REGISTERED and op.namespace in ("aten", "funcpar") and find_rule(op):
         raise RuleError(
             f"{op} has a built-in rule, which cannot be replaced. Wrap it in an op of your own with "
@@ -104,6 +111,8 @@ def _check_op(op: Op) -> None:
 
 
 def _read_signature(op: Op, signature: str, operands: list[str]) -> tuple[_Side, _Side]:
+    """Parses a signature, and checks that it fits the op's schema and that every factor's size can be
+    found."""
     if not isinstance(signature, str):
         raise RuleError(f"The signature must be a string such as 'm k, k n -> m n', but it is {signature!r}.")
     left, right = parse(signature)
@@ -123,11 +132,17 @@ def _read_signature(op: Op, signature: str, operands: list[str]) -> tuple[_Side,
         raise RuleError(f"{misfit} a result is '?'. Write '_' for each of its dimensions that stays whole.")
     dims = _dimensions(left + right)
     known = {dim[0] for dim in dims if len(dim) == 1 and dim[0] != "_"}
+
+    def unknown_in(dim: Dimension) -> list[str]:
+        return [atom for atom in dim if atom not in known and not atom.isdigit()]
+
+    # A dimension with one unknown factor gives its size, which may in turn complete another dimension.
     for dim in dims * len(dims):
-        unknown = [atom for atom in dim if atom not in known and not atom.isdigit()]
-        known.update(unknown if len(unknown) == 1 and unknown != ["_"] else ())
+        unknown = unknown_in(dim)
+        if len(unknown) == 1 and unknown != ["_"]:
+            known.update(unknown)
     for dim in dims:
-        if sum(atom not in known and not atom.isdigit() for atom in dim) > 1:
+        if len(unknown_in(dim)) > 1:
             raise RuleError(
                 f"{misfit} nothing gives the sizes within ({' '.join(dim)}). Write a number for one of "
                 "them, or give the dimension a single name."
@@ -140,6 +155,7 @@ def _dimensions(side: _Side) -> list[Dimension]:
 
 
 def _factors(side: _Side) -> list[str]:
+    """Returns the named factors in these terms, in order of appearance."""
     atoms = (atom for dim in _dimensions(side) for atom in dim)
     return list(dict.fromkeys(atom for atom in atoms if atom != "_" and not atom.isdigit()))
 
@@ -153,17 +169,20 @@ def _check_factor(op: Op, option: str, name: Any, factors: list[str]) -> None:
 
 
 def _read_whole(op: Op, whole: Any, factors: list[str]) -> list[str]:
-    names = (
-        whole.split() if isinstance(whole, str) else list(whole) if isinstance(whole, Iterable) else [whole]
-    )
+    """Checks the user's `whole=`, and returns it as a list of factors."""
+    if isinstance(whole, str):
+        names = whole.split()
+    else:
+        names = list(whole) if isinstance(whole, Iterable) else [whole]
     for name in names:
         _check_factor(op, "whole", name, factors)
     return names
 
 
 def _read_reduce(
-    op: Op, reduce: Any, factors: list[str], everywhere: list[str], whole: list[str]
+    op: Op, reduce: Any, factors: list[str], in_every_result: list[str], whole: list[str]
 ) -> dict[str, str]:
+    """Checks the user's `reduce=`, and returns it as a dict from factors to monoids."""
     if not isinstance(reduce, Mapping):
         raise RuleError(
             f"reduce= for {op} is {reduce!r}. Map each factor to its monoid, as in {{'k': 'sum'}}."
@@ -175,7 +194,7 @@ def _read_reduce(
                 f"reduce= for {op} combines {factor!r} by {monoid!r}, which is no monoid. Use one of "
                 f"{', '.join(map(repr, MONOIDS))}; a mean is a sum that is divided outside the op."
             )
-        if factor in everywhere:
+        if factor in in_every_result:
             raise RuleError(f"reduce= for {op} names {factor!r}, which every result has. Leave it out.")
         if factor in whole:
             raise RuleError(f"reduce= and whole= for {op} both name {factor!r}. Keep one.")
@@ -183,6 +202,8 @@ def _read_reduce(
 
 
 def _read_linear(op: Op, linear: Any, operands: list[str]) -> list[str]:
+    """Checks the user's `linear=`, and returns each group as its parameters' names with spaces between."""
+
     def name(operand: Any) -> str:
         if type(operand) is int and 0 <= operand < len(operands):
             return operands[operand]
@@ -194,9 +215,9 @@ def _read_linear(op: Op, linear: Any, operands: list[str]) -> list[str]:
         return operand
 
     def members(group: Any) -> Iterable[Any]:
-        return (
-            group.split() if isinstance(group, str) else group if isinstance(group, tuple | list) else [group]
-        )
+        if isinstance(group, str):
+            return group.split()
+        return group if isinstance(group, tuple | list) else [group]
 
     groups = linear if isinstance(linear, Iterable) and not isinstance(linear, str) else [linear]
     return [" ".join(map(name, members(group))) for group in groups]

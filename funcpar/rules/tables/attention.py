@@ -17,10 +17,11 @@ _TERMS = {
     "L": "b (h g) ...",
     "S": "b (h g) q k",
 }
+"""The terms of the queries, keys, values, output, log-sum-exp and scores, by their letters in a template."""
 
 
 def _signature(template: str) -> Callable[[Call], str | None]:
-    """Q, K, V, the output O, its log-sum-exp L, the mask M and the scores S, written out."""
+    """Returns a signature that writes out the template's letters: those of `_TERMS`, and M for the mask."""
 
     def signature(call: Call) -> str | None:
         if call.dropout_p or call.query.ndim != 4 or call.query.shape[0] != call.key.shape[0]:
@@ -33,6 +34,9 @@ def _signature(template: str) -> Callable[[Call], str | None]:
 
 
 def _rule(template: str, products_of_d: int, products_of_e: int, **fields: Any) -> Rule:
+    """Returns the rule for a kernel that does so many matmuls over the width `d` of keys and `e` of
+    values."""
+
     def flops(n: Sizes) -> float:
         pairs = n["b"] * n["h"] * n["g"] * n["q"] * n["k"]
         return 2 * pairs * (products_of_d * n["d"] + products_of_e * n["e"])
@@ -49,7 +53,11 @@ def _forward(template: str) -> Rule:
 
 
 def _backward(template: str) -> Rule:
-    """The kernels cannot give float16's partial sums in float32, so there a group stays whole."""
+    """Returns a backward kernel's rule.
+
+    Splitting the query heads of a group leaves partial sums. The kernels cannot give those in float32, as
+    float16 needs, so there a group stays whole.
+    """
     return _rule(
         template, 3, 2, reduce=lambda call: {} if call.query.dtype == torch.float16 else {"g": "sum"}
     )

@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 
 def _terms(call: Call) -> tuple[str, str, str]:
-    """The input's term, the weight's and the output's."""
+    """Returns the terms of the input, the weight and the output."""
     p, q, k = (" ".join(f"{name}{d}" for d in range(call.weight.ndim - 2)) for name in "pqk")
     if call.transposed:
         return f"b (g i) {p}", f"(g i) o {k}", f"b (g o) {q}"
@@ -26,36 +26,49 @@ def _flops(n: Sizes) -> int:
 
 
 def _convolve(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    """Convolves a rank's pieces, with its own number of groups. With no input channel it gives the bias."""
     if site.sizes["i"] == 0 and bias is not None:
         return x.new_zeros(site.out.shape) + bias.view(-1, *[1] * (x.ndim - 2))
-    return aten.convolution(x, weight, bias, *options[:-1], site.sizes["g"])
+    *geometry, _groups = options
+    return aten.convolution(x, weight, bias, *geometry, site.sizes["g"])
 
 
 def _gradients(site: Site, grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *options: Any) -> Any:
-    *geometry, _, wanted = options
+    """Runs the convolution's backward on a rank's pieces, with its own number of groups."""
+    *geometry, _groups, wanted = options
     *others, bias = aten.convolution_backward(
         grad, x, weight, [grad.shape[1]], *geometry, site.sizes["g"], wanted
     )
     # Ranks that differ only in their input channels all find the bias's gradient. The first one gives it.
-    repeating = set(site.operands[1].layout.split_axes) - set(site.operands[0].layout.split_axes)
+    grad_piece, input_piece, _ = site.operands
+    repeating = set(input_piece.layout.split_axes) - set(grad_piece.layout.split_axes)
     if bias is not None and any(site.out.coordinate[axis] for axis in repeating):
         bias = torch.zeros_like(bias)
     return *others, bias
 
 
 def _wide_convolve(site: Site, x: Tensor, weight: Tensor, *options: Any) -> Tensor:
-    """By default cuDNN runs float32 on the tensor cores too, as TF32, which holds any float16 exactly."""
+    """Convolves float16 pieces in float32.
+
+    By default cuDNN runs float32 on the tensor cores too, as TF32, which holds any float16 exactly.
+    """
     return _convolve(site, x.float(), weight.float(), *options)
 
 
 def _wide_gradients(site: Site, grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Any:
-    """The input's gradient stays in float16 unless it is partial itself."""
+    """Computes gradients from float16 pieces in float32. The input's stays float16 unless it is partial."""
     *geometry, wanted = options
     wide = grad.float(), x.float(), weight.float()
     if not wanted[0] or site.out.layout.partial:
         return _gradients(site, *wide, *geometry, wanted)
     _, *others = _gradients(site, *wide, *geometry, [False, *wanted[1:]])
     return _gradients(site, grad, x, weight, *geometry, [True, False, False])[0], *others
+
+
+def _backward_flops(n: Sizes, weight_factor: int = 1) -> int:
+    """Counts one convolution for the input's gradient and `weight_factor` for the weight's, if wanted."""
+    wants_input, wants_weight, _ = n.call.output_mask
+    return _flops(n) * ((1 if wants_input else 0) + (weight_factor if wants_weight else 0))
 
 
 TABLE: Table = {
@@ -74,8 +87,8 @@ TABLE: Table = {
         reduce=dict.fromkeys("bio", "sum"),
         whole=list("pqk"),
         # torch.utils.flop_counter counts the weight's gradient as if there were no groups.
-        flops=lambda n: _flops(n) * (n.call.output_mask[0] + n.call.output_mask[1] * n["g"]),
-        executed=lambda n: _flops(n) * sum(n.call.output_mask[:2]),
+        flops=lambda n: _backward_flops(n, weight_factor=n["g"]),
+        executed=_backward_flops,
         copies=[2, 2],
         local=_gradients,
         wide=_wide_gradients,

@@ -12,12 +12,13 @@ _NONE, _MEAN = 0, 1
 
 
 def _weighted(site: Site, x: Tensor) -> Tensor:
-    """The op divides a mean by the number of local entries, so this puts the global number in its place."""
+    """Scales `x` by this rank's share of the entries if the loss is a mean, since the op divides by its own
+    count."""
     return x * site.sizes.share("...") if site.call.reduction == _MEAN else x
 
 
 def _loss(template: str) -> Rule:
-    """In the template, `{}` is the loss's term."""
+    """Returns a loss's rule. In the template, `{}` is the result's term, which depends on the reduction."""
     return Rule(
         lambda call: template.format("..." if call.reduction == _NONE else "") if call.self.ndim else WHOLE,
         reduce={"...": "sum"},
@@ -32,15 +33,16 @@ def _local_loss(site: Site, *args: Any) -> Any:
 
 
 def _backward(signature: str) -> Rule:
-    """The op counts the entries of `self`, so that must not broadcast."""
+    """Returns the rule for a loss's backward. The op counts the entries of `self`, so that must not
+    broadcast."""
     return Rule(
         lambda call: signature if call.self.ndim and call.self.shape == call.out.shape else WHOLE,
         flops=4,
-        local=_gradient,
+        local=_local_backward,
     )
 
 
-def _gradient(site: Site, grad: Tensor, *args: Any) -> Tensor:
+def _local_backward(site: Site, grad: Tensor, *args: Any) -> Tensor:
     return site.call.op(_weighted(site, grad), *args)
 
 

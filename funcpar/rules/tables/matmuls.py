@@ -17,11 +17,12 @@ def _multiply_adds(n: Sizes) -> int:
 
 
 def _product(signature: PerCall[str], *linear: str) -> Rule:
+    """Returns the rule for a product that sums over `k`, and is linear in each of the named parameters."""
     return Rule(signature, reduce={"k": "sum"}, linear=linear, flops=_multiply_adds)
 
 
 def _biased(signature: str, left: str, right: str) -> Rule:
-    """`beta * self + alpha * product`, where `self` broadcasts to the result."""
+    """Returns the rule for `beta * self + alpha * (left @ right)`, where `self` broadcasts to the result."""
 
     def with_addend(call: Call) -> str:
         result = signature.partition("->")[2].split()
@@ -31,10 +32,11 @@ def _biased(signature: str, left: str, right: str) -> Rule:
 
 
 def _wide_product(site: Site, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """cuBLAS sums float16 products in float32 anyway, and can leave the result unrounded."""
+    """Multiplies float16 pieces into float32. cuBLAS sums in float32 anyway, and can leave that unrounded."""
     if not (a.is_cuda and a.numel()):
         return a.float() @ b.float()
-    return (aten.mm.dtype if a.ndim == 2 else aten.bmm.dtype)(a, b, torch.float32)
+    product = aten.mm.dtype if a.ndim == 2 else aten.bmm.dtype
+    return product(a, b, torch.float32)
 
 
 def _wide_biased(
@@ -47,16 +49,17 @@ def _wide_biased(
 
 
 def _on_tensor_cores(rule: Rule, wide: Callable[..., torch.Tensor]) -> Rule:
+    """Returns the rule with `wide` as its way to float32 partial sums, which on CUDA copies no operand."""
     return replace(rule, wide=wide, widened=lambda call: () if call.out.device.type == "cuda" else None)
 
 
 def _addmv(site: Site, bias: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """With an empty matrix, the op would not broadcast the bias."""
+    """Runs `addmv` on a rank's pieces. The bias is expanded first: with an empty matrix the op would not."""
     return aten.addmv(bias.expand(site.out.shape), *args, **kwargs)
 
 
 def _int_mm(site: Site, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """CUDA's kernel needs over 16 rows and other sizes that 8 divides, so its pieces are padded to that."""
+    """Runs `_int_mm` on a rank's pieces, padded for CUDA to over 16 rows and other sizes that 8 divides."""
     (m, k), n = left.shape, right.shape[1]
     if not left.is_cuda or (m > 16 and k % 8 == n % 8 == 0):
         return aten._int_mm(left, right)
@@ -66,7 +69,10 @@ def _int_mm(site: Site, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor
 
 
 def _trilinear(call: Call) -> str:
-    """Each operand lacks the dimensions that it is expanded along, and the result those that are summed."""
+    """Writes `_trilinear`'s signature.
+
+    Each operand lacks the dimensions that it is expanded along, and the result lacks those that are summed.
+    """
     ndim = call.i1.ndim + len(call.expand1)
     summed = {dim % ndim: f"k{dim % ndim}" for dim in call.sumdim}
     lacking = call.expand1, call.expand2, call.expand3, call.sumdim

@@ -15,7 +15,10 @@ aten = torch.ops.aten
 
 
 def _by_features(template: str) -> Callable[[Call], str]:
-    """In the template, `{x}` is the input's term, `{w}` the weight's and `{s}` a statistic's."""
+    """Returns the signature of a norm over the last dimensions.
+
+    In the template, `{x}` is the input's term, `{w}` the weight's and `{s}` a statistic's.
+    """
 
     def signature(call: Call) -> str:
         features = " ".join(f"c{i}" for i in range(len(call.normalized_shape)))
@@ -24,19 +27,33 @@ def _by_features(template: str) -> Callable[[Call], str]:
     return signature
 
 
-def _group_norm(site: Site, x: Tensor, weight: Any, bias: Any, n: int, c: int, area: int, *rest: Any) -> Any:
-    return aten.native_group_norm(x, weight, bias, *x.shape[:2], area, site.sizes["g"], rest[-1])
+def _group_norm(
+    site: Site,
+    x: Tensor,
+    weight: Any,
+    bias: Any,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: float,
+) -> Any:
+    """Runs group norm with this rank's own batch, channels and groups."""
+    return aten.native_group_norm(x, weight, bias, *x.shape[:2], area, site.sizes["g"], eps)
 
 
 def _group_norm_backward(site: Site, grad: Tensor, x: Tensor, *rest: Any) -> Any:
-    *saved, _, _, area, _, wanted = rest
+    *saved, _batch, _channels, area, _groups, wanted = rest
     # The kernel takes the gradient to lie in memory as the input does.
     grad = conform(grad, x.stride())
     return aten.native_group_norm_backward(grad, x, *saved, *x.shape[:2], area, site.sizes["g"], wanted)
 
 
 def _by_channel(template: str) -> Callable[[Call], str | None]:
-    """Batch norm in training. Capture leaves it alone for one sample only, as in instance norm."""
+    """Returns the signature of batch norm in training, where `{x}` in the template is the input's term.
+
+    Capture leaves these ops in the graph only for a batch of one sample, as in instance norm.
+    """
 
     def signature(call: Call) -> str | None:
         training = call.arguments.get("training") or call.arguments.get("train")
@@ -46,21 +63,23 @@ def _by_channel(template: str) -> Callable[[Call], str | None]:
 
 
 def _all_but_dim(call: Call) -> str:
-    """Each slice along `dim` is scaled by its own norm."""
+    """Writes the signature of an op that scales each slice along `dim` by its norm: only `dim` may be
+    split."""
     ndim = call.operands[0].ndim
     return each(ndim, set(range(ndim)) - {call.dim % ndim})
 
 
 def _class_terms(call: Call) -> tuple[str, str]:
-    """The logits' term, and that of a value with one entry for all classes."""
+    """Returns the term of the logits, and that of a tensor with one entry for all the classes."""
     return term(call.x.ndim, {call.dim: "v"}), term(call.x.ndim, {call.dim: "_"})
 
 
-def _own_targets(
+def _local_cross_entropy_backward(
     site: Site, x: Tensor, peak: Tensor, scale: Tensor, target: Tensor, hit: Tensor, dim: int
 ) -> Tensor:
-    position, held = site.out.locate(dim, target)
-    return softmax.cross_entropy_backward(x, peak, scale, position, hit.masked_fill(~held, 0), dim)
+    """Computes the gradient of a rank's logits, counting only the targets among its own classes."""
+    position, is_local = site.out.locate(dim, target)
+    return softmax.cross_entropy_backward(x, peak, scale, position, hit.masked_fill(~is_local, 0), dim)
 
 
 TABLE: Table = {
@@ -113,6 +132,8 @@ TABLE: Table = {
         lambda call: "{0}, {1} -> {1}".format(*_class_terms(call)), reduce={"v": "sum"}, flops=3
     ),
     softmax.cross_entropy_backward: Rule(
-        lambda call: "{0}, {1}, {1}, {1}, {1} -> {0}".format(*_class_terms(call)), flops=3, local=_own_targets
+        lambda call: "{0}, {1}, {1}, {1}, {1} -> {0}".format(*_class_terms(call)),
+        flops=3,
+        local=_local_cross_entropy_backward,
     ),
 }

@@ -13,23 +13,35 @@ POINTWISE = Rule(EACH)
 
 
 def by_tag(op: Op) -> Rule | None:
+    """Returns the pointwise rule if PyTorch tags the op as pointwise, and it is neither random nor in
+    place."""
     tagged = torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
     return POINTWISE if tagged and not is_mutable(op) else None
 
 
 def _halves(call: Call) -> tuple[str, str]:
-    """The terms of a gated linear unit's input and output."""
+    """Returns the terms of a gated linear unit's input and output."""
     return term(call.self.ndim, {call.dim: "(2 n)"}), term(call.self.ndim, {call.dim: "n"})
 
 
-def _if_scaled(call: Call) -> list[str]:
-    """A factor that may be infinite would turn terms of both signs into NaN, where their sum is infinite."""
+def _linear_if_finite_scale(call: Call) -> list[str]:
+    """Returns the parameters in which a product or quotient is linear: `self`, if `other` is a safe number.
+
+    A scale that may be infinite would turn partial sums of both signs into NaN, where the whole is infinite.
+    So `other` must be a Python number that is finite and not zero.
+    """
     return ["self"] if isinstance(call.other, int | float) and 0 < abs(call.other) < math.inf else []
 
 
 TABLE: Table = {
     **rows(Rule(EACH, linear=["self other"]), aten.add.Tensor, aten.sub.Tensor),
-    **rows(Rule(EACH, linear=_if_scaled), aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar),
+    **rows(
+        Rule(EACH, linear=_linear_if_finite_scale),
+        aten.mul.Tensor,
+        aten.mul.Scalar,
+        aten.div.Tensor,
+        aten.div.Scalar,
+    ),
     **rows(
         Rule(EACH, linear=["self"]),
         aten.neg.default,

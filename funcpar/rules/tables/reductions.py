@@ -13,6 +13,7 @@ aten = torch.ops.aten
 
 
 def reduction(call: Call) -> str:
+    """Writes the signature of an op that reduces `self` over `dim`, or over all dimensions without one."""
     ndim, dim = call.self.ndim, call.arguments.get("dim")
     dims = (dim,) if isinstance(dim, int) else dim or range(ndim)
     kept = "_" if call.arguments.get("keepdim") else ""
@@ -21,33 +22,41 @@ def reduction(call: Call) -> str:
 
 
 def _logical(call: Call) -> str:
-    """To `any` and `all` alone, an empty list means no dimension."""
+    """Writes the signature of `any` or `all`. Unlike other reductions, they reduce nothing if `dim` is
+    empty."""
     return "... -> ..." if call.arguments.get("dim") == () else reduction(call)
 
 
 def along_dim(call: Call) -> str:
-    """Every tensor has the first one's dimensions, and the op mixes the entries along `dim`."""
+    """Writes the signature of an op that mixes entries along `dim`, and whose tensors have equally many
+    dimensions."""
     return each(call.operands[0].ndim, [call.dim] if isinstance(call.dim, int) else call.dim)
 
 
 def _weighted_mean(site: Site, *args: Any, **kwargs: Any) -> Tensor:
-    """The local mean, weighted by this rank's share of the reduced elements."""
+    """Computes the local mean, weighted by this rank's share of the reduced elements."""
     mean, share = site.call.op(*args, **kwargs), site.sizes.share("r")
     return mean if share == 1 else mean * share
 
 
 def _summary(call: Call, dims: tuple[int, ...]) -> str:
+    """Writes the signature of an op that reduces over `dims`, and stacks its results along a new first
+    dimension."""
     reduced = term(call.x.ndim, {dim: f"r{dim}" for dim in dims})
     return f"{reduced} -> _ {term(call.x.ndim, dict.fromkeys(dims, '_'))}"
 
 
 def _extreme_of_piece(site: Site, x: Tensor, dim: int, largest: bool) -> Tensor:
+    """Finds the extreme of a rank's piece, and restates its position as a global index.
+
+    Positions are negated, so that the first one wins when ranks' equal extremes are combined by a maximum.
+    """
     key, negated = summaries.extreme(x, dim, largest)
     position = site.operands[0].indices(dim, x.device)[-negated.long()]
     return torch.stack([key, -position.to(key.dtype)])
 
 
-def _by(monoid: str) -> Rule:
+def _reduced_by(monoid: str) -> Rule:
     return Rule(reduction, reduce={"r": monoid})
 
 
@@ -56,12 +65,14 @@ _SUM = Rule(reduction, reduce={"r": "sum"}, linear=["self"], widened=["dtype"])
 TABLE: Table = {
     **rows(_SUM, aten.sum.default, aten.sum.dim_IntList),
     **rows(replace(_SUM, local=_weighted_mean), aten.mean.default, aten.mean.dim),
-    **rows(_by("sum"), aten.nansum.default, aten.count_nonzero.default, aten.count_nonzero.dim_IntList),
-    **rows(_by("max"), aten.amax.default, aten.max.default),
-    **rows(_by("min"), aten.amin.default, aten.min.default),
+    **rows(
+        _reduced_by("sum"), aten.nansum.default, aten.count_nonzero.default, aten.count_nonzero.dim_IntList
+    ),
+    **rows(_reduced_by("max"), aten.amax.default, aten.max.default),
+    **rows(_reduced_by("min"), aten.amin.default, aten.min.default),
     **rows(Rule(_logical, reduce={"r": "max"}), aten.any.default, aten.any.dim, aten.any.dims),
     **rows(Rule(_logical, reduce={"r": "min"}), aten.all.default, aten.all.dim, aten.all.dims),
-    **rows(_by("prod"), aten.prod.default, aten.prod.dim_int),
+    **rows(_reduced_by("prod"), aten.prod.default, aten.prod.dim_int),
     aten.logsumexp.default: Rule(
         reduction, reduce=lambda call: {} if call.out.dtype.is_complex else {"r": "logsumexp"}
     ),

@@ -9,11 +9,13 @@ aten = torch.ops.aten
 
 
 def _each_image(ndim: int, size: str | None = None, flops: float = 1) -> Rule:
+    """Returns the rule for an op that mixes entries only within the last `ndim` dimensions."""
     image = "..." + " _" * ndim
     return Rule(f"{image} -> {image}", size=size, flops=flops)
 
 
-def _named(template: str, ndim: int) -> Op:
+def _find_op(template: str, ndim: int) -> Op:
+    """Returns the ATen op with this name, where `{}` stands for the number of dimensions."""
     return getattr(aten, template.format(ndim)).default
 
 
@@ -33,29 +35,29 @@ _UPSAMPLERS = {
 
 TABLE: Table = {
     **{
-        _named(name + direction, ndim): _each_image(ndim)
+        _find_op(name + direction, ndim): _each_image(ndim)
         for name in _POOLS
         for ndim in (2, 3)
         for direction in ("", "_backward")
     },
     **{
-        _named(name + direction, ndim): _each_image(ndim, size, flops=2**ndim)
+        _find_op(name + direction, ndim): _each_image(ndim, size, flops=2**ndim)
         for ndim, names in _UPSAMPLERS.items()
         for name in names
         for direction, size in (("", None), ("_backward", "input_size"))
     },
     **{
-        _named(name + direction, ndim): _each_image(ndim, flops=0)
+        _find_op(name + direction, ndim): _each_image(ndim, flops=0)
         for name in ("reflection_pad{}d", "replication_pad{}d")
         for ndim in (1, 2, 3)
         for direction in ("", "_backward")
     },
-    **{_named("max_unpool{}d", ndim): _each_image(ndim, flops=0) for ndim in (2, 3)},
+    **{_find_op("max_unpool{}d", ndim): _each_image(ndim, flops=0) for ndim in (2, 3)},
     **{
-        _named("fractional_max_pool{}d", ndim): Rule("{0}, ... _ -> {0}".format("..." + " _" * ndim))
+        _find_op("fractional_max_pool{}d", ndim): Rule("{0}, ... _ -> {0}".format("..." + " _" * ndim))
         for ndim in (2, 3)
     },
-    **{_named("fractional_max_pool{}d_backward", ndim): _each_image(ndim) for ndim in (2, 3)},
+    **{_find_op("fractional_max_pool{}d_backward", ndim): _each_image(ndim) for ndim in (2, 3)},
     aten.im2col.default: Rule("... c _ _ -> ... (c k) _", whole=["k"], flops=0),
     aten.col2im.default: Rule("... (c k) _ -> ... c _ _", whole=["k"]),
     aten.pixel_shuffle.default: Rule("... (c k) h w -> ... c (h i) (w j)", whole=list("kij"), flops=0),

@@ -13,28 +13,46 @@ from funcpar.rules.notation import Call, Rule, Site, Table, each, rows, term
 aten = torch.ops.aten
 
 
+class _Factoring:
+    """Takes a shape apart into factors, from its outermost dimension inwards."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.taken = 1
+        """The product of the factors so far."""
+        self._remaining = list(shape)
+        self._factors: list[list[str]] = [[] for _ in shape]
+
+    @property
+    def next_size(self) -> int:
+        """What is left of the outermost dimension that is not used up, or 1 if all are."""
+        return next((size for size in self._remaining if size > 1), 1)
+
+    def take(self, size: int, name: str) -> None:
+        """Takes a factor out of the outermost dimension that is not used up."""
+        dim = self._remaining.index(self.next_size)
+        self._factors[dim].append(name)
+        self._remaining[dim] //= size
+        self.taken *= size
+
+    def term(self) -> str:
+        return " ".join(f"({' '.join(factors)})" if factors else "_" for factors in self._factors)
+
+
 def _factor_shapes(before: Shape, after: Shape) -> str:
-    """The factors that two shapes of one size share, from the outermost. The rest stays whole."""
+    """Writes the signature of a reshape. It names the factors that both shapes share; the rest stay whole."""
     if 0 in before:
         return f"{'_ ' * len(before)}-> {'_ ' * len(after)}"
-    rests = [list(before), list(after)]
-    atoms: list[list[list[str]]] = [[[] for _ in before], [[] for _ in after]]
-    spent = [1, 1]
-    while math.prod(rests[0]) > 1 or math.prod(rests[1]) > 1:
-        at = [next((i for i, size in enumerate(rest) if size > 1), None) for rest in rests]
-        shared = math.gcd(*(rest[i] for rest, i in zip(rests, at) if i is not None))
-        if spent[0] == spent[1] and shared > 1:
-            name, taken = f"f{spent[0]}", {0: shared, 1: shared}
-        else:  # the side that lags gives up a dimension, until the two are level again
-            side = int(spent[1] < spent[0])
-            name, taken = "", {side: next(size for size in rests[side] if size > 1)}
-        for side, size in taken.items():
-            dim = at[side]
-            assert dim is not None
-            atoms[side][dim].append(name or str(size))
-            rests[side][dim] //= size
-            spent[side] *= size
-    return " -> ".join(" ".join(f"({' '.join(dim)})" if dim else "_" for dim in side) for side in atoms)
+    source, target = _Factoring(before), _Factoring(after)
+    while source.next_size > 1 or target.next_size > 1:
+        shared = math.gcd(source.next_size, target.next_size)
+        if source.taken == target.taken and shared > 1:
+            name = f"f{source.taken}"
+            source.take(shared, name)
+            target.take(shared, name)
+        else:  # the shape that is behind gives up a dimension, until the two are level again
+            behind = target if target.taken < source.taken else source
+            behind.take(behind.next_size, str(behind.next_size))
+    return f"{source.term()} -> {target.term()}"
 
 
 def _reshape(call: Call) -> str:
@@ -42,7 +60,8 @@ def _reshape(call: Call) -> str:
 
 
 def _as_piece(site: Site, x: torch.Tensor, *args: Any) -> torch.Tensor:
-    """`squeeze` would also drop a dimension that has size 1 only on this rank."""
+    """Squeezes a rank's piece by reshaping it, since the op would also drop a dimension that is 1 only
+    here."""
     return x.reshape(site.out.shape)
 
 
@@ -57,7 +76,7 @@ def _transpose(call: Call, first: int, second: int) -> str:
 
 
 def _resized(call: Call) -> str:
-    """A slice, or its gradient: a dimension that changes size stays whole."""
+    """Writes the signature of a slice or of its gradient. A dimension that changes size stays whole."""
     return each(call.out.ndim, [] if call.operands[0].shape == call.out.shape else [call.dim])
 
 
@@ -67,14 +86,19 @@ def _padded(call: Call) -> str:
 
 
 def _sections(parts: Sequence[Meta], whole: Meta, dim: int) -> tuple[str, str]:
-    """The terms of the parts and of the whole. Parts of equal length share a factor, as in a fused QKV."""
+    """Returns the terms of a tensor's parts along `dim`, and the term of the whole.
+
+    Parts of equal length share a factor `n` there, so that a fused QKV weight can be split.
+    """
+    # `cat` takes an empty vector beside tensors of any number of dimensions.
     lengths = [part.shape[dim] if part.ndim == whole.ndim else 0 for part in parts]
-    equal = len(set(lengths) - {0}) == 1
-    terms = (
-        term(whole.ndim, {dim: "n" if equal and length else "_"}) if part.ndim == whole.ndim else "_"
-        for part, length in zip(parts, lengths)
-    )
-    return "; ".join(terms), term(whole.ndim, {dim: f"({sum(map(bool, lengths))} n)" if equal else "_"})
+    nonempty = [length for length in lengths if length]
+    are_equal = len(set(nonempty)) == 1
+    terms = []
+    for part, length in zip(parts, lengths):
+        factor = "n" if are_equal and length else "_"
+        terms.append(term(whole.ndim, {dim: factor}) if part.ndim == whole.ndim else "_")
+    return "; ".join(terms), term(whole.ndim, {dim: f"({len(nonempty)} n)" if are_equal else "_"})
 
 
 def _split(call: Call) -> str:
@@ -104,7 +128,8 @@ def _selected(call: Call) -> str:
 
 
 def _diagonal(template: str) -> Callable[[Call], str]:
-    """In the template, `{0}` is the term of the matrices and `{1}` that of their diagonals."""
+    """Returns a signature in whose template `{0}` is the term of the matrices and `{1}` that of their
+    diagonals."""
 
     def signature(call: Call) -> str:
         ndim, dims = max(call.operands[0].ndim, call.out.ndim), (call.dim1, call.dim2)
@@ -116,11 +141,13 @@ def _diagonal(template: str) -> Callable[[Call], str]:
 
 
 def _windows(template: str, ndim: int, dim: int) -> str:
+    """Writes the signature of `unfold` or its gradient. In the template, `{0}` is the term of the tensor that
+    is unfolded."""
     return template.format(term(ndim, {dim: "_"}))
 
 
 def _repeat(call: Call) -> str:
-    """The copies `r` may be split as well as what is copied."""
+    """Writes `repeat`'s signature. The copies `r` may be split, as well as what is copied."""
     new = len(call.repeats) - call.self.ndim
     repeated = (f"r{d}" if d < new else f"(r{d} d{d - new})" for d in range(len(call.repeats)))
     return f"{term(call.self.ndim)} -> {' '.join(repeated)}"
@@ -131,10 +158,12 @@ def _repeat_piece(site: Site, x: torch.Tensor, repeats: Sequence[int]) -> torch.
 
 
 def _reinterpret(call: Call) -> str:
+    """Writes the signature of a view as another dtype. The last dimension stays whole if its size changes."""
     return each(call.self.ndim, [] if call.self.shape == call.out.shape else [-1])
 
 
 def _view(signature: Any, **fields: Any) -> Rule:
+    """Returns the rule for a view, which costs nothing and passes partial sums through."""
     return Rule(signature, linear=["self"], view=True, **fields)
 
 
