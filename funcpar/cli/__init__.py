@@ -1,4 +1,4 @@
-"""The `funcpar` command: reads its arguments and runs a subcommand."""
+"""Defines the `funcpar` command, which reads its arguments and runs a subcommand."""
 
 import argparse
 import sys
@@ -9,7 +9,7 @@ from funcpar.errors import Error
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns the exit code: 0 if all is well, 1 if a check failed, and 2 if the command could not run."""
+    """Runs the command. Returns 0 if all is well, 1 if a check failed, and 2 if it could not run."""
     parser = argparse.ArgumentParser(prog="funcpar", description="Tools for funcpar.")
     commands = parser.add_subparsers(dest="command", required=True)
     check = commands.add_parser(

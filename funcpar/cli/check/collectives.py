@@ -1,4 +1,4 @@
-"""Checks of the four collectives on small integers, whose sums are exact in every dtype."""
+"""Checks the four collectives on small integers, whose sums are exact in every dtype."""
 
 import itertools
 
@@ -16,15 +16,15 @@ from funcpar.core.spec import P
 
 
 def check_backend(device: torch.device) -> Outcome:
-    """Uses `torch.distributed` alone, which tells a fault of the cluster from one of funcpar's."""
+    """Checks an all-reduce of `torch.distributed` alone, to tell a fault of the cluster from funcpar's."""
     comparison, rank, ranks = Comparison(), dist.get_rank(), dist.get_world_size()
-    for where in dict.fromkeys([torch.device("cpu"), device]):
+    for each_device in dict.fromkeys([torch.device("cpu"), device]):
         for count in (5, 1 << 20):  # libraries switch protocols with the size
-            pattern = torch.arange(count, device=where) % 251
+            pattern = torch.arange(count, device=each_device) % 251
             total = pattern + rank
             dist.all_reduce(total)
             answer = pattern * ranks + sum(range(ranks))
-            comparison.equal(f"all_reduce of {count} on {where.type}", total, answer)
+            comparison.equal(f"all_reduce of {count} on {each_device.type}", total, answer)
     return comparison.outcome()
 
 
@@ -42,7 +42,7 @@ _RESHARDS = {
     "all_reduce": (_column_sums, P()),
     "reduce_scatter": (_column_sums, P("ranks")),
 }
-"""For each collective, a function and a layout of its result that need it if the rows are split."""
+"""For each collective, a function and a spec of its result that need it when the input's rows are split."""
 
 
 def check_collectives(device: torch.device) -> Outcome:
@@ -57,7 +57,8 @@ def check_collectives(device: torch.device) -> Outcome:
         for call in (1, 2):
             # Sums of such signs stay far below 256, up to which bfloat16 holds every integer.
             x = torch.randint(-1, 2, shape, generator=generator)
-            x = (x * (torch.rand(shape, generator=generator) < 256 / shape[0])).to(device, dtype)
+            is_kept = torch.rand(shape, generator=generator) < 256 / shape[0]
+            x = torch.where(is_kept, x, 0).to(device, dtype)
             got = gather(sharded(x))
             comparison.equal(f"{kind}, {dtype_name(dtype)}{list(shape)}, call {call}", got, function(x))
         kinds |= {collective.kind for collective in sharded.plan(x).collectives}

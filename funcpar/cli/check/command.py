@@ -1,4 +1,4 @@
-"""One run of `funcpar check`, from the output folder to the exit code."""
+"""Runs `funcpar check` once, from making the output folder to returning the exit code."""
 
 import contextlib
 import multiprocessing
@@ -13,7 +13,7 @@ from typing import Any
 
 from funcpar.cli.check import machine as machines
 from funcpar.cli.check.jobs import Check, Job, Status
-from funcpar.cli.check.launch import Launch
+from funcpar.cli.check.launch import LaunchedProcess
 from funcpar.cli.check.machine import Machine
 from funcpar.cli.check.report import Report
 from funcpar.cli.check.suite import Suite, suite_for
@@ -21,19 +21,19 @@ from funcpar.cli.check.supervisor import Budget, Supervisor
 from funcpar.core.files import PathLike
 from funcpar.errors import RankError
 
-_LAST_SECOND = 450
-"""When the process ends whatever it is doing. The rest of 8 minutes is for starting Python and PyTorch."""
+_DEADLINE_SECONDS = 450
+"""The process ends after this long, whatever it is doing. The rest of 8 minutes is for starting up."""
 
 
 def check_in_time(folder: PathLike) -> int:
     """Runs `check` as a command, which ends in time even if the supervisor itself is stuck."""
 
     def give_up() -> None:
-        message = f"funcpar check: stopped after {_LAST_SECOND} s. The results so far are in {folder}."
+        message = f"funcpar check: stopped after {_DEADLINE_SECONDS} s. The results so far are in {folder}."
         print(message, file=sys.stderr, flush=True)
         os._exit(1)
 
-    timer = threading.Timer(_LAST_SECOND, give_up)
+    timer = threading.Timer(_DEADLINE_SECONDS, give_up)
     timer.daemon = True
     timer.start()
     # The report is always up to date and the workers end with this process, so Ctrl-C has nothing to tidy.
@@ -51,7 +51,7 @@ def check(
     folder: PathLike, choose_suite: Callable[[Machine, Path], Suite], budget: Budget, context: Any
 ) -> int:
     """Runs the suite for this machine, and returns the exit code. `context` starts the workers."""
-    launch = Launch()
+    launch = LaunchedProcess()
     report = Report(folder, writes=launch.rank == 0)
     with tempfile.TemporaryDirectory(prefix="funcpar-check-") as scratch:
         supervisor = Supervisor(launch, report, budget, Path(scratch), context)
@@ -75,6 +75,7 @@ def check(
 
 
 def _find_machine(supervisor: Supervisor, report: Report) -> Machine:
+    """Probes every rank's device, and returns what they can all do. Raises if one cannot be used."""
     job = Job("Machine", [Check("the device answers", machines.probe)])
     report.expect([job])
     outcomes = supervisor.outcomes_of(job)

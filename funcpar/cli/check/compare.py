@@ -1,7 +1,7 @@
 """Judges results by how far they are from a float64 answer, beside how far eager PyTorch is from it.
 
-A fixed tolerance wide enough for bfloat16 after a long sum would hide real faults elsewhere. Eager's own
-error in the same precision follows the case.
+A fixed tolerance wide enough for bfloat16 after a long sum would hide real faults elsewhere. So each case's
+tolerance is a multiple of eager's own error in the same precision.
 """
 
 import math
@@ -14,11 +14,11 @@ from funcpar.cli.check.jobs import Outcome, Status
 
 _TIMES_EAGERS_ERROR = 4
 _LEAST_TOLERANCE = {torch.float32: 1e-5, torch.float16: 2.0**-11, torch.bfloat16: 2.0**-8}
-"""For where eager happens to be exact: one rounding of 16 bits, or a GPU's approximate `exp` in float32."""
+"""The tolerance where eager happens to be exact: one 16-bit rounding, or a GPU's approximate `exp`."""
 _MOST_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.2}
-"""However wrong eager is, as it would be on a faulty device."""
+"""The tolerance never exceeds this, even if eager is far off, as it would be on a faulty device."""
 _WORST_SHARE = 1e9
-"""Stands for infinity, which JSON lacks."""
+"""The share of the tolerance that stands for infinity, which JSON lacks."""
 
 Tensors = Mapping[str, Tensor]
 
@@ -36,13 +36,14 @@ class Comparison:
         for name, exact in answer.items():
             if not self._same_kind(f"{case}, {name}", got.get(name), eager[name]):
                 continue
-            judged = []
+            judged = []  # for each norm, the share of the tolerance that the error takes, and a description
             for norm, order in (("largest", math.inf), ("mean", 2)):
-                error, eagers = (_error(x[name], exact, order) for x in (got, eager))
-                tolerance = _LEAST_TOLERANCE[precision] + _TIMES_EAGERS_ERROR * eagers
+                error, eager_error = (_error(x[name], exact, order) for x in (got, eager))
+                tolerance = _LEAST_TOLERANCE[precision] + _TIMES_EAGERS_ERROR * eager_error
                 tolerance = min(tolerance, _MOST_TOLERANCE[precision])
                 text = (
-                    f"the {norm} error is {error:.2g}; eager's is {eagers:.2g}, which allows {tolerance:.2g}"
+                    f"the {norm} error is {error:.2g}; eager's is {eager_error:.2g}, which allows "
+                    f"{tolerance:.2g}"
                 )
                 judged.append((min(error / tolerance, _WORST_SHARE), text))
             share, text = max(judged)
@@ -51,15 +52,20 @@ class Comparison:
                 self._faults.append(f"{case}, {name}: {text}")
 
     def equal(self, case: str, got: Tensor, answer: Tensor) -> None:
-        if self._same_kind(case, got, answer) and (wrong := int((got.cpu() != answer.cpu()).sum())):
+        """Requires a tensor to be exactly the answer."""
+        if not self._same_kind(case, got, answer):
+            return
+        if wrong := int(torch.count_nonzero(got.cpu() != answer.cpu())):
             self._share = _WORST_SHARE
             self._faults.append(f"{case}: {wrong} of {answer.numel()} elements differ")
 
     def require(self, holds: bool, fault: str) -> None:
+        """Records the fault unless the condition holds."""
         if not holds:
             self._faults.append(fault)
 
     def outcome(self, remark: str = "", **figures: object) -> Outcome:
+        """Sums the comparisons up. The remark is added to the note if all passed."""
         figures = {"tensors": self._count, "share_of_tolerance": self._share, **figures}
         if self._faults:
             more = f", and {len(self._faults) - 1} more" if len(self._faults) > 1 else ""
@@ -69,6 +75,7 @@ class Comparison:
         return Outcome(Status.PASSED, f"{self._count} tensors, {closeness}. {remark}".strip(), figures)
 
     def _same_kind(self, case: str, got: Tensor | None, like: Tensor) -> bool:
+        """Counts one comparison, and requires `got` to be there with the shape and dtype of `like`."""
         self._count += 1
         found, wanted = ("missing" if x is None else f"{x.dtype}{list(x.shape)}" for x in (got, like))
         self.require(found == wanted, f"{case}: it is {found}, but should be {wanted}")
@@ -76,8 +83,11 @@ class Comparison:
 
 
 def _error(x: Tensor, exact: Tensor, order: float) -> float:
-    """The norm of the difference over that of the answer. It is infinite if there is a NaN, or if the answer
-    is all zeros, which here means that the device computed nothing."""
+    """Returns the norm of the difference from the exact answer, over the norm of that answer.
+
+    It is infinite if there is a NaN, or if the answer is all zeros, which here means that the device computed
+    nothing.
+    """
     exact = exact.detach().double()
     difference = float(torch.linalg.vector_norm(x.detach().to(exact) - exact, order))
     size = float(torch.linalg.vector_norm(exact, order))

@@ -1,4 +1,4 @@
-"""The values that pass between the parts of `funcpar check`: checks, jobs, and their outcomes."""
+"""Defines the values that pass between the parts of `funcpar check`: checks, jobs, and their outcomes."""
 
 import enum
 from collections.abc import Callable, Sequence
@@ -39,18 +39,20 @@ class Outcome:
     details: str = ""
     """A traceback, the end of a log, or warnings."""
     needs_new_workers: bool = False
+    """Whether the worker processes can no longer be trusted, and must be replaced."""
 
 
 @dataclass(frozen=True)
 class Check:
-    """One line of the report. A worker calls `run` with its device, so `run` must be picklable."""
+    """One test of the machine, which makes one line of the report."""
 
     name: str
     run: Callable[[torch.device], Outcome] | None
+    """Does the check on a device. It is sent to a worker, so it must be picklable."""
     why_skipped: str = ""
-    """Given in place of `run`, for a check that this machine cannot do."""
+    """The reason why this machine cannot do the check, if `run` is None."""
     seconds: float = 120
-    """After this it counts as hung. It includes starting the workers, and compiling kernels."""
+    """The time after which the check counts as hung. It includes starting workers and compiling kernels."""
 
 
 @dataclass(frozen=True)
@@ -61,13 +63,13 @@ class Job:
     """The heading in the report, which several jobs may share."""
     checks: Sequence[Check]
     backend: str | None = None
-    """Of the workers' process group. With None there is no group."""
+    """The backend of the workers' process group. With None there is no group."""
     processes: int = 1
     """The number of workers that each launched process starts."""
 
 
 def worst_of_ranks(outcomes: Sequence[Outcome]) -> Outcome:
-    """One outcome for all ranks: that of the worst status, the largest error, or the slowest device."""
+    """Returns one outcome for all ranks: the one with the worst status, largest error or slowest device."""
 
     def badness(outcome: Outcome) -> tuple[float, ...]:
         figures = outcome.figures
@@ -92,6 +94,7 @@ def worst_of_ranks(outcomes: Sequence[Outcome]) -> Outcome:
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
+    """Names ranks for a sentence, such as "ranks 0, 2", and shortens a long list."""
     if len(ranks) == 1:
         return f"rank {ranks[0]}"
     more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""

@@ -1,4 +1,4 @@
-"""The supervising processes that `torchrun` started, and how they talk through its key-value store.
+"""Lets the supervising processes that `torchrun` started talk to each other through its key-value store.
 
 They form no process group, since a group that has lost a rank or timed out cannot be used again.
 """
@@ -17,8 +17,8 @@ from funcpar.errors import RankError
 _CONNECT_TIMEOUT = datetime.timedelta(seconds=90)
 
 
-class Launch:
-    """This process's place among the launched ones. Without a launcher it is the only one."""
+class LaunchedProcess:
+    """This process, as one of those that `torchrun` started. Without a launcher it is the only one."""
 
     def __init__(self) -> None:
         launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ
@@ -31,6 +31,7 @@ class Launch:
         self._store: dist.Store = dist.HashStore()
 
     def connect(self) -> None:
+        """Connects to the launcher's store, if there are other processes."""
         if self.size == 1:
             return
         try:
@@ -43,7 +44,10 @@ class Launch:
         self._store = dist.PrefixStore(self.prefix, store)
 
     def share(self, topic: str, value: Any, seconds: float) -> list[Any]:
-        """Every launched process's JSON value for a topic, by rank. Each topic serves once."""
+        """Publishes a JSON value, waits up to `seconds` for the others', and returns all of them by rank.
+
+        Every launched process must call it with the same topic, and each topic can be used only once.
+        """
         deadline = time.monotonic() + seconds
         try:
             self._store.append(topic, json.dumps([self.rank, value]) + "\n")  # type: ignore[attr-defined]

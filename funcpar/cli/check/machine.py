@@ -21,32 +21,32 @@ from funcpar.ops.backends import compiles
 
 _MOST_JOBS_AT_ONCE = 10
 _BYTES_PER_JOB = 4 << 30
-"""Of the host's memory, and of the card's."""
+"""The memory that each running job is assumed to take, on the host and on the GPU."""
 _FULL_SIZE_FLOPS, _FULL_SIZE_BYTES = 5e11, 14 << 30
-"""What a card must do in float32, and have free, for the large sizes to end in time."""
+"""The float32 speed and the free memory that a GPU needs for the large sizes to end in time."""
 
 
 @dataclass(frozen=True)
 class Machine:
-    """What all launched ranks can do."""
+    """The capabilities that all the launched ranks have in common."""
 
     device_type: str
     device_name: str
     cards: int
-    """The GPUs that rank 0 sees."""
+    """The number of GPUs that rank 0 sees."""
     ranks: int
     hosts: int
     uses_triton: bool
     has_nccl: bool
     card_can_be_shared: bool
-    """False in the driver's exclusive mode, where a second process gets no context."""
+    """Whether two processes can use one GPU, which they cannot in the driver's exclusive mode."""
     full_size: bool
     """Whether it is a GPU that is fast and large enough for a real model's sizes."""
     jobs_at_once: int
     versions: dict[str, str | None]
 
     def facts(self) -> dict[str, Any]:
-        """For the head of the report."""
+        """Returns the facts that head the report."""
         return {
             "device": self.device_name,
             "gpus_on_host": self.cards,
@@ -60,7 +60,7 @@ class Machine:
 
 
 def probe(device: torch.device) -> Outcome:
-    """One rank's facts. It runs in a worker, because even asking a broken driver can hang."""
+    """Finds out one rank's facts. It runs in a worker, because even asking a broken driver can hang."""
     host_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     jobs = min(cores, host_bytes // _BYTES_PER_JOB) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -85,6 +85,7 @@ def probe(device: torch.device) -> Outcome:
 
 
 def _add_card(facts: dict[str, Any], device: torch.device) -> None:
+    """Adds the GPU's facts to a rank's."""
     card = torch.cuda.get_device_properties(device)
     free_bytes, _ = torch.cuda.mem_get_info(device)
     x = torch.ones(1024, 1024, device=device)
@@ -105,7 +106,7 @@ def _add_card(facts: dict[str, Any], device: torch.device) -> None:
 
 
 def _ask_driver() -> tuple[str | None, list[str]]:
-    """The driver's version and each card's compute mode, which PyTorch does not give."""
+    """Returns the driver's version and each card's compute mode, which PyTorch does not give."""
     command = ["nvidia-smi", "--query-gpu=driver_version,compute_mode", "--format=csv,noheader"]
     try:
         answer = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout
@@ -123,16 +124,17 @@ def _version_of(package: str) -> str | None:
 
 
 def of_ranks(ranks: Sequence[dict[str, Any]]) -> Machine:
-    """The machine that the ranks' facts describe. Raises if they cannot work together."""
+    """Combines the ranks' facts into one machine, or raises if the ranks cannot work together."""
     first = ranks[0]
     _require_equal("device", [rank["device_type"] for rank in ranks])
     for package in ("torch", "funcpar"):
         _require_equal(f"version of {package}", [rank["versions"][package] for rank in ranks])
     if first["device_type"] == "cuda":
-        users = collections.defaultdict(list)
+        ranks_by_card = collections.defaultdict(list)
         for number, rank in enumerate(ranks):
-            users[rank["host"], *rank["card"]].append(number)
-        if len(sharing := max(users.values(), key=len)) > 1:
+            ranks_by_card[rank["host"], *rank["card"]].append(number)
+        sharing = max(ranks_by_card.values(), key=len)
+        if len(sharing) > 1:
             raise RankError(
                 f"One GPU was given to {name_ranks(sharing)}, which NCCL refuses. Launch one rank for each "
                 "GPU. With one GPU, run `funcpar check` without torchrun."

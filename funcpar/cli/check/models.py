@@ -1,4 +1,4 @@
-"""The small models that `funcpar check` trains. Each takes one batch, and returns its loss."""
+"""Defines the small models that `funcpar check` trains. Each takes one batch, and returns its loss."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from funcpar.api.values import constrain
 from funcpar.core.spec import P
 
 BATCH = P(("data", "model"))
-"""The batch split over the whole mesh."""
+"""The spec that splits the batch over the whole mesh."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Decoder(nn.Module):
         self.size = size
         self.embedding = nn.Embedding(size.vocabulary, size.width)
         self.positions = nn.Parameter(torch.randn(size.length, size.width))
-        self.blocks = nn.ModuleList(_Block(size, dropout, pinned) for _ in range(size.layers))
+        self.blocks = nn.ModuleList(_DecoderBlock(size, dropout, pinned) for _ in range(size.layers))
         self.norm = nn.LayerNorm(size.width)
         self.head = nn.Linear(size.width, size.vocabulary, bias=False)
 
@@ -50,7 +50,7 @@ class Decoder(nn.Module):
         return torch.randint(self.size.vocabulary, (rows, self.size.length + 1))
 
 
-class _Block(nn.Module):
+class _DecoderBlock(nn.Module):
     def __init__(self, size: DecoderSize, dropout: float, pinned: bool) -> None:
         super().__init__()
         self.dropout, self.pinned = dropout, pinned
@@ -83,8 +83,10 @@ class _Block(nn.Module):
 
 
 class ResidualNet(nn.Module):
-    """One block of a ResNet in `channels_last`, whose batch statistics span the ranks. It learns to give
-    back its input."""
+    """One block of a ResNet in `channels_last`, trained to give back its input.
+
+    Its batch statistics span the ranks.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -102,7 +104,7 @@ class ResidualNet(nn.Module):
 
 
 class TransformersModel(nn.Module):
-    """transformers' own code for a language model, made from a small config with random weights."""
+    """One of transformers' language models, made from a small config with random weights."""
 
     _VOCABULARY = 101
 

@@ -1,4 +1,4 @@
-"""The results of `funcpar check` so far: printed as they come, and kept up to date in two files."""
+"""Prints the results of `funcpar check` as they come, and keeps them up to date in two files."""
 
 import collections
 import contextlib
@@ -20,9 +20,10 @@ _NOT_REACHED = Outcome(Status.SKIPPED, "The run did not get this far.")
 
 
 class Report:
-    """Every expected check counts as skipped until it has an outcome, so the files are true at any moment.
+    """The outcome of every check of a run.
 
-    Under `torchrun` every process keeps the same report, and only the one that `writes` shows it.
+    An expected check counts as skipped until it has an outcome, so the files are true at any moment. Under
+    `torchrun` every process keeps the same report, and only the one with `writes` prints and saves it.
     """
 
     def __init__(self, folder: PathLike, writes: bool) -> None:
@@ -38,7 +39,10 @@ class Report:
         self._save()
 
     def log_of(self, job_number: int, rank: int) -> Path:
-        """The file for a worker's output. An earlier run's is removed, and a replaced worker's continued."""
+        """Returns the file for a worker's output.
+
+        A file from an earlier run is removed. A worker that replaces another continues its file.
+        """
         log = self.folder / "logs" / f"job-{job_number}-rank-{rank}.log"
         if log not in self._logs:
             self._logs.add(log)
@@ -52,6 +56,7 @@ class Report:
             self._save()
 
     def expect(self, jobs: Iterable[Job]) -> None:
+        """Lists these jobs' checks as not yet reached."""
         with self._lock:
             for job in jobs:
                 for check in job.checks:
@@ -65,7 +70,7 @@ class Report:
             self._save()
 
     def finish(self, stopped_by: str | None = None) -> None:
-        """`stopped_by` says why, if the run could not go through all its checks."""
+        """Ends the report and prints its summary. `stopped_by` says why, if the run had to stop early."""
         with self._lock:
             self._finished, self._stopped_by = stopped_by is None, stopped_by
             self._save()
@@ -119,7 +124,7 @@ class Report:
         return {status: counts[status] for status in Status}
 
     def _summary(self) -> list[str]:
-        """The verdict, and then each check that failed or was skipped."""
+        """Returns a line with the verdict, and then one for each check that failed or was skipped."""
         counts = self._counts()
         tally = ", ".join(f"{count} {status}" for status, count in counts.items() if count) or "no checks"
         if not self._finished:
@@ -140,7 +145,11 @@ class Report:
     def _text(self) -> str:
         lines = [f"funcpar check, {self._date}", "", *self._summary(), "", *_machine_lines(self._machine)]
         for section in dict.fromkeys(section for section, _ in self._entries):
-            outcomes = {name: entry[0] for (its, name), entry in self._entries.items() if its == section}
+            outcomes = {
+                name: outcome
+                for (its_section, name), (outcome, _) in self._entries.items()
+                if its_section == section
+            }
             width = max(map(len, outcomes))
             lines += ["", section]
             for name, outcome in sorted(outcomes.items()):
@@ -159,6 +168,7 @@ def _machine_lines(facts: dict[str, Any]) -> list[str]:
 
 
 def _usable_folder(given: PathLike) -> Path:
+    """Makes the output folder and returns it, or raises if it cannot be written in."""
     if given == "":
         raise FileError("--out is empty. Give a folder, such as --out funcpar-check.")
     folder = as_path(given).absolute()

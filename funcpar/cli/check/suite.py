@@ -11,28 +11,32 @@ from funcpar.cli.check.machine import Machine
 
 _NCCL = "cpu:gloo,cuda:nccl"
 _JOBS_FOR_STEPS = 4
+"""Of the jobs that run at once, this many are kept for the training steps."""
 
 
 @dataclass(frozen=True)
 class Suite:
+    """The jobs of one run."""
+
     correctness: list[Job]
-    """Several of these run at a time, since compiling and planning take the host and not the device."""
+    """Jobs that check numbers. Several run at a time, since compiling and planning use the host, not the
+    device."""
     speed: list[Job]
-    """These run afterwards, one at a time."""
+    """Jobs that time things. They run afterwards, one at a time."""
 
 
 def suite_for(machine: Machine, folder: Path) -> Suite:
-    """`folder` is where the hardware file goes."""
-    own = list(steps.own_model_checks())
-    theirs = list(steps.transformers_checks())
+    """Returns the jobs for a machine. `folder` is where the hardware file goes."""
+    plain_models = list(steps.own_model_checks())
+    transformers_models = list(steps.transformers_checks())
     if not machine.versions["transformers"]:
-        theirs = _skipped(theirs, "transformers is not installed.")
+        transformers_models = _skipped(transformers_models, "transformers is not installed.")
     simulated = "Steps on a simulated mesh"
     correctness = [
         *_kernel_jobs(machine),
-        *_rank_jobs(machine, own, theirs),
-        Job(simulated, own),
-        Job(simulated, theirs),
+        *_rank_jobs(machine, plain_models, transformers_models),
+        Job(simulated, plain_models),
+        Job(simulated, transformers_models),
     ]
     return Suite(correctness, list(_speed_jobs(machine, folder)))
 
@@ -59,22 +63,25 @@ def _kernel_jobs(machine: Machine) -> Iterator[Job]:
         yield Job(section, checks[first::count])
 
 
-def _rank_jobs(machine: Machine, own: list[Check], theirs: list[Check]) -> Iterator[Job]:
+def _rank_jobs(
+    machine: Machine, plain_models: list[Check], transformers_models: list[Check]
+) -> Iterator[Job]:
+    """Yields the jobs that run collectives and training steps on real ranks."""
     backend_alone = Check("torch.distributed alone", collectives.check_backend)
-    checks = [backend_alone, Check("the four collectives", collectives.check_collectives), *own]
+    checks = [backend_alone, Check("the four collectives", collectives.check_collectives), *plain_models]
     if machine.ranks > 1:
         backend, name = (_NCCL, "NCCL") if machine.device_type == "cuda" else ("gloo", "gloo")
-        yield Job(f"Steps on {machine.ranks} {name} ranks", checks + theirs, backend)
+        yield Job(f"Steps on {machine.ranks} {name} ranks", checks + transformers_models, backend)
         return
     if machine.device_type == "cpu":
-        yield Job("Steps on 2 gloo ranks", checks + theirs, "gloo", processes=2)
+        yield Job("Steps on 2 gloo ranks", checks + transformers_models, "gloo", processes=2)
         return
-    checks += theirs
+    checks += transformers_models
     if not machine.card_can_be_shared:
         checks = _skipped(checks, "The GPU's compute mode allows only one process.")
     yield Job("Steps on 2 gloo ranks that share the GPU", checks, "gloo", processes=2)
 
-    on_one_rank = [backend_alone, *own[:2]]
+    on_one_rank = [backend_alone, *plain_models[:2]]
     if not machine.has_nccl:
         on_one_rank = _skipped(on_one_rank, "This PyTorch was built without NCCL.")
     yield Job("Steps on 1 NCCL rank", on_one_rank, _NCCL)

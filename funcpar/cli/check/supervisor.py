@@ -15,14 +15,15 @@ from pathlib import Path
 from typing import Any
 
 from funcpar.cli.check.jobs import Check, Job, Outcome, Status, worst_of_ranks
-from funcpar.cli.check.launch import Launch
+from funcpar.cli.check.launch import LaunchedProcess
 from funcpar.cli.check.report import Report
 from funcpar.cli.check.worker import Assignment, Group
 from funcpar.cli.check.workers import Worker, run_on_workers
 
-_PATIENCE_SECONDS = 30
+_SILENCE_SECONDS = 30
 """How long past a check's own limit another launched process may stay silent."""
 _MOST_GROUP_TIMEOUTS = 2
+"""After a job's ranks have hung this often, its other checks are skipped."""
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,19 @@ class Budget:
     """The time that a run may take, in seconds from its start."""
 
     last_correctness_start: float = 310
-    """Leaves every check of numbers its whole limit, so that a hang is never taken for a lack of time."""
+    """The latest start of a check of correctness. It leaves the check its whole time limit, so that a hang is
+    never taken for a lack of time."""
     last_start: float = 415
+    """The latest start of any other check."""
     end: float = 435
 
 
 class Supervisor:
-    def __init__(self, launch: Launch, report: Report, budget: Budget, scratch: Path, context: Any) -> None:
+    """Runs jobs on this process's workers, and records their outcomes in the report."""
+
+    def __init__(
+        self, launch: LaunchedProcess, report: Report, budget: Budget, scratch: Path, context: Any
+    ) -> None:
         """`scratch` is an empty folder, and `context` the `multiprocessing` context that starts workers."""
         self._launch, self._report, self._budget = launch, report, budget
         self._scratch, self._context = scratch, context
@@ -61,7 +68,8 @@ class Supervisor:
         return self.run_job(job, self._budget.last_start, next(self._job_numbers), shares_cores=False)
 
     def run_job(self, job: Job, last_start: float, number: int, shares_cores: bool) -> list[Outcome]:
-        """Records each check's outcome in the report, and returns the ranks' outcomes of the last to run."""
+        """Runs a job's checks and records their outcomes. Returns each rank's outcome of the last that
+        ran."""
         workers: list[Worker] = []
         outcomes: list[Outcome] = []
         timeouts = 0
@@ -73,7 +81,8 @@ class Supervisor:
                     self._report.record(job, check, Outcome(Status.SKIPPED, reason), 0.0)
                     continue
                 began = time.monotonic()
-                workers = workers or self._start_workers(job, number, topic, shares_cores)
+                if not workers:
+                    workers = self._start_workers(job, number, topic, shares_cores)
                 outcomes = self._run_everywhere(job, check, workers, topic, seconds)
                 outcome = worst_of_ranks(outcomes)
                 if outcome.needs_new_workers:
@@ -82,7 +91,8 @@ class Supervisor:
                 if outcome.status is Status.TIMED_OUT and seconds < check.seconds:
                     note = f"The run's time was up after {seconds:.0f} s of it."
                     outcome = Outcome(Status.SKIPPED, note, details=outcome.details)
-                timeouts += outcome.status is Status.TIMED_OUT
+                if outcome.status is Status.TIMED_OUT:
+                    timeouts += 1
                 self._report.record(job, check, outcome, time.monotonic() - began)
         finally:
             for worker in workers:
@@ -90,10 +100,10 @@ class Supervisor:
         return outcomes
 
     def _agree_on_limit(self, check: Check, topic: str, last_start: float) -> float:
-        """The seconds that a check may take, or 0 if it is too late to begin."""
+        """Returns the seconds that all processes allow a check, or 0 if it is too late to begin."""
         elapsed = time.monotonic() - self._started
-        mine = min(check.seconds, self._budget.end - elapsed) if elapsed < last_start else 0
-        return min(self._launch.share(f"{topic}/limit", mine, mine + _PATIENCE_SECONDS))
+        seconds = min(check.seconds, self._budget.end - elapsed) if elapsed < last_start else 0
+        return min(self._launch.share(f"{topic}/limit", seconds, seconds + _SILENCE_SECONDS))
 
     def _start_workers(self, job: Job, number: int, topic: str, shares_cores: bool) -> list[Worker]:
         launch, workers = self._launch, []
@@ -112,19 +122,20 @@ class Supervisor:
     def _run_everywhere(
         self, job: Job, check: Check, workers: list[Worker], topic: str, seconds: float
     ) -> list[Outcome]:
-        """The outcomes on all launched processes' workers, by rank."""
+        """Runs a check on these workers, and returns the outcomes of all processes' workers, by rank."""
         # Workers without a group do not wait for each other, so one's failure does not stop the rest.
         count_failures = functools.partial(self._launch.count_failures, topic) if job.backend else lambda _: 0
-        mine = run_on_workers(workers, check, seconds, count_failures)
-        sent = [dataclasses.asdict(outcome) for outcome in mine]
-        everyones = self._launch.share(f"{topic}/outcomes", sent, seconds + _PATIENCE_SECONDS)
+        local_outcomes = run_on_workers(workers, check, seconds, count_failures)
+        sent = [dataclasses.asdict(outcome) for outcome in local_outcomes]
+        by_process = self._launch.share(f"{topic}/outcomes", sent, seconds + _SILENCE_SECONDS)
         return [
             Outcome(**fields | {"status": Status(fields["status"])})
-            for fields in itertools.chain.from_iterable(everyones)
+            for fields in itertools.chain.from_iterable(by_process)
         ]
 
 
 def _why_skipped(job: Job, check: Check, seconds: float, timeouts: int) -> str:
+    """Returns the reason to skip a check, or an empty string if it should run."""
     if check.run is None:
         return check.why_skipped
     if seconds <= 0:

@@ -12,13 +12,17 @@ _ROUNDS, _MOST_REPEATS = 5, 200
 def seconds_per_call(
     calls: Sequence[Callable[[], object]], device: torch.device, budget: float
 ) -> list[float]:
-    """Each call's median time, from about `budget` seconds of running it. The calls take turns, so that a
-    change of clock speed affects them alike."""
+    """Returns each call's median time, from about `budget` seconds of running it.
+
+    The calls take turns, so that a change of clock speed affects them alike.
+    """
     repeats = []
     for call in calls:
         time_calls(call, 2, device)  # compiles, tunes, and prepares the launches
         seconds = time_calls(call, 1, device)
-        repeats.append(max(int(budget / _ROUNDS / max(seconds, budget / _ROUNDS / _MOST_REPEATS)), 1))
+        per_round = budget / _ROUNDS
+        affordable = int(per_round / max(seconds, per_round / _MOST_REPEATS))
+        repeats.append(max(affordable, 1))
     rounds = [
         [time_calls(call, count, device) for call, count in zip(calls, repeats)] for _ in range(_ROUNDS)
     ]
@@ -26,7 +30,7 @@ def seconds_per_call(
 
 
 def time_calls(call: Callable[[], object], count: int, device: torch.device) -> float:
-    """The mean seconds of `count` calls in a row, until the device has finished them."""
+    """Returns the mean seconds of `count` calls in a row, until the device has finished them."""
     wait_for(device)
     start = time.perf_counter()
     for _ in range(count):

@@ -1,4 +1,4 @@
-"""Three ways to take the same AdamW steps: in eager PyTorch, through `shard_module`, and through `shard`."""
+"""Defines three ways to take the same AdamW steps: eagerly, through `shard_module` and through `shard`."""
 
 from typing import Any, Protocol
 
@@ -19,15 +19,17 @@ _ADAMW: dict[str, Any] = {"lr": 1e-2, "eps": 1e-2}
 
 
 class Trainer(Protocol):
+    """A model with its optimizer, which can take training steps."""
+
     def step(self, batch: Tensor) -> Tensor:
         """Takes one step, and returns the loss before it."""
 
     def state(self) -> dict[str, Tensor]:
-        """Whole copies of the parameters, their gradients' running means, and the buffers."""
+        """Returns whole copies of the parameters, their gradients' running means, and the buffers."""
 
 
 class EagerTrainer:
-    """An ordinary loop with `torch.optim`. `autocast` is the dtype to compute in, or None."""
+    """Trains in an ordinary loop with `torch.optim`. `autocast` is the dtype to compute in, or None."""
 
     def __init__(self, model: nn.Module, autocast: torch.dtype | None, fused: bool | None = None) -> None:
         self._model, self._autocast = model, autocast
@@ -48,7 +50,7 @@ class EagerTrainer:
 
 
 class ModuleTrainer(EagerTrainer):
-    """The ordinary loop, after `shard_module`."""
+    """Trains in the same ordinary loop, after `shard_module`."""
 
     def __init__(
         self,
@@ -69,7 +71,7 @@ class ModuleTrainer(EagerTrainer):
 
 
 class FunctionTrainer:
-    """The whole step as one sharded function, which is given its parameters and state to reuse."""
+    """Trains with the whole step as one sharded function, which donates its parameters and state."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The inside of a worker process: it joins its group, then runs the checks that its supervisor sends."""
+"""Runs inside a worker process: joins its process group, and then does the checks that it is sent."""
 
 import datetime
 import faulthandler
@@ -31,7 +31,7 @@ class Group:
     rank: int
     size: int
     store_file: Path | None
-    """Where workers of one supervisor meet. With None they meet in the launcher's store."""
+    """The file through which one supervisor's workers meet. With None they use the launcher's store."""
     store_prefix: str
 
 
@@ -73,7 +73,7 @@ def serve(connection: Connection, assignment: Assignment) -> None:
 
 
 def _send_output_to(log: Path) -> None:
-    """Also has a crash, or SIGUSR1 from the supervisor, write Python's stack there."""
+    """Redirects the process's output to the log. A crash, or SIGUSR1, writes Python's stack there too."""
     file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     os.dup2(file, 1)
     os.dup2(file, 2)
@@ -89,6 +89,7 @@ def _exit_with_supervisor() -> None:
 
 
 def _set_up(assignment: Assignment) -> torch.device:
+    """Picks this worker's device, joins its process group if it has one, and returns the device."""
     os.environ["HF_HUB_OFFLINE"] = "1"
     if assignment.one_thread:
         torch.set_num_threads(1)
@@ -128,6 +129,7 @@ def _join(group: Group) -> None:
 
 
 def _run(check: Check, device: torch.device) -> Outcome:
+    """Runs a check, and adds any warnings that it gave to its outcome's details."""
     assert check.run is not None
     with warnings.catch_warnings(record=True) as caught:
         outcome = check.run(device)
@@ -139,7 +141,8 @@ def _run(check: Check, device: torch.device) -> Outcome:
 
 
 def _works(device: torch.device) -> bool:
-    """Whether the device still computes. After an illegal access, every CUDA call in the process fails."""
+    """Says whether the device still computes. After an illegal access, every CUDA call in the process
+    fails."""
     try:
         return torch.ones(3, device=device).sum().item() == 3
     except RuntimeError:

@@ -1,4 +1,4 @@
-"""A job's worker processes, as their supervisor sees them: started, asked to run a check, and killed."""
+"""Controls worker processes from their supervisor: starts them, sends them checks, and kills them."""
 
 import contextlib
 import os
@@ -23,11 +23,11 @@ class Worker:
 
     def __init__(self, assignment: Assignment, context: Any) -> None:
         self._log = assignment.log
-        self.connection, theirs = context.Pipe()
-        self._process = context.Process(target=serve, args=(theirs, assignment), daemon=True)
+        self.connection, workers_end = context.Pipe()
+        self._process = context.Process(target=serve, args=(workers_end, assignment), daemon=True)
         with _starting:  # `multiprocessing` keeps its list of children without a lock
             self._process.start()
-        theirs.close()
+        workers_end.close()
         self._log_start = 0
 
     def begin(self, check: Check, seconds: float) -> None:
@@ -36,7 +36,8 @@ class Worker:
             self.connection.send((check, seconds))
 
     def outcome(self) -> Outcome:
-        """The worker's answer, or an account of its death. Call it once the connection is readable."""
+        """Returns the worker's answer, or an account of its death. Call it once the connection is
+        readable."""
         try:
             return self.connection.recv()
         except (EOFError, OSError):
@@ -49,7 +50,7 @@ class Worker:
         return Outcome(Status.CRASHED, note, details=self._end_of_log(), needs_new_workers=True)
 
     def give_up(self, seconds: float) -> Outcome:
-        """The outcome of a check that has not ended in time, with the stack at which it stands."""
+        """Returns the outcome of a check that has not ended in time, with the stack at which it is stuck."""
         with contextlib.suppress(ProcessLookupError):
             os.kill(self._process.pid, signal.SIGUSR1)
         time.sleep(0.2)
@@ -73,10 +74,10 @@ class Worker:
 def run_on_workers(
     workers: Sequence[Worker], check: Check, seconds: float, count_failures: Callable[[int], int]
 ) -> list[Outcome]:
-    """Each worker's outcome of a check, after little more than `seconds` at the latest.
+    """Runs a check on each worker, and returns their outcomes after little more than `seconds` at most.
 
-    `count_failures(new)` adds to and returns the number of the group's ranks, on any host, that were cut
-    short. Once there is one, the others may be waiting for it, so they are not waited for in turn.
+    `count_failures(new)` adds to and returns the number of the group's ranks, on any host, that crashed or
+    timed out. Once there is one, the others may be waiting for it forever, so they get only a moment more.
     """
     for worker in workers:
         worker.begin(check, seconds)
@@ -86,7 +87,8 @@ def run_on_workers(
         waiting = {worker.connection: worker for worker in workers if worker not in outcomes}
         answers = {waiting[ready]: waiting[ready].outcome() for ready in wait(list(waiting), timeout=0.25)}
         outcomes |= answers
-        if count_failures(sum(outcome.status.was_cut_short for outcome in answers.values())):
+        cut_short = [outcome for outcome in answers.values() if outcome.status.was_cut_short]
+        if count_failures(len(cut_short)):
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
     stopped = Outcome(Status.SKIPPED, "It was stopped because another rank failed.", needs_new_workers=True)
     for worker in workers:
