@@ -1,11 +1,12 @@
-// The table of collectives: one row for the same cause in every repeated block.
+// Builds the table of collectives. One row stands for the same cause in every repeated block.
 {
   const rows = plan.rows.map(([modules, tensors, time, wait], number) => (
     { number, modules, tensors, time, wait, count: 0, bucketed: false }));
   for (const transfer of transfers) {
     for (const cause of transfer.causes) {
       const row = rows[cause.row];
-      [row.transfer, row.cause] = [transfer, cause];
+      row.transfer = transfer;
+      row.cause = cause;
       row.count += 1;
       row.bucketed ||= transfer.causes.length > 1;
     }
@@ -26,16 +27,19 @@
     element.tabIndex = 0;
     element.classList.toggle("chosen", row === chosen);
     element.onclick = () => {
-      if (String(getSelection())) return;
+      if (String(getSelection())) return; // the click was to select text
       document.querySelector(".row.chosen")?.classList.remove("chosen");
       chosen = chosen === row ? null : row;
       element.classList.toggle("chosen", row === chosen);
       timeline.mark(chosen && chosen.number);
     };
-    element.onkeydown = (event) => event.key === "Enter" && element.onclick();
+    element.onkeydown = (event) => {
+      if (event.key === "Enter") element.onclick();
+    };
     return element;
   }
 
+  /** Lists the rows that match the filter, in the chosen order. */
   function list() {
     const words = byId("filter").value.toLowerCase().split(/\s+/), order = byId("order").value;
     const found = rows.filter(({ modules, tensors, transfer, cause: { site, reason } }) => {

@@ -1,4 +1,5 @@
-// What the other scripts share, and the head of the page. Names reach the page only through `make`, as text.
+// Unpacks the plan, defines the helpers that the other scripts share, and fills in the head of the page.
+// Names from the plan reach the page only through `make`, as text.
 
 const byId = (id) => document.getElementById(id);
 const packed = Uint8Array.from(atob(byId("data").textContent), (letter) => letter.charCodeAt(0));
@@ -17,19 +18,24 @@ function make(kind, ...children) {
   return element;
 }
 
-/** A name as code, which may wrap after its dots. */
+/** Returns an element that shows a name as code, and lets it wrap after its dots. */
 const code = (text) => make("code", text.split(/(?<=\.)(?!\.)(?<!\.\.)/).flatMap((part) => [part, make("wbr")]));
 
+/** Shows a value in the largest unit that it reaches. Each unit is `step` times the one before. */
 function scaled(value, units, step) {
   let power = 0;
-  for (; value >= step && power < units.length - 1; power++) value /= step;
-  return `${value >= 100 ? Math.round(value) : +value.toPrecision(3)}\u00a0${units[power]}`;
+  while (value >= step && power < units.length - 1) {
+    value /= step;
+    power += 1;
+  }
+  return `${value >= 100 ? Math.round(value) : Number(value.toPrecision(3))}\u00a0${units[power]}`;
 }
 const showBytes = (count) => scaled(count, ["B", "KiB", "MiB", "GiB", "TiB"], 1024);
 const showTime = (ns) => scaled(ns / 1000, ["\u00b5s", "ms", "s"], 1000);
 const counted = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
 const theme = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
+/** Returns an element in one of the theme's colours. `width` is its share of its parent's. */
 function filled(kind, colour, width) {
   const element = make(kind);
   element.style.background = `var(--${CSS.escape(colour)})`;
@@ -63,7 +69,9 @@ function explain(canvas, describe) {
     tip.style.left = `${clamp(event.clientX + 12, 8, clientWidth - tip.offsetWidth - 8)}px`;
     tip.style.top = `${Math.max(0, fits ? event.clientY + 18 : event.clientY - tip.offsetHeight - 10)}px`;
   });
-  canvas.addEventListener("pointerleave", () => (tip.hidden = true));
+  canvas.addEventListener("pointerleave", () => {
+    tip.hidden = true;
+  });
 }
 
 /** Fills a box with the first items, and a button for more. */
@@ -71,7 +79,9 @@ function paged(box, items, build, first) {
   const more = make("button.more");
   let shown = 0;
   more.onclick = () => {
-    more.before(...items.slice(shown, (shown += shown ? 50 : first)).map(build));
+    const count = shown ? 50 : first;
+    more.before(...items.slice(shown, shown + count).map(build));
+    shown += count;
     more.textContent = `Show more (${items.length - shown} left)`;
     if (shown >= items.length) more.remove();
   };
@@ -80,28 +90,32 @@ function paged(box, items, build, first) {
   return box;
 }
 
-const sites = plan.sites.map(([module, block, at]) => {
-  const [type, file, line, text] = plan.lines[at];
+/** The places in the model that ops come from: each has a module and a line of source. */
+const sites = plan.sites.map(([module, block, lineIndex]) => {
+  const [type, file, line, text] = plan.lines[lineIndex];
   return { module, block, type, file, line, text };
 });
 
+/** The ops, in the order in which they run. The plan has four numbers for each. */
 const work = [];
 for (let i = 0, clock = 0; i < plan.work.length; i += 4) {
-  const start = clock + plan.work[i];
-  const [name, phase] = plan.ops[plan.work[i + 2]];
-  clock = start + plan.work[i + 1];
-  work.push({ start, end: clock, name, phase, site: sites[plan.work[i + 3]] });
+  const [idleBefore, duration, opIndex, siteIndex] = plan.work.slice(i, i + 4);
+  const start = clock + idleBefore;
+  const [name, phase] = plan.ops[opIndex];
+  clock = start + duration;
+  work.push({ start, end: clock, name, phase, site: sites[siteIndex] });
 }
 
+/** The collectives. Each has a cause for every tensor that it carries. */
 const transfers = plan.transfers.map(([kind, axes, bytes, phase, start, end, wait, carried]) => {
-  const causes = carried.map(([tensor, at, site, row]) => {
-    const [shape, source, target, bytes, reason] = plan.causes[at];
+  const causes = carried.map(([tensor, causeIndex, site, row]) => {
+    const [shape, source, target, bytes, reason] = plan.causes[causeIndex];
     return { tensor, shape, source, target, bytes, reason, site: sites[site], row };
   });
   return { kind, axes: axes.join(", "), bytes, phase, start, end, wait, causes };
 });
 
-/** The module, the place in the source, and the line that stands there. */
+/** Returns elements that show a site's module, its place in the source, and the line itself. */
 function showSite(site, module = site.module) {
   const place = site.file && make("span.note", `${site.file.split("/").pop()}:${site.line}`);
   if (place) place.title = site.file;
@@ -124,11 +138,11 @@ function showSite(site, module = site.module) {
   const figure = (name, value, bar, note) =>
     make("div", make("dt.note", name), make("dd", make("b", value), bar, make("p.note", note)));
   const waiting = transfers.length ? Math.max(0, plan.time - total(work, length)) : 0;
-  const again = plan.recomputation ? `, ${showTime(plan.recomputation)} recomputing` : "";
+  const recomputing = plan.recomputation ? `, ${showTime(plan.recomputation)} recomputing` : "";
   const moved = total(transfers, (x) => x.bytes);
   byId("figures").append(
     figure("Time per call", showTime(plan.time), meter(...shares(work, (x) => x.phase, length, plan.time)),
-      `${showTime(waiting)} waiting${again || " for collectives"}`),
+      `${showTime(waiting)} waiting${recomputing || " for collectives"}`),
     figure("Peak memory", showBytes(plan.peak), meter([plan.peak > plan.limit ? "limit" : "memory", plan.peak / plan.limit]),
       `of ${showBytes(plan.limit)}, on the fullest device`),
     figure("Collectives", transfers.length.toLocaleString("en"), meter(...shares(transfers, (x) => x.kind, (x) => x.bytes, moved)),

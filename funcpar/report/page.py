@@ -1,7 +1,7 @@
-"""A plan as one web page that needs no other file.
+"""Renders a plan as one web page that needs no other file.
 
 The page is a fixed script and its data, which is compressed because a deep model repeats itself. The script
-writes every name as text, and the page's policy lets nothing else run or load.
+writes every name as text, and the page's content security policy lets nothing else run or load.
 """
 
 import base64
@@ -23,6 +23,7 @@ def _asset(name: str) -> str:
 
 
 def page(plan: Summary) -> str:
+    """Returns the HTML of the plan's page."""
     script = "\n".join(map(_asset, _SCRIPTS))
     data = json.dumps(page_data(plan), separators=(",", ":"), allow_nan=False)
     return string.Template(_asset("page.html")).substitute(
@@ -34,7 +35,7 @@ def page(plan: Summary) -> str:
 
 
 def framed(plan: Summary) -> str:
-    """The page inside another, such as a notebook's. Neither can reach the other's styles or scripts."""
+    """Returns HTML that embeds the plan's page in another, such as a notebook, and isolates the two."""
     return (
         '<div style="height:760px;resize:vertical;overflow:hidden">'
         '<iframe title="funcpar plan" sandbox="allow-scripts" style="width:100%;height:100%;border:0" '

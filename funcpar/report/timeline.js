@@ -1,14 +1,16 @@
-// Compute, collectives and memory on one axis of time, on which folds are squeezed.
+// Draws compute, collectives and memory on one axis of time. A fold is a run of repeated blocks, which is
+// squeezed into a narrow strip until the reader unfolds it.
 
-/** A collective with its first `most` causes. Those in the table's `row` come first. */
+/** Returns an element that describes a collective and up to `most` causes, first those of the table's `row`. */
 function showTransfer(transfer, most, row) {
   const { kind, axes, bytes, phase, start, end, wait, causes } = transfer;
   const bucket = causes.length > 1 ? `, a bucket of ${causes.length} tensors` : "";
   const hidden = wait < 0.005 * (end - start) ? "all beside compute" : `compute waits for ${showTime(wait)}`;
+  const inRowFirst = [...causes.filter((cause) => cause.row === row), ...causes.filter((cause) => cause.row !== row)];
   return make("div",
     make("div", swatch(kind), make("b", kind), ` over ${axes}${bucket}`),
     make("p.note", `${phase}, at ${showTime(start)}: ${showBytes(bytes)} in ${showTime(end - start)}, ${hidden}`),
-    causes.toSorted((a, b) => (b.row === row) - (a.row === row)).slice(0, most).map((cause) => make("div.cause",
+    inRowFirst.slice(0, most).map((cause) => make("div.cause",
       make("div", code(cause.tensor), " ", make("span.note", cause.shape)),
       make("p.note", `${cause.source} \u2192 ${cause.target}, because ${cause.reason}`),
       showSite(cause.site))),
@@ -21,7 +23,9 @@ const timeline = (() => {
   const total = Math.max(plan.time, work.at(-1)?.end ?? 0, 1);
   const memory = [];
   for (let i = 0, start = 0, bytes = 0; i < plan.memory.length; i += 2) {
-    [start, bytes] = [start + plan.memory[i], bytes + plan.memory[i + 1]];
+    // The plan has the changes in time and in bytes.
+    start += plan.memory[i];
+    bytes += plan.memory[i + 1];
     if (memory.length) memory.at(-1).end = start;
     memory.push({ start, end: total, bytes });
   }
@@ -46,29 +50,43 @@ const timeline = (() => {
       { name: `over ${axes}`, items: transfers.filter((each) => each.axes === axes), height: 22 })),
   ].filter((lane) => lane.items.length);
   let bottom = 0;
-  for (const lane of lanes) [lane.top, bottom] = [bottom, bottom + lane.height + 3];
+  for (const lane of lanes) {
+    lane.top = bottom;
+    bottom += lane.height + 3;
+  }
   const chart = { top: bottom + 30, height: 110 };
   const floor = chart.top + chart.height, height = floor + 22;
   // Against a far higher limit, the curve would be a flat line.
   const ceiling = plan.limit > 4 * plan.peak ? plan.peak || 1 : Math.max(plan.limit, plan.peak);
 
   const allFolds = plan.folds.map(([start, end, label, short]) => ({ start, end, label, short, isFold: true }));
-  let folds = [], knots = [], view = [0, 1], width = 0, left = 0, picked = null, marked = null;
+  let folds = [];
+  // A place is a position along the whole axis, from 0 to 1. Between two knots, it is linear in time.
+  let knots = [];
+  let view = [0, 1]; // the places at the chart's two edges
+  let width = 0, left = 0; // in pixels: the canvas's width, and where the chart starts
+  let picked = null; // the op or collective that was clicked
+  let marked = null; // the number of the chosen row in the table of collectives
 
-  /** Knots pair times with places from 0 to 1. Each fold gets a narrow strip, however long it lasts. */
+  /** Folds these runs of blocks, and unfolds the others. Each gets a narrow strip, however long it lasts. */
   function fold(wanted) {
     const open = (list) => total - sum(list.map((each) => each.end - each.start));
     const strip = (open(wanted) || total) * Math.min(0.08, 0.4 / wanted.length);
     folds = wanted.filter((each) => each.end - each.start > strip);
-    knots = [[0, 0]];
-    const reach = (time, length) => knots.push([time, knots.at(-1)[1] + (length ?? time - knots.at(-1)[0])]);
-    for (const each of folds) reach(each.start), reach(each.end, strip);
-    reach(total);
-    knots = knots.map(([time, place]) => [time, place / knots.at(-1)[1]]);
+    knots = [{ time: 0, place: 0 }];
+    function addKnot(time, length = time - knots.at(-1).time) {
+      knots.push({ time, place: knots.at(-1).place + length });
+    }
+    for (const each of folds) {
+      addKnot(each.start);
+      addKnot(each.end, strip);
+    }
+    addKnot(total);
+    knots = knots.map(({ time, place }) => ({ time, place: place / knots.at(-1).place }));
     byId("fold").checked = folds.length > 0;
   }
 
-  /** The position of the first item that passes, where all later ones pass too. */
+  /** Returns the index of the first item that passes, by bisection: all later ones must pass too. */
   function search(items, passes) {
     let [low, high] = [0, items.length];
     while (low < high) {
@@ -78,15 +96,18 @@ const timeline = (() => {
     }
     return low;
   }
-  function along(value, from) {
-    const at = clamp(search(knots, (knot) => knot[from] >= value), 1, knots.length - 1);
-    const [a, b] = [knots[at - 1], knots[at]];
-    return a[1 - from] + (((value - a[from]) / (b[from] - a[from]) || 0) * (b[1 - from] - a[1 - from]));
+  /** Converts a "time" to a "place", or the other way round. */
+  function convert(value, from, to) {
+    const index = clamp(search(knots, (knot) => knot[from] >= value), 1, knots.length - 1);
+    const before = knots[index - 1], after = knots[index];
+    const share = (value - before[from]) / (after[from] - before[from]) || 0;
+    return before[to] + share * (after[to] - before[to]);
   }
   const placeAt = (x) => view[0] + ((x - left) / (width - left)) * (view[1] - view[0]);
-  const timeAt = (x) => along(clamp(placeAt(x), 0, 1), 1);
-  const xOf = (time) => clamp(left + ((along(time, 0) - view[0]) / (view[1] - view[0])) * (width - left), left - 1, width + 1);
+  const timeAt = (x) => convert(clamp(placeAt(x), 0, 1), "place", "time");
+  const xOf = (time) => clamp(left + ((convert(time, "time", "place") - view[0]) / (view[1] - view[0])) * (width - left), left - 1, width + 1);
   const yOf = (bytes) => floor - (bytes / ceiling) * chart.height;
+  /** Returns the items, of a list in order of time, that overlap these times. */
   function between(items, from, to) {
     return items.slice(search(items, (each) => each.end >= from), search(items, (each) => each.start > to));
   }
@@ -96,10 +117,11 @@ const timeline = (() => {
     if (!width) return;
     const context = blank(canvas, width, height), colours = {};
     const use = (name, alpha = 1) => {
-      context.fillStyle = context.strokeStyle = colours[name] ??= theme(name) || theme("faint");
+      colours[name] ??= theme(name) || theme("faint");
+      context.fillStyle = context.strokeStyle = colours[name];
       context.globalAlpha = alpha;
     };
-    const wide = (text) => context.measureText(text).width;
+    const textWidth = (text) => context.measureText(text).width;
     function write(text, x, y, align = "left", backed = false) {
       context.textAlign = align;
       if (backed) {
@@ -115,7 +137,7 @@ const timeline = (() => {
     context.font = `11px ${theme("sans")}`;
     context.textBaseline = "middle";
     const names = lanes.map((lane) => (width < 600 ? lane.name.replace(/^over /, "") : lane.name));
-    left = Math.round(clamp(Math.max(...names.map(wide)) + 10, 58, width / 4));
+    left = Math.round(clamp(Math.max(...names.map(textWidth)) + 10, 58, width / 4));
 
     use("faint");
     lanes.forEach((lane, i) => context.fillText(names[i], 0, lane.top + lane.height / 2, left - 6));
@@ -133,7 +155,10 @@ const timeline = (() => {
     const squeezed = (item) => folds.some((each) => each.start <= item.start && item.end <= each.end);
 
     for (const lane of lanes) {
-      if (!lane.items[0].isSpan) use("well"), context.fillRect(left, lane.top, width, lane.height);
+      if (!lane.items[0].isSpan) {
+        use("well");
+        context.fillRect(left, lane.top, width, lane.height);
+      }
       let reached = -Infinity;
       for (const item of between(lane.items, from, to)) {
         if (item.isSpan && squeezed(item)) continue;
@@ -141,13 +166,17 @@ const timeline = (() => {
         if (!item.kind && x + size < reached + 0.25 && item !== picked) continue; // too small to see
         reached = x + size;
         const dimmed = marked !== null && item.kind && !item.causes.some((cause) => cause.row === marked);
-        use(item.isSpan ? "line" : item.kind ?? item.phase, dimmed ? 0.15 : item.isSpan ? 0.7 : 1);
+        if (item.isSpan) use("line", 0.7);
+        else use(item.kind ?? item.phase, dimmed ? 0.15 : 1);
         // A collective stays visible however short it is.
         context.fillRect(x, lane.top, size > 3 ? size - 1 : Math.max(size, item.kind ? 1 : 0.25), lane.height);
-        if (item === picked) use("ink"), context.strokeRect(x - 0.5, lane.top + 0.5, Math.max(size, 2), lane.height - 1);
+        if (item === picked) {
+          use("ink");
+          context.strokeRect(x - 0.5, lane.top + 0.5, Math.max(size, 2), lane.height - 1);
+        }
         if (size < 20 || dimmed) continue;
         const full = item.label ?? item.kind ?? item.name, parts = full.split(".");
-        const text = [full, parts.slice(-2).join("."), parts.at(-1)].find((each) => wide(each) < size - 7);
+        const text = [full, parts.slice(-2).join("."), parts.at(-1)].find((each) => textWidth(each) < size - 7);
         use(item.isSpan ? "ink" : "card");
         if (!item.isSpan) context.fillStyle = item.phase === "backward" && !item.kind ? "#fff" : "#0c1220";
         if (text) write(text, x + 4, lane.top + lane.height / 2 + 0.5);
@@ -160,7 +189,10 @@ const timeline = (() => {
       for (let x = Math.floor(xOf(start)), last = xOf(end); x <= last; x++) tops[x] = Math.max(tops[x], bytes);
     }
     const curve = new Path2D();
-    for (let x = left; x <= width; x++) curve.lineTo(x, yOf(tops[x])), curve.lineTo(x + 1, yOf(tops[x]));
+    for (let x = left; x <= width; x++) {
+      curve.lineTo(x, yOf(tops[x]));
+      curve.lineTo(x + 1, yOf(tops[x]));
+    }
     use("memory");
     context.stroke(curve);
     curve.lineTo(width + 1, floor);
@@ -173,16 +205,21 @@ const timeline = (() => {
       use("card", 0.6);
       context.fillRect(x, top, size, floor - top);
       use("faint", 0.8);
-      for (let y = top; y < floor; y += 6) context.fillRect(x, y, 1, 3), context.fillRect(x + size - 1, y, 1, 3);
+      for (let y = top; y < floor; y += 6) {
+        context.fillRect(x, y, 1, 3);
+        context.fillRect(x + size - 1, y, 1, 3);
+      }
       use("ink");
-      const text = [each.label, each.short, each.short.replace(/(\d+) more/, "+$1"), "\u22ef"].find((words) => wide(words) < size - 4);
+      const text = [each.label, each.short, each.short.replace(/(\d+) more/, "+$1"), "\u22ef"].find((words) => textWidth(words) < size - 4);
       if (text) write(text, x + size / 2, top + 9.5, "center", true);
     }
 
     use("limit");
     const fits = ceiling >= plan.limit, limit = `limit ${showBytes(plan.limit)}${fits ? "" : " \u2191"}`;
     write(limit, width - 2, (fits ? yOf(plan.limit) : chart.top) - 9, "right");
-    for (let x = left; fits && x < width; x += 9) context.fillRect(x, yOf(plan.limit) - 0.5, 5, 1.5);
+    if (fits) {
+      for (let x = left; x < width; x += 9) context.fillRect(x, yOf(plan.limit) - 0.5, 5, 1.5);
+    }
     const peak = memory.find((each) => each.bytes === plan.peak);
     if (peak && peak.end >= from && peak.start <= to) {
       const x = xOf(peak.start), y = yOf(plan.peak), text = `peak ${showBytes(plan.peak)}`;
@@ -190,8 +227,8 @@ const timeline = (() => {
       context.beginPath();
       context.arc(x, y, 3, 0, 2 * Math.PI);
       context.fill();
-      const high = y < chart.top + 16, room = width - (high ? wide(limit) + 12 : 0) - wide(text) / 2;
-      write(text, clamp(x, left + wide(text) / 2 + 2, room), (high ? chart.top : y) - 10, "center", true);
+      const high = y < chart.top + 16, room = width - (high ? textWidth(limit) + 12 : 0) - textWidth(text) / 2;
+      write(text, clamp(x, left + textWidth(text) / 2 + 2, room), (high ? chart.top : y) - 10, "center", true);
     }
 
     // Ticks are round times in the open stretches. A fold's two ends show how much it hides.
@@ -201,23 +238,24 @@ const timeline = (() => {
     const [first, last] = open.reduce((a, b) => (b[1] - b[0] > a[1] - a[0] ? b : a), open[0] ?? [from, to]);
     const rough = ((last - first) * 90) / (xOf(last) - xOf(first)), power = 10 ** Math.floor(Math.log10(rough));
     const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
-    const [unit, size] = to >= 1e9 ? ["s", 1e9] : to >= 1e6 ? ["ms", 1e6] : ["\u00b5s", 1e3];
+    const [unit, size] = [["s", 1e9], ["ms", 1e6]].find(([, ns]) => to >= ns) ?? ["\u00b5s", 1e3];
     const digits = clamp(Math.ceil(-Math.log10(step / size) - 1e-9), 0, 9);
-    const ending = to >= total - 1 ? showTime(total) : "", room = width - (ending && wide(ending) + 14);
+    const ending = to >= total - 1 ? showTime(total) : "", room = ending ? width - (textWidth(ending) + 14) : width;
     write(ending, width - 4, floor + 12, "right");
     if (ending) context.fillRect(width - 1, floor, 1, 16);
     let taken = 0;
     for (const [a, b] of open.length ? open : [[from, to]]) {
       for (let n = Math.ceil(a / step); n * step <= b; n++) {
         const x = xOf(n * step), text = `${((n * step) / size).toFixed(digits)} ${unit}`;
-        if (x < taken || x + wide(text) + 4 > room) continue;
+        if (x < taken || x + textWidth(text) + 4 > room) continue;
         context.fillRect(x, floor, 1, 16);
         write(text, x + 4, floor + 12);
-        taken = x + wide(text) + 12;
+        taken = x + textWidth(text) + 12;
       }
     }
   }
 
+  /** Returns the op, collective, span, fold or level of memory that is drawn at this point, if any. */
   function itemAt(x, y) {
     if (x < left) return null;
     const time = timeAt(x), lane = lanes.find((each) => each.top <= y && y < each.top + each.height + 3);
@@ -237,19 +275,24 @@ const timeline = (() => {
     return make("div", swatch(item.phase), make("b", item.name), make("p.note", `${item.phase}, ${lasts}`), showSite(item.site));
   }
 
-  let waiting = false;
-  function look(start, length) {
+  let isDrawPending = false;
+  /** Shows this stretch of the axis, from the next frame on. */
+  function showPlaces(start, length) {
     length = clamp(length, 1e-7, 1);
     start = clamp(start, 0, 1 - length);
     view = [start, start + length];
-    if (!waiting) requestAnimationFrame(() => ((waiting = false), draw()));
-    waiting = true;
+    if (isDrawPending) return;
+    isDrawPending = true;
+    requestAnimationFrame(() => {
+      isDrawPending = false;
+      draw();
+    });
   }
   const extent = () => view[1] - view[0];
-  const move = (share) => look(view[0] + share * extent(), extent());
+  const move = (share) => showPlaces(view[0] + share * extent(), extent());
   function zoom(factor, place = (view[0] + view[1]) / 2) {
     factor = clamp(factor, 1e-7 / extent(), 1 / extent());
-    look(place - (place - view[0]) * factor, extent() * factor);
+    showPlaces(place - (place - view[0]) * factor, extent() * factor);
   }
   function pick(item) {
     picked = item;
@@ -271,8 +314,12 @@ const timeline = (() => {
   canvas.onclick = (event) => {
     if (drag?.moved) return;
     const item = itemAt(event.offsetX, event.offsetY);
-    if (item?.isFold) fold(folds.filter((each) => each !== item)), look(0, 1);
-    else pick(item?.kind || item?.name ? item : null);
+    if (item?.isFold) {
+      fold(folds.filter((each) => each !== item));
+      showPlaces(0, 1);
+    } else {
+      pick(item?.kind || item?.name ? item : null);
+    }
   };
   canvas.ondblclick = (event) => zoom(0.25, placeAt(event.offsetX));
   canvas.addEventListener("wheel", (event) => {
@@ -293,8 +340,11 @@ const timeline = (() => {
   });
   byId("zoom-in").onclick = () => zoom(0.5);
   byId("zoom-out").onclick = () => zoom(2);
-  byId("zoom-reset").onclick = () => look(0, 1);
-  byId("fold").onchange = (event) => (fold(event.target.checked ? allFolds : []), look(0, 1));
+  byId("zoom-reset").onclick = () => showPlaces(0, 1);
+  byId("fold").onchange = (event) => {
+    fold(event.target.checked ? allFolds : []);
+    showPlaces(0, 1);
+  };
 
   const kinds = new Set([...work.map((op) => op.phase), ...transfers.map((each) => each.kind)]);
   byId("legend").append(...[...kinds].map((kind) => make("li", swatch(kind), kind)));
@@ -303,13 +353,15 @@ const timeline = (() => {
   fold(allFolds);
   byId("fold-label").hidden = !folds.length;
   draw();
-  new ResizeObserver(() => canvas.clientWidth !== width && move(0)).observe(canvas);
+  new ResizeObserver(() => {
+    if (canvas.clientWidth !== width) move(0);
+  }).observe(canvas);
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
 
   return {
     mark(row) {
       marked = row;
-      look(0, 1);
+      showPlaces(0, 1);
       pick(transfers.find((each) => each.causes.some((cause) => cause.row === row)));
       if (row !== null) canvas.scrollIntoView({ block: "nearest" });
     },
