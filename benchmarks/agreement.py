@@ -59,6 +59,7 @@ def _counts(agreement: Agreement) -> dict[str, int]:
 
 
 def _rank(rank: int, size: int, folder: Path) -> None:
+    """Runs in one rank's process, and writes that rank's figures to a file in the folder."""
     dist.init_process_group("gloo", f"file://{folder}/store", timedelta(minutes=5), size, rank)
     assert dist.group.WORLD is not None
     agreement = Agreement(Connections(dist.group.WORLD))
@@ -75,6 +76,7 @@ def _rank(rank: int, size: int, folder: Path) -> None:
 
 
 def _world(size: int) -> dict[str, float]:
+    """Runs a world of so many ranks, and sums their figures up."""
     with tempfile.TemporaryDirectory() as name:
         fork, folder = multiprocessing.get_context("fork"), Path(name)
         processes = [fork.Process(target=_rank, args=(rank, size, folder)) for rank in range(size)]

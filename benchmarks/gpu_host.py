@@ -211,6 +211,7 @@ def fused_calls() -> dict[str, tuple[CallSite, tuple[Any, ...]]]:
 
 
 def call_microseconds(call: Step, is_prepared: bool = True) -> float:
+    """Returns the host's time for one call, with its prepared launch or through Triton's usual path."""
     repeats = 50 if is_prepared else 2  # About equally long, so that other processes disturb both alike.
 
     def call_repeatedly() -> None:

@@ -153,6 +153,7 @@ CONTENDERS: dict[str, Callable[[Job], Training]] = {
 
 @contextlib.contextmanager
 def cards(count: int = CARDS) -> Iterator[None]:
+    """Sets up the process group: real cards under `torchrun`, or the mock card as rank 0 of `count`."""
     if not ON_MOCK:
         if not dist.is_initialized():
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))

@@ -17,6 +17,7 @@ import funcpar
 
 
 def measure(dropout: bool, rounds: int, allocator: str) -> dict[str, Any]:
+    """Times the three contenders, and measures their memory. `allocator` describes their shared settings."""
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train(dropout)
     batch = torch.randint(model.config.vocab_size, (8, 128), generator=torch.Generator().manual_seed(0))
     step, params, state = adamw_step(model)

@@ -107,6 +107,8 @@ def run_sample(entry: Any, sample: Any, collector: Collector) -> None:
 
 
 def collect(seed: int, count: int | None) -> dict[str, Any]:
+    """Runs the samples of `count` OpInfo entries, or of all, and returns the distinct ATen calls that they
+    make."""
     # The import freezes torch.backends and takes seconds, which a resumed run can spare.
     from torch.testing._internal.common_methods_invocations import op_db
 
@@ -170,6 +172,7 @@ def core_ops() -> list[Op]:
 
 
 def summary(state: dict[str, Any]) -> dict[str, Any]:
+    """Returns the contents of the results file, from the calls and their outcomes so far."""
     cases, outcomes = state["cases"], state["outcomes"]
     by_op: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for key, case in cases.items():

@@ -70,6 +70,7 @@ def resnet_50(images: int) -> Call:
 
 
 def planning_time(make: Callable[[], Call], mesh: dict[str, Any]) -> dict[str, Any]:
+    """Times the capture and the search for one step, and returns that with the plan's predictions."""
     step, args = make()
     sharded, marks = funcpar.shard(step, Mesh(**mesh)), [(time.perf_counter(), time.process_time())]
     for stage in (
@@ -138,7 +139,7 @@ def experts(params: dict[str, torch.Tensor], batch: Any) -> dict[str, Any]:
 
 
 def variants(call: Call, options: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """The predictions for the cluster under each set of `shard`'s options. One capture serves them all."""
+    """Returns the cluster's predictions under each set of `shard`'s options, from one capture."""
     (step, args), captured = call, None
     results: dict[str, Any] = {}
     for name, its_options in options.items():

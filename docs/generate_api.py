@@ -41,12 +41,13 @@ INTERNAL |= {"is_simulated", "position", "check_world"}
 
 
 def definition(value: Any) -> Any:
-    """Its source is read because the text of a live signature differs between versions of PyTorch."""
+    """Parses a class's or function's source, since a live signature's text differs between versions of
+    PyTorch."""
     return ast.parse(textwrap.dedent(inspect.getsource(value))).body[0]
 
 
 def signature(name: str, function: ast.FunctionDef) -> str:
-    """Without annotations, whose aliases are private."""
+    """Returns the function's signature without its annotations, whose aliases are private."""
     arguments = function.args
     for node in ast.walk(arguments):
         if isinstance(node, ast.arg):
@@ -56,7 +57,7 @@ def signature(name: str, function: ast.FunctionDef) -> str:
 
 
 def prose(name: str, docstring: str | None) -> str:
-    """A docstring as Markdown, with its `Args:` as a list."""
+    """Returns a docstring as Markdown, with its `Args:` as a list."""
     if not docstring:
         raise ValueError(f"{name} is public, and needs a docstring.")
     text, _, arguments = inspect.cleandoc(docstring).partition("\nArgs:\n")
@@ -66,7 +67,7 @@ def prose(name: str, docstring: str | None) -> str:
 
 
 def class_body(kind: type) -> list[ast.stmt]:
-    """Its statements, with the definition of each method that another module supplies for a `ClassVar`."""
+    """Returns a class's statements, with the definition of each method that another module supplies."""
     body = []
     for node in definition(kind).body:
         if isinstance(node, ast.AnnAssign) and ast.unparse(node.annotation).startswith("ClassVar[Callable"):
@@ -76,7 +77,7 @@ def class_body(kind: type) -> list[ast.stmt]:
 
 
 def members(owner: str, body: list[ast.stmt]) -> Iterator[str]:
-    """A list item for each public method and property, and each field that has a docstring."""
+    """Yields a list item for each public method and property, and for each field that has a docstring."""
     for node, following in itertools.pairwise([*body, None]):
         if isinstance(node, ast.FunctionDef) and not node.name.startswith("_") and node.name not in INTERNAL:
             name, docstring = f"{owner}.{node.name}", ast.get_docstring(node)
@@ -91,7 +92,7 @@ def members(owner: str, body: list[ast.stmt]) -> Iterator[str]:
 
 
 def constructor(name: str, kind: type, body: list[ast.stmt]) -> str | None:
-    """None for a class that users do not build."""
+    """Returns the signature that builds the class, or None if users do not build it."""
     for node in body:
         if isinstance(node, ast.FunctionDef) and node.name == "__init__":
             return signature(name, node)

@@ -91,6 +91,7 @@ def _comparable_steps(part: str, workload: str) -> dict[str, Row]:
 
 
 def headlines() -> str:
+    """Returns the README's list of main figures."""
     items = [_cpu_headline(), _mock_card_headline(), _planning_headline()]
     return "\n".join(paragraph(f"- {item}", indent="  ") for item in items)
 
@@ -137,6 +138,7 @@ def _planning_headline() -> str:
 
 
 def step_time() -> str:
+    """Returns the table of step times against the peers, for the runs in which all had one allocator."""
     lines = []
     for part, title in (("peers", "no"), ("compiled", "yes")):
         for workload, description in _WORKLOADS.items():
@@ -151,6 +153,7 @@ def step_time() -> str:
 
 
 def step_memory() -> str:
+    """Returns the table of each workload's peak memory, against its prediction and the peers'."""
     lines = []
     for workload in _WORKLOADS:
         rows = read("step_time_cpu")["memory"][workload]
@@ -172,6 +175,7 @@ def step_memory() -> str:
 
 
 def call_cost() -> str:
+    """Returns the table of what a cached call costs beyond its program."""
     call = {name: row["over"] * 1e3 for name, row in read("step_time_cpu")["overhead"].items()}
     guard = {name: row["median"] * 1e3 for name, row in read("guards").items()}
     lines = [
@@ -193,6 +197,7 @@ def call_cost() -> str:
 
 
 def one_device() -> str:
+    """Returns the table that compares a mesh of one device with eager PyTorch."""
     lines = []
     for case, rows in read("one_device").items():
         ours = rows["funcpar"]
@@ -207,6 +212,7 @@ def one_device() -> str:
 
 
 def cost_model() -> str:
+    """Returns how the free plans compare with pinned ones, and how good the predicted times are."""
     results = read("step_time_cpu")["model"]
     lines, pinned_count = [], 0
     for workload, rows in results["plans"].items():
@@ -228,6 +234,7 @@ def cost_model() -> str:
 
 
 def gpu_step() -> str:
+    """Returns the table of a GPT-2 step's launches, syncs and host time on the mock card."""
     results, lines = read("gpu_step_mock")["gpt2"], []
     for world in ("one card", "rank 0 of 8"):
         for name, row in results[world].items():
@@ -240,6 +247,7 @@ def gpu_step() -> str:
 
 
 def fused_calls() -> str:
+    """Returns the table of each fused op's host time on the mock card."""
     results = read("gpu_step_mock")["fused-call"]
     rows = {op: row for op, row in sorted(results.items()) if isinstance(row, dict)}
     lines = []
@@ -253,6 +261,7 @@ def fused_calls() -> str:
 
 
 def agreement() -> str:
+    """Returns the table of what the ranks' checks with each other cost in a step."""
     results, lines = read("gpu_step_mock")["agreement"], []
     for ranks in ("4", "32"):
         row = results[ranks]
@@ -273,6 +282,7 @@ def _gpu_memory_cells(contender: str, row: Row) -> list[Any]:
 
 
 def gpu_memory() -> str:
+    """Returns the table of Llama-3-8B's memory on the mock card."""
     lines = []
     for case, batch in (("batch", "16 x 8,192 tokens"), ("long", "1 x 131,072 tokens")):
         for contender, row in read(f"gpu_memory_{case}_mock").items():
@@ -281,6 +291,7 @@ def gpu_memory() -> str:
 
 
 def small_cards() -> str:
+    """Returns the table of smaller models' memory under smaller cards' limits."""
     lines = []
     for title, row in read("gpu_memory_small_mock").items():
         model, batch, card, contender = title.rsplit(", ", 3)
@@ -289,6 +300,7 @@ def small_cards() -> str:
 
 
 def page_size() -> str:
+    """Returns the paragraph on the size and speed of a large plan's page."""
     row = read("plan_page")["llama-70b"]
     return paragraph(
         f"For a training step of Llama-70B on 256 devices, the page has {row['bytes'] / 1e6:.1f} MB. It "
@@ -298,6 +310,7 @@ def page_size() -> str:
 
 
 def random_runs() -> str:
+    """Returns the table of the long runs of random programs and sequences."""
     programs = read("random_programs")
     lines = [["`random_programs.py`", f"{programs['programs']:,} programs", len(programs["failed seeds"])]]
     for name, options in (("state_sequences", ""), ("state_sequences_on_ranks", " --ranks")):
@@ -309,6 +322,7 @@ def random_runs() -> str:
 
 
 def contest() -> str:
+    """Returns the table of the solver's answers to the contest's problems."""
     lines = []
     for name, row in read("iopddl").items():
         limit = "none" if row["limit"] is None else f"{row['limit']:,}"

@@ -25,7 +25,7 @@ INTRODUCTION = """\
 
 These are the ATen ops that funcpar can divide. A function such as `F.linear`, `einsum` or `F.interpolate`
 reaches the planner as some of them. Any other op still gives the right numbers: it runs whole on every
-rank, and is listed in `plan.fallbacks`. So does a call that its op's row does not cover. An op whose result's
+rank, and is listed in `plan.fallbacks`. So does a call that its op's rule does not cover. An op whose result's
 shape depends on data, such as `nonzero`, cannot be captured. [Rules](rules.md) explains the notation, and how
 to add an op of your own.
 
@@ -48,8 +48,8 @@ it, and gives each distinct ATen call to `check_rule`. That tries every strategy
 
 The other core ops are {uncovered}.
 
-The kernels that need CUDA (flash, efficient and cuDNN attention, and the backward of the fused RMS norm) are
-checked for their pieces' shapes only.
+On a CPU, the kernels that need CUDA (flash, efficient and cuDNN attention, and the backward of the fused RMS
+norm) are checked only for their pieces' shapes. Their values are checked [on the mock card](evidence.md#cuda).
 """
 
 
@@ -58,7 +58,8 @@ def code(names: Iterable[str]) -> str:
 
 
 def names(ops: Iterable[Op]) -> str:
-    """Overloads are left out: they say little, and differ between versions of PyTorch."""
+    """Lists the ops' names without their overloads, which say little and differ between versions of
+    PyTorch."""
     return code(sorted({op.name().removeprefix("aten::").partition(".")[0] for op in ops}))
 
 
@@ -78,7 +79,8 @@ def cells(rule: Rule) -> tuple[str, ...]:
 
 
 def sections() -> Iterator[str]:
-    yield "## Rows\n"
+    """Yields a table of rules for each family of ops, and then the ops that capture rewrites."""
+    yield "## Rows\n\nEach row is the rule of the ops that it lists.\n"
     for family in tables.FAMILIES:
         alike = defaultdict(list)
         for op, rule in family.TABLE.items():

@@ -65,7 +65,11 @@ class Layout(NamedTuple):
         return Layout(self.dims)
 
     def __str__(self) -> str:
-        """`S0R`: rows split over axis 0. `S01`: over both. `S0[3,1]`: strided. `(P1)`: partial over 1."""
+        """Returns a mark for each dimension: `R` if it is whole, and `S` with the axes that split it.
+
+        So `S0R` has its rows split over axis 0, and `S01` is split over two axes. `S0[3,1]` gives a split's
+        `outer` and `inner`. A final `(P1)` means partial over axis 1.
+        """
 
         def dimension(splits: Splits) -> str:
             text = "S" if splits else "R"

@@ -16,6 +16,8 @@ BATCH = P(("data", "model"))
 
 @dataclass(frozen=True)
 class DecoderSize:
+    """The sizes of a `Decoder`. With fewer `key_heads` than `heads`, its attention has grouped heads."""
+
     layers: int = 1
     width: int = 64
     heads: int = 4
@@ -51,6 +53,8 @@ class Decoder(nn.Module):
 
 
 class _DecoderBlock(nn.Module):
+    """One layer of a `Decoder`: causal attention and an MLP, each with a norm and a residual sum."""
+
     def __init__(self, size: DecoderSize, dropout: float, pinned: bool) -> None:
         super().__init__()
         self.dropout, self.pinned = dropout, pinned

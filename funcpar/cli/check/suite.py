@@ -46,6 +46,7 @@ def _skipped(checks: Iterable[Check], reason: str) -> list[Check]:
 
 
 def _kernel_jobs(machine: Machine) -> Iterator[Job]:
+    """Yields the jobs that check the fused ops, spread over the workers that the machine has room for."""
     section = "Triton kernels" if machine.uses_triton else "Fused ops on the PyTorch path"
     checks = list(kernels.small_checks())
     if machine.full_size:

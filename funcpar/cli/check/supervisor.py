@@ -44,7 +44,7 @@ class Supervisor:
     def __init__(
         self, launch: LaunchedProcess, report: Report, budget: Budget, scratch: Path, context: Any
     ) -> None:
-        """`scratch` is an empty folder, and `context` the `multiprocessing` context that starts workers."""
+        """Takes an empty folder as `scratch`, and the `multiprocessing` context that starts workers."""
         self._launch, self._report, self._budget = launch, report, budget
         self._scratch, self._context = scratch, context
         self._started = time.monotonic()

@@ -113,6 +113,7 @@ def _set_up(assignment: Assignment) -> torch.device:
 
 
 def _join(group: Group) -> None:
+    """Joins this worker to its process group."""
     store: dist.Store
     if group.store_file:
         # These ranks share a host, whose name may not resolve and whose network is not being checked.

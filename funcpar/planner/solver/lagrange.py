@@ -15,8 +15,12 @@ from funcpar.planner.solver.mixing import mix
 from funcpar.planner.solver.packed import Packed, Trial, cheapest
 from funcpar.planner.solver.prices import Prices
 
-_PRICE_STEPS, _MOST_RAISES, _RAISES_AT_CEILING = 16, 6, 2
+_PRICE_STEPS = 16
+"""The most sets of prices that are tried in search of the best bound."""
+_MOST_RAISES, _RAISES_AT_CEILING = 6, 2
+"""How often the prices may be raised until a choice fits: in all, and once they can go no higher."""
 _ATTEMPTS = 8
+"""The most rounds of message passing and descent at the final prices."""
 
 
 class Relaxation:
@@ -86,8 +90,11 @@ class Relaxation:
         return cheapest(self.trials, prices)
 
     def _minimise(self, prices: np.ndarray, thorough: bool = False) -> Trial:
-        """Adds the best choices that it finds at these prices to the trials, and returns the cheapest
-        trial."""
+        """Adds the best choices that it finds at these prices to the trials, and returns the cheapest one.
+
+        Each attempt passes messages, decodes a choice from them and descends from it. Every second attempt
+        perturbs the messages first. With `thorough` there are more attempts, with a tighter tolerance.
+        """
         if self._loaded_prices is not prices:
             self.unload()
             self._tables, self._loaded_prices = self.packed.priced_tables(prices), prices

@@ -42,7 +42,7 @@ def _rule(template: str, products_of_d: int, products_of_e: int, **fields: Any) 
         return 2 * pairs * (products_of_d * n["d"] + products_of_e * n["e"])
 
     def executed(n: Sizes) -> float:
-        """A causal kernel skips the blocks above the diagonal."""
+        # A causal kernel skips the blocks above the diagonal.
         return flops(n) / 2 if n.call.is_causal else flops(n)
 
     return Rule(_signature(template), whole=list("qkde"), flops=flops, executed=executed, **fields)

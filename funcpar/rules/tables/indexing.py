@@ -15,6 +15,7 @@ aten = torch.ops.aten
 
 
 def _local_embedding(site: Site, weight: Tensor, indices: Tensor, *options: Any) -> Tensor:
+    """Looks indices up in a rank's rows of the table, and gives zeros for other ranks' rows."""
     if not site.operands[0].layout.dims[0]:
         return aten.embedding(weight, indices)
     rows, is_local = site.operands[0].locate(0, indices)
@@ -24,6 +25,7 @@ def _local_embedding(site: Site, weight: Tensor, indices: Tensor, *options: Any)
 def _local_embedding_backward(
     site: Site, grad: Tensor, indices: Tensor, count: int, padding: int, by_count: bool
 ) -> Tensor:
+    """Sums the gradient into a rank's rows of the table."""
     if not site.out.layout.dims[0]:
         return aten.embedding_dense_backward(grad, indices, count, padding, by_count)
     # Other ranks' rows and the padding row all go to one spare row, which is the local padding row.

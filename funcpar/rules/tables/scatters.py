@@ -88,6 +88,7 @@ def _put(call: Call) -> str | None:
 def _local_put(
     site: Site, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, *options: Any
 ) -> Tensor:
+    """Runs `index_put` on a rank's piece, and drops what is meant for other ranks."""
     located, is_local = locate_all(site.out, indices) if indexing_terms(site.call) else (list(indices), None)
     if is_local is None:
         return site.call.op(x, indices, values, *options)
