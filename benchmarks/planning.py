@@ -70,6 +70,7 @@ def resnet_50(images: int) -> Call:
 
 
 def planning_time(make: Callable[[], Call], mesh: dict[str, Any]) -> dict[str, Any]:
+    """Times the capture and the search for one step, and returns that with the plan's predictions."""
     step, args = make()
     sharded, marks = funcpar.shard(step, Mesh(**mesh)), [(time.perf_counter(), time.process_time())]
     for stage in (
@@ -121,7 +122,7 @@ def megatron(name: str, ndim: int, fsdp: bool) -> P:
 
 
 def experts(params: dict[str, torch.Tensor], batch: Any) -> dict[str, Any]:
-    """`in_specs` as an expert would write them."""
+    """Returns the layouts that are usually written by hand, each as `in_specs`."""
 
     def specs(of: Callable[[str, int], P], of_batch: P) -> tuple[Any, ...]:
         tree = {name: of(name, p.ndim) for name, p in params.items()}
@@ -138,7 +139,7 @@ def experts(params: dict[str, torch.Tensor], batch: Any) -> dict[str, Any]:
 
 
 def variants(call: Call, options: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """The predictions for the cluster under each set of `shard`'s options. One capture serves them all."""
+    """Returns the cluster's predictions under each set of `shard`'s options, from one capture."""
     (step, args), captured = call, None
     results: dict[str, Any] = {}
     for name, its_options in options.items():
@@ -167,7 +168,7 @@ def against_experts(make: Callable[[], Call]) -> dict[str, Any]:
 
 
 def against_limits(call: Call, gibs: Sequence[float]) -> dict[str, Any]:
-    """By the memory limit in GiB. Parameters and optimizer state are donated, as in a training loop."""
+    """Returns the predictions under each memory limit in GiB. The step donates, as a training loop does."""
     return variants(
         call, {f"{gib:g}": {"memory_limit": gib * 2**30, "donate_argnums": (0, 1)} for gib in gibs}
     )
