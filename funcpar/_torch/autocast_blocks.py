@@ -6,7 +6,6 @@ this module wraps the constructor to keep that record. Outside `redirecting`, ev
 """
 
 import contextlib
-import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -14,87 +13,87 @@ from typing import Any, NamedTuple
 
 import torch
 
+from funcpar._torch.patches import Patch, patch_permanently
+
 Redirect = Callable[[str, torch.dtype | None], contextlib.AbstractContextManager[Any]]
-"""Takes a block's device type and its dtype, or None if it disables autocast, and gives a context."""
+"""Takes a block's device type and its dtype, or None if it disables autocast, and returns a context."""
 
 
-class _Block(NamedTuple):
+class _OpenBlock(NamedTuple):
     autocast: torch.autocast
     dtype: torch.dtype | None
-    """What the user asked for; None for `enabled=False`."""
+    """The dtype that the user asked for, or None for `enabled=False`."""
     redirected: contextlib.ExitStack
 
 
-class _ThreadState(threading.local):
+class _AutocastState(threading.local):
     def __init__(self) -> None:
-        self.blocks: list[_Block] = []
+        self.blocks: list[_OpenBlock] = []
         self.redirect: Redirect | None = None
 
 
-_state = _ThreadState()
+_state = _AutocastState()
 _turned_off: weakref.WeakSet[torch.autocast] = weakref.WeakSet()
+"""The blocks for CUDA that PyTorch has turned off for want of a GPU."""
 
 
 def cuda_autocast_dtype() -> torch.dtype | None:
-    """The dtype of CUDA's autocast, or None if it is off. It gives the same with a GPU and without."""
+    """Returns the dtype of CUDA's autocast, or None if it is off. It is the same with a GPU and without."""
     if torch.is_autocast_enabled("cuda"):
         return torch.get_autocast_dtype("cuda")
-    return next((block.dtype for block in reversed(_state.blocks) if block.autocast.device == "cuda"), None)
+    for block in reversed(_state.blocks):
+        if block.autocast.device == "cuda":
+            return block.dtype
+    return None
 
 
 @contextlib.contextmanager
 def redirecting(redirect: Redirect) -> Iterator[None]:
     """Has each autocast block that this thread opens also enter the context that `redirect` gives for it."""
     _follow_blocks()
-    before, _state.redirect = _state.redirect, redirect
+    outer_redirect = _state.redirect
+    _state.redirect = redirect
     try:
         yield
     finally:
-        _state.redirect = before
+        _state.redirect = outer_redirect
 
 
-@functools.cache
 def _follow_blocks() -> None:
     """Wraps entering and leaving a block. A program that only runs on GPUs never needs this."""
-    enter, leave = torch.autocast.__enter__, torch.autocast.__exit__
-
-    @functools.wraps(enter)
-    def enter_and_note(self: torch.autocast) -> Any:
-        result = enter(self)
-        dtype = self.fast_dtype if self._enabled or self in _turned_off else None
-        _state.blocks.append(block := _Block(self, dtype, contextlib.ExitStack()))
-        if _state.redirect:
-            block.redirected.enter_context(_state.redirect(self.device, dtype))
-        return result
-
-    @functools.wraps(leave)
-    def forget_and_leave(self: torch.autocast, *error: Any) -> Any:
-        if _state.blocks and _state.blocks[-1].autocast is self:
-            _state.blocks.pop().redirected.close()
-        return leave(self, *error)
-
-    torch.autocast.__enter__ = enter_and_note  # type: ignore[method-assign]
-    torch.autocast.__exit__ = forget_and_leave  # type: ignore[method-assign, assignment]
+    patch_permanently(Patch.AUTOCAST_EXIT, _exit)
+    patch_permanently(Patch.AUTOCAST_ENTER, _enter)
 
 
-def _note_blocks_turned_off() -> None:
-    construct = torch.autocast.__init__
-
-    @functools.wraps(construct)
-    def construct_and_note(
-        self: torch.autocast,
-        device_type: str,
-        dtype: Any = None,
-        enabled: bool = True,
-        *rest: Any,
-        **more: Any,
-    ) -> None:
-        construct(self, device_type, dtype, enabled, *rest, **more)
-        if device_type == "cuda" and enabled and not self._enabled:
-            _turned_off.add(self)
-            _follow_blocks()
-
-    torch.autocast.__init__ = construct_and_note  # type: ignore[method-assign, assignment]
+def _construct(
+    original: Callable[..., None],
+    autocast: torch.autocast,
+    device_type: str,
+    dtype: Any = None,
+    enabled: bool = True,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    original(autocast, device_type, dtype, enabled, *args, **kwargs)
+    if device_type == "cuda" and enabled and not autocast._enabled:
+        _turned_off.add(autocast)
+        _follow_blocks()
 
 
-_note_blocks_turned_off()
+def _enter(original: Callable[..., Any], autocast: torch.autocast) -> Any:
+    result = original(autocast)
+    dtype = autocast.fast_dtype if autocast._enabled or autocast in _turned_off else None
+    block = _OpenBlock(autocast, dtype, contextlib.ExitStack())
+    _state.blocks.append(block)
+    if _state.redirect:
+        block.redirected.enter_context(_state.redirect(autocast.device, dtype))
+    return result
+
+
+def _exit(original: Callable[..., Any], autocast: torch.autocast, *error: Any) -> Any:
+    if _state.blocks and _state.blocks[-1].autocast is autocast:
+        _state.blocks.pop().redirected.close()
+    return original(autocast, *error)
+
+
+patch_permanently(Patch.AUTOCAST_INIT, _construct)

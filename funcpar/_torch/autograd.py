@@ -1,4 +1,4 @@
-"""The private PyTorch names that the fused ops need in order to compose with `torch.func`."""
+"""Provides the private PyTorch names that the fused ops need in order to compose with `torch.func`."""
 
 import functools
 import operator
@@ -27,30 +27,34 @@ __all__ = [
 
 
 def under_torch_func() -> bool:
-    """Whether any `torch.func` transform encloses the caller."""
+    """Returns whether any `torch.func` transform encloses the caller."""
     return torch._C._are_functorch_transforms_active()
 
 
 def forward_mode_depth() -> int:
-    """How many levels of forward-mode differentiation enclose the caller."""
+    """Returns how many levels of forward-mode differentiation enclose the caller."""
     stack = _functorch.get_interpreter_stack() or ()
-    jvps = sum(level.key() == _functorch.TransformType.Jvp for level in stack)
+    jvps = [level for level in stack if level.key() == _functorch.TransformType.Jvp]
     # `forward_ad.dual_level` is not on that stack, and keeps its level in this global only.
-    return max(jvps, forward_ad._current_level + 1)
+    return max(len(jvps), forward_ad._current_level + 1)
 
 
 def _key_bits(*names: str) -> int:
+    """Returns the bit mask of the set of dispatch keys with these names."""
     keys = (DispatchKeySet(getattr(DispatchKey, name)) for name in names)
     return functools.reduce(operator.or_, keys).raw_repr()
 
 
 _PLAIN_THREAD = _key_bits("BackendSelect", "ADInplaceOrView")
-_PLAIN_TENSORS = {_key_bits(d, f"Autograd{d}", f"Autocast{d}", "ADInplaceOrView") for d in ("CPU", "CUDA")}
+_PLAIN_TENSORS = {
+    _key_bits("CPU", "AutogradCPU", "AutocastCPU", "ADInplaceOrView"),
+    _key_bits("CUDA", "AutogradCUDA", "AutocastCUDA", "ADInplaceOrView"),
+}
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def is_plain_call(args: Sequence[Any]) -> bool:
-    """Whether nothing but reverse-mode autograd would see an op called on `args` before its kernel does.
+    """Returns whether nothing but reverse-mode autograd would see an op on `args` before its kernel does.
 
     Every dispatch mode, transform, tracer and wrapper shows as a dispatch key on the thread or on a tensor,
     so this admits only the keys of ordinary eager code, and is false for any feature that it does not know.
@@ -72,16 +76,18 @@ def is_plain_call(args: Sequence[Any]) -> bool:
 
 
 def records_gradient(args: Sequence[Any]) -> bool:
-    """Whether autograd would record an op on `args`."""
+    """Returns whether autograd would record an op on `args`."""
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
 
 
 def sample_indices(shared: Tensor) -> list[Tensor]:
-    """The sample's index, 0-dim, in each enclosing `vmap(randomness="different")` not mapped over `shared`.
+    """Returns the current sample's index, as a 0-dim tensor, for each enclosing
+    `vmap(randomness="different")` that does not map over `shared`.
 
     A public vmap rule sees the flag too, but is not called when none of its own arguments is mapped.
     """
-    device, mapped = shared.device, set()
+    device = shared.device
+    mapped = set()
     while _functorch.is_functorch_wrapped_tensor(shared):
         mapped.add(_functorch.maybe_get_level(shared))
         shared = _functorch.get_unwrapped(shared)
@@ -98,7 +104,7 @@ def sample_indices(shared: Tensor) -> list[Tensor]:
 
 
 def untracked_view(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """`x.view(shape)` for an `x` that nothing else holds, which autograd takes for a tensor of its own.
+    """Returns `x.view(shape)` as a tensor that autograd does not know for a view. Nothing else may hold `x`.
 
     Autograd refuses to record an in-place op on an ordinary view that was made under `no_grad`.
     """

@@ -1,4 +1,5 @@
-"""The short ways to a GPU that Inductor's generated code takes. The public ones cost microseconds each."""
+"""Provides the quick calls to a GPU that Inductor's generated code makes. The public ones cost microseconds
+each."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ _guards: Any = torch._C._dynamo.guards  # A C module, which does not import Dyna
 
 empty_on_current_device: Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]
 empty_on_current_device = _guards._empty_strided_cuda
-"""`torch.empty_strided(shape, strides, dtype=dtype, device="cuda")`, without the dispatcher."""
+"""Does `torch.empty_strided(shape, strides, dtype=dtype, device="cuda")` without the dispatcher."""
 
 # Builds without CUDA lack these two, and never call them.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
@@ -23,13 +24,14 @@ is_profiling = torch._C._autograd._profiler_enabled
 
 
 def look_alike_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A test of whether its arguments have the types, dtypes, devices, shapes and strides of these tensors.
+    """Returns a function that tests whether its arguments have the types, dtypes, devices, shapes and strides
+    of these tensors.
 
     It also compares their dispatch keys and the thread's, so it fails under a new dispatch mode or transform.
     """
     if len(set(map(id, tensors))) < len(tensors):  # One guard refuses a tensor that comes twice.
-        checks = [look_alike_check([x]) for x in tensors]
-        return lambda *others: all([check(x) for check, x in zip(checks, others)])
+        checks = [look_alike_check([tensor]) for tensor in tensors]
+        return lambda *others: all([check(other) for check, other in zip(checks, others)])
     return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 

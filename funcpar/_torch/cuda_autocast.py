@@ -16,6 +16,7 @@ from torch import Tensor
 
 from funcpar._torch.autocast_blocks import cuda_autocast_dtype, redirecting
 from funcpar._torch.ops import Op, argument_values, parameters_of, split_arguments
+from funcpar._torch.patches import Patch, patch_permanently
 from funcpar._torch.pytree import tree_leaves, tree_map_only
 from funcpar._torch.tracing import unobserved
 from funcpar.errors import CaptureError
@@ -27,17 +28,19 @@ _BOTH_KEYS = torch._C.DispatchKeySet(_SPARE_KEY).add(_CPU_KEY)
 Policy = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
 
 
-def _is_eligible(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
+def _is_eligible(value: Any) -> bool:
+    """Returns whether autocast may cast the value."""
+    return isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
 
 
 def _run_in(dtype: torch.dtype, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Casts the last argument first, as PyTorch's kernel does. The order decides what collectives overlap."""
-    kwargs, backwards = tree_map_only(
-        Tensor, lambda x: x.to(dtype) if _is_eligible(x) else x, (kwargs, args[::-1])
-    )
-    args = backwards[::-1]
-    return op(*args, **kwargs)
+
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if _is_eligible(tensor) else tensor
+
+    kwargs, reversed_args = tree_map_only(Tensor, cast, (kwargs, args[::-1]))
+    return op(*reversed(reversed_args), **kwargs)
 
 
 def _in_low_precision(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -45,15 +48,19 @@ def _in_low_precision(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def _in_widest_dtype(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    is_wide = any(_is_eligible(x) and x.dtype == torch.float32 for x in tree_leaves((args, kwargs)))
-    return _run_in(torch.float32 if is_wide else torch.get_autocast_dtype("cpu"), op, args, kwargs)
+    has_float32 = any(
+        _is_eligible(leaf) and leaf.dtype == torch.float32 for leaf in tree_leaves((args, kwargs))
+    )
+    return _run_in(torch.float32 if has_float32 else torch.get_autocast_dtype("cpu"), op, args, kwargs)
 
 
 def _with_float32_result(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Fills in the op's `dtype` argument, unless the caller has."""
-    values = dict(zip((p.name for p in parameters_of(op)), argument_values(op, args, kwargs)))
+    names = [parameter.name for parameter in parameters_of(op)]
+    values = dict(zip(names, argument_values(op, args, kwargs)))
     if _is_eligible(args[0]) and values["dtype"] is None:
-        args, kwargs = split_arguments(op, list((values | {"dtype": torch.float32}).values()))
+        values["dtype"] = torch.float32
+        args, kwargs = split_arguments(op, list(values.values()))
     return op(*args, **kwargs)
 
 
@@ -98,7 +105,8 @@ POLICIES = {name: policy for policy, names in _NAMES for name in names.split()}
 
 
 def autocast_ops(device_type: str) -> set[Op]:
-    """The ATen ops that PyTorch's autocast treats on this kind of device. Builds without CUDA know too."""
+    """Returns the ATen ops that autocast treats on this type of device. A build without CUDA knows CUDA's
+    too."""
     found = set()
     for name in torch._C._dispatch_get_registrations_for_dispatch_key(f"Autocast{device_type.upper()}"):
         namespace, _, qualified = name.partition("::")
@@ -116,38 +124,38 @@ def _kernel(op: Op, policy: Policy | None, keys: Any, /, *args: Any, **kwargs: A
             return policy(op, args, kwargs)
 
 
-@functools.cache
-def _registered() -> list[torch.library.Library]:
-    """Registers the kernels, which last as long as the libraries that are returned."""
-    others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    others.fallback(torch.library.fallthrough_kernel, _SPARE_KEY.name)
+def _make_kernels() -> dict[Op, Callable[..., Any]]:
     on_cuda = autocast_ops("cuda")
+    kernels: dict[Op, Callable[..., Any]] = {}
     for op in on_cuda | autocast_ops("cpu"):
         policy = POLICIES.get(op.overloadpacket.__name__) if op in on_cuda else None
-        aten.impl(op, functools.partial(_kernel, op, policy), _SPARE_KEY.name, with_keyset=True)
-    return [others, aten]
+        kernels[op] = functools.partial(_kernel, op, policy)
+    return kernels
 
 
 @contextlib.contextmanager
-def _one_state(device_type: str, dtype: torch.dtype | None) -> Iterator[None]:
-    """Has a block for either device count for both: code that names `x.device.type` means the GPU."""
-    kinds = ("cpu", "cuda", _SPARE_DEVICE) if device_type in ("cpu", "cuda") else ()
-    before = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds]
+def _for_both_devices(device_type: str, dtype: torch.dtype | None) -> Iterator[None]:
+    """Has an autocast block for the CPU or for CUDA count for both, since code that passes `x.device.type`
+    means the GPU. A `dtype` of None turns autocast off."""
+    devices = ("cpu", "cuda", _SPARE_DEVICE) if device_type in ("cpu", "cuda") else ()
+    was_enabled = {device: torch.is_autocast_enabled(device) for device in devices}
+    old_dtypes = {device: torch.get_autocast_dtype(device) for device in devices}
     if dtype is not None:
-        _registered()
-    for kind, _, old_dtype in before:
-        torch.set_autocast_enabled(kind, dtype is not None)
-        torch.set_autocast_dtype(kind, dtype or old_dtype)
+        patch_permanently(Patch.AUTOCAST_KERNELS, _SPARE_KEY.name, _make_kernels)
+    for device in devices:
+        torch.set_autocast_enabled(device, dtype is not None)
+        torch.set_autocast_dtype(device, dtype or old_dtypes[device])
     try:
         yield
     finally:
-        for kind, enabled, old_dtype in before:
-            torch.set_autocast_enabled(kind, enabled)
-            torch.set_autocast_dtype(kind, old_dtype)
+        for device in devices:
+            torch.set_autocast_enabled(device, was_enabled[device])
+            torch.set_autocast_dtype(device, old_dtypes[device])
 
 
 def autocast_dtype() -> torch.dtype | None:
-    """The dtype that the open blocks ask of CUDA's autocast, or else of the CPU's; None if neither is on."""
+    """Returns the dtype that the open blocks ask of CUDA's autocast, or else of the CPU's, or None if both
+    are off."""
     on_cpu = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
     return cuda_autocast_dtype() or on_cpu
 
@@ -157,7 +165,7 @@ def autocast_as_on_gpu() -> Iterator[None]:
     """Within the block, autocast treats tensors on the CPU as it would treat them on a GPU."""
     with (
         torch._C._IncludeDispatchKeyGuard(_SPARE_KEY),
-        _one_state("cuda", autocast_dtype()),
-        redirecting(_one_state),
+        _for_both_devices("cuda", autocast_dtype()),
+        redirecting(_for_both_devices),
     ):
         yield

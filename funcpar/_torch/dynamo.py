@@ -1,29 +1,30 @@
-"""Keeps Dynamo out of funcpar, without importing it. `torch.compiler.disable` would, which takes seconds."""
+"""Keeps Dynamo out of funcpar without importing it. `torch.compiler.disable` would, which takes seconds."""
 
 import contextlib
 import contextvars
 import functools
-import sys
+import importlib
 import sysconfig
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch._C._dynamo import eval_frame
 
+from funcpar._torch.patches import Patch, patch_permanently, patched
 from funcpar.errors import CaptureError
 
 A = ParamSpec("A")
 T = TypeVar("T")
 
 _SKIP = eval_frame._FrameAction.SKIP
-_INSTALLED = (
-    *(sysconfig.get_path(name) for name in ("purelib", "platlib")),
+_LIBRARY_FOLDERS = (
+    sysconfig.get_path("purelib"),
+    sysconfig.get_path("platlib"),
     *torch.__path__,
     __file__.removesuffix("_torch/dynamo.py"),
 )
-_ASKED = contextvars.ContextVar[list[bool] | None]("asked", default=None)
-"""Is set while the user's code is told that nothing is compiling, and notes whether it asked."""
 
 
 def never_compiled(fn: Callable[A, T]) -> Callable[A, T]:
@@ -36,25 +37,31 @@ def never_compiled(fn: Callable[A, T]) -> Callable[A, T]:
     return fn
 
 
-def keep_out_of_graphs(kind: type) -> None:
-    """Has `torch.compile` run ops on a tensor subclass eagerly. This one does import Dynamo."""
-    from torch._dynamo import config
-
-    config.nontraceable_tensor_subclasses.add(kind)
+def keep_out_of_graphs(cls: type) -> None:
+    """Has `torch.compile` run ops on a tensor subclass eagerly. This function does import Dynamo."""
+    importlib.import_module("torch._dynamo.config")
+    patch_permanently(Patch.NONTRACEABLE_TYPE, cls)
 
 
 @contextlib.contextmanager
-def compiled_code_as_written() -> Iterator[None]:
-    """Has whatever `torch.compile` made run its Python code, so that a trace sees the ops."""
-    if "torch._dynamo" not in sys.modules:
-        yield
-        return
-    callback = eval_frame.set_eval_frame(None)  # a stance cannot be set while Dynamo is on
+def in_place_of_compiler() -> Iterator[None]:
+    """Has this thread run compiled functions as written, and tells libraries that they are being traced."""
+    callback = eval_frame.set_eval_frame(None)
     try:
-        with torch.compiler.set_stance("force_eager"):
+        with patched(Patch.DYNAMO_STANCE), patched(Patch.IS_COMPILING, _is_compiling):
             yield
     finally:
         eval_frame.set_eval_frame(callback)
+
+
+@dataclass
+class _EagerAttempt:
+    """A capture in which the user's own code is told that nothing is compiling."""
+
+    user_code_asked: bool = False
+
+
+_EAGER_ATTEMPT = contextvars.ContextVar[_EagerAttempt | None]("eager attempt", default=None)
 
 
 def preferring_eager_paths(capture: Callable[A, T]) -> Callable[A, T]:
@@ -66,38 +73,29 @@ def preferring_eager_paths(capture: Callable[A, T]) -> Callable[A, T]:
 
     @functools.wraps(capture)
     def run(*args: A.args, **kwargs: A.kwargs) -> T:
-        asked: list[bool] = []
-        function = torch.compiler.is_compiling
-        # Its code is replaced, since modules that have imported the function by name keep it.
-        code, token = function.__code__, _ASKED.set(asked)
-        function.__code__ = _is_compiling.__code__
+        attempt = _EagerAttempt()
+        token = _EAGER_ATTEMPT.set(attempt)
         try:
             return capture(*args, **kwargs)
         except CaptureError:
-            if not asked:
+            if not attempt.user_code_asked:
                 raise
         finally:
-            _ASKED.reset(token)
-            if code is not _is_compiling.__code__:
-                function.__code__ = code
+            _EAGER_ATTEMPT.reset(token)
         return capture(*args, **kwargs)
 
     return run
 
 
-def _is_compiling() -> bool:
-    """Runs with the globals of `torch.compiler`."""
-    from funcpar._torch.dynamo import is_compiling_for_caller
-
-    return is_compiling_for_caller()
-
-
-def is_compiling_for_caller() -> bool:
-    frame: Any = sys._getframe(2)
-    while frame.f_code.co_name == "is_compiling":  # PyTorch's older spellings
-        frame = frame.f_back
-    file, asked = frame.f_code.co_filename, _ASKED.get()
-    if asked is None or file.startswith(_INSTALLED) or "site-packages" in file or "dist-packages" in file:
-        return torch.compiler._is_compiling_flag
-    asked.append(True)
+def _is_compiling(asking_frame: Any) -> bool:
+    while asking_frame.f_code.co_name == "is_compiling":  # PyTorch's older spellings call the newest.
+        asking_frame = asking_frame.f_back
+    attempt = _EAGER_ATTEMPT.get()
+    if attempt is None or _is_installed(asking_frame.f_code.co_filename):
+        return True
+    attempt.user_code_asked = True
     return False
+
+
+def _is_installed(filename: str) -> bool:
+    return filename.startswith(_LIBRARY_FOLDERS) or "site-packages" in filename or "dist-packages" in filename

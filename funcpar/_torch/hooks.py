@@ -1,4 +1,4 @@
-"""Who looks at a tensor's gradient. Public code can add a hook, but can neither list nor hide one."""
+"""Lists and hides a tensor's gradient hooks. Public code can only add one."""
 
 import operator
 import sys
@@ -12,15 +12,16 @@ from torch.autograd.graph import GradientEdge, _engine_run_backward
 Hook = Callable[[Any], Tensor | None]
 
 hooks_of = operator.attrgetter("_backward_hooks")
-"""A tensor's dict of gradient hooks, or None."""
+"""Returns a tensor's dict of gradient hooks, or None."""
 accumulation_hooks_of = operator.attrgetter("_post_accumulate_grad_hooks")
+"""Returns the dict of hooks that run after a leaf's `.grad` is updated, or None."""
 
 
 def add_hidden_hook(x: Any, hook: Hook) -> None:
-    """`register_hook` on a tensor that is no leaf, in a dict that the tensor does not show."""
-    shown, x._backward_hooks = x._backward_hooks, OrderedDict({0: hook})
-    x.grad_fn._register_hook_dict(x)
-    x._backward_hooks = shown
+    """Registers a gradient hook on a tensor that is no leaf, without listing it among the tensor's hooks."""
+    visible_hooks = x._backward_hooks
+    open_hooks(x, OrderedDict({0: hook}))
+    x._backward_hooks = visible_hooks
 
 
 def open_hooks(x: Any, hooks: "OrderedDict[int, Hook]") -> None:
@@ -30,9 +31,9 @@ def open_hooks(x: Any, hooks: "OrderedDict[int, Hook]") -> None:
 
 
 def listed_inputs() -> list[tuple[Any, int]]:
-    """The node and the output number of each of the `inputs` of the backward passes that are running.
+    """Returns the autograd node and output number of each of the `inputs=` of the running backward passes.
 
-    The engine keeps them to itself, so they are read from its caller, who may be in another thread.
+    The engine keeps them to itself, so they are read from its caller's frame, which may be in another thread.
     """
     listed: list[Any] = []
     frame: Any
@@ -42,4 +43,8 @@ def listed_inputs() -> list[tuple[Any, int]]:
                 arguments, keywords = frame.f_locals["args"], frame.f_locals["kwargs"]
                 listed += arguments[3] if len(arguments) > 3 else keywords.get("inputs", ())
             frame = frame.f_back
-    return [(x.node if isinstance(x, GradientEdge) else x.grad_fn, x.output_nr) for x in listed]
+    edges = []
+    for target in listed:
+        node = target.node if isinstance(target, GradientEdge) else target.grad_fn
+        edges.append((node, target.output_nr))
+    return edges

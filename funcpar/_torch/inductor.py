@@ -1,4 +1,5 @@
-"""Inductor without Dynamo, which would trace again what is a graph already, and guard on every call."""
+"""Calls Inductor without Dynamo, which would trace again what is already a graph, and add guards to every
+call."""
 
 import contextlib
 from collections import defaultdict
@@ -11,18 +12,20 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
-    """Tensors that are made here have data even while a compiler traces, and so may be cached."""
+    """Hides all dispatch modes, so that tensors made in the block have data even during a trace, and may be
+    cached."""
     with _disable_current_modes():
         yield
 
 
 def compile_boxed(function: Callable[..., Any], operands: list[Tensor]) -> Callable[[list[Tensor]], Any]:
-    """The function compiled for tensors like these. It empties the list that it is given."""
+    """Compiles the function for tensors like `operands`. The result takes its operands in a list, and empties
+    it."""
     from torch._dynamo.utils import GmWrapper
     from torch._inductor.compile_fx import compile_fx  # takes seconds
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    examples = [x.detach() for x in operands]  # apart even where a tensor comes twice
+    examples = [operand.detach() for operand in operands]  # These are distinct even if an operand repeats.
     traced = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
     *body, output = traced.graph.nodes
     fakes = [node.meta["val"] for node in (*body[: len(operands)], *output.args[0])]
@@ -30,30 +33,35 @@ def compile_boxed(function: Callable[..., Any], operands: list[Tensor]) -> Calla
         node.meta.pop("val", None)  # they belong to another fake mode than the compiler's
     # Only for this wrapper does the compiled code take its operands in a list, and free them as it goes.
     code: Any = compile_fx(GmWrapper(traced, lambda flat: flat), examples)  # type: ignore[arg-type]
-    shared: list[int] | None = None
+    must_copy: list[int] | None = None
 
     def run(box: list[Tensor]) -> list[Tensor]:
-        """Inductor drops ops such as `x * 1` and `clone`, but the program may overwrite their results."""
-        nonlocal shared
-        given = list(box) if shared is None else []
-        results = list(code(box))
-        if shared is None:
-            shared = _newly_shared([*given, *results], fakes, len(given))
-        for at in shared:
-            results[at] = results[at].clone()
+        # Inductor drops ops such as `x * 1` and `clone`, but the program may overwrite their results. The
+        # first call finds which results need a copy.
+        nonlocal must_copy
+        if must_copy is None:
+            first_operands = list(box)
+            results = list(code(box))
+            must_copy = _newly_aliased([*first_operands, *results], fakes, len(first_operands))
+        else:
+            results = list(code(box))
+        for index in must_copy:
+            results[index] = results[index].clone()
         return results
 
     return run
 
 
-def _newly_shared(tensors: list[Tensor], fakes: list[Tensor], operands: int) -> list[int]:
-    """The results that share memory with an earlier tensor, where their fakes do not."""
-    owners: dict[int, set[int]] = defaultdict(set)
-    shared = []
-    for at, (x, fake) in enumerate(zip(tensors, fakes, strict=True)):
-        earlier, own = owners[x.untyped_storage()._cdata], fake.untyped_storage()._cdata
-        if at >= operands and earlier and own not in earlier:
-            shared.append(at - operands)
+def _newly_aliased(tensors: list[Tensor], fakes: list[Tensor], operand_count: int) -> list[int]:
+    """Returns the indices of the results that share memory with an earlier tensor, where their fake tensors
+    do not. Both lists hold the operands and then the results."""
+    fake_storages_by_real: dict[int, set[int]] = defaultdict(set)
+    aliased = []
+    for index, (tensor, fake) in enumerate(zip(tensors, fakes, strict=True)):
+        earlier = fake_storages_by_real[tensor.untyped_storage()._cdata]
+        fake_storage = fake.untyped_storage()._cdata
+        if index >= operand_count and earlier and fake_storage not in earlier:
+            aliased.append(index - operand_count)
         else:
-            earlier.add(own)
-    return shared
+            earlier.add(fake_storage)
+    return aliased

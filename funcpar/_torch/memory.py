@@ -1,4 +1,4 @@
-"""Who can see a tensor's memory. PyTorch counts references to it, but shows the counts only privately."""
+"""Finds out who else can see a tensor's memory. PyTorch counts the references to it, but only privately."""
 
 import operator
 
@@ -8,14 +8,15 @@ from torch import Tensor
 share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 _storage_users = torch._C._storage_Use_Count
 version_of = operator.attrgetter("_version")
-"""How often the tensor was changed in place. Only autograd's own checks read that count publicly."""
+"""Returns how often a tensor was changed in place. Nothing public shows that count."""
 
 
 def is_sole_owner(x: Tensor) -> bool:
-    """Whether no view, array or autograd graph leads to the tensor's memory, and it may be written."""
+    """Returns whether the tensor's memory may be written, and no view, array or autograd graph leads to
+    it."""
     if type(x) is not Tensor:  # a subclass may keep its data anywhere
         return False
-    storage = x.untyped_storage()  # itself a user
+    storage = x.untyped_storage()  # This object is the storage's second user.
     return (
         _storage_users(storage._cdata) == 2
         and x._use_count() == 1  # type: ignore[attr-defined]
@@ -25,10 +26,11 @@ def is_sole_owner(x: Tensor) -> bool:
 
 
 def without_base(x: Tensor) -> Tensor:
-    """A view remembers its base, which would count as a second owner."""
+    """Returns the tensor without its links to a view's base and to autograd, which would count as second
+    owners."""
     return x if x._base is None and not x.requires_grad else x.detach()
 
 
 def make_dataless(cls: type[Tensor]) -> Tensor:
-    """A tensor whose every op, even from C++, goes to `cls.__torch_dispatch__`."""
+    """Makes a tensor without data, whose every op goes to `cls.__torch_dispatch__`, even from C++."""
     return Tensor._make_wrapper_subclass(cls, (0,), device=torch.device("cpu"))

@@ -1,4 +1,5 @@
-"""Where a module keeps its members and hooks. The public iterators skip empty slots, and cannot assign."""
+"""Reaches the tables in which a module keeps its members and hooks. The public iterators skip empty slots,
+and cannot assign."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -8,32 +9,37 @@ import torch
 from torch import Tensor, nn
 
 MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
+"""The attributes of a module that hold its parameters, buffers and submodules by name."""
 HOOK_TABLES = {
-    *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
-    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_backward_hooks", "_backward_pre_hooks"),
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_backward_hooks",
+    "_backward_pre_hooks",
 }
+"""The attributes of a module that hold its hooks by serial number."""
 MODULE_FILE = nn.Module.__init__.__code__.co_filename
-"""Its code uses `__dict__` only to find the member tables."""
+"""The file that defines `nn.Module`. Its code uses `__dict__` only to find the member tables."""
 
 
 @contextlib.contextmanager
 def holding(module: nn.Module, replacements: Mapping[int, Tensor]) -> Iterator[None]:
-    """Swaps each parameter and buffer for the tensor under its `id`. What the block assigns stays."""
-    swapped: list[tuple[dict[str, Any], str, Tensor]] = [
-        (table, name, x)
-        for submodule in module.modules()
-        for table in (submodule._parameters, submodule._buffers)
-        for name, x in table.items()
-        if x is not None
-    ]
-    for table, name, x in swapped:
-        table[name] = replacements[id(x)]
+    """For the block, replaces each parameter and buffer with `replacements[id(tensor)]`. What the block
+    itself assigns stays."""
+    originals: list[tuple[dict[str, Any], str, Tensor]] = []
+    for submodule in module.modules():
+        for members in (submodule._parameters, submodule._buffers):
+            originals += [(members, name, tensor) for name, tensor in members.items() if tensor is not None]
+    for table, name, original in originals:
+        table[name] = replacements[id(original)]
     try:
         yield
     finally:
-        for table, name, x in swapped:
-            if name in table and table[name] is replacements[id(x)]:
-                table[name] = x
+        for table, name, original in originals:
+            if name in table and table[name] is replacements[id(original)]:
+                table[name] = original
 
 
 def has_pre_hooks(module: nn.Module) -> bool:
@@ -43,7 +49,7 @@ def has_pre_hooks(module: nn.Module) -> bool:
 def after_pre_hooks(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments that `forward` would get."""
+    """Runs the module's forward pre-hooks, and returns the arguments that `forward` would get."""
     for key, hook in module._forward_pre_hooks.items():
         if key in module._forward_pre_hooks_with_kwargs:
             args, kwargs = hook(module, args, kwargs) or (args, kwargs)
@@ -53,6 +59,8 @@ def after_pre_hooks(
 
 
 def scripted_attributes(module: Any) -> dict[str, Any]:
-    """What a TorchScript module and its submodules keep in C++, by dotted name."""
+    """Returns the attributes that a TorchScript module and its submodules keep in C++, by dotted name."""
     found = torch._C._jit_debug_module_iterators(module._c)["named_attributes_r"]  # type: ignore[attr-defined]
-    return {name: x for name, x in found if not isinstance(x, torch.ScriptModule | torch.ScriptObject)}
+    return {
+        name: value for name, value in found if not isinstance(value, torch.ScriptModule | torch.ScriptObject)
+    }

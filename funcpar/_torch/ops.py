@@ -1,4 +1,4 @@
-"""Operator schemas. `OpOverload` and its `_schema` have no public names."""
+"""Reads operators' schemas. `OpOverload` and its `_schema` have no public names."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ Op = torch._ops.OpOverload
 
 
 def as_op(op: Any) -> Op:
-    """An overload, from itself, from what `custom_op` returns, or from a packet that has just one."""
+    """Returns the overload that `op` names: itself, that of a `custom_op`, or the only one of a packet."""
     if isinstance(op, Op):
         return op
     if isinstance(op, torch.library.CustomOpDef):
@@ -30,13 +30,15 @@ def as_op(op: Any) -> Op:
 
 
 def overload_for(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Op:
-    """Like `as_op`, but a packet gives the overload that these arguments would call."""
+    """Returns the overload that a call of `op` with these arguments would run."""
     if not isinstance(op, torch._ops.OpOverloadPacket):
         return as_op(op)
     return getattr(op, torch._C._jit_resolve_packet(op._qualified_op_name, *args, **kwargs))
 
 
 class Parameter(NamedTuple):
+    """One parameter in an op's schema."""
+
     name: str
     takes_tensors: bool
     keyword_only: bool
@@ -47,8 +49,14 @@ class Parameter(NamedTuple):
 @functools.cache
 def parameters_of(op: Op) -> tuple[Parameter, ...]:
     return tuple(
-        Parameter(a.name, "Tensor" in str(a.type), a.kwarg_only, not a.has_default_value(), a.default_value)
-        for a in op._schema.arguments
+        Parameter(
+            name=argument.name,
+            takes_tensors="Tensor" in str(argument.type),
+            keyword_only=argument.kwarg_only,
+            required=not argument.has_default_value(),
+            default=argument.default_value,
+        )
+        for argument in op._schema.arguments
     )
 
 
@@ -62,46 +70,53 @@ def is_mutable(op: Op) -> bool:
 
 @functools.cache
 def written_parameters(op: Op) -> tuple[tuple[int, str], ...]:
-    """The position and name of each parameter that the op changes. Batch norm's schema hides its two."""
-    hidden = ("running_mean", "running_var") if "backward" not in op.name() else ()
-    return tuple(
-        (at, a.name)
-        for at, a in enumerate(op._schema.arguments)
-        if (a.alias_info and a.alias_info.is_write) or a.name in hidden
-    )
+    """Returns the position and name of each parameter that the op changes. That includes batch norm's running
+    statistics, which its schema does not mark."""
+    undeclared = () if "backward" in op.name() else ("running_mean", "running_var")
+    written = []
+    for position, argument in enumerate(op._schema.arguments):
+        if (argument.alias_info and argument.alias_info.is_write) or argument.name in undeclared:
+            written.append((position, argument.name))
+    return tuple(written)
 
 
 @functools.cache
 def may_alias(op: Op) -> bool:
-    """Whether a result may show an operand's memory. ATen's unsafe views leave that out of their schema."""
-    hidden = op.name().startswith(("aten::unsafe_", "aten::_unsafe_view"))
-    return hidden or any(result.alias_info for result in op._schema.returns)
+    """Returns whether a result may share an operand's memory. ATen's unsafe views leave that out of their
+    schema."""
+    is_unsafe_view = op.name().startswith(("aten::unsafe_", "aten::_unsafe_view"))
+    return is_unsafe_view or any(result.alias_info for result in op._schema.returns)
 
 
 def foreach_form(name: str) -> Callable[..., Any]:
-    """The in-place op on lists of tensors, as `torch.optim` uses it."""
+    """Returns the in-place op of this name on lists of tensors, as `torch.optim` uses it."""
     return getattr(torch, f"_foreach_{name}_")
 
 
 foreach_norm = torch._foreach_norm
-"""The norm of each tensor of a list, as `clip_grad_norm_` takes it."""
+"""Returns the norm of each tensor of a list, as `clip_grad_norm_` takes it."""
 
 
 def is_composite(op: Op) -> bool:
-    """Whether autograd takes the op apart before a dispatch mode can see it."""
+    """Returns whether autograd takes the op apart before a dispatch mode can see it."""
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
 def argument_values(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """Every argument in the schema's order, defaults included."""
+    """Returns every argument of a call in the schema's order, defaults included."""
     return [*args, *(kwargs.get(p.name, p.default) for p in parameters_of(op)[len(args) :])]
 
 
 def split_arguments(op: Op, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The inverse of `argument_values`. Keywords at their defaults are left out."""
-    pairs = list(zip(parameters_of(op), values))
-    keywords = {p.name: v for p, v in pairs if p.keyword_only and (p.required or not _is_default(p, v))}
-    return tuple(value for p, value in pairs if not p.keyword_only), keywords
+    """Turns a list of all arguments in the schema's order into `args` and `kwargs`. Keywords at their
+    defaults are left out."""
+    args, kwargs = [], {}
+    for parameter, value in zip(parameters_of(op), values):
+        if not parameter.keyword_only:
+            args.append(value)
+        elif parameter.required or not _is_default(parameter, value):
+            kwargs[parameter.name] = value
+    return tuple(args), kwargs
 
 
 def _is_default(parameter: Parameter, value: Any) -> bool:
@@ -109,8 +124,11 @@ def _is_default(parameter: Parameter, value: Any) -> bool:
 
 
 def draws(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Whether this call uses PyTorch's generator. Attention carries the tag even without dropout."""
+    """Returns whether this call uses PyTorch's generator. Attention is tagged as random even without
+    dropout."""
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
-    pairs = zip(parameters_of(op), argument_values(op, args, kwargs))
-    return all(value for parameter, value in pairs if parameter.name == "dropout_p")
+    for parameter, value in zip(parameters_of(op), argument_values(op, args, kwargs)):
+        if parameter.name == "dropout_p":
+            return bool(value)
+    return True

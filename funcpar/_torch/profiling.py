@@ -1,4 +1,5 @@
-"""What tracing a backward pass needs. Autograd numbers its nodes, but has no public name for that."""
+"""Reads the sequence numbers of autograd's nodes, which match a backward op with its forward op. They have no
+public name."""
 
 from torch import _C, Tensor, autograd
 from torch.autograd.graph import Node
@@ -6,31 +7,33 @@ from torch.autograd.graph import Node
 from funcpar._torch.tracing import in_backward
 
 ACCUMULATES = 2**64 - 1
-"""The number of every node that stores a leaf's `.grad`."""
+"""The sequence number that all nodes share which store a leaf's `.grad`."""
 
 
 def newest_node() -> int:
-    """The number of the node made last. An op's node is made just before the op runs."""
+    """Returns the number of the autograd node that was made last. An op's node is made just before the op
+    runs."""
     return autograd._get_sequence_nr() - 1  # type: ignore[attr-defined]
 
 
 def running_node() -> int | None:
-    """The number of the node whose backward is running, if any."""
+    """Returns the number of the autograd node whose backward is running, or None."""
     node = _C._current_autograd_node()
     return None if node is None or not in_backward() else node._sequence_nr()
 
 
 def runs_write_to_view() -> bool:
-    """Whether the running node is the backward of an in-place op on a view."""
+    """Returns whether the running autograd node is the backward of an in-place op on a view."""
     return type(_C._current_autograd_node()).__name__ == "CopySlices"
 
 
 def nodes_behind(outputs: list[Tensor]) -> set[int]:
-    """The numbers of the nodes that a backward pass from the outputs runs."""
-    nodes: list[Node] = list({x.grad_fn for x in outputs if x.grad_fn})
-    seen = set(nodes)
-    for node in nodes:
-        fresh = {earlier for earlier, _ in node.next_functions if earlier} - seen
-        seen |= fresh
-        nodes += fresh
-    return {node._sequence_nr() for node in nodes}  # type: ignore[attr-defined]
+    """Returns the numbers of the autograd nodes that a backward pass from the outputs runs."""
+    seen: set[Node] = {output.grad_fn for output in outputs if output.grad_fn}
+    pending = list(seen)
+    while pending:
+        for earlier, _ in pending.pop().next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                pending.append(earlier)
+    return {node._sequence_nr() for node in seen}  # type: ignore[attr-defined]

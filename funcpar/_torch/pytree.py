@@ -1,8 +1,8 @@
-"""Pytrees. `torch.func` and `torch.export` use PyTorch's private module, and users register types with it.
+"""Flattens and maps pytrees, with the private registry that `torch.func` and `torch.export` use.
 
-These functions also open the plain containers of `containers.py` that hold a tensor. One that holds none,
-such as a dataclass of settings, is a leaf. Users' classes stay out of PyTorch's registry, which would change
-what `torch.func` does with them: a `TreeSpec` gives all of them as the one type `_Plain`.
+These functions also open the plain containers of `core/containers.py`, such as dataclasses, if they hold a
+tensor. One that holds none is a leaf. Users' classes stay out of PyTorch's registry, since that would change
+what `torch.func` does with them: a `TreeSpec` lists all of them as the one type `_Plain`.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -52,12 +52,13 @@ register_pytree_node(_Plain, take_apart, put_together, serialized_type_name="fun
 
 
 def is_registered(tree: Any) -> bool:
-    """Whether PyTorch's own functions open it."""
+    """Returns whether PyTorch's own pytree functions open this container."""
     return _get_node_type(tree) in SUPPORTED_NODES
 
 
 def contents(tree: Any) -> list[Any] | None:
-    """The leaves under all containers, even those that hold no tensor. None if one contains itself."""
+    """Returns the leaves under all containers, even those that hold no tensor, or None if one contains
+    itself."""
     found: list[Any] = []
     enclosing: set[int] = set()
 
@@ -80,14 +81,15 @@ def contents(tree: Any) -> list[Any] | None:
 
 
 def _node_type(tree: Any, is_leaf: IsLeaf) -> Any:
-    """The type under which the registry opens it; None for a leaf."""
+    """Returns the type under which the registry opens `tree`, or None for a leaf."""
     if is_leaf and is_leaf(tree):
         return None
     if (kind := _get_node_type(tree)) in SUPPORTED_NODES:
         return kind
     if not is_plain_container(tree):
         return None
-    return _Plain if any(is_tensor_like(type(x)) for x in contents(tree) or ()) else None
+    holds_tensor = any(is_tensor_like(type(leaf)) for leaf in contents(tree) or ())
+    return _Plain if holds_tensor else None
 
 
 def tree_is_leaf(tree: Any, is_leaf: IsLeaf = None) -> bool:
@@ -110,17 +112,16 @@ def _flatten(tree: Any, is_leaf: IsLeaf, leaves: list[Any]) -> TreeSpec:
 def tree_leaves(tree: Any, is_leaf: IsLeaf = None) -> list[Any]:
     if (kind := _node_type(tree, is_leaf)) is None:
         return [tree]
-    return [
-        leaf for child in SUPPORTED_NODES[kind].flatten_fn(tree)[0] for leaf in tree_leaves(child, is_leaf)
-    ]
+    children, _ = SUPPORTED_NODES[kind].flatten_fn(tree)
+    return [leaf for child in children for leaf in tree_leaves(child, is_leaf)]
 
 
 def children_with_keys(container: Any) -> list[tuple[Any, Any]]:
-    """The children of a registered or a plain container, each with the step to it."""
+    """Returns each child of a registered or a plain container, as a pair of its key and itself."""
     if handler := SUPPORTED_NODES.get(_get_node_type(container)):
         if handler.flatten_with_keys_fn:
             return handler.flatten_with_keys_fn(container)[0]
-        return [(SequenceKey(at), child) for at, child in enumerate(handler.flatten_fn(container)[0])]
+        return [(SequenceKey(index), child) for index, child in enumerate(handler.flatten_fn(container)[0])]
     children, structure = take_apart(container)
     item_key = MappingKey if isinstance(container, Mapping) else SequenceKey
     keys = [*map(item_key, structure.keys), *map(GetAttrKey, structure.attributes)]
@@ -145,5 +146,5 @@ def tree_map(fn: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def tree_map_only(kind: Any, fn: Callable[[Any], Any], tree: Any) -> Any:
-    """`tree` with `fn` applied to the leaves that are instances of `kind`."""
+    """Applies `fn` to the leaves that are instances of `kind`, and keeps the others."""
     return tree_map(lambda leaf: fn(leaf) if isinstance(leaf, kind) else leaf, tree)

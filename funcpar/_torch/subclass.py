@@ -1,4 +1,4 @@
-"""What a subclass of DTensor needs from PyTorch, none of which has a public name."""
+"""Provides the private parts of PyTorch that a subclass of DTensor needs."""
 
 import contextlib
 from collections import OrderedDict
@@ -8,30 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
-from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
-from torch.utils._foreach_utils import _foreach_supported_types as _clipping_types
 from torch.utils.hooks import unserializable_hook
 
 from funcpar._torch.ops import Op
+from funcpar._torch.patches import Patch, patch_permanently
 from funcpar._torch.wrappers import FORM_HOOK
 
 tensor_data: Any = vars(torch._C.TensorBase)["data"]
 """The descriptor behind `Tensor.data`."""
 reference: Callable[[Op], Callable[..., Any]] = decomposition_table.__getitem__
-"""An op written in simpler ones."""
+"""Returns PyTorch's function that writes an op in terms of simpler ones."""
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_library = torch.library.Library("aten", "IMPL")
 
 
-def allow_in_foreach(kind: type[Tensor]) -> None:
-    """Optimizers and clipping use ops on lists only for the exact types that they know."""
-    _optimizer_types.append(kind)
-    _clipping_types.append(kind)
+def allow_in_foreach(cls: type[Tensor]) -> None:
+    """Lets optimizers and gradient clipping use the `_foreach` ops on tensors of this exact type."""
+    patch_permanently(Patch.FOREACH_TYPE, cls)
 
 
 def has_composite_kernel(op: Op) -> bool:
-    """As `is_composite`, but without the kernels in Python that only tracing uses."""
+    """Returns whether the op is made of other ops in C++. Kernels in Python, which only tracing uses, do not
+    count."""
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
 
 
@@ -41,7 +39,8 @@ def decompose(op: Op, args: Any, kwargs: Any) -> Any:
 
 
 def viewing(x: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """The block in which to make a view of `x`. It must be an inference tensor only if `x` is one."""
+    """Returns the context in which to make a view of `x`, so that the view is an inference tensor only if `x`
+    is one."""
     if torch.is_inference_mode_enabled() == x.is_inference():
         return contextlib.nullcontext()
     return _viewing_across_modes(x)
@@ -54,7 +53,7 @@ def _viewing_across_modes(x: Tensor) -> Any:
 
 
 def replace_contents(x: Any, value: Any) -> None:
-    """`x.data = value` for two DTensors. PyTorch's setter leaves the old piece in place."""
+    """Does `x.data = value` for two DTensors. PyTorch's setter leaves the old local tensor in place."""
     tensor_data.__set__(x, value)
     x._local_tensor, x._spec = value._local_tensor, value._spec
 
@@ -71,11 +70,12 @@ def before_setting_data(check: Callable[[Tensor, Tensor], None]) -> None:
         check(x, value)
         return decompose(op, (x, value), {})
 
-    _library.impl(op, kernel, "PythonTLSSnapshot")
+    patch_permanently(Patch.SET_DATA_KERNEL, kernel)
 
 
 def add_first_hook(x: Any, hook: Callable[[Tensor | None], Tensor | None]) -> None:
-    """`register_hook`, from inside an op. A leaf keeps one such hook, which runs before the user's."""
+    """Registers a gradient hook from inside an op. A leaf keeps one such hook, which runs before the
+    user's."""
     hooks = x._backward_hooks
     if x.grad_fn is not None:
         # In a dict of its own: after an op in place, the user's next hook would else join the old node.
@@ -85,6 +85,6 @@ def add_first_hook(x: Any, hook: Callable[[Tensor | None], Tensor | None]) -> No
     elif hooks is None:
         x._backward_hooks = OrderedDict({FORM_HOOK: unserializable_hook(hook)})
     elif FORM_HOOK not in hooks:
-        theirs = dict(hooks)
+        users_hooks = dict(hooks)
         hooks.clear()  # the engine reads it as a plain dict, so `move_to_end` would not do
-        hooks.update({FORM_HOOK: unserializable_hook(hook)} | theirs)
+        hooks.update({FORM_HOOK: unserializable_hook(hook)} | users_hooks)

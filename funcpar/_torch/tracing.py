@@ -1,5 +1,8 @@
-"""What tracing needs. `torch.export` cannot trace `torch.func.grad`, so capture stacks export's own layers:
-functionalisation, which removes mutation, over fake tensors, which have no data.
+"""Provides the private layers of PyTorch that a trace is made of.
+
+`torch.export` cannot trace `torch.func.grad`, so capture stacks export's layers itself: functionalisation,
+which removes mutation, over fake tensors, which have no data. A "traced tensor" is a functional wrapper
+around a fake one.
 """
 
 import contextlib
@@ -22,7 +25,7 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from funcpar._torch.autograd import forward_mode_depth
-from funcpar._torch.dynamo import compiled_code_as_written
+from funcpar._torch.dynamo import in_place_of_compiler
 
 __all__ = [
     "DataDependentOutputException",
@@ -37,26 +40,25 @@ __all__ = [
 
 
 unobserved = torch._C.DisableTorchFunction
-"""A context that no torch function mode sees into."""
+"""No torch function mode sees the calls that are made in this context."""
 
 _CALLERS_BACKWARD = contextvars.ContextVar("caller's backward", default=-1)
-"""The backward pass that a trace is made in, as when `checkpoint` runs a sharded function again."""
+"""The id of the backward pass that a trace is made in, as when `checkpoint` runs a sharded function again."""
 
 
 @contextlib.contextmanager
-def tracing() -> Iterator[None]:
+def traceable_state() -> Iterator[None]:
     """Hides the caller's dispatch modes, and has PyTorch and libraries take their traceable paths.
 
-    transformers branches on data unless `is_compiling()`. Without view replay, autograd differentiates a
-    mutated view with `as_strided`, which no rule can split. Autocast's cache would keep traced tensors.
+    All of this holds for the calling thread only. Without view replay, autograd differentiates a mutated view
+    with `as_strided`, which no rule can split. Autocast's cache would keep traced tensors.
     """
-    compiling, caching = torch.compiler._is_compiling_flag, torch.is_autocast_cache_enabled()
-    torch.compiler._is_compiling_flag = True
+    was_caching = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     token = _CALLERS_BACKWARD.set(torch._C._current_graph_task_id())
     try:
         with (
-            compiled_code_as_written(),
+            in_place_of_compiler(),
             _disable_current_modes(),
             torch.autograd._force_original_view_tracking(True),
             torch.autograd.set_multithreading_enabled(False),
@@ -64,8 +66,7 @@ def tracing() -> Iterator[None]:
             yield
     finally:
         _CALLERS_BACKWARD.reset(token)
-        torch.compiler._is_compiling_flag = compiling
-        torch.set_autocast_cache_enabled(caching)
+        torch.set_autocast_cache_enabled(was_caching)
 
 
 @contextlib.contextmanager
@@ -88,7 +89,7 @@ def make_fake(
     device: torch.device,
     offset: int = 0,
 ) -> Tensor:
-    """A fake tensor that no mode or transform sees being made."""
+    """Makes a fake tensor, unseen by any mode or transform."""
     with no_dispatch(), torch._C._DisableFuncTorch(), unobserved():
         meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
         if offset:
@@ -100,7 +101,7 @@ def make_fake(
 
 
 def is_plain_fake(x: Tensor) -> bool:
-    """Whether a tensor is fake, and has no known value, sparse layout or lazy sign."""
+    """Returns whether a tensor is fake, and has no known value, sparse layout or lazy sign."""
     if not isinstance(x, FakeTensor) or x.constant is not None:
         return False
     return x.layout == torch.strided and not (x.is_conj() or x.is_neg() or x._is_zerotensor())
@@ -124,81 +125,92 @@ def mark_as_parameter(x: Tensor) -> None:
 
 
 def to_functional(fake: Tensor, requires_grad: bool, leaf: bool) -> Tensor:
-    """Only a leaf takes a `.grad`, and only another tensor can be changed in place under grad mode."""
+    """Wraps a fake tensor as a traced one. Only a leaf takes a `.grad`, and only a tensor that is no leaf can
+    be changed in place under grad mode."""
     with temporarily_clear_interpreter_stack(), unobserved():
-        return FunctionalTensor.to_functional(fake.requires_grad_(requires_grad and not leaf)).requires_grad_(
-            requires_grad
-        )
+        fake.requires_grad_(requires_grad and not leaf)  # A wrapper around such a tensor is no leaf.
+        return FunctionalTensor.to_functional(fake).requires_grad_(requires_grad)
 
 
 def from_functional(x: Tensor) -> Tensor:
-    """The fake tensor that holds `x`'s current value."""
+    """Returns the fake tensor that holds a traced tensor's current value."""
     assert isinstance(x, FunctionalTensor)
     return x.from_functional()
 
 
 def fake_mode_of(x: FunctionalTensor) -> object:
+    """Returns the fake mode of the trace that a traced tensor belongs to."""
     return getattr(torch._from_functional_tensor(x.elem), "fake_mode", None)
 
 
 def was_written(x: Tensor) -> bool:
+    """Returns whether a traced tensor's data has been changed in place."""
     assert isinstance(x, FunctionalTensor)
     return torch._functionalize_has_data_mutation(x.elem)  # type: ignore[attr-defined]
 
 
 def is_transformed(x: Tensor) -> bool:
-    """Whether a `torch.func` transform wraps the tensor."""
+    """Returns whether a `torch.func` transform wraps the tensor."""
     return _functorch.is_functorch_wrapped_tensor(x)
 
 
 def untransformed(x: Tensor) -> Tensor:
+    """Returns the tensor inside all of `torch.func`'s wrappers."""
     while is_transformed(x):
         x = _functorch.get_unwrapped(x)
     return x
 
 
 def version(x: Tensor) -> int:
-    """A number that grows whenever the tensor, or a view of it, is changed in place. For a traced tensor
-    that includes changes through `.data`."""
-    own = 0 if x.is_inference() else x._version
-    return own + (version(_functorch.get_unwrapped(x)) if is_transformed(x) else _writes(x))
+    """Returns a number that grows whenever the tensor, or a view of it, is changed in place. For a traced
+    tensor that includes changes through `.data`."""
+    if is_transformed(x):
+        return _autograd_version(x) + version(_functorch.get_unwrapped(x))
+    return _autograd_version(x) + _write_count(x)
 
 
 def unversioned_writes(x: Tensor) -> int:
-    """A number that changes when a traced tensor is written behind autograd's back, as through `.data`."""
-    return _writes(untransformed(x)) - (0 if x.is_inference() else x._version)
+    """Returns a number that changes when a traced tensor is written without autograd's knowledge, as through
+    `.data`."""
+    return _write_count(untransformed(x)) - _autograd_version(x)
 
 
-def _writes(x: Tensor) -> int:
-    """Functionalisation counts the writes to a tensor's memory, by whatever alias they are made."""
+def _autograd_version(x: Tensor) -> int:
+    return 0 if x.is_inference() else x._version
+
+
+def _write_count(x: Tensor) -> int:
+    """Returns functionalisation's count of the writes to a tensor's memory, through whatever alias."""
     if not isinstance(x, FunctionalTensor):
         return 0
     return torch._functionalize_mutation_counter(x.elem)  # type: ignore[attr-defined]
 
 
 def memory_of(x: Tensor) -> int:
-    """A number that a traced tensor shares with all its aliases."""
+    """Returns a number that a traced tensor shares with all its aliases, and with no other tensor."""
     assert isinstance(x, FunctionalTensor)
     return x.elem.untyped_storage()._cdata
 
 
 def view_base(x: Tensor) -> Tensor | None:
-    """The tensor of which autograd takes `x` for a view."""
+    """Returns the tensor that autograd considers `x` a view of, or None."""
     return x._base
 
 
 def in_transform() -> bool:
+    """Returns whether the caller is inside a `torch.func` transform."""
     return _functorch.maybe_current_level() is not None
 
 
 def records_gradient(*tensors: Tensor) -> bool:
-    """Asks behind capture's back, for a choice that changes no number and so need not key the plan."""
+    """Returns whether autograd would record an op on the tensors. Capture does not see the question, so use
+    it only for a choice that changes no number."""
     with unobserved():
         return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
 def may_be_differentiated(x: Tensor) -> bool:
-    """Whether a derivative may pass through `x`, in either mode and at any level of `torch.func`."""
+    """Returns whether a derivative may pass through `x`, in either mode and at any level of `torch.func`."""
     with unobserved():
         if x.is_floating_point() and (x.requires_grad or forward_mode_depth()):
             return True
@@ -206,11 +218,12 @@ def may_be_differentiated(x: Tensor) -> bool:
 
 
 def in_backward() -> bool:
-    """Whether a backward pass that the traced function started is running."""
+    """Returns whether a backward pass that the traced function started is running."""
     return torch._C._current_graph_task_id() not in (-1, _CALLERS_BACKWARD.get())
 
 
 def vmap_refuses_randomness() -> bool:
+    """Returns whether the caller is inside a `vmap(randomness="error")`."""
     return any(
         level.key() == _functorch.TransformType.Vmap
         and _functorch.CVmapInterpreterPtr(level).randomness() == _functorch.RandomnessType.Error
@@ -219,5 +232,6 @@ def vmap_refuses_randomness() -> bool:
 
 
 def autograd_state() -> tuple[bool, bool]:
-    """Whether reverse and forward mode record. Both are off inside an `autograd.Function`'s forward."""
+    """Returns whether reverse mode and forward mode record. Both are off inside an `autograd.Function`'s
+    forward."""
     return torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()

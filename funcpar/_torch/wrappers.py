@@ -1,4 +1,4 @@
-"""The parts of a DTensor that can be reached without importing its module, which takes a second."""
+"""Reaches the parts of a DTensor without importing its module, which takes a second."""
 
 import operator
 import sys
@@ -7,15 +7,16 @@ from typing import Any
 from torch import Tensor
 
 local_of = operator.attrgetter("_local_tensor")
-"""`to_local()` without its autograd function, which costs more than a small op."""
+"""Does `to_local()` without its autograd function, which costs more than a small op."""
 spec_of = operator.attrgetter("_spec")
-"""The mesh, placements, shape and dtype as one value."""
+"""Returns a DTensor's mesh, placements, shape and dtype as one value."""
 FORM_HOOK = -1
 """The key of funcpar's own gradient hook among a tensor's, which PyTorch numbers from 0."""
 
 
 def is_local_private(x: Any) -> bool:
-    """Whether nobody else holds the local tensor, as `to_local()` under `no_grad` would let them."""
+    """Returns whether the DTensor alone holds its local tensor. `to_local()` under `no_grad` hands that
+    out."""
     return sys.getrefcount(x._local_tensor) == 2
 
 

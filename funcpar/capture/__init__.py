@@ -1,4 +1,8 @@
-"""Capture: from a function and example arguments to one functional graph of ATen ops."""
+"""Capture turns a function and example arguments into one functional graph of ATen ops.
+
+Start at `capture` in `trace.py`, which lists the steps. `tracer.py` runs the function, and `state/` follows
+the Python objects that it reads and writes.
+"""
 
 from funcpar.capture.captured import Backward, Captured
 from funcpar.capture.trace import capture

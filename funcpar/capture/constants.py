@@ -7,17 +7,16 @@ from torch import Tensor
 
 from funcpar._torch.ops import Op, argument_values, draws, split_arguments
 from funcpar._torch.tracing import really
-from funcpar.capture.tape import Record, Recorder, map_tensors, tensors_in
+from funcpar.capture.tape import LITERALS, Record, Recorder, map_tensors, tensors_in
 
 aten = torch.ops.aten
 
 MOST_ELEMENTS = 1 << 24
 """Nothing larger is computed, which keeps capture quick."""
 
-_LITERALS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 _ZEROS = (aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default, aten.zero.default)
 _ONES = (aten.ones.default, aten.ones_like.default, aten.new_ones.default)
-_NUMBER_AT = {
+_FILL_VALUE_POSITION = {
     aten.scalar_tensor.default: 0,
     aten.full.default: 1,
     aten.full_like.default: 1,
@@ -27,12 +26,14 @@ _NUMBER_AT = {
 
 
 def fill_value(record: Record) -> Any:
-    """The number with which the op fills its result, or None if it is no such op."""
-    if record.op in _NUMBER_AT:
-        return record.args[_NUMBER_AT[record.op]]
+    """Returns the number with which the op fills its result, or None if it is no such op."""
+    if record.op in _FILL_VALUE_POSITION:
+        return record.args[_FILL_VALUE_POSITION[record.op]]
     if record.op in _ZEROS:
         return 0
-    return 1 if record.op in _ONES else None
+    if record.op in _ONES:
+        return 1
+    return None
 
 
 def run_on_cpu(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -44,65 +45,72 @@ def run_on_cpu(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 class Constants:
-    """Follows a tape as it grows. Its methods take the fake tensors that are on it."""
+    """Computes values of a growing tape on demand. Its methods take the fake tensors that are on the tape."""
 
     def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._seen = recorder, 0
+        self._recorder = recorder
+        self._records_read = 0
         # All three go by a fake tensor's `id`. The tape keeps those tensors alive.
         self._makers: dict[int, Record] = {}
         self._computable: set[int] = set()
         self._values: dict[int, Tensor] = {}
 
-    def maker(self, x: Tensor) -> Record | None:
-        """The record whose result `x` is, or None for an input."""
-        self._catch_up()
-        return self._makers.get(id(x))
+    def maker(self, fake: Tensor) -> Record | None:
+        """Returns the record that has this result, or None for an input."""
+        self._read_new_records()
+        return self._makers.get(id(fake))
 
-    def value(self, x: Tensor) -> Tensor | None:
-        """`x` as a real CPU tensor, or None if it depends on an input or on something too large."""
-        self._catch_up()
-        if id(x) not in self._computable:
+    def value(self, fake: Tensor) -> Tensor | None:
+        """Returns the value as a real CPU tensor, or None if it depends on an input or is too large."""
+        self._read_new_records()
+        if id(fake) not in self._computable:
             return None
-        wanted = [x]
+        wanted = [fake]  # A long chain of ops would overflow Python's own stack.
         while wanted:
-            record = self._makers[id(wanted[-1])]
             if id(wanted[-1]) in self._values:
                 wanted.pop()
-            elif missing := [y for y in _needed(record) if id(y) not in self._values]:
+                continue
+            record = self._makers[id(wanted[-1])]
+            missing = [operand for operand in _data_operands(record) if id(operand) not in self._values]
+            if missing:
                 wanted += missing
             else:
                 with really():
                     self._compute(record)
-        return self._values[id(x)]
+        return self._values[id(fake)]
 
-    def _catch_up(self) -> None:
-        for record in self._recorder.tape[self._seen :]:
-            self._makers.update((id(x), record) for x in record.results)
-            if _is_computable(record) and self._computable.issuperset(map(id, _needed(record))):
+    def _read_new_records(self) -> None:
+        for record in self._recorder.tape[self._records_read :]:
+            self._makers.update((id(result), record) for result in record.results)
+            if _is_computable(record) and self._computable.issuperset(map(id, _data_operands(record))):
                 self._computable.update(map(id, record.results))
-        self._seen = len(self._recorder.tape)
+        self._records_read = len(self._recorder.tape)
 
     def _compute(self, record: Record) -> None:
-        if record.op in _LITERALS:
-            found = record.args[0].cpu()
+        if record.op in LITERALS:
+            out = record.args[0].cpu()
         elif (number := fill_value(record)) is not None:
-            found = torch.full(record.out.shape, number, dtype=record.out.dtype, device="cpu")
+            out = torch.full(record.out.shape, number, dtype=record.out.dtype, device="cpu")
         else:
-            args, kwargs = map_tensors(lambda x: self._values[id(x)], (record.args, record.kwargs))
-            found = run_on_cpu(record.op, args, kwargs)
-        self._values.update(zip(map(id, record.results), tensors_in(found), strict=True))
+            args, kwargs = map_tensors(lambda fake: self._values[id(fake)], (record.args, record.kwargs))
+            out = run_on_cpu(record.op, args, kwargs)
+        for fake, real in zip(record.results, tensors_in(out), strict=True):
+            self._values[id(fake)] = real
 
 
-def _needed(record: Record) -> list[Tensor]:
-    """The operands whose values the op reads."""
-    return [] if record.op in _LITERALS or fill_value(record) is not None else record.operands
+def _data_operands(record: Record) -> list[Tensor]:
+    """Returns the values on the tape whose data the op reads, and not only their shapes."""
+    if record.op in LITERALS or fill_value(record) is not None:
+        return []
+    return record.operands
 
 
 def _is_computable(record: Record) -> bool:
-    """Every device must give the same values, which rules out fresh memory, draws and reading strides."""
+    """Returns whether the op's results are small, and the same on every device. The latter rules out
+    uninitialised memory, random draws and ops that read strides."""
     op = record.op
     if op.namespace != "aten" or "empty" in op.name() or "strided" in op.name():
         return False
-    return not draws(op, record.args, record.kwargs) and all(
-        x.numel() <= MOST_ELEMENTS for x in record.results
-    )
+    if draws(op, record.args, record.kwargs):
+        return False
+    return all(result.numel() <= MOST_ELEMENTS for result in record.results)

@@ -1,4 +1,4 @@
-"""Marks the stand-ins that outlive their trace, so that using one from an unseen place is an error."""
+"""Marks the traced tensors that outlive their trace, so that using one gives a clear error."""
 
 import weakref
 from typing import Any, NoReturn
@@ -25,16 +25,17 @@ class _LeftBehind(FunctionalTensor):
 
 
 class StandIns:
-    """All the stand-ins that a function has been given."""
+    """Refers weakly to all the traced tensors that a function has been given."""
 
     def __init__(self) -> None:
         self._references: list[weakref.ref[Tensor]] = []
 
     def add(self, tensors: list[Tensor]) -> None:
-        self._references += [weakref.ref(x) for x in tensors if type(x) is FunctionalTensor]
+        self._references += [weakref.ref(tensor) for tensor in tensors if type(tensor) is FunctionalTensor]
 
     def retire(self) -> None:
+        """Makes any later use of those that are still alive an error."""
         for reference in self._references:
-            if (x := reference()) is not None:
-                x.__class__ = _LeftBehind
+            if (tensor := reference()) is not None:
+                tensor.__class__ = _LeftBehind
         self._references.clear()

@@ -24,7 +24,7 @@ REFUSALS = (
     DynamicOutputShapeException,
     UnsupportedOperatorException,
 )
-"""What a function may be given during capture, but never in eager PyTorch."""
+"""The errors that a function may be given during capture, but never in eager PyTorch."""
 
 
 def _passed_through(error: BaseException, folder: str) -> bool:
@@ -32,14 +32,16 @@ def _passed_through(error: BaseException, folder: str) -> bool:
 
 
 def _users_line(error: BaseException) -> str:
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if not is_framework_file(f.filename)]
-    return (
-        f'\n  File "{frames[-1].filename}", line {frames[-1].lineno}\n    {frames[-1].line}' if frames else ""
-    )
+    """Quotes the innermost line of the user's code in the error's traceback, if there is one."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not is_framework_file(frame.filename):
+            return f'\n  File "{frame.filename}", line {frame.lineno}\n    {frame.line}'
+    return ""
 
 
 @contextlib.contextmanager
-def explained() -> Iterator[None]:
+def explaining_errors() -> Iterator[None]:
+    """Turns the block's tracing errors into a `CaptureError` that says what to change, and in which line."""
     try:
         yield
     except DataDependentOutputException as error:

@@ -1,4 +1,4 @@
-"""Recurrent layers and cells written as matmuls and elementwise ops, in place of CUDA's opaque kernels.
+"""Writes recurrent layers and cells as matmuls and elementwise ops, in place of CUDA's opaque kernels.
 
 The functions have the signatures of `torch.lstm`, `torch.gru_cell` and so on, which `torch.nn` calls.
 """
@@ -15,14 +15,15 @@ from funcpar.capture.tape import map_tensors
 from funcpar.errors import CaptureError
 
 State = tuple[Tensor, ...]
-"""The hidden state, and for an LSTM the cell state after it."""
+"""A state holds the hidden state, followed for an LSTM by the cell state."""
 Step = Callable[[Tensor, Tensor, State], State]
-"""Gives the next state from the input's share of the gates, the hidden state's share, and the state."""
+"""A step computes the next state from the projected input, the projected hidden state, and the state."""
 
 
 def _lstm_step(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    _, cell = state
     input_gate, forget_gate, candidate, output_gate = (from_input + from_hidden).chunk(4, -1)
-    cell = forget_gate.sigmoid() * state[1] + input_gate.sigmoid() * candidate.tanh()
+    cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
     return output_gate.sigmoid() * cell.tanh(), cell
 
 
@@ -31,7 +32,8 @@ def _gru_step(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
     hidden_reset, hidden_update, hidden_candidate = from_hidden.chunk(3, -1)
     reset, update = (input_reset + hidden_reset).sigmoid(), (input_update + hidden_update).sigmoid()
     candidate = (input_candidate + reset * hidden_candidate).tanh()
-    return (candidate + update * (state[0] - candidate),)
+    (hidden,) = state
+    return (candidate + update * (hidden - candidate),)
 
 
 def _tanh_step(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
@@ -61,6 +63,7 @@ def _cell(
     b_ih: Tensor | None = None,
     b_hh: Tensor | None = None,
 ) -> Tensor | State:
+    """Runs one time step, as `torch.lstm_cell` and `torch.gru_cell` do."""
     state = _as_state(hx)
     expected = (len(input), w_hh.shape[1])
     for part in state:
@@ -85,6 +88,7 @@ def _layers(
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
+    """Runs all layers over a whole sequence, as `torch.lstm`, `torch.gru` and the plain RNNs do."""
     directions = (False, True) if bidirectional else (False,)
     weights = iter(_grouped(params, num_layers * len(directions), has_biases))
     first_states = zip(*(part.unbind() for part in _as_state(hx)))
@@ -114,7 +118,9 @@ def _scan(
         if weights.projection is not None:
             state = F.linear(state[0], weights.projection), *state[1:]
         outputs.append(state[0])
-    return torch.stack(outputs[::-1] if reverse else outputs), state
+    if reverse:
+        outputs.reverse()
+    return torch.stack(outputs), state
 
 
 def _as_state(hx: Tensor | Sequence[Tensor]) -> State:
@@ -122,6 +128,7 @@ def _as_state(hx: Tensor | Sequence[Tensor]) -> State:
 
 
 def _grouped(params: Sequence[Tensor], count: int, has_biases: bool) -> list[_Weights]:
+    """Divides PyTorch's flat list of parameters into `count` groups, one for each layer and direction."""
     size = len(params) // count
     groups = [params[start : start + size] for start in range(0, len(params), size)]
     if has_biases:
@@ -140,8 +147,8 @@ _WRITTEN_OUT: dict[Any, Callable[..., Any]] = {
 
 
 def is_recurrent(func: Any, args: Sequence[Any]) -> bool:
-    """Whether `run_recurrent` can make this call. It cannot take a packed sequence, whose second argument
-    holds batch sizes that depend on data."""
+    """Returns whether `run_recurrent` can make this call. It cannot take a packed sequence, whose second
+    argument holds batch sizes that depend on data."""
     if func not in _WRITTEN_OUT or len(args) < 2:
         return False
     return not isinstance(args[1], Tensor) or args[1].is_floating_point()
@@ -149,23 +156,24 @@ def is_recurrent(func: Any, args: Sequence[Any]) -> bool:
 
 def run_recurrent(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Makes a call of a recurrent layer or cell. Autocast casts all its operands, as it does on CUDA."""
-    kind = args[0].device.type
-    if torch.is_autocast_enabled(kind):
-        dtype = torch.get_autocast_dtype(kind)
+    device_type = args[0].device.type
+    if torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
         args, kwargs = map_tensors(lambda x: x if x.dtype == torch.float64 else x.to(dtype), (args, kwargs))
     return _WRITTEN_OUT[func](*args, **kwargs)
 
 
-def as_onednn_would(args: Sequence[Any]) -> Sequence[Any]:
-    """The arguments of `torch.lstm`, cast as a CPU's autocast casts them for oneDNN's kernel.
+def cast_as_for_onednn(args: Sequence[Any]) -> Sequence[Any]:
+    """Casts the arguments of `torch.lstm` as the CPU's autocast casts them for oneDNN's kernel.
 
     Capture avoids that kernel, and PyTorch's own would keep the state, and so the results, in float32.
     """
     x, state = args[:2]
     if isinstance(state, Tensor) or x.device.type != "cpu" or not torch.is_autocast_enabled("cpu"):
         return args
-    has_projection = state[0].shape[-1] != state[1].shape[-1]
+    hidden, cell = state
+    has_projection = hidden.shape[-1] != cell.shape[-1]
     is_enabled = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     if has_projection or not is_enabled or x.dtype == torch.float64:
         return args
-    return map_tensors(lambda each: each.to(torch.get_autocast_dtype("cpu")), args)
+    return map_tensors(lambda tensor: tensor.to(torch.get_autocast_dtype("cpu")), args)

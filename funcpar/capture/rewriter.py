@@ -1,101 +1,119 @@
-"""Runs a table of rewrites over a tape."""
+"""Copies a tape, and replaces each op that has a row in a table of rewrites."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from funcpar._torch.ops import Op
+from funcpar.capture.devices import without_autocast
 from funcpar.capture.tape import Record, Recorder, map_tensors, prune
 from funcpar.core.layout import conform
 from funcpar.ops.uniform import uniform
 
 Rewrite = Callable[..., Any]
-"""`rewrite(rewriter, *args, **kwargs)` gives the op's results, without mutation, or NotImplemented."""
+"""`rewrite(rewriter, *args, **kwargs)` takes an op's arguments, and computes its results with other ops and
+without mutation. It returns NotImplemented to keep the op."""
+
+
+class _Replacement(NamedTuple):
+    old: Tensor
+    """The replaced value, which is kept alive so that its `id` is not reused."""
+    new: Tensor
 
 
 class Rewriter:
-    """Copies a tape, with the table's replacement for each op that has one."""
+    """Runs the rewrites over one tape. Each rewrite gets it as its first argument."""
 
     def __init__(
         self, table: Mapping[Op, Rewrite], recorder: Recorder, key: Tensor, streams: Iterator[int]
     ) -> None:
-        self._table, self._recorder, self._key, self._streams = table, recorder, key, streams
+        """Random ops draw from `key`, each with the next number of `streams`."""
+        self._table = table
+        self._recorder = recorder
+        self._key = key
+        self._streams = streams
         self._makers: dict[int, Record] = {}
-        self._replaced: dict[int, tuple[Tensor, Tensor]] = {}  # holds the old value, lest its `id` be reused
+        self._replacements: dict[int, _Replacement] = {}
         self.notes: dict[int, Any] = {}
         """What one rewrite tells a later one about a value, by the value's `id`."""
         self.out: Any = None
-        """The results that the op being rewritten had: their shapes, dtypes and devices."""
+        """The original results of the op that is being rewritten, for their shapes, dtypes and devices."""
 
     def run(self, tape: list[Record], outputs: list[Tensor]) -> tuple[list[Record], list[Tensor]]:
+        """Returns the new tape, and the values on it that correspond to `outputs`."""
         self._recorder.tape = []
-        with self._recorder, torch.no_grad(), torch.autocast("cpu", enabled=False), _no_cuda_autocast():
+        with self._recorder, torch.no_grad(), without_autocast():
             for record in tape:
                 self._recorder.stand_for(record)
                 self._emit(record, ())
-        outputs = [self._current(x) for x in outputs]
+        outputs = [self._current(output) for output in outputs]
         return prune(self._recorder.tape, outputs), outputs
 
-    def _current(self, x: Tensor) -> Tensor:
-        return self._replaced[id(x)][1] if id(x) in self._replaced else x
+    def _current(self, value: Tensor) -> Tensor:
+        replacement = self._replacements.get(id(value))
+        return value if replacement is None else replacement.new
 
-    def _emit(self, record: Record, within: tuple[Op, ...]) -> None:
-        """What a rewrite emits is rewritten in turn, except for the ops whose rewrites it is `within`."""
-        op, tape, start = record.op, self._recorder.tape, len(self._recorder.tape)
+    def _emit(self, record: Record, enclosing_ops: tuple[Op, ...]) -> None:
+        """Puts the record or its rewrite on the new tape. What a rewrite emits is rewritten in turn, except
+        for the `enclosing_ops`, whose rewrites are under way."""
+        tape = self._recorder.tape
+        start = len(tape)
         args, kwargs = map_tensors(self._current, (record.args, record.kwargs))
         self.out = record.out
-        new = (
-            self._table[op](self, *args, **kwargs)
-            if op in self._table and op not in within
-            else NotImplemented
-        )
-        if new is NotImplemented:
-            tape[start:] = [record._replace(args=args, kwargs=kwargs)]
-            self._makers.update((id(x), tape[-1]) for x in record.results)
+        results: Any = NotImplemented
+        if record.op in self._table and record.op not in enclosing_ops:
+            results = self._table[record.op](self, *args, **kwargs)
+        if results is NotImplemented:
+            del tape[start:]  # The rewrite may have recorded ops before it declined.
+            kept = record._replace(args=args, kwargs=kwargs)
+            tape.append(kept)
+            self._makers.update((id(result), kept) for result in kept.results)
             return
-        pairs = [(old, _conformed(x, old)) for old, x in _paired(record.out, new)]
-        emitted, tape[start:] = tape[start:], []
-        for part in emitted:
-            self._emit(part, (*within, op))
-        for old, x in pairs:
-            self._replaced[id(old)] = old, self._current(x)
-            if id(old) in self.notes:
-                self.notes[id(self._current(x))] = self.notes[id(old)]
 
-    def maker(self, x: Tensor) -> Record | None:
-        return self._makers.get(id(x))
+        pairs = [(old, _conformed(new, old)) for old, new in _paired(record.out, results)]
+        emitted = tape[start:]
+        del tape[start:]
+        for part in emitted:
+            self._emit(part, (*enclosing_ops, record.op))
+        for old, new in pairs:
+            self._replacements[id(old)] = _Replacement(old, self._current(new))
+            if id(old) in self.notes:
+                self.notes[id(self._current(new))] = self.notes[id(old)]
+
+    def maker(self, value: Tensor) -> Record | None:
+        """Returns the record on the new tape that has this result, or None for an input."""
+        return self._makers.get(id(value))
 
     def uniform(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Fresh counter-based numbers in [0, 1): float64 if `dtype` is, and float32 otherwise."""
-        drawn = torch.float64 if dtype == torch.float64 else torch.float32
-        return uniform(self._key.to(device), list(shape), drawn, next(self._streams))
+        """Draws counter-based numbers in [0, 1). They are float64 if `dtype` is, and float32 otherwise."""
+        drawn_dtype = torch.float64 if dtype == torch.float64 else torch.float32
+        return uniform(self._key.to(device), list(shape), drawn_dtype, next(self._streams))
 
 
 def wide(x: Tensor) -> Tensor:
-    """`x` in float32 at least, in which the kernels compute too."""
+    """Casts `x` to float32 if it is narrower, since PyTorch's kernels compute in that too."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _paired(old: Any, new: Any) -> list[tuple[Tensor, Tensor]]:
-    """Each result that the op had, with its replacement. A rewrite may give one that the op did not."""
+    """Pairs each tensor that an op returned with its replacement. Where the op returned None, a rewrite may
+    return a tensor, which is dropped."""
+    if isinstance(old, Tensor):
+        return [(old, new)]
+    pairs = []
     if isinstance(old, list | tuple):
-        return [pair for each in zip(old, new, strict=True) for pair in _paired(*each)]
-    return [(old, new)] if isinstance(old, Tensor) else []
-
-
-def _no_cuda_autocast() -> torch.autocast:
-    return torch.autocast("cuda" if torch.cuda.is_available() else "cpu", enabled=False)
+        for old_item, new_item in zip(old, new, strict=True):
+            pairs += _paired(old_item, new_item)
+    return pairs
 
 
 def _conformed(new: Tensor, old: Tensor) -> Tensor:
-    """`new` with `old`'s dtype and order in memory, which the views that follow rely on."""
+    """Gives `new` the dtype and the order in memory of `old`, which the views that follow rely on."""
     assert new.shape == old.shape, f"a rewrite gave the shape {new.shape} in place of {old.shape}"
     new = new.to(old.dtype)
-    if (
-        all(a == b for a, b, size in zip(new.stride(), old.stride(), old.shape) if size > 1)
-        or old.numel() == 0
-    ):
+    long_dims = [dim for dim in range(old.ndim) if old.shape[dim] > 1]
+    if old.numel() == 0 or all(new.stride(dim) == old.stride(dim) for dim in long_dims):
         return new
     return conform(new, old.stride())

@@ -1,8 +1,6 @@
-"""Follows which modules are running, and names them."""
+"""Follows which modules are running during a trace, and gives each a name."""
 
 import contextlib
-import itertools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,58 +8,64 @@ from torch import nn
 
 
 class Scopes:
-    """A traced module names its submodules. Any other module that runs is named after its class."""
+    """A traced module's submodules are named by their paths. Any other module is named after its class."""
 
     def __init__(self) -> None:
-        self._names: dict[tuple[int, str | None], tuple[str, nn.Module]] = {}
-        """By `id` and caller. It holds each module, lest the `id` be reused."""
-        self.types: dict[str, str] = {}
-        """Each module's class, by the module's name."""
-        self.now: tuple[str, ...] = ()
-        """The modules that are running, outermost first."""
+        self.running: tuple[str, ...] = ()
+        """The names of the modules that are running, outermost first."""
+        self.class_names: dict[str, str] = {}
+        """The name of each module's class, by the module's name."""
+        self._names: dict[tuple[int, str | None], str] = {}
+        """Each module's name, by its `id` and, if each caller names it anew, by the caller's name."""
+        self._keep_alive: list[nn.Module] = []
+        """The named modules, whose `id`s must not be reused."""
 
     @contextlib.contextmanager
-    def watching(self, fn: Callable[..., Any]) -> Iterator[None]:
-        """For use inside `state.watching`, which has the lock on classes. Global hooks would miss a module
-        that raises while tracing, and make a compiled one warn."""
-        if isinstance(root := getattr(fn, "__self__", fn), nn.Module):
-            self._adopt(root, "")
-        thread, call = threading.get_ident(), nn.Module.__call__
-
-        def call_in_scope(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() != thread:
-                return call(module, *args, **kwargs)
-            result = None
-            self._enter(module)
-            try:
-                return (result := call(module, *args, **kwargs))
-            finally:
-                self._leave(result)
-
-        nn.Module.__call__ = call_in_scope  # type: ignore[method-assign]
+    def rooted_at(self, fn: Callable[..., Any]) -> Iterator[None]:
+        """Goes around the traced call. If `fn` is a module or a module's method, paths start from there."""
+        root = getattr(fn, "__self__", fn)
+        if isinstance(root, nn.Module):
+            self._name_tree(root, "", caller=None)
         try:
             yield
         finally:
-            nn.Module.__call__ = call  # type: ignore[method-assign]
             # A plan's fake tensors lead here, and a sharded module leads to its plans. The collector cannot
             # follow that cycle through a view's base, so the module's parameters would never be freed.
             self._names.clear()
+            self._keep_alive.clear()
 
-    def _adopt(self, root: nn.Module, prefix: str, caller: str | None = None) -> None:
-        for name, module in root.named_modules(prefix=prefix):
+    @contextlib.contextmanager
+    def inside(self, module: nn.Module) -> Iterator[None]:
+        """Goes around one call of a module."""
+        outer = self.running
+        self.running = (*outer, self._name_of(module))
+        try:
+            yield
+        finally:
+            self.running = outer
+
+    def _name_of(self, module: nn.Module) -> str:
+        if (id(module), None) in self._names:
+            return self._names[id(module), None]
+        parent = self.running[-1] if self.running else ""
+        # A module that belongs to none and holds nothing acts as a function, so each caller names it anew.
+        holds_nothing = not list(module.children()) and not list(module.parameters())
+        caller = parent if holds_nothing else None
+        if (id(module), caller) not in self._names:
+            self._name_tree(module, self._unused_name(parent, type(module).__name__), caller)
+        return self._names[id(module), caller]
+
+    def _unused_name(self, parent: str, class_name: str) -> str:
+        stem = f"{parent}.{class_name}" if parent else class_name
+        name, count = stem, 0
+        while name in self.class_names:
+            count += 1
+            name = f"{stem}_{count}"
+        return name
+
+    def _name_tree(self, root: nn.Module, root_name: str, caller: str | None) -> None:
+        for name, module in root.named_modules(prefix=root_name):
             if (id(module), caller) not in self._names:
-                self._names[id(module), caller], self.types[name] = (name, module), type(module).__name__
-
-    def _enter(self, module: nn.Module) -> None:
-        # A module that belongs to none and holds nothing is a function, and is named anew by each caller.
-        known = (id(module), None) in self._names
-        is_function = not (known or [*module.children(), *module.parameters()])
-        key = id(module), "".join(self.now[-1:]) if is_function else None
-        if key not in self._names:
-            base = ".".join(filter(None, (*self.now[-1:], type(module).__name__)))
-            names = itertools.chain([base], (f"{base}_{i}" for i in itertools.count(1)))
-            self._adopt(module, next(name for name in names if name not in self.types), key[1])
-        self.now = (*self.now, self._names[key][0])
-
-    def _leave(self, result: Any) -> None:
-        self.now = self.now[:-1]
+                self._names[id(module), caller] = name
+                self.class_names[name] = type(module).__name__
+                self._keep_alive.append(module)

@@ -1,4 +1,7 @@
-"""The tape: the ATen ops of a trace, in order, with fake tensors as their values."""
+"""Defines the tape, which lists the ATen ops of a trace in order, and the mode that records it.
+
+The tape's values are fake tensors, and are told apart by identity.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -15,8 +18,13 @@ from funcpar.ir.graph import BACKWARD, FORWARD, UPDATE, Origin, leaves
 
 MAX_OPS = 500_000
 
+LITERALS = (torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.default)
+"""The ops that `torch.tensor([...])` becomes. Their operand is a real tensor."""
+
 
 class Record(NamedTuple):
+    """One op on the tape, with its arguments and what it returned."""
+
     op: Op
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -34,12 +42,13 @@ class Record(NamedTuple):
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    """Returns the tensors in nested lists and tuples."""
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """Maps over plain lists, tuples and dicts, which is all that torch functions take, and much faster
-    than a pytree map."""
+    """Applies the function to the tensors in plain lists, tuples and dicts. Torch functions take no other
+    containers, and this is much faster than a pytree map."""
     if isinstance(value, Tensor):
         return function(value)
     if type(value) in (tuple, list):
@@ -49,7 +58,9 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return value
 
 
-class _Description(NamedTuple):
+class _FakeLayout(NamedTuple):
+    """All that `make_fake` needs in order to make a fake tensor again."""
+
     shape: torch.Size
     strides: tuple[int, ...]
     dtype: torch.dtype
@@ -57,18 +68,19 @@ class _Description(NamedTuple):
     offset: int
 
 
-def _describe(x: Any) -> _Description:
-    return _Description(x.shape, x.stride(), x.dtype, x.fake_device, x.storage_offset())
+def _layout_of(fake: Any) -> _FakeLayout:
+    return _FakeLayout(fake.shape, fake.stride(), fake.dtype, fake.fake_device, fake.storage_offset())
 
 
-def _signature(value: Any) -> tuple[Any, ...] | None:
-    """All that a result's shape can depend on; None if a tensor is more than its description."""
+def _cache_key(value: Any) -> tuple[Any, ...] | None:
+    """Returns all that a result's shape can depend on in an argument, or None if it holds a tensor that is
+    more than its layout."""
     if isinstance(value, Tensor):
-        return _describe(value) if is_plain_fake(value) else None
+        return _layout_of(value) if is_plain_fake(value) else None
     if not isinstance(value, tuple | list):
         return type(value), value
-    items = tuple([_signature(item) for item in value])
-    return None if None in items else items
+    keys = tuple([_cache_key(item) for item in value])
+    return None if None in keys else keys
 
 
 class Recorder(FakeTensorMode):
@@ -77,83 +89,100 @@ class Recorder(FakeTensorMode):
     def __init__(self) -> None:
         super().__init__(allow_fallback_kernels=False)
         self.tape: list[Record] = []
-        self.phase: str | None = None
-        """Overrides the phase that autograd's state implies."""
         self.origins = Origins()
-        self._nested = False
-        self._results: dict[Any, Any] = {}
-        """A deep model repeats its calls, and this is quicker than the fake mode's own cache."""
+        self._phase_override: str | None = None
+        self._is_inside_op = False
+        self._result_layouts: dict[Any, Any] = {}
+        """A deep model repeats its calls, and this cache is quicker than the fake mode's own."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._nested:
-            return super().__torch_dispatch__(op, types, args, kwargs or {})
+        kwargs = kwargs or {}
+        if self._is_inside_op:  # The fake mode works out some ops by running others.
+            return super().__torch_dispatch__(op, types, args, kwargs)
         if op is torch.ops.prim.device.default:
             return args[0].fake_device
-        key = _signature((op, torch.get_default_dtype(), args, tuple((kwargs or {}).items())))
-        if key in self._results:
-            self.append(op, args, kwargs or {}, out := self._remade(self._results[key]))
+        key = _cache_key((op, torch.get_default_dtype(), args, tuple(kwargs.items())))
+        if key in self._result_layouts:
+            out = self._from_layouts(self._result_layouts[key])
+            self.append(op, args, kwargs, out)
             return out
-        self._nested = True
+
+        self._is_inside_op = True
         try:
-            out = super().__torch_dispatch__(op, types, args, kwargs or {})
+            out = super().__torch_dispatch__(op, types, args, kwargs)
         finally:
-            self._nested = False
+            self._is_inside_op = False
         if not tensors_in(out):
             return out
         if op is torch.ops.aten.lift_fresh.default and isinstance(out, Tensor) and out.is_cuda:
-            forget_value(out)  # capture computes nothing on a GPU
+            forget_value(out)  # Capture computes nothing on a GPU.
         if is_mutable(op):
             raise CaptureError(
                 f"{op} changes a tensor in a way that cannot be captured. Use its out-of-place form."
             )
-        # Values are told apart by identity, and some shape functions hand back their operand.
-        operands, out = {id(x) for x in tensors_in(args)}, tuple(out) if isinstance(out, tuple) else out
-        out = map_tensors(lambda x: self.like(x) if id(x) in operands else x, out)
-        self.append(op, args, kwargs or {}, out)
-        if key is not None and _signature(out) is not None:
-            self._results[key] = map_tensors(_describe, out)
+        out = self._as_new_values(out, tensors_in(args))
+        self.append(op, args, kwargs, out)
+        if key is not None and _cache_key(out) is not None:
+            self._result_layouts[key] = map_tensors(_layout_of, out)
         return out
 
-    def _remade(self, result: Any) -> Any:
-        if isinstance(result, _Description):
-            return make_fake(self, *result)
-        return type(result)(map(self._remade, result)) if isinstance(result, tuple | list) else result
+    def _as_new_values(self, out: Any, operands: list[Tensor]) -> Any:
+        """Replaces each result that is an operand itself, as some shape functions give, with a new value."""
+        if isinstance(out, tuple):
+            out = tuple(out)  # `map_tensors` would skip a named tuple.
+        operand_ids = {id(operand) for operand in operands}
+        return map_tensors(lambda result: self.like(result) if id(result) in operand_ids else result, out)
 
-    def like(self, x: Tensor, device: torch.device | None = None) -> Tensor:
-        return make_fake(self, x.shape, x.stride(), x.dtype, device or x.device)
+    def _from_layouts(self, cached: Any) -> Any:
+        if isinstance(cached, _FakeLayout):
+            return make_fake(self, *cached)
+        if isinstance(cached, tuple | list):
+            return type(cached)(map(self._from_layouts, cached))
+        return cached
+
+    def like(self, tensor: Tensor, device: torch.device | None = None) -> Tensor:
+        """Makes a new value with the tensor's shape, strides and dtype, and records nothing."""
+        return make_fake(self, tensor.shape, tensor.stride(), tensor.dtype, device or tensor.device)
 
     def append(self, op: Op, args: Any, kwargs: dict[str, Any], out: Any) -> None:
+        """Writes an op on the tape, with the current phase and origin."""
         if len(self.tape) >= MAX_OPS:
             raise CaptureError(
                 f"The function runs over {MAX_OPS:,} ops, the limit for one graph. Move its outer loop "
                 "outside shard."
             )
-        phase = self.phase or (BACKWARD if in_backward() else FORWARD)
+        phase = self._phase_override or (BACKWARD if in_backward() else FORWARD)
         self.tape.append(Record(op, tuple(args), kwargs, out, phase, self.origins.of_next_op()))
 
     def stand_for(self, record: Record) -> None:
-        """What is recorded from now on replaces `record`, and has its phase and origin."""
-        self.phase, self.origins.fixed = record.phase, record.origin
+        """Gives all later records the phase and origin of `record`, which they replace."""
+        self._phase_override = record.phase
+        self.origins.override = record.origin
 
     @contextlib.contextmanager
     def watch(self) -> Iterator[list[Record]]:
-        """A list that holds, after the block, what was recorded in it."""
-        start, records = len(self.tape), list[Record]()
+        """Yields a list that holds, once the block has ended, what was recorded in it."""
+        start = len(self.tape)
+        records: list[Record] = []
         yield records
         records += self.tape[start:]
 
 
 def prune(tape: list[Record], outputs: Iterable[Tensor]) -> list[Record]:
-    """The records that the outputs depend on, and the checks, which have no results."""
-    needed, kept = {id(x) for x in outputs}, []
+    """Keeps the records that the outputs depend on, and the assertions, which have no results."""
+    needed = {id(output) for output in outputs}
+    kept = []
     for record in reversed(tape):
-        if result_count(record.op) == 0 or any(id(x) in needed for x in record.results):
+        if result_count(record.op) == 0 or any(id(result) in needed for result in record.results):
             needed.update(map(id, record.operands))
             kept.append(record)
     return kept[::-1]
 
 
 def mark_update(tape: list[Record]) -> list[Record]:
-    """All that follows the last backward op is the update."""
-    last = max((i for i, record in enumerate(tape) if record.phase == BACKWARD), default=len(tape))
-    return [record._replace(phase=UPDATE) if i > last else record for i, record in enumerate(tape)]
+    """Gives the phase UPDATE to all records after the last one of a backward pass."""
+    backward_positions = [position for position, record in enumerate(tape) if record.phase == BACKWARD]
+    if not backward_positions:
+        return list(tape)
+    end = backward_positions[-1] + 1
+    return tape[:end] + [record._replace(phase=UPDATE) for record in tape[end:]]

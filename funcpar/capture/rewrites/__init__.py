@@ -1,4 +1,8 @@
-"""Ops that capture replaces below autograd, because no row could divide them well as they are."""
+"""Lists the rewrites, which replace ops on a finished tape that no rule could split well as they are.
+
+Each module is one family, with a `TABLE` from op to rewrite. `capture/rewriter.py` says how a rewrite is
+called.
+"""
 
 from funcpar.capture.rewrites import (
     attention,

@@ -1,6 +1,6 @@
-"""Embedding bags that sum or average, as a lookup and a scatter.
+"""Rewrites embedding bags that sum or average as a lookup and a scatter.
 
-So the table's rows, its columns and the indices can all be split, wherever the bags begin.
+The table's rows, its columns and the indices can then all be split, wherever the bags begin.
 """
 
 from typing import Any
@@ -12,59 +12,70 @@ from funcpar._torch.ops import Op, argument_values
 from funcpar.capture.rewriter import Rewrite, Rewriter, wide
 
 aten = torch.ops.aten
-_MEAN, _MAX = 1, 2
+_MEAN, _MAX = 1, 2  # These are ATen's numbers for the modes.
 
 
-def _bags(indices: Tensor, offsets: Tensor, count: int, padding: int) -> tuple[Tensor, Tensor | None]:
-    """Each index's bag, and which indices are left out; None if none can be."""
+def _bags(indices: Tensor, offsets: Tensor, count: int, padding_index: int) -> tuple[Tensor, Tensor | None]:
+    """Returns each index's bag, and a mask of the indices that are padding, or None if none can be."""
     positions = torch.arange(len(indices), dtype=offsets.dtype, device=offsets.device)
     bags = torch.searchsorted(offsets[:count], positions, right=True) - 1
-    return bags, indices == padding if padding >= 0 else None
+    is_padding = (indices == padding_index) if padding_index >= 0 else None
+    return bags, is_padding
 
 
-def _sizes(bags: Tensor, padded: Tensor | None, count: int) -> Tensor:
-    counted = torch.ones_like(bags) if padded is None else (~padded).long()
+def _bag_sizes(bags: Tensor, is_padding: Tensor | None, count: int) -> Tensor:
+    """Returns a column with the divisor of each bag's mean, which is 1 for an empty bag."""
+    counted = torch.ones_like(bags) if is_padding is None else (~is_padding).long()
     return bags.new_zeros(count).index_add(0, bags, counted).clamp(min=1).unsqueeze(1)
 
 
-def _weighted(rows: Tensor, weights: Tensor | None, padded: Tensor | None) -> Tensor:
-    rows = rows if weights is None else rows * weights.unsqueeze(1)
-    return rows if padded is None else rows.masked_fill(padded.unsqueeze(1), 0)
+def _weighted(rows: Tensor, weights: Tensor | None, is_padding: Tensor | None) -> Tensor:
+    """Multiplies each row by its weight, and zeroes those of padding."""
+    if weights is not None:
+        rows = rows * weights.unsqueeze(1)
+    if is_padding is not None:
+        rows = rows.masked_fill(is_padding.unsqueeze(1), 0)
+    return rows
 
 
 def _forward(op: Op) -> Rewrite:
-    def rewrite(r: Rewriter, *args: Any) -> Any:
-        table, indices, offsets, _, mode, _, weights, _, padding = argument_values(op, args, {})
-        count, width = r.out[0].shape
-        if mode == _MAX or 0 in (count, len(indices)):
+    def rewrite(rewriter: Rewriter, *args: Any) -> Any:
+        table, indices, offsets, _, mode, _, weights, _, padding_index = argument_values(op, args, {})
+        count, width = rewriter.out[0].shape
+        if mode == _MAX or count == 0 or len(indices) == 0:
             return NotImplemented
-        bags, padded = _bags(indices, offsets, count, padding)
-        rows = _weighted(wide(aten.embedding(table, indices)), weights, padded)
-        sums = rows.new_zeros(count, width).index_add(0, bags, rows)
+        bags, is_padding = _bags(indices, offsets, count, padding_index)
+        rows = _weighted(wide(aten.embedding(table, indices)), weights, is_padding)
+        result = rows.new_zeros(count, width).index_add(0, bags, rows)
+        if mode == _MEAN:
+            result = result / _bag_sizes(bags, is_padding, count)
         # The other results serve the op's own backward, so this call is nearly always dropped as unused.
-        return sums / _sizes(bags, padded, count) if mode == _MEAN else sums, *op(*args)[1:]
+        _, *for_backward = op(*args)
+        return result, *for_backward
 
     return rewrite
 
 
-def _table_gradient(r: Rewriter, *args: Any) -> Any:
+def _table_gradient(rewriter: Rewriter, *args: Any) -> Any:
     values = argument_values(aten._embedding_bag_backward.default, args, {})
-    grad, indices, offsets, _, _, _, height, by_count, mode, sparse, weights, padding = values
-    if mode == _MAX or by_count or sparse or 0 in (len(grad), len(indices)):
+    grad, indices, offsets, _, _, _, height, scale_by_frequency, mode, sparse, weights, padding_index = values
+    if mode == _MAX or scale_by_frequency or sparse or len(grad) == 0 or len(indices) == 0:
         return NotImplemented
-    bags, padded = _bags(indices, offsets, len(grad), padding)
-    grad = grad / _sizes(bags, padded, len(grad)) if mode == _MEAN else grad
+    bags, is_padding = _bags(indices, offsets, len(grad), padding_index)
+    if mode == _MEAN:
+        grad = grad / _bag_sizes(bags, is_padding, len(grad))
     rows = _weighted(aten.embedding(grad, bags), weights, None)
-    return aten.embedding_dense_backward(rows, indices, height, padding, False)
+    return aten.embedding_dense_backward(rows, indices, height, padding_index, False)
 
 
-def _weights_gradient(r: Rewriter, *args: Any) -> Any:
+def _weights_gradient(rewriter: Rewriter, *args: Any) -> Any:
     values = argument_values(aten._embedding_bag_per_sample_weights_backward.default, args, {})
-    grad, table, indices, offsets, _, _, padding = values
-    if 0 in (len(grad), len(indices)):
+    grad, table, indices, offsets, _, _, padding_index = values
+    if len(grad) == 0 or len(indices) == 0:
         return NotImplemented
-    bags, padded = _bags(indices, offsets, len(grad), padding)
-    return _weighted(wide(aten.embedding(table, indices)) * aten.embedding(grad, bags), None, padded).sum(1)
+    bags, is_padding = _bags(indices, offsets, len(grad), padding_index)
+    products = wide(aten.embedding(table, indices)) * aten.embedding(grad, bags)
+    return _weighted(products, None, is_padding).sum(1)
 
 
 TABLE: dict[Op, Rewrite] = {

@@ -1,4 +1,4 @@
-"""The `_foreach` ops as one op for each tensor, so that each can have its own layout."""
+"""Rewrites the `_foreach` ops as one op for each tensor, so that each tensor can have its own layout."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +20,7 @@ _NAMESAKES = """
     abs acos add asin atan ceil clamp_max clamp_min cos cosh div erf erfc exp expm1 floor frac lerp lgamma log
     log10 log1p log2 max mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt sub tan tanh trunc
 """
+"""The `_foreach` ops that do to each tensor what the function of the same name in `torch` does."""
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in _NAMESAKES.split()},
     "addcdiv": lambda x, top, bottom, value=1: torch.addcdiv(x, top, bottom, value=value),
@@ -33,18 +34,25 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 
 
 def _for_each(function: Callable[..., Tensor]) -> Rewrite:
-    def rewrite(r: Rewriter, *args: Any, **kwargs: Any) -> list[Tensor]:
-        columns = [arg if isinstance(arg, list | tuple) else [arg] * len(r.out) for arg in args]
-        return [function(*row, **kwargs) for row in zip(*columns, strict=True)]
+    def rewrite(rewriter: Rewriter, *args: Any, **kwargs: Any) -> list[Tensor]:
+        # An argument is a list with an item for each tensor, or one value for all of them.
+        lists = [arg if isinstance(arg, list | tuple) else [arg] * len(rewriter.out) for arg in args]
+        return [function(*items, **kwargs) for items in zip(*lists, strict=True)]
 
     return rewrite
 
 
 def _overloads(name: str) -> list[Op]:
-    """The pure ones, but for those that read a list of numbers out of a tensor."""
+    """Returns a `_foreach` op's overloads, except those with `out=` or with their numbers in a tensor."""
     packet = getattr(aten, f"_foreach_{name}")
     ops = [getattr(packet, overload) for overload in packet.overloads() if not overload.endswith("out")]
-    return [op for op in ops if not any(p.name == "scalars" and p.takes_tensors for p in parameters_of(op))]
+    return [op for op in ops if not _takes_numbers_in_tensor(op)]
 
 
-TABLE: dict[Op, Rewrite] = {op: _for_each(f) for name, f in _FUNCTIONS.items() for op in _overloads(name)}
+def _takes_numbers_in_tensor(op: Op) -> bool:
+    return any(parameter.name == "scalars" and parameter.takes_tensors for parameter in parameters_of(op))
+
+
+TABLE: dict[Op, Rewrite] = {
+    op: _for_each(function) for name, function in _FUNCTIONS.items() for op in _overloads(name)
+}

@@ -35,58 +35,74 @@ _COPIED_VIEWS = (
 )
 
 
-def _view(r: Rewriter, x: Tensor, size: Sequence[int]) -> Any:
-    maker = r.maker(x)
+def _view(rewriter: Rewriter, x: Tensor, size: Sequence[int]) -> Any:
+    """Drops a view that keeps the shape, and merges two views in a row."""
+    maker = rewriter.maker(x)
     base = maker.args[0] if maker and maker.op in _VIEWS else x
-    return base if base.shape == r.out.shape else NotImplemented if base is x else base.reshape(r.out.shape)
+    if base.shape == rewriter.out.shape:
+        return base
+    if base is x:
+        return NotImplemented
+    return base.reshape(rewriter.out.shape)
 
 
-def _t(r: Rewriter, x: Tensor) -> Any:
-    maker = r.maker(x)
+def _t(rewriter: Rewriter, x: Tensor) -> Any:
+    """Drops two transposes in a row."""
+    maker = rewriter.maker(x)
     return maker.args[0] if maker and maker.op is aten.t.default else NotImplemented
 
 
-def _squeeze(r: Rewriter, x: Tensor, dim: int) -> Any:
-    maker = r.maker(x)
-    undoes = maker and maker.op is aten.unsqueeze.default and maker.args[0].shape == r.out.shape
-    return maker.args[0] if maker and undoes else NotImplemented
+def _squeeze(rewriter: Rewriter, x: Tensor, dim: int) -> Any:
+    """Drops a squeeze together with the unsqueeze that it undoes."""
+    maker = rewriter.maker(x)
+    if maker and maker.op is aten.unsqueeze.default and maker.args[0].shape == rewriter.out.shape:
+        return maker.args[0]
+    return NotImplemented
 
 
-def _same_if_same_shape(r: Rewriter, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return x if x.shape == r.out.shape else NotImplemented
+def _same_if_same_shape(rewriter: Rewriter, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return x if x.shape == rewriter.out.shape else NotImplemented
 
 
-def _cat(r: Rewriter, tensors: Sequence[Tensor], dim: int = 0) -> Any:
-    """A cache of keys starts as an empty vector, which `cat` skips whatever the others' shapes."""
+def _cat(rewriter: Rewriter, tensors: Sequence[Tensor], dim: int = 0) -> Any:
+    """Drops a concatenation with empty vectors. A cache of keys starts as one, which `cat` skips whatever the
+    other shapes are."""
     others = [x for x in tensors if x.shape != (0,)]
     if len(others) != 1 or len(tensors) == 1:
         return NotImplemented
     return others[0].clone(memory_format=torch.contiguous_format)
 
 
-def _full(r: Rewriter, value: Any) -> Tensor:
-    return torch.full(r.out.shape, value, dtype=r.out.dtype, device=r.out.device)
+def _full(rewriter: Rewriter, value: Any) -> Tensor:
+    return torch.full(rewriter.out.shape, value, dtype=rewriter.out.dtype, device=rewriter.out.device)
 
 
-def _copy(r: Rewriter, x: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
-    return (src if src.shape == x.shape else src.expand(x.shape)).to(x.device, x.dtype, copy=True)
+def _copy(rewriter: Rewriter, x: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
+    if src.shape != x.shape:
+        src = src.expand(x.shape)
+    return src.to(x.device, x.dtype, copy=True)
 
 
 def _view_then_copy(view: Op) -> Rewrite:
-    return lambda r, *args, **kwargs: map_tensors(torch.clone, view(*args, **kwargs))
+    return lambda rewriter, *args, **kwargs: map_tensors(torch.clone, view(*args, **kwargs))
 
 
 def _as_strided(
-    r: Rewriter, x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None
+    rewriter: Rewriter, x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None
 ) -> Tensor:
-    """Strides mean nothing on a piece, so the entries are fetched by index."""
+    """Fetches the elements by index, since strides mean nothing on a rank's piece."""
     if _is_reshape(x, size, stride, offset):
         return x.reshape(size)
     return _in_memory_order(x).gather(0, _addresses(x, size, stride, offset)).view(size)
 
 
 def _as_strided_scatter(
-    r: Rewriter, x: Tensor, src: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None
+    rewriter: Rewriter,
+    x: Tensor,
+    src: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int],
+    offset: int | None = None,
 ) -> Tensor:
     if _is_reshape(x, size, stride, offset):
         return src.reshape(x.shape).clone()
@@ -95,15 +111,17 @@ def _as_strided_scatter(
 
 
 def _is_reshape(x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None) -> bool:
-    """As when global pooling marks its `[N, C, 1, 1]` result as channels-last."""
-    dense = all(
-        n == 1 or step == math.prod(size[dim + 1 :]) for dim, (n, step) in enumerate(zip(size, stride))
-    )
-    whole = math.prod(size) == x.numel() and offset in (None, x.storage_offset())
-    return dense and whole and x.is_contiguous()
+    """Returns whether an `as_strided` only reshapes `x`, as when global pooling marks its `[N, C, 1, 1]`
+    result as channels-last."""
+    for dim in range(len(size)):
+        if size[dim] != 1 and stride[dim] != math.prod(size[dim + 1 :]):
+            return False
+    covers_all = math.prod(size) == x.numel() and offset in (None, x.storage_offset())
+    return covers_all and x.is_contiguous()
 
 
 def _in_memory_order(x: Tensor) -> Tensor:
+    """Flattens `x` in the order in which its elements lie in memory."""
     x = x.permute(sorted(range(x.ndim), key=lambda dim: -x.stride()[dim]))
     if not x.is_contiguous():
         raise CaptureError(
@@ -113,20 +131,29 @@ def _in_memory_order(x: Tensor) -> Tensor:
 
 
 def _addresses(x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None) -> Tensor:
+    """Returns the position in `_in_memory_order(x)` of each element of a strided view of `x`."""
     first = 0 if offset is None else offset - int(x.storage_offset())
-    if 0 not in size and not 0 <= first <= x.numel() - 1 - sum(
-        (n - 1) * step for n, step in zip(size, stride)
-    ):
+    last = first + sum((length - 1) * step for length, step in zip(size, stride))
+    if 0 not in size and (first < 0 or last >= x.numel()):
         raise CaptureError(
             "as_strided reaches outside its tensor, which cannot be sharded. Apply it to the base."
         )
     index = torch.full((), first, dtype=torch.int64, device=x.device)
-    for n, step in zip(size, stride):
-        index = index.unsqueeze(-1) + torch.arange(n, device=x.device) * step
+    for length, step in zip(size, stride):
+        index = index.unsqueeze(-1) + torch.arange(length, device=x.device) * step
     return index.reshape(-1)
 
 
+def _conjugate(rewriter: Rewriter, x: Tensor | complex) -> Tensor:
+    return aten._conj_physical(x) if isinstance(x, Tensor) else _full(rewriter, x.conjugate())
+
+
+def _take(rewriter: Rewriter, x: Tensor, index: Tensor) -> Any:
+    return aten.index(x.reshape(-1), [index]) if x.numel() else NotImplemented
+
+
 def _copying(view: Op) -> Op:
+    """Returns the form of a view op that copies, such as `slice_copy` for `slice`."""
     name, overload = view.__name__.split(".")
     return getattr(getattr(aten, f"{name}_copy"), overload)
 
@@ -136,6 +163,7 @@ def _each(rewrite: Rewrite, *ops: Op) -> dict[Op, Rewrite]:
 
 
 READS_STRIDES = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
+"""The ops whose results depend on their operand's strides."""
 
 TABLE: dict[Op, Rewrite] = {
     **_each(_view, *_VIEWS),
@@ -146,7 +174,7 @@ TABLE: dict[Op, Rewrite] = {
         _same_if_same_shape, aten.alias.default, aten.detach.default, aten.slice.Tensor, aten.expand.default
     ),
     **_each(
-        lambda r, *args, **kwargs: _full(r, 0),
+        lambda rewriter, *args, **kwargs: _full(rewriter, 0),
         aten.zeros_like.default,
         aten.new_zeros.default,
         aten.zero.default,
@@ -158,20 +186,20 @@ TABLE: dict[Op, Rewrite] = {
         aten.new_empty_strided.default,
         aten._efficientzerotensor.default,
     ),
-    **_each(lambda r, *args, **kwargs: _full(r, 1), aten.ones_like.default, aten.new_ones.default),
-    **_each(lambda r, x, value, **kwargs: _full(r, value), aten.full_like.default, aten.fill.Scalar),
-    aten.new_full.default: lambda r, x, size, value, **kwargs: _full(r, value),
+    **_each(
+        lambda rewriter, *args, **kwargs: _full(rewriter, 1), aten.ones_like.default, aten.new_ones.default
+    ),
+    **_each(
+        lambda rewriter, x, value, **kwargs: _full(rewriter, value), aten.full_like.default, aten.fill.Scalar
+    ),
+    aten.new_full.default: lambda rewriter, x, size, value, **kwargs: _full(rewriter, value),
     **_each(_copy, aten.copy.default, aten.fill.Tensor),
     # A collective would send the memory of a lazily conjugated or negated tensor as it is.
-    aten._conj.default: lambda r, x: (
-        aten._conj_physical(x) if isinstance(x, Tensor) else _full(r, x.conjugate())
-    ),
-    aten._neg_view.default: lambda r, x: -x,
-    aten.view_copy.default: lambda r, x, size: x.reshape(size).clone(),
-    aten._reshape_alias.default: lambda r, x, size, stride: x.reshape(size),
-    aten.take.default: lambda r, x, index: (
-        aten.index(x.reshape(-1), [index]) if x.numel() else NotImplemented
-    ),
+    aten._conj.default: _conjugate,
+    aten._neg_view.default: lambda rewriter, x: -x,
+    aten.view_copy.default: lambda rewriter, x, size: x.reshape(size).clone(),
+    aten._reshape_alias.default: lambda rewriter, x, size, stride: x.reshape(size),
+    aten.take.default: _take,
     **{_copying(view): _view_then_copy(view) for view in _COPIED_VIEWS},
     **_each(_as_strided, aten.as_strided.default, aten.as_strided_copy.default),
     aten.as_strided_scatter.default: _as_strided_scatter,

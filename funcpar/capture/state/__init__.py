@@ -1,16 +1,34 @@
-"""The Python state around a trace: what the function read of it, and what it wrote there.
+"""Follows the Python state that a traced function reads and writes, such as attributes, globals and lists.
 
-`listener` follows the function as it runs, and `reached` keeps a snapshot of each object that it comes to.
-From those, `guard` checks that a later call would read the same, and `writes` repeats what the trace changed.
-`watch` puts them together for one trace. `effects` recognises what neither can stand for, such as a clock.
+A trace bakes in every Python value that it read, so it may serve a later call only if a *guard* finds those
+values unchanged. That call does not run the function, so it must repeat the *writes* that the trace made.
+
+While the function is traced (`watch.py` drives this):
+
+    listener.py        hears each function that starts, and each attribute that is used
+    bytecode.py        says which variables a function uses, and which parts of them
+    reads.py           takes a `Snapshot` of each object that the function can get to, and notes what it reads
+    changes.py         compares objects with their snapshots, and undoes the differences
+    write_recorder.py  turns the differences into `Writes`
+
+In each later call:
+
+    guard.py           checks that the function would read the same
+    writes.py          repeats the writes with this call's objects and tensors
+
+To guard something new, add one of these:
+
+    a type whose contents are not in its `__dict__`     a row of `_KINDS` in kinds.py
+    a fact about an object, such as its length          a rule in `PROPERTY_RULES` in properties.py
+    something that no check can cover, such as a clock  a case in effects.py, so that each call is traced anew
 """
 
 from funcpar.capture.state.arguments import ArgumentCopies, is_object, subtrees_of
-from funcpar.capture.state.describe import Stored
 from funcpar.capture.state.guard import Guard, Mismatch, State
 from funcpar.capture.state.listener import without_listening
-from funcpar.capture.state.marks import copy_marks
-from funcpar.capture.state.watch import watching
+from funcpar.capture.state.tensor_attributes import copy_user_attributes
+from funcpar.capture.state.watch import Watch, watching
+from funcpar.capture.state.write_recorder import StoredTensor
 from funcpar.capture.state.writes import CallWrites, Writes
 
 __all__ = [
@@ -19,9 +37,10 @@ __all__ = [
     "Guard",
     "Mismatch",
     "State",
-    "Stored",
+    "StoredTensor",
+    "Watch",
     "Writes",
-    "copy_marks",
+    "copy_user_attributes",
     "is_object",
     "subtrees_of",
     "watching",

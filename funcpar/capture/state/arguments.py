@@ -7,25 +7,26 @@ from torch import Tensor
 
 from funcpar._torch.pytree import tree_flatten
 from funcpar.capture.state import kinds
-from funcpar.capture.state.changes import Change, change_of, make
-from funcpar.capture.state.nodes import Node
+from funcpar.capture.state.changes import Change, apply_edit, change_of
+from funcpar.capture.state.constants import is_constant
+from funcpar.capture.state.snapshot import Snapshot
 from funcpar.errors import CaptureError
 
 
 def is_object(leaf: Any) -> bool:
-    """Whether an argument is Python state to be guarded. A tensor or a constant is in the cache's key."""
-    return not (isinstance(leaf, Tensor) or kinds.is_constant(leaf))
+    """Returns whether an argument needs a guard. Tensors and constants are in the plan cache's key."""
+    return not (isinstance(leaf, Tensor) or is_constant(leaf))
 
 
 def subtrees_of(tree: Any) -> list[Any]:
-    """The tree, and all its containers and leaves. Trees of one structure give them in one order."""
+    """Returns the tree with all its containers and leaves. Trees of one structure give them in one order."""
     found: list[Any] = []
 
-    def note(subtree: Any) -> bool:
+    def collect_and_go_on(subtree: Any) -> bool:
         found.append(subtree)
         return False
 
-    tree_flatten(tree, note)
+    tree_flatten(tree, is_leaf=collect_and_go_on)
     return found
 
 
@@ -35,47 +36,64 @@ class _EveryName:
 
 
 class ArgumentCopies:
+    """Pairs a call's arguments with the copies that the function gets. A subtree's position is its index in
+    `subtrees_of`."""
+
     def __init__(self, originals: Any, copies: Any) -> None:
-        """Two trees of one structure."""
-        self._originals, self.subtrees = subtrees_of(originals), subtrees_of(copies)
-        self._nodes = [
-            (position, node)
-            for position, (original, copy) in enumerate(zip(self._originals, self.subtrees, strict=True))
-            if copy is not original and not isinstance(copy, Tensor)
-            for node in _snapshots(copy)
-        ]
+        """The two trees have one structure."""
+        self._originals = subtrees_of(originals)
+        self.subtrees = subtrees_of(copies)
+        self.tensors: list[tuple[Tensor, Tensor]] = []
+        """Each tensor among the originals, with its stand-in."""
+        self._snapshots: list[tuple[int, Snapshot]] = []
+        for position, (original, copy) in enumerate(zip(self._originals, self.subtrees, strict=True)):
+            if isinstance(copy, Tensor):
+                self.tensors.append((original, copy))
+            elif copy is not original:
+                self._snapshots += [(position, snapshot) for snapshot in _snapshots_of(copy)]
 
-        pairs = zip(self._originals, self.subtrees)
-        self.tensors = [(original, copy) for original, copy in pairs if isinstance(copy, Tensor)]
-        """Each tensor, with its stand-in."""
+    def changes(self, reached_ids: Container[int] = ()) -> list[tuple[int, Change]]:
+        """Returns each change to a copy, with the copy's position.
 
-    def changes(self, reached: Container[int] = ()) -> list[tuple[int, Change]]:
-        """Each change, with the position of its container. `reached` has the `id`s of the objects that the
-        function could also find in another way."""
-        changes = [(at, change) for at, node in self._nodes if (change := change_of(node, _EveryName()))]
-        for at, _ in changes:
-            original = self._originals[at]
-            if id(original) in reached or sum(each is original for each in self._originals) > 1:
+        Args:
+            reached_ids: The `id`s of the objects that the function can also get to in another way.
+        """
+        changes = []
+        for position, snapshot in self._snapshots:
+            change = change_of(snapshot, _EveryName())
+            if change is None:
+                continue
+            original = self._originals[position]
+            occurrences = [other for other in self._originals if other is original]
+            if id(original) in reached_ids or len(occurrences) > 1:
                 raise CaptureError(
                     f"The function changes a {type(original).__name__} that it is passed, and gets the "
                     "same one in a second way, where it would not see the change. Pass it once, and do not "
                     "close over it."
                 )
+            changes.append((position, change))
         return changes
 
     def copy_back(self) -> None:
         """Makes the changes in the originals too, for a caller that is itself being traced."""
-        originals = {id(copy): original for original, copy in zip(self._originals, self.subtrees)}
-        for at, (node, edit, contents) in self.changes():
-            target = self._originals[at] if node.prefix is None else vars(self._originals[at])
-            make(target, node.kind, edit, {key: originals.get(id(x), x) for key, x in contents.items()})
+        originals_by_copy = {id(copy): original for original, copy in zip(self._originals, self.subtrees)}
+        for position, change in self.changes():
+            target = self._originals[position]
+            if change.snapshot.is_namespace:
+                target = vars(target)
+            contents = {
+                key: originals_by_copy.get(id(value), value) for key, value in change.contents.items()
+            }
+            apply_edit(target, change.snapshot.kind, change.edit, contents)
 
 
-def _snapshots(container: Any) -> Iterator[Node]:
-    name, kind = f"the {type(container).__name__} argument", kinds.kind_of(container)
+def _snapshots_of(container: Any) -> Iterator[Snapshot]:
+    """Yields a snapshot of the container's items, and one of its attributes if it has any."""
+    name = f"the {type(container).__name__} argument"
+    kind = kinds.kind_of(container)
     if isinstance(container, MutableMapping) and kind is not kinds.DICT:
-        yield Node(container, name, kinds.MAPPING, dict(container), is_whole=True)
+        yield Snapshot(container, name, kinds.MAPPING, dict(container), is_fully_read=True)
         return
-    yield Node(container, name, kind, kind.contents(container), is_whole=True)
+    yield Snapshot(container, name, kind, kind.contents(container), is_fully_read=True)
     if (attributes := kinds.attributes_of(container)) is not None:
-        yield Node(attributes, name, kinds.DICT, dict(attributes), prefix=f"{name}'s ")
+        yield Snapshot(attributes, name, kinds.DICT, dict(attributes), name_prefix=f"{name}'s ")

@@ -11,27 +11,34 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 
-class Step(NamedTuple):
-    """`.key` or `[key]`."""
+class Access(NamedTuple):
+    """One `.key` or `[key]` with a constant key."""
 
     is_attribute: bool
     key: Any
 
 
-Path = tuple[Step, ...]
-"""The steps that directly follow a load. Whatever they lead to may be used in any way."""
+Path = tuple[Access, ...]
+"""A path lists the accesses that directly follow a load. Whatever they lead to may be used in any way."""
+
+
+class AttributeLoad(NamedTuple):
+    name: str
+    path: Path
+    """The accesses that follow the attribute."""
 
 
 class Uses(NamedTuple):
-    """What one code object reads or assigns, in any of its branches."""
+    """All that one code object reads or assigns, in any of its branches."""
 
     globals: dict[str, set[Path]]
+    """The paths by which it uses each global variable."""
     cells: dict[str, set[Path]]
-    """Its free variables, with their uses in the functions that it defines."""
-    attributes: dict[int, tuple[str, Path]]
-    """By the offset of the instruction that loads one."""
+    """The paths by which it, or a function that it defines, uses each variable of its closure."""
+    attribute_loads: dict[int, AttributeLoad]
+    """The attributes that it loads, by the offset of the instruction."""
     names: frozenset[str]
-    """All that could name an attribute, strings for `getattr` included."""
+    """All names in it that could be an attribute's, including strings, which `getattr` may be given."""
     imports: frozenset[str]
 
 
@@ -43,52 +50,54 @@ _USES_CELL = {"LOAD_DEREF", "STORE_DEREF", "DELETE_DEREF", "LOAD_CLASSDEREF", "L
 
 @functools.lru_cache(maxsize=4096)
 def uses_of(code: CodeType) -> Uses:
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    instructions = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     global_paths: dict[str, set[Path]] = defaultdict(set)
     cell_paths: dict[str, set[Path]] = defaultdict(set)
-    attributes, imports = {}, set()
-    for at, instruction in enumerate(instructions):
+    attribute_loads = {}
+    imports = set()
+    for index, instruction in enumerate(instructions):
         opname, name = instruction.opname, instruction.argval
-        path = _path_from(instructions, at + 1) if opname.startswith("LOAD") else ()
+        path = _path_from(instructions, index + 1) if opname.startswith("LOAD") else ()
         if opname in _USES_GLOBAL:
             global_paths[name].add(path)
         elif opname in _USES_CELL:
             cell_paths[name].add(path)
         elif opname in _LOADS_ATTRIBUTE:
-            attributes[instruction.offset] = name, path
+            attribute_loads[instruction.offset] = AttributeLoad(name, path)
         elif opname == "IMPORT_NAME":
             imports.add(name)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            for name, paths in uses_of(inner).cells.items():
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            for name, paths in uses_of(constant).cells.items():
                 cell_paths[name] |= paths
     strings = [text for text in code.co_consts if isinstance(text, str) and text.isidentifier()]
     return Uses(
         globals=dict(global_paths),
         cells={name: paths for name, paths in cell_paths.items() if name in code.co_freevars},
-        attributes=attributes,
+        attribute_loads=attribute_loads,
         names=frozenset([*code.co_names, *strings, code.co_name]),
         imports=frozenset(imports),
     )
 
 
-def _path_from(instructions: list[dis.Instruction], at: int) -> Path:
-    steps = []
-    while at + 1 < len(instructions):
-        first, second = instructions[at : at + 2]
+def _path_from(instructions: list[dis.Instruction], index: int) -> Path:
+    """Returns the accesses that start at this instruction. An assignment is the last of them."""
+    path = []
+    while index + 1 < len(instructions):
+        first, second = instructions[index : index + 2]
         if first.opname in _LOADS_ATTRIBUTE or first.opname == "STORE_ATTR":
-            steps.append(Step(True, first.argval))
-            at += 1
+            path.append(Access(is_attribute=True, key=first.argval))
+            index += 1
         elif first.opname == "LOAD_CONST" and type(first.argval) in (str, int) and _uses_item(second):
-            steps.append(Step(False, first.argval))
-            at += 2
+            path.append(Access(is_attribute=False, key=first.argval))
+            index += 2
         else:
             break
-        if instructions[at - 1].opname.startswith("STORE"):
+        if instructions[index - 1].opname.startswith("STORE"):
             break
-    return tuple(steps)
+    return tuple(path)
 
 
 def _uses_item(instruction: dis.Instruction) -> bool:
-    is_subscript = instruction.opname == "BINARY_OP" and instruction.argrepr == "[]"  # since Python 3.14
+    is_subscript = instruction.opname == "BINARY_OP" and instruction.argrepr == "[]"  # Since Python 3.14.
     return is_subscript or instruction.opname in _USES_ITEM

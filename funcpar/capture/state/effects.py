@@ -1,6 +1,7 @@
 """Recognises the calls with which a function reaches beyond the objects that a guard can watch.
 
-It may read a clock or a file, print, log or start a thread. Its trace then serves one call only.
+It may read a clock or a file, print, log or start a thread. Its trace then serves one call only. An effect is
+worded to follow "The function", as in "reads the clock".
 """
 
 import concurrent.futures
@@ -18,11 +19,13 @@ import torch
 
 from funcpar.capture.state.frameworks import is_framework_file
 
-_CLOCKS = {
-    name + unit for name in ("time", "perf_counter", "monotonic", "process_time") for unit in ("", "_ns")
+_CLOCKS = ("time", "perf_counter", "monotonic", "process_time")
+NOTABLE_BUILTINS = {
+    *_CLOCKS,
+    *(f"{clock}_ns" for clock in _CLOCKS),
+    *("now", "today", "urandom", "random", "getrandbits", "print", "write", "open"),
 }
-NOTABLE_BUILTINS = _CLOCKS | {"now", "today", "urandom", "random", "getrandbits", "print", "write", "open"}
-"""The names of the only ones that `effect_of_builtin` has to be asked about."""
+"""The names of the functions written in C that may have an effect. `effect_of_builtin` sees only these."""
 
 EFFECTS_OF_CODE = {
     id(logging.Logger.callHandlers.__code__): "logs",
@@ -30,30 +33,34 @@ EFFECTS_OF_CODE = {
     id(concurrent.futures.ThreadPoolExecutor.submit.__code__): "hands work to a thread",
     id(torch.initial_seed.__code__): "reads PyTorch's seed",
 }
+"""What each of these Python functions does, by the `id` of its code."""
 _HOUSEKEEPERS = ("importlib", "linecache", "tokenize", "warnings", "funcpar", "torch._")
-"""The starts of the names of modules that open files and log for reasons of their own."""
+"""Modules whose names start like this open files and log for reasons of their own."""
 
 
 def effect_of_builtin(frame: FrameType, builtin: Any) -> str | None:
-    """What `frame` does by this call, to follow "The function", if no guard or write can stand for it."""
+    """Returns the effect that the frame has by calling a function written in C, or None if it has none."""
     owner = builtin.__self__
     if builtin is os.urandom or isinstance(owner, random.Random):
         return "draws from a random generator"
     if builtin is open:
-        return on_users_behalf("opens a file", frame)
+        return with_users_line("opens a file", frame)
     if is_framework_file(frame.f_code.co_filename):
         return None
     if owner is time or owner is datetime.datetime or owner is datetime.date:
-        return on_users_behalf("reads the clock", frame)
+        return with_users_line("reads the clock", frame)
     if builtin is print or isinstance(owner, io.IOBase):
-        return on_users_behalf("prints or writes", frame)
+        return with_users_line("prints or writes", frame)
     return None
 
 
-def on_users_behalf(effect: str, frame: FrameType | None) -> str | None:
-    """The effect with the user's line that led to it, or None if it is a framework's own business."""
+def with_users_line(effect: str, frame: FrameType | None) -> str | None:
+    """Adds the user's line that led to the frame to an effect. Returns None if the effect is a framework's
+    own business."""
     while frame and is_framework_file(frame.f_code.co_filename):
         if frame.f_globals.get("__name__", "").startswith(_HOUSEKEEPERS):
             return None
         frame = frame.f_back
-    return frame and f"{effect}, in line {frame.f_lineno} of {frame.f_code.co_filename}"
+    if frame is None:
+        return None
+    return f"{effect}, in line {frame.f_lineno} of {frame.f_code.co_filename}"

@@ -1,4 +1,5 @@
-"""The random generators of Python and NumPy that a trace can draw from."""
+"""Reads and sets the state of Python's and NumPy's random generators, from which a traced function may
+draw."""
 
 import pickle
 import random
@@ -10,12 +11,13 @@ GLOBAL_GENERATORS = {"random": random.random.__self__, "numpy.random": np.random
 
 
 def is_generator(value: Any) -> bool:
-    if isinstance(value, random.SystemRandom):  # it has no state
+    if isinstance(value, random.SystemRandom):  # It has no state.
         return False
     return isinstance(value, random.Random | np.random.RandomState | np.random.Generator)
 
 
 def state_of(generator: Any) -> bytes:
+    """Returns a generator's state as bytes, which can be compared and sent to other ranks."""
     if isinstance(generator, random.Random):
         return pickle.dumps(generator.getstate())
     if isinstance(generator, np.random.RandomState):
@@ -24,6 +26,7 @@ def state_of(generator: Any) -> bytes:
 
 
 def set_state(generator: Any, pickled: bytes) -> None:
+    """Gives a generator the state that `state_of` returned."""
     state = pickle.loads(pickled)
     if isinstance(generator, random.Random):
         generator.setstate(state)

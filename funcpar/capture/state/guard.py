@@ -1,312 +1,232 @@
-"""Checks that a call finds the Python state that a trace read, or state that holds the same.
+"""Defines `Guard`, which checks that a call finds the Python state that a trace read, or equal state.
 
-Nearly always every object is still the very same one, and a few loops in C show that. An object that was
-replaced is compared with the old one, part by part, and then takes its place. Tensors are fetched anew.
+`Guard.check` runs in every call. Nearly always each object is still the very same one, and a few loops in C
+show that, which is why this module prefers `map` to `for`. An object that has been replaced is compared with
+the old one, part by part, and then takes its place. Tensors are not compared: each call fetches its own.
 """
 
-import functools
 import itertools
 import operator
 import types
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from funcpar.capture.state import kinds
-from funcpar.capture.state.kinds import ABSENT, is_constant, same_constant
-from funcpar.capture.state.marks import MarkCheck
-from funcpar.capture.state.nodes import Node
-from funcpar.capture.state.reached import CachedFunction
+from funcpar.capture.state.constants import is_constant, is_same
+from funcpar.capture.state.kinds import ABSENT
+from funcpar.capture.state.properties import Property, PropertyCheck, properties_of
+from funcpar.capture.state.reads import ReadSet
+from funcpar.capture.state.slots import Slot, SlotReader, slots_of
+from funcpar.capture.state.snapshot import Snapshot
+from funcpar.capture.state.tensor_attributes import TensorAttributeCheck
 
 _IMMUTABLE = (tuple, frozenset, types.MethodType, types.BuiltinMethodType, property)
-_SELDOM_WITH_ATTRIBUTES = (OrderedDict, types.FunctionType)
+_ARE_DISJOINT: Any = type({}.keys()).isdisjoint
 
 
 class State(NamedTuple):
-    """What one call found in the places that the trace read."""
+    """The objects and tensors that one call has found in the places that the trace read."""
 
     objects: Sequence[Any]
+    """The objects, by their snapshots' numbers."""
     tensors: Sequence[Tensor]
     tensor_positions: Mapping[int, int]
-    """For the nodes that are among `tensors`, and not among `objects`."""
+    """The position in `tensors` of each tensor that is fetched anew, by its snapshot's number."""
 
     def value(self, number: int) -> Any:
-        """What stands in the place of the node with this number."""
+        """Returns what this call has in the place of the snapshot with this number."""
         position = self.tensor_positions.get(number)
         return self.objects[number] if position is None else self.tensors[position]
 
 
 class Mismatch(NamedTuple):
+    """Says that a trace does not hold for a call."""
+
     name: str
-    """Of what has changed."""
-
-
-class _Slot(NamedTuple):
-    """A place that the trace read: `get(objects[holder], key, ABSENT)` gave `objects[found]`."""
-
-    get: Callable[[Any, Any, Any], Any]
-    holder: int
-    key: Any
-    found: int
-    name: str
-
-
-class _Outline(NamedTuple):
-    """`measure(objects[holder])` gave `expected`: a class, a length or the keys."""
-
-    measure: Callable[[Any], Any]
-    holder: int
-    expected: Any
-    name: str
-
-    @property
-    def is_empty(self) -> bool:
-        return self.measure is len and not self.expected
-
-
-_ARE_DISJOINT: Any = type({}.keys()).isdisjoint
-
-
-class _Reader:
-    """Reads many slots, in one loop of C for each run of them that has the same `get`."""
-
-    def __init__(self, slots: Sequence[_Slot], objects: Sequence[Any]) -> None:
-        runs = [(get, list(run)) for get, run in itertools.groupby(slots, lambda slot: slot.get)]
-        self._runs: list[tuple[Callable[..., Any], list[Any], list[Any]]] = []
-        for get, run in runs:
-            holders = [objects[each.holder] for each in run]
-            if get is kinds.CLASS.get:  # the same, without a call into Python
-                get, holders = types.MappingProxyType.get, list(map(vars, holders))
-            self._runs.append((get, holders, [each.key for each in run]))
-
-    def __call__(self) -> Iterator[Any]:
-        absent = itertools.repeat(ABSENT)
-        return itertools.chain.from_iterable(
-            map(get, holders, keys, absent) for get, holders, keys in self._runs
-        )
-
-
-class _Survey:
-    """Checks what the trace relied on beside the values in slots: outlines, and keys that it missed."""
-
-    def __init__(
-        self, outlines: Sequence[_Outline], missed: dict[int, dict[Any, str]], objects: Sequence[Any]
-    ) -> None:
-        self._outlines, self._missed, self._objects = outlines, missed, objects
-        self._empty = [objects[each.holder] for each in outlines if each.is_empty]
-        by_measure: dict[Callable[[Any], Any], list[_Outline]] = {}
-        for each in outlines:
-            if not each.is_empty:
-                by_measure.setdefault(each.measure, []).append(each)
-        self._measured = [
-            (measure, [objects[each.holder] for each in run], [each.expected for each in run])
-            for measure, run in by_measure.items()
-        ]
-        self._key_views = [dict.keys(objects[holder]) for holder in missed]
-        self._missed_keys = [tuple(keys) for keys in missed.values()]
-
-    def mismatch(self) -> Mismatch | None:
-        if (
-            not any(self._empty)
-            and all(map(_ARE_DISJOINT, self._key_views, self._missed_keys))
-            and all(list(map(measure, holders)) == expected for measure, holders, expected in self._measured)
-        ):
-            return None
-        objects = self._objects
-        names = [each.name for each in self._outlines if each.measure(objects[each.holder]) != each.expected]
-        names += [
-            name
-            for holder, keys in self._missed.items()
-            for key, name in keys.items()
-            if key in objects[holder]
-        ]
-        return Mismatch(names[0])
+    """The name of what has changed."""
 
 
 class Guard:
-    def __init__(self, nodes: Sequence[Node], names: frozenset[str], given: Sequence[Tensor]) -> None:
-        """The trace's changes must have been undone.
+    """Decides whether a trace holds for a later call."""
+
+    def __init__(self, reads: ReadSet, argument_tensors: Sequence[Tensor]) -> None:
+        """Make the guard once the trace's changes to Python state have been undone."""
+        snapshots, names = reads.snapshots, frozenset(reads.names)
+        self._objects = [snapshot.value for snapshot in snapshots]
+        """What the last call found, by the snapshots' numbers."""
+        self._by_identity = [each.by_identity or isinstance(each.value, Tensor) for each in snapshots]
+        self._call_objects = reads.call_objects.value
+        self._argument_attributes = reads.argument_attributes.value
+        self._reads_argument_attributes = bool(reads.argument_attributes.reads)
+
+        self._object_slots: list[Slot] = []
+        self._tensor_slots: list[Slot] = []
+        self._tensor_positions: dict[int, int] = {}
+        """For each fetched tensor's number, the position of the first tensor slot that held it."""
+        self._missing_keys: dict[int, dict[Any, str]] = defaultdict(dict)
+        """For each dict's number, the keys that the trace looked for in vain, with their names."""
+        self._properties: list[Property] = []
+        guarded = [each for each in snapshots if not _is_fetched(each) and not is_constant(each.value)]
+        for snapshot in guarded:
+            for slot in slots_of(snapshot):
+                self._add_slot(slot, snapshot, snapshots[slot.found])
+            self._properties += properties_of(snapshot, names)
+        for number in self._tensor_positions:
+            self._objects[number] = None  # A guard must not keep such a tensor alive.
+
+        self._distinct = [snapshot.number for snapshot in guarded if type(snapshot.value) is not tuple]
+        """The numbers of the objects that must stay different from each other."""
+        self._object_slots.sort(key=lambda slot: id(slot.get))  # This gives `SlotReader` long batches.
+        self._slots_by_holder: dict[int, list[Slot]] = defaultdict(list)
+        self._mutable_slots: list[Slot] = []
+        """The slots to read in every call. The others matter only once their holder is replaced."""
+        for slot in self._object_slots:
+            self._slots_by_holder[slot.holder].append(slot)
+            if type(self._objects[slot.holder]) not in _IMMUTABLE:
+                self._mutable_slots.append(slot)
+        self._first_tensor_slots = [self._tensor_positions[slot.found] for slot in self._tensor_slots]
+        self._fixed_tensors = [value for value in self._objects if isinstance(value, Tensor)]
+        self._expect(self._objects)
+        tensors = [*argument_tensors, *self._tensor_reader.read(), *self._fixed_tensors]
+        self._tensor_attributes = TensorAttributeCheck(names, tensors)
+
+    def _add_slot(self, slot: Slot, holder: Snapshot, found: Snapshot) -> None:
+        current = slot.get(holder.value, slot.key, ABSENT)
+        if current is not found.value:
+            # The snapshot shows one of the tracer's patches, and calls must find what is there now.
+            self._object_slots.append(slot._replace(found=len(self._objects)))
+            self._objects.append(current)
+            self._by_identity.append(True)
+        elif current is ABSENT and holder.kind is kinds.DICT:
+            self._missing_keys[holder.number][slot.key] = slot.name
+        elif _is_fetched(found):
+            self._tensor_positions.setdefault(found.number, len(self._tensor_slots))
+            self._tensor_slots.append(slot)
+        else:
+            self._object_slots.append(slot)
+
+    def _expect(self, objects: list[Any]) -> None:
+        """Prepares the quick checks for calls that find these objects."""
+        self._objects = objects
+        self._object_reader = SlotReader(self._mutable_slots, objects)
+        self._expected = [objects[slot.found] for slot in self._mutable_slots]
+        self._tensor_reader = SlotReader(self._tensor_slots, objects)
+        self._property_check = PropertyCheck(self._properties, objects)
+        self._live_keys = [dict.keys(objects[holder]) for holder in self._missing_keys]
+        self._keys_to_miss = [tuple(keys) for keys in self._missing_keys.values()]
+
+    def check(self, call_objects: Sequence[Any], argument_tensors: Sequence[Tensor]) -> State | Mismatch:
+        """Returns the state that this call finds if the trace holds for it, and otherwise what has changed.
 
         Args:
-            nodes: Those of `Reached`.
-            names: All that the function's code may use as attributes.
-            given: The tensors among the arguments.
+            call_objects: The function, and those of its arguments that are neither tensors nor constants.
         """
-        self._names = names
-        self._tensor_positions: dict[int, int] = {}
-        """For the node of each tensor that is fetched anew, the first of its slots."""
-        self._objects = [node.value for node in nodes]
-        self._is_pinned = [node.is_pinned or isinstance(node.value, Tensor) for node in nodes]
-        self._slots: list[_Slot] = []
-        self._tensor_slots: list[_Slot] = []
-        self._outlines: list[_Outline] = []
-        self._missed: dict[int, dict[Any, str]] = {}
-        """For each dict, the keys that the trace looked for in vain, with their names."""
-        for node in nodes:
-            if not _is_fetched(node) and not is_constant(node.value):
-                self._add(node)
-        for number in self._tensor_positions:
-            self._objects[number] = None  # a guard must not keep a tensor alive
-        self._distinct = [
-            node.number
-            for node in nodes
-            if not (_is_fetched(node) or is_constant(node.value) or type(node.value) is tuple)
-        ]
-        self._slots.sort(key=lambda slot: id(slot.get))
-        self._changeable = [
-            slot for slot in self._slots if type(self._objects[slot.holder]) not in _IMMUTABLE
-        ]
-        """The others have to be read only if their holder is replaced."""
-        self._slots_of: dict[int, list[_Slot]] = {}
-        for slot in self._slots:
-            self._slots_of.setdefault(slot.holder, []).append(slot)
-        self._first_slots = [slot.found for slot in self._tensor_slots]
-        self._roots, self._given_attributes = self._objects[:2]
-        self._reads_given_attributes = bool(nodes[1].read)
-        self._pinned_tensors = [x for x in self._objects if isinstance(x, Tensor)]
-        self._adopt(self._objects)
-        self._marks = MarkCheck(names, [*given, *self._read_tensors(), *self._pinned_tensors])
-
-    def _add(self, node: Node) -> None:
-        number = node.number
-        places = [(node.kind.get, key, found) for key, found in node.read.items()]
-        if node.is_hooks and node.is_whole:
-            places = [(_hook_at, at, found) for at, found in enumerate(node.read.values())]
-        if node.attributes and (node.attributes.read or type(node.value) not in _SELDOM_WITH_ATTRIBUTES):
-            places.append((getattr, "__dict__", node.attributes))
-            self._outlines.append(_Outline(type, number, type(node.value), f"the class of {node.name}"))
-        for get, key, found in places:
-            slot = _Slot(get, number, key, found.number, found.name)
-            if (now := get(node.value, key, ABSENT)) is not found.value:
-                # Capture's own patches of PyTorch were in place when the snapshot was taken.
-                self._slots.append(slot._replace(found=len(self._objects)))
-                self._objects.append(now)
-                self._is_pinned.append(True)
-            elif now is ABSENT and node.kind is kinds.DICT:
-                self._missed.setdefault(number, {})[key] = found.name
-            elif _is_fetched(found):
-                first = self._tensor_positions.setdefault(found.number, len(self._tensor_slots))
-                self._tensor_slots.append(slot._replace(found=first))
-            else:
-                self._slots.append(slot)
-        if node.is_whole and (measure := _measure_for(node)):
-            self._outlines.append(_Outline(measure, number, measure(node.value), node.name))
-        if node.kind is kinds.CLASS and not node.is_frameworks:  # a new method hides the one that it inherits
-            self._outlines.append(_Outline(self._defined, number, self._defined(node.value), node.name))
-        if isinstance(node.value, CachedFunction):
-            is_uncleared = functools.partial(_remembers, node.value.cache_info().currsize)
-            self._outlines.append(_Outline(is_uncleared, number, True, f"the cache of {node.name}"))
-
-    def _defined(self, cls: type) -> frozenset[str]:
-        return self._names.intersection(vars(cls))
-
-    def _adopt(self, objects: list[Any]) -> None:
-        self._objects = objects
-        self._read_slots = _Reader(self._changeable, objects)
-        self._read_tensors = _Reader(self._tensor_slots, objects)
-        self._expected = [objects[slot.found] for slot in self._changeable]
-        self._survey = _Survey(self._outlines, self._missed, objects)
-
-    def check(self, roots: Sequence[Any], given: Sequence[Tensor]) -> State | Mismatch:
-        """`roots` are the function and those of its arguments that are neither tensors nor constants."""
-        self._roots[:] = roots
-        self._given_attributes[:] = map(vars, given) if self._reads_given_attributes else ()
-        if not all(map(operator.is_, self._read_slots(), self._expected)) and (mismatch := self._follow()):
+        self._call_objects[:] = call_objects
+        self._argument_attributes[:] = map(vars, argument_tensors) if self._reads_argument_attributes else ()
+        if mismatch := self._check_objects() or self._check_properties() or self._check_missing_keys():
             return mismatch
-        if mismatch := self._survey.mismatch():
+        tensors = list(self._tensor_reader.read())
+        if mismatch := self._check_tensors(tensors) or self._check_attributes(argument_tensors, tensors):
             return mismatch
-        tensors = list(self._read_tensors())
-        if mismatch := self._check_tensors(tensors):
-            return mismatch
-        if name := self._marks.difference([*given, *tensors, *self._pinned_tensors]):
-            return Mismatch(name)
         return State(self._objects, tensors, self._tensor_positions)
 
+    def unchecked(self) -> State:
+        """Returns the state of the very call that was traced."""
+        return State(self._objects, list(self._tensor_reader.read()), self._tensor_positions)
+
     def name_of(self, number: int) -> str:
-        """For a tensor's node."""
+        """Returns an expression for the tensor whose snapshot has this number."""
         position = self._tensor_positions.get(number)
         return "a tensor" if position is None else self._tensor_slots[position].name
 
-    def unchecked(self) -> State:
-        """The state for the very call that was traced."""
-        return State(self._objects, list(self._read_tensors()), self._tensor_positions)
+    def _check_objects(self) -> Mismatch | None:
+        """Checks that each slot holds the object that it did, or one that holds the same."""
+        if all(map(operator.is_, self._object_reader.read(), self._expected)):
+            return None
+        return self._accept_replacements()
+
+    def _check_properties(self) -> Mismatch | None:
+        name = self._property_check.difference()
+        return None if name is None else Mismatch(name)
+
+    def _check_missing_keys(self) -> Mismatch | None:
+        """Checks that no dict has gained a key that the trace looked for in vain."""
+        if all(map(_ARE_DISJOINT, self._live_keys, self._keys_to_miss)):
+            return None
+        for holder, names_by_key in self._missing_keys.items():
+            for key, name in names_by_key.items():
+                if key in self._objects[holder]:
+                    return Mismatch(name)
+        return None
 
     def _check_tensors(self, tensors: list[Any]) -> Mismatch | None:
-        """They must be tensors, and those that were one must be one, and no others."""
+        """Checks that the tensor slots hold tensors, and that the same ones among them are tied."""
         if (
             all(issubclass(cls, Tensor) for cls in set(map(type, tensors)))
             and len(set(map(id, tensors))) == len(self._tensor_positions)
-            and all(map(operator.is_, tensors, map(tensors.__getitem__, self._first_slots)))
+            and all(map(operator.is_, tensors, map(tensors.__getitem__, self._first_tensor_slots)))
         ):
             return None
-        first: dict[int, int] = {}
-        return next(
-            Mismatch(slot.name)
-            for at, (x, slot) in enumerate(zip(tensors, self._tensor_slots))
-            if not isinstance(x, Tensor) or first.setdefault(id(x), at) != slot.found
-        )
+        first_positions: dict[int, int] = {}
+        for position, tensor in enumerate(tensors):
+            first_position = first_positions.setdefault(id(tensor), position)
+            if not isinstance(tensor, Tensor) or first_position != self._first_tensor_slots[position]:
+                return Mismatch(self._tensor_slots[position].name)
+        return None
 
-    def _follow(self) -> Mismatch | None:
-        """Puts the objects that have replaced others in their places, if they hold the same."""
-        changed = list(
-            itertools.compress(self._changeable, map(operator.is_not, self._read_slots(), self._expected))
-        )
-        objects, replaced = list(self._objects), dict[int, str]()
-        changed.sort(key=lambda slot: slot.holder, reverse=True)  # holders before what they hold
-        while changed:
-            slot = changed.pop()
+    def _check_attributes(self, arguments: Sequence[Tensor], fetched: list[Tensor]) -> Mismatch | None:
+        name = self._tensor_attributes.difference([*arguments, *fetched, *self._fixed_tensors])
+        return None if name is None else Mismatch(name)
+
+    def _accept_replacements(self) -> Mismatch | None:
+        """Compares each new object with the one that it has replaced. If all hold the same, later calls are
+        expected to find the new ones."""
+        has_changed = map(operator.is_not, self._object_reader.read(), self._expected)
+        pending = list(itertools.compress(self._mutable_slots, has_changed))
+        pending.sort(key=lambda slot: slot.holder, reverse=True)  # Holders are popped before what they hold.
+        objects = list(self._objects)
+        replaced: dict[int, str] = {}
+        while pending:
+            slot = pending.pop()
             old, new = objects[slot.found], slot.get(objects[slot.holder], slot.key, ABSENT)
-            if new is old or (is_constant(old) and same_constant(old, new)):
+            if is_same(old, new):
                 continue
-            if is_constant(old) or self._is_pinned[slot.found] or slot.found in replaced:
+            if self._by_identity[slot.found] or slot.found in replaced or not _may_replace(old, new):
                 return Mismatch(slot.name)
-            if type(new) is not type(old) or not _same_globals(old, new):
-                return Mismatch(slot.name)
-            objects[slot.found], replaced[slot.found] = new, slot.name
-            changed += self._slots_of.get(slot.found, ())
+            objects[slot.found] = new
+            replaced[slot.found] = slot.name
+            pending += self._slots_by_holder.get(slot.found, ())
         if not replaced:
             return None
-        # An object that two places shared must still be shared, and no two may have become one.
-        for slot in self._slots:
-            if (
-                slot.found in replaced
-                and slot.get(objects[slot.holder], slot.key, ABSENT) is not objects[slot.found]
-            ):
-                return Mismatch(slot.name)
+        if mismatch := self._check_sharing(objects, replaced):
+            return mismatch
+        self._expect(objects)
+        return None
+
+    def _check_sharing(self, objects: list[Any], replaced: dict[int, str]) -> Mismatch | None:
+        """Checks that an object which two places shared is still shared, and that no two have become one."""
+        for slot in self._object_slots:
+            if slot.found in replaced:
+                current = slot.get(objects[slot.holder], slot.key, ABSENT)
+                if current is not objects[slot.found]:
+                    return Mismatch(slot.name)
         if len(set(map(id, map(objects.__getitem__, self._distinct)))) < len(self._distinct):
             return Mismatch(next(iter(replaced.values())))
-        self._adopt(objects)
         return None
 
 
-def _is_fetched(node: Node) -> bool:
-    """Whether it is a tensor in whose place any other may stand."""
-    if not isinstance(node.value, Tensor) or node.is_pinned:
+def _is_fetched(snapshot: Snapshot) -> bool:
+    """Returns whether the object is a tensor in whose place a call may find any other."""
+    if not isinstance(snapshot.value, Tensor) or snapshot.by_identity:
         return False
-    return not (node.attributes and node.attributes.read)
+    return not (snapshot.attributes and snapshot.attributes.reads)
 
 
-def _same_globals(old: Any, new: Any) -> bool:
-    return kinds.kind_of(old) is not kinds.FUNCTION or old.__globals__ is new.__globals__
-
-
-def _remembers(count: int, cached_function: Any) -> bool:
-    return cached_function.cache_info().currsize >= count
-
-
-def _hook_at(hooks: dict[int, Any], at: int, default: Any) -> Any:
-    return next(itertools.islice(hooks.values(), at, None), default)
-
-
-def _key_ids(mapping: Any) -> tuple[Any, ...]:
-    return tuple(key if is_constant(key) or type(key) is tuple else id(key) for key in mapping)
-
-
-def _measure_for(node: Node) -> Callable[[Any], Any] | None:
-    if node.kind.outline is not tuple:
-        return node.kind.outline
-    if node.is_hooks or not node.value:
-        return len
-    return tuple if all(map(is_constant, node.value)) else _key_ids  # `==` of tensors is no answer
+def _may_replace(old: Any, new: Any) -> bool:
+    """Returns whether `new` can stand for `old`, provided that it holds the same."""
+    if is_constant(old) or type(new) is not type(old):
+        return False
+    return not isinstance(old, types.FunctionType) or old.__globals__ is new.__globals__

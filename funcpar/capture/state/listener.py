@@ -1,7 +1,7 @@
 """Follows a function as it is traced, to learn what Python state it uses.
 
-Python's profiling hook shows each function as it starts, and its bytecode names the globals and the closure's
-variables that it uses. Objects report their own attributes.
+Python's profiling hook shows each function as it starts, and the function's bytecode names the globals and
+closure variables that it uses. Objects report their own attributes, through `intercept.py`.
 """
 
 import contextlib
@@ -12,159 +12,184 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from torch import Tensor
 
 from funcpar._torch.modules import MODULE_FILE
 from funcpar._torch.tracing import unobserved
-from funcpar.capture.state.bytecode import Uses, uses_of
+from funcpar.capture.state.bytecode import Path, Uses, uses_of
 from funcpar.capture.state.changes import changes_of
 from funcpar.capture.state.effects import (
     EFFECTS_OF_CODE,
     NOTABLE_BUILTINS,
     effect_of_builtin,
-    on_users_behalf,
+    with_users_line,
 )
 from funcpar.capture.state.frameworks import has_users_globals, is_framework_file
 from funcpar.capture.state.intercept import Interceptor
-from funcpar.capture.state.nodes import Node
-from funcpar.capture.state.reached import Reached, advances
+from funcpar.capture.state.reads import ReadSet, iterator_error
+from funcpar.capture.state.snapshot import Snapshot
 
 A = ParamSpec("A")
 T = TypeVar("T")
 
-_IMPORTS = importlib._bootstrap._find_and_load.__code__  # type: ignore[attr-defined]
-_HASHES = Tensor.__hash__.__code__
-_LOCKING = {"acquire", "release", "locked", "__enter__", "__exit__"}
+_IMPORT_CODE = importlib._bootstrap._find_and_load.__code__  # type: ignore[attr-defined]
+_TENSOR_HASH_CODE = Tensor.__hash__.__code__
+_LOCK_METHODS = {"acquire", "release", "locked", "__enter__", "__exit__"}
+
+
+class _RunningImport(NamedTuple):
+    frame: FrameType
+    changed_before: set[Snapshot]
+    """The objects that the function had changed before the import began."""
 
 
 class Listener:
+    """Tells a `ReadSet` what the running code uses."""
+
     def __init__(self) -> None:
         self.interceptor = Interceptor(self._on_get, self._on_set)
-        self.reached = Reached(self.interceptor.intercept)
+        self.reads = ReadSet(self.interceptor.intercept)
         self.unrepeatable: str | None = None
-        """What the function does that no guard or write can stand for."""
-        self._thread: int | None = None
-        """The thread whose accesses count, while they do."""
-        self._uses: dict[int, tuple[CodeType, Uses]] = {}
-        """By `id`, which is much quicker than a code object's hash."""
-        self._seen_loads: set[tuple[int, str, int, int]] = set()
-        self._import: tuple[FrameType, set[Node]] | None = None
-        """The import that is under way, and the objects that had changed before it."""
-        self.hashed: set[int] = set()
+        """The first thing that the function does which no guard or write can stand for, such as "logs"."""
+        self.hashed_tensors: set[int] = set()
         """The `id`s of the tensors that the user's code has used as keys."""
+        self._thread: int | None = None
+        """The thread that is being listened to, or None during a pause."""
+        self._import: _RunningImport | None = None
+        self._uses: dict[int, tuple[CodeType, Uses]] = {}
+        """Caches `uses_of` by `id`, which is much quicker than a code object's hash."""
+        self._seen_loads: set[tuple[int, str, int, int]] = set()
 
-    def start_again(self) -> None:
+    def start_backward(self) -> None:
+        """Forgets what has been heard already, so that all that a backward pass reads is noted anew."""
         self._seen_loads.clear()
-        self.reached.start_again()
+        self.reads.start_backward()
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        previous, hook = sys.getprofile(), self._on_event
+        """Follows the code that this thread runs in the block."""
+        previous: Any = sys.getprofile()
+        hook = self._on_event
         self._thread = threading.get_ident()
         sys.setprofile(hook)
         try:
             yield
         finally:
             if sys.getprofile() is not hook:
-                self.unrepeatable = self.unrepeatable or "starts a profiler"
+                self._note_unrepeatable("starts a profiler")
             sys.setprofile(previous if callable(previous) else None)
-            if hasattr(previous, "enable"):  # before Python 3.12, cProfile uses this hook too
-                previous.enable()  # type: ignore[union-attr]
+            if hasattr(previous, "enable"):  # Before Python 3.12, cProfile uses this hook too.
+                previous.enable()
             self._thread = None
 
     @contextlib.contextmanager
-    def _unseen(self) -> Iterator[None]:
-        """Our own looks at objects are not the function's."""
-        thread, self._thread = self._thread, None
+    def _paused(self) -> Iterator[None]:
+        """Keeps the listener's own looks at objects from counting as the function's."""
+        thread = self._thread
+        self._thread = None
         try:
             with unobserved():
                 yield
         finally:
             self._thread = thread
 
+    def _note_unrepeatable(self, effect: str | None) -> None:
+        if self.unrepeatable is None:
+            self.unrepeatable = effect
+
     def _on_event(self, frame: FrameType, event: str, builtin: Any) -> None:
+        """Is Python's profiling hook. It runs for every call, so its usual paths call nothing themselves."""
         if self._import:
-            if event == "return" and frame is self._import[0]:
-                self._after_import(self._import[1])
+            if event == "return" and frame is self._import.frame:
+                self._after_import(self._import.changed_before)
         elif not self._thread:
             return
         elif event == "call":
-            if id(frame.f_code) not in self.reached.entered:
-                with self._unseen():
-                    self._enter(frame)
+            if id(frame.f_code) not in self.reads.entered_code:
+                with self._paused():
+                    self._on_first_call(frame)
         elif event == "c_call":
-            if id(builtin.__self__) in self.reached.opaque:
+            if id(builtin.__self__) in self.reads.opaque:
                 self._on_opaque_method(frame, builtin)
             elif builtin.__name__ in NOTABLE_BUILTINS:
-                self.unrepeatable = self.unrepeatable or effect_of_builtin(frame, builtin)
-            elif builtin is next and self.reached.iterators and _is_users(frame):
-                raise advances(self.reached.iterators[0])
+                self._note_unrepeatable(effect_of_builtin(frame, builtin))
+            elif builtin is next and self.reads.iterators and _is_users(frame):
+                raise iterator_error(self.reads.iterators[0])
 
-    def _enter(self, frame: FrameType) -> None:
-        code, reached = frame.f_code, self.reached
-        if code is _IMPORTS:
-            self._import = frame, {change.node for change in changes_of(reached)}
+    def _on_first_call(self, frame: FrameType) -> None:
+        """Notes all that a Python function may use, as it starts."""
+        code, reads = frame.f_code, self.reads
+        if code is _IMPORT_CODE:
+            self._import = _RunningImport(frame, {change.snapshot for change in changes_of(reads)})
             return
         if id(code) in EFFECTS_OF_CODE:
-            self.unrepeatable = self.unrepeatable or on_users_behalf(EFFECTS_OF_CODE[id(code)], frame)
+            self._note_unrepeatable(with_users_line(EFFECTS_OF_CODE[id(code)], frame))
             return
-        if code in (_HASHES, os.getenv.__code__) and not (frame.f_back and _is_users(frame.f_back)):
-            return  # PyTorch does both for itself
-        if code is _HASHES:
-            self.hashed.add(id(frame.f_locals["self"]))
+        if code in (_TENSOR_HASH_CODE, os.getenv.__code__) and not (frame.f_back and _is_users(frame.f_back)):
+            return  # PyTorch calls both for its own purposes.
+        if code is _TENSOR_HASH_CODE:
+            self.hashed_tensors.add(id(frame.f_locals["self"]))
             return
-        reached.is_users_turn = _is_users(frame)
-        reached.enter(code)
+        reads.reader_is_user = _is_users(frame)
+        reads.enter(code)
         if has_users_globals(code):
             uses = uses_of(code)
-            reached.add_names(uses.names)
-            reached.use_globals(frame.f_globals, uses.globals)
+            reads.add_names(uses.names)
+            reads.use_globals(frame.f_globals, uses.globals)
             for name in sorted(uses.imports & sys.modules.keys()):
-                reached.use(reached.root(sys.modules[name], name))
+                reads.use(reads.reach_by_identity(sys.modules[name], name))
 
-    def _after_import(self, changed_before: set[Node]) -> None:
-        """An import happens once, so what it has registered anywhere must stay."""
-        with self._unseen():
-            for node, _, _ in changes_of(self.reached):
-                if node not in changed_before:
-                    self.reached.renew(node)
+    def _after_import(self, changed_before: set[Snapshot]) -> None:
+        """Accepts what an import has changed as the state to start from. An import happens only once, so what
+        it has registered anywhere must not be undone."""
+        with self._paused():
+            for change in changes_of(self.reads):
+                if change.snapshot not in changed_before:
+                    self.reads.retake(change.snapshot)
         self._import = None
 
     def _on_opaque_method(self, frame: FrameType, method: Any) -> None:
-        node = self.reached.opaque[id(method.__self__)]
-        is_stateless = method.__name__ in _LOCKING or type(node.value).__module__ == "numpy"
+        """Handles a call of a method of an object that keeps its state in C."""
+        owner = self.reads.opaque[id(method.__self__)]
+        is_stateless = method.__name__ in _LOCK_METHODS or type(owner.value).__module__ == "numpy"
         if is_stateless or not _is_users(frame):
             return
         takes_a_value = method.__name__.startswith(("get", "send"))
-        if takes_a_value and isinstance(node.value, Iterator | queue.SimpleQueue):
-            raise advances(node)
-        effect = f"calls {node.name}.{method.__name__}, whose state capture cannot see"
-        self.unrepeatable = self.unrepeatable or effect
+        if takes_a_value and isinstance(owner.value, Iterator | queue.SimpleQueue):
+            raise iterator_error(owner)
+        self._note_unrepeatable(f"calls {owner.name}.{method.__name__}, whose state capture cannot see")
 
     def _on_get(self, instance: Any, name: str, frame: FrameType) -> None:
         if self._thread != threading.get_ident() or self._import:
             return
         code = frame.f_code
         load = id(instance), name, id(code), frame.f_lasti
-        if load in self._seen_loads or (node := self.reached.by_id.get(id(instance))) is None:
+        if load in self._seen_loads or id(instance) not in self.reads.by_id:
             return
         self._seen_loads.add(load)
         if name == "__class__" or (name == "__dict__" and code.co_filename == MODULE_FILE):
             return
-        with self._unseen():
-            if id(code) not in self._uses:
-                self._uses[id(code)] = code, uses_of(code)
-            loaded, path = self._uses[id(code)][1].attributes.get(frame.f_lasti, (None, ()))
-            self.reached.is_users_turn = _is_users(frame)
-            self.reached.use_attribute(node, name, path if loaded == name else ())
+        with self._paused():
+            self.reads.reader_is_user = _is_users(frame)
+            self.reads.use_attribute(self.reads.by_id[id(instance)], name, self._path_after(name, frame))
+
+    def _path_after(self, name: str, frame: FrameType) -> Path:
+        """Returns the accesses that follow the frame's load of an attribute. `getattr` has none,
+        so that all of the attribute counts as used."""
+        code = frame.f_code
+        if id(code) not in self._uses:
+            self._uses[id(code)] = code, uses_of(code)
+        _, uses = self._uses[id(code)]
+        load = uses.attribute_loads.get(frame.f_lasti)
+        return load.path if load is not None and load.name == name else ()
 
     def _on_set(self, instance: Any, name: str) -> None:
         if self._thread == threading.get_ident() and not self._import:
-            node = self.reached.by_id.get(id(instance))
-            if node and node.attributes:
-                node.attributes.assigned.add(name)
+            snapshot = self.reads.by_id.get(id(instance))
+            if snapshot and snapshot.attributes:
+                snapshot.attributes.assigned.add(name)
 
 
 def without_listening(function: Callable[A, T], /, *args: A.args, **kwargs: A.kwargs) -> T:

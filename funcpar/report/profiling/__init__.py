@@ -1,4 +1,8 @@
-"""`profile`: what a function or a module costs on one device, from the rows, without running it."""
+"""Defines `profile`, which gives the costs of a function or a module on one device, without running it.
+
+`observe.py` lists the ops that the tracer sees, `pricing.py` turns those into a cost for each forward op, and
+`sums.py` adds the costs up for a module or for the whole.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -8,9 +12,9 @@ import torch
 from torch import nn
 
 from funcpar.errors import ArgumentTypeError
-from funcpar.report.profiling.ledger import steps_of
+from funcpar.report.profiling.observe import observe
+from funcpar.report.profiling.pricing import price_ops
 from funcpar.report.profiling.sums import Profile
-from funcpar.report.profiling.trace import trace
 
 __all__ = ["profile"]
 
@@ -24,10 +28,15 @@ def profile(fn_or_module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> P
     """
     if not callable(fn_or_module):
         raise ArgumentTypeError(f"profile takes a function or a module first, but got {fn_or_module!r}.")
-    traced = trace(fn_or_module, args, kwargs)
-    flagged = any(x.real.requires_grad for x in (*traced.given, *traced.hidden))
-    if torch.is_grad_enabled() and not flagged and traced.reached is not None:
-        with contextlib.suppress(RuntimeError):  # no gradient was asked for, so an op may well lack one
-            traced = trace(fn_or_module, args, kwargs, every_argument=True)
-    own = getattr(fn_or_module, "__name__", None) if not isinstance(fn_or_module, nn.Module) else None
-    return Profile("", own or type(fn_or_module).__name__, steps_of(traced), traced.scopes.types)
+    call = observe(fn_or_module, args, kwargs)
+    asks_for_gradients = any(input.real.requires_grad for input in (*call.arguments, *call.closed_over))
+    if torch.is_grad_enabled() and not asks_for_gradients and not call.ran_own_backward:
+        with contextlib.suppress(RuntimeError):  # No gradient was asked for, so an op may well lack one.
+            call = observe(fn_or_module, args, kwargs, differentiate_all=True)
+    return Profile("", _title(fn_or_module), price_ops(call), call.class_names)
+
+
+def _title(fn_or_module: Callable[..., Any]) -> str:
+    if isinstance(fn_or_module, nn.Module):
+        return type(fn_or_module).__name__
+    return getattr(fn_or_module, "__name__", None) or type(fn_or_module).__name__

@@ -1,4 +1,4 @@
-"""`Profile`: the costs of some steps together, each block of memory counted once."""
+"""Defines `Profile`, which adds up the costs of some ops, and counts the memory that they share only once."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,113 +9,148 @@ import torch
 from torch import Tensor
 
 from funcpar.report.costs import Directions, Memory, both_ways
-from funcpar.report.profile import tabulate
-from funcpar.report.profiling.steps import ACTIVATION, BUFFER, PARAMETER, Block, Step
+from funcpar.report.profiling.op_costs import Allocation, MemoryRole, OpCost
+from funcpar.report.profiling.table import ProfileFigures, ProfileRow, module_rows, tabulate
 
 
 class Saved(NamedTuple):
     """The activations that forward leaves alive, as meta tensors."""
 
     inputs: list[Tensor]
-    """Those from outside that backward reads."""
+    """The activations from outside that backward reads."""
     buffers: list[Tensor]
-    """Those made inside that only backward reads, such as a norm's statistics."""
+    """The activations made inside that only backward reads, such as a norm's statistics."""
     outputs: list[Tensor]
-    """Those that are returned, or that later ops read."""
+    """The activations that are returned, or that later ops read."""
 
 
 class Profile:
     """The costs of a whole function, of one of its submodules or of one op. `print` it."""
 
-    def __init__(self, name: str, kind: str, steps: Sequence[Step], types: Mapping[str, str]) -> None:
+    def __init__(self, name: str, kind: str, costs: Sequence[OpCost], class_names: Mapping[str, str]) -> None:
         self.name = name
         """A submodule's path, an op's name, or `""` for the whole."""
-        self._kind, self._steps, self._types = kind, steps, types
+        self._kind = kind
+        """The name of the function or of the module's class, or "op"."""
+        self._costs = costs
+        self._class_names = class_names
 
     @cached_property
     def flops(self) -> Directions[int]:
-        forward = round(sum(step.flops for step in self._steps))
-        backward = round(sum(step.backward_flops for step in self._steps))
+        forward = round(sum(cost.flops for cost in self._costs))
+        backward = round(sum(cost.backward_flops for cost in self._costs))
         return Directions(forward, backward, forward + backward)
 
     @cached_property
     def memory(self) -> Directions[Memory]:
-        steps = self._steps
-        touched = {block for step in steps for block in step.reads + step.writes}
-        unused = {b for b in touched if b.made is not None and not (b.readers or b.returned or b.statistic)}
-        kept = {block for step in steps for block in step.kept}
-        unused -= kept
-        gradients = {block for step in steps for block in step.gradients}
-        scratch = {block for step in steps for block in step.scratch} | {b for b in kept if b.statistic}
-        return both_ways(
-            Memory(
-                _bytes(touched - unused, ACTIVATION),
-                _bytes(touched, PARAMETER),
-                _bytes(unused, ACTIVATION),
-                _bytes(touched, BUFFER),
-            ),
-            Memory(
-                _bytes(gradients, ACTIVATION),
-                _bytes(gradients, PARAMETER),
-                _bytes(scratch, ACTIVATION),
-                _bytes(kept, BUFFER),
-            ),
+        touched: set[Allocation] = set()
+        saved: set[Allocation] = set()
+        gradients: set[Allocation] = set()
+        scratch: set[Allocation] = set()
+        for cost in self._costs:
+            touched.update(cost.reads, cost.writes)
+            saved.update(cost.saved)
+            gradients.update(cost.gradients)
+            scratch.update(cost.scratch)
+        unused = {allocation for allocation in touched - saved if _is_unused_in_forward(allocation)}
+        scratch.update(allocation for allocation in saved if allocation.is_statistic)
+        forward = Memory(
+            activation=_bytes(touched - unused, MemoryRole.ACTIVATION),
+            parameter=_bytes(touched, MemoryRole.PARAMETER),
+            temp=_bytes(unused, MemoryRole.ACTIVATION),
+            buffer=_bytes(touched, MemoryRole.BUFFER),
         )
+        backward = Memory(
+            activation=_bytes(gradients, MemoryRole.ACTIVATION),
+            parameter=_bytes(gradients, MemoryRole.PARAMETER),
+            temp=_bytes(scratch, MemoryRole.ACTIVATION),
+            buffer=_bytes(saved, MemoryRole.BUFFER),
+        )
+        return both_ways(forward, backward)
 
     @cached_property
     def saved(self) -> Saved:
-        inside = {step.number for step in self._steps}
-        outputs = dict.fromkeys(
-            block
-            for step in self._steps
-            for block in step.writes
-            if block.returned or any(n > step.number and n not in inside for n in block.readers)
-        )
-        kept = dict.fromkeys(block for step in self._steps for block in step.kept if block not in outputs)
+        numbers = {cost.number for cost in self._costs}
+        outputs: dict[Allocation, None] = {}  # It is a set that keeps its order.
+        for cost in self._costs:
+            for allocation in cost.writes:
+                later_readers = {reader for reader in allocation.readers if reader > cost.number}
+                if allocation.is_returned or later_readers - numbers:
+                    outputs[allocation] = None
+        saved = dict.fromkeys(allocation for cost in self._costs for allocation in cost.saved)
+        others = [allocation for allocation in saved if allocation not in outputs]
         return Saved(
-            _tensors(block for block in kept if block.made not in inside),
-            _tensors(block for block in kept if block.made in inside),
-            _tensors(outputs),
+            inputs=_activations(allocation for allocation in others if allocation.made_by not in numbers),
+            buffers=_activations(allocation for allocation in others if allocation.made_by in numbers),
+            outputs=_activations(outputs),
         )
 
     @cached_property
     def ops(self) -> list["Profile"]:
         """One for each forward op, in order, with its backward. Views that cost nothing are left out."""
-        return [Profile(str(step.op), "op", [step], {}) for step in self._steps]
+        return [Profile(str(cost.op), "op", [cost], {}) for cost in self._costs]
 
     @cached_property
     def modules(self) -> dict[str, "Profile"]:
         """Every submodule that does any work, by its path, in the order of first use."""
-        found: dict[str, list[Step]] = defaultdict(list)
-        for step in self._steps:
-            # A container such as `ModuleList` is never called, but is on its members' paths.
-            parts = [name.split(".") for name in step.modules if name]
-            paths = (".".join(each[: i + 1]) for each in parts for i in range(len(each)))
-            for path in dict.fromkeys(paths):
-                found[path].append(step)
+        costs_by_path: dict[str, list[OpCost]] = defaultdict(list)
+        for cost in self._costs:
+            for path in _with_parents(cost.modules):
+                costs_by_path[path].append(cost)
         prefix = f"{self.name}." if self.name else ""
         return {
-            path: Profile(path, self._types[path], steps, self._types)
-            for path, steps in found.items()
-            if path.startswith(prefix) and path in self._types
+            path: Profile(path, self._class_names[path], costs, self._class_names)
+            for path, costs in costs_by_path.items()
+            if path.startswith(prefix) and path in self._class_names
         }
 
-    @property
-    def _without_rule(self) -> list[str]:
-        return sorted({str(op) for step in self._steps for op in step.without_rule})
+    def _row(self, label: str) -> ProfileRow:
+        memory = self.memory.forward
+        figures = ProfileFigures(
+            forward=self.flops.forward,
+            backward=self.flops.backward,
+            activation=memory.activation,
+            parameter=memory.parameter,
+            buffer=memory.buffer,
+            saved=sum(tensor.nbytes for tensors in self.saved for tensor in tensors),
+        )
+        return ProfileRow(label, figures)
 
     def __str__(self) -> str:
-        return tabulate(self)
+        parts: list[ProfileRow] = []
+        if self.modules:
+            modules = {path: module._row(module._kind) for path, module in self.modules.items()}
+            parts = module_rows(self.name, modules)
+        elif len(self.ops) > 1:
+            parts = [op._row(op.name) for op in self.ops]
+        without_rule = sorted({str(op) for cost in self._costs for op in cost.without_rule})
+        return tabulate(self._row(self.name or self._kind), parts, without_rule)
 
     def __repr__(self) -> str:
         return f"<Profile of {self.name or self._kind}: {self.flops.total:,} FLOPs>"
 
 
-def _bytes(blocks: Iterable[Block], kind: str) -> int:
-    return sum(block.meta.nbytes for block in blocks if block.kind == kind)
+def _is_unused_in_forward(allocation: Allocation) -> bool:
+    if allocation.made_by is None:
+        return False
+    return not (allocation.readers or allocation.is_returned or allocation.is_statistic)
 
 
-def _tensors(blocks: Iterable[Block]) -> list[Tensor]:
-    return [
-        torch.empty(b.meta.shape, dtype=b.meta.dtype, device="meta") for b in blocks if b.kind == ACTIVATION
-    ]
+def _with_parents(modules: Sequence[str]) -> list[str]:
+    """Returns the modules' paths and all that lead to them. A container such as `ModuleList` is never called,
+    but is on its members' paths."""
+    paths = []
+    for module in modules:
+        parts = module.split(".") if module else []
+        paths += [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
+    return list(dict.fromkeys(paths))
+
+
+def _bytes(allocations: Iterable[Allocation], role: MemoryRole) -> int:
+    return sum(allocation.meta.nbytes for allocation in allocations if allocation.role is role)
+
+
+def _activations(allocations: Iterable[Allocation]) -> list[Tensor]:
+    """Returns a meta tensor for each of the allocations that is an activation."""
+    metas = [allocation.meta for allocation in allocations if allocation.role is MemoryRole.ACTIVATION]
+    return [torch.empty(meta.shape, dtype=meta.dtype, device="meta") for meta in metas]

@@ -1,0 +1,218 @@
+"""Packs a finished tape, and all else that a trace has found, into a `Captured`.
+
+The program's inputs are the closed-over tensors that it needs, the literals, the random key if it draws, the
+arguments, and the cotangents. Its outputs are the new values of the mutated inputs, the returned tensors, the
+stored tensors, and the gradients.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcpar._torch.ops import draws
+from funcpar._torch.pytree import TreeSpec, tree_flatten, tree_unflatten
+from funcpar.capture.captured import Captured, PythonState, StoredResult
+from funcpar.capture.export import Buffer, export_tape
+from funcpar.capture.forward import TracedForward
+from funcpar.capture.inputs import Input
+from funcpar.capture.pullback import Pullback, TracedPullback
+from funcpar.capture.rewrites.simplify import READS_STRIDES
+from funcpar.capture.tape import LITERALS, Record, Recorder
+from funcpar.capture.tracer import Tracer
+from funcpar.core.meta import Meta
+from funcpar.errors import CaptureError
+
+
+class RawTrace(NamedTuple):
+    """A trace whose fusions all hold, before any op is rewritten."""
+
+    tracer: Tracer
+    key: Input
+    """The input from which counter-based random ops draw."""
+    streams: Iterator[int]
+    """Yields the numbers that no random op has taken yet."""
+    forward: TracedForward
+    pullback: TracedPullback
+    tape: list[Record]
+    outputs: list[Tensor]
+
+
+def assemble(
+    trace: RawTrace, tape: list[Record], outputs: list[Tensor], names: Sequence[str] | None
+) -> Captured:
+    """Builds the `Captured`, given the trace's tape and outputs as they are after the rewrites."""
+    tracer, forward, pullback, facts = trace.tracer, trace.forward, trace.pullback, trace.tracer.facts
+    tape, literals = _literals_as_inputs(tape, tracer.recorder)
+    needed = _needed_values(trace, tape, outputs)
+
+    # The inputs.
+    closed_over = [(input.fake, input.real) for input in tracer.inputs.closed_over.values()]
+    hidden = [(fake, real) for fake, real in closed_over if id(fake) in needed] + literals
+    buffers = [Buffer(f"closed_over_{index}", fake, real) for index, (fake, real) in enumerate(hidden)]
+    is_random = _is_random(trace, tape, needed)
+    if is_random:
+        buffers.append(Buffer("random_key", trace.key.fake, trace.key.real))
+    argument_leaves = _fake_argument_leaves(tracer)
+    arguments = list(zip(names or ["argument"] * len(argument_leaves), argument_leaves, strict=True))
+    arguments += [(f"cotangent_{seed}", cotangent) for seed, cotangent in pullback.cotangents.items()]
+
+    # A call supplies the same tensors as the program takes, apart from the key.
+    program_inputs = [buffer.fake for buffer in buffers]
+    program_inputs += [leaf for leaf in argument_leaves if isinstance(leaf, Tensor)]
+    program_positions = _positions(program_inputs)
+    call_positions = _positions([fake for fake in program_inputs if fake is not trace.key.fake])
+
+    # The outputs.
+    remaining = iter(outputs)
+    updates = [(input.fake, next(remaining)) for input in forward.mutated]
+    result_leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in forward.result_leaves]
+    program = export_tape(tape, buffers, arguments, updates, [*result_leaves, *remaining], _trees(trace))
+
+    hidden_tensors = tuple(real for _, real in hidden)
+    return Captured(
+        program=program,
+        hidden=hidden_tensors,
+        random=is_random,
+        mutated=tuple(program_positions[id(input.fake)] for input in forward.mutated),
+        result_tree=forward.result_tree,
+        result_leaves=tuple(Meta.of(leaf) if isinstance(leaf, Tensor) else leaf for leaf in result_leaves),
+        differentiable=forward.differentiable,
+        stored=_stored_results(trace, program_positions),
+        state=_python_state(trace, hidden_tensors),
+        calls_autograd=facts.calls_autograd,
+        touches_gradients=facts.touches_gradients,
+        reads_grad_flags=facts.reads_grad_flags,
+        grad_flags=tuple(
+            (call_positions[id(input.fake)], not input.real.requires_grad)
+            for input in forward.changed_requires_grad
+        ),
+        reads_strides=_depends_on_strides(trace),
+        links=forward.links.in_program(call_positions, has_backward=bool(pullback.gradients)),
+        pullback=Pullback(
+            seeds=tuple(pullback.cotangents),
+            wrt=tuple(program_positions[id(input.fake)] for input, _ in pullback.gradients),
+            needed=pullback.needed,
+        ),
+        refusal=pullback.refusal,
+        tracked=forward.tracked,
+        uses_autocast=facts.uses_autocast,
+        as_on_gpu=tracer.as_on_gpu,
+    )
+
+
+def _positions(tensors: list[Tensor]) -> dict[int, int]:
+    return {id(tensor): position for position, tensor in enumerate(tensors)}
+
+
+def _literals_as_inputs(
+    tape: list[Record], recorder: Recorder
+) -> tuple[list[Record], list[tuple[Tensor, Tensor]]]:
+    """Turns each `torch.tensor([...])` into a copy of one more input. Returns the new tape, and each such
+    input as a fake and a real tensor."""
+    new_tape, literals = [], []
+    for record in tape:
+        if record.op in LITERALS:
+            fake = recorder.like(record.out)
+            literals.append((fake, record.args[0]))
+            record = record._replace(op=torch.ops.aten.clone.default, args=(fake,))
+        new_tape.append(record)
+    return new_tape, literals
+
+
+def _needed_values(trace: RawTrace, tape: list[Record], outputs: list[Tensor]) -> set[int]:
+    """Returns the `id`s of the values that the program reads or returns, or that a call acts on otherwise."""
+    needed = {id(operand) for record in tape for operand in record.operands}
+    needed.update(id(output) for output in outputs)
+    needed.update(id(input.fake) for input in trace.forward.mutated)
+    needed.update(id(input.fake) for input in trace.forward.changed_requires_grad)
+    needed.update(id(input.fake) for input, _ in trace.pullback.gradients)
+    return needed
+
+
+def _is_random(trace: RawTrace, tape: list[Record], needed: set[int]) -> bool:
+    """Returns whether the program draws random numbers, from the key or from PyTorch's generator."""
+    if id(trace.key.fake) not in needed and not any(draws(r.op, r.args, r.kwargs) for r in tape):
+        return False
+    if trace.tracer.facts.sets_random_state:
+        raise CaptureError(
+            "The function sets PyTorch's random state, but under shard random ops take one key for "
+            "each call. Call torch.manual_seed before the step, or use the keys of funcpar.random."
+        )
+    return True
+
+
+def _depends_on_strides(trace: RawTrace) -> bool:
+    """Returns whether the trace holds only for inputs with the strides that it was made for."""
+    if trace.forward.mutation_depends_on_strides or trace.forward.links.has_view_of_input:
+        return True
+    return any(record.op in READS_STRIDES for record in trace.tape)
+
+
+def _fake_argument_leaves(tracer: Tracer) -> list[Any]:
+    """Returns the arguments' leaves with fake tensors. A tensor that is passed twice is read through its
+    first position, and the later ones get inputs that nothing reads."""
+    leaves: list[Any] = []
+    seen = set()
+    for leaf in tracer.argument_leaves:
+        if not isinstance(leaf, Tensor):
+            leaves.append(leaf)
+            continue
+        fake = tracer.arguments[id(leaf)].fake
+        leaves.append(tracer.recorder.like(fake) if id(leaf) in seen else fake)
+        seen.add(id(leaf))
+    return leaves
+
+
+def _stored_results(trace: RawTrace, program_positions: dict[int, int]) -> tuple[StoredResult, ...]:
+    """Names each stored tensor, and finds the input of the same shape and dtype whose place it takes."""
+    tracer = trace.tracer
+    inputs_by_id = tracer.inputs.closed_over | tracer.arguments | tracer.inputs.by_stand_in
+    results = []
+    for store, value in trace.forward.stored:
+        old = inputs_by_id.get(id(store.replaces))
+        position = None
+        if old is not None and (old.fake.shape, old.fake.dtype) == (value.shape, value.dtype):
+            position = program_positions.get(id(old.fake))
+        results.append(StoredResult(store.name, position))
+    return tuple(results)
+
+
+def _python_state(trace: RawTrace, hidden: Sequence[Tensor]) -> PythonState:
+    watch = trace.tracer.watch
+    sources = tuple(watch.number_of(tensor) for tensor in hidden)
+    inspected = set()
+    for input in trace.tracer.inputs.closed_over.values():
+        number = watch.number_of(input.real)
+        if number is not None:
+            inspected.add(number)
+    return PythonState(
+        guard=watch.guard(),
+        sources=sources,
+        inspected=tuple(sorted(inspected.difference(sources))),
+        writes=watch.writes(with_backward=bool(trace.pullback.gradients)),
+        computed=trace.forward.stored_positions,
+        stored_in_backward=trace.pullback.stored_count,
+        unrepeatable=watch.unrepeatable,
+        generators=watch.generators(),
+    )
+
+
+def _trees(trace: RawTrace) -> tuple[TreeSpec, TreeSpec]:
+    """Returns the structures of the program's arguments and of its result.
+
+    The program returns `(result, stored)` if the function stores tensors. With a backward pass, it also takes
+    `cotangents=`, and returns `(all that, gradients)`.
+    """
+    forward, pullback = trace.forward, trace.pullback
+    args, kwargs = tree_unflatten(trace.tracer.argument_leaves, trace.tracer.argument_tree)
+    result = tree_unflatten(forward.result_leaves, forward.result_tree)
+    if forward.stored:
+        result = result, [value for _, value in forward.stored]
+    if pullback.gradients:
+        kwargs = kwargs | {"cotangents": list(pullback.cotangents.values())}
+        result = result, [gradient for _, gradient in pullback.gradients]
+    _, argument_tree = tree_flatten((args, kwargs))
+    _, result_tree = tree_flatten(result)
+    return argument_tree, result_tree

@@ -1,0 +1,249 @@
+"""Defines the two modes through which the tracer sees a function's calls, above and below autograd.
+
+Both swap closed-over tensors for stand-ins, and refuse what cannot be captured. A tensor is swapped above
+autograd where it can be, so that gradients see one tensor. What slips past, inside a `torch.func` wrapper or
+a backward pass, is swapped below.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from funcpar._torch.cuda_autocast import autocast_dtype
+from funcpar._torch.ops import Op, is_mutable, result_count
+from funcpar._torch.patches import Patch, patched
+from funcpar._torch.tracing import (
+    GET_VERSION,
+    DataDependentOutputException,
+    TorchDispatchMode,
+    from_functional,
+    in_transform,
+    really,
+    unobserved,
+)
+from funcpar.capture.constants import Constants
+from funcpar.capture.explain import REFUSALS
+from funcpar.capture.facts import TraceFacts
+from funcpar.capture.inputs import Input, Inputs
+from funcpar.capture.recurrent import cast_as_for_onednn, is_recurrent, run_recurrent
+from funcpar.capture.sparse import check_sparse_use
+from funcpar.capture.state import without_listening
+from funcpar.capture.tape import map_tensors, tensors_in
+from funcpar.errors import CaptureError
+
+aten = torch.ops.aten
+
+_WRITTEN_IN_C = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType)
+_READS_MEMORY = {Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__}
+_CALLS_AUTOGRAD = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_USES_GRAD = {Tensor.grad.__get__, Tensor.grad.__set__}  # type: ignore[union-attr]
+_USES_REQUIRES_GRAD = {Tensor.requires_grad.__get__, Tensor.requires_grad.__set__, Tensor.requires_grad_}  # type: ignore[attr-defined]
+_MAY_USE_ONEDNN = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
+_MAY_USE_CUDNN = {
+    *_MAY_USE_ONEDNN,
+    F.batch_norm,
+    F.instance_norm,
+    F.grid_sample,
+    torch.batch_norm,
+    torch.instance_norm,
+    torch.grid_sampler,
+}
+_ASKS_FOR_CUDNN = ("aten::_use_cudnn_", "aten::_use_miopen_")
+"""The ops with which `ctc_loss` asks whether a vendor's kernel serves. They cannot run without data."""
+
+
+class AboveAutograd(TorchFunctionMode):
+    """Sees each torch function as the user's code calls it. It is not active in a backward pass."""
+
+    def __init__(self, inputs: Inputs, facts: TraceFacts, as_on_gpu: bool) -> None:
+        super().__init__()
+        self._inputs = inputs
+        self._facts = facts
+        self._as_on_gpu = as_on_gpu
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            if isinstance(func, _WRITTEN_IN_C):
+                return without_listening(self._call, func, args, kwargs or {})
+            return self._call(func, args, kwargs or {})
+        except REFUSALS as error:
+            self._facts.note_refusal(error)
+            raise
+
+    def _call(self, func: Any, given_args: Any, kwargs: dict[str, Any]) -> Any:
+        args, kwargs = map_tensors(self._inputs.traced, (given_args, kwargs))
+        receiver = self._inputs.by_stand_in.get(id(args[0])) if args else None
+        self._check_supported(func, receiver)
+        self._note_use_of_autograd(func, receiver)
+        under_autocast = autocast_dtype() is not None
+        if under_autocast:
+            self._facts.uses_autocast = True
+        args, kwargs = self._inputs.home_device.on_one_device(func, args, kwargs)
+
+        if is_recurrent(func, args) and (args[0].is_cuda or (self._as_on_gpu and under_autocast)):
+            return run_recurrent(func, args, kwargs)
+        if func is torch.lstm:
+            args = cast_as_for_onednn(args)
+        if func in _MAY_USE_CUDNN:
+            with _without_vendor_kernels(func, tensors_in((args, list(kwargs.values())))):
+                result = func(*args, **kwargs)
+        else:
+            result = func(*args, **kwargs)
+        # `self.count += 1` stores what comes back, which must not be the stand-in.
+        if receiver and result is args[0]:
+            return given_args[0]
+        return result
+
+    def _check_supported(self, func: Any, receiver: Input | None) -> None:
+        """`receiver` is the input that is the call's first argument, if one is."""
+        if func in _READS_MEMORY:
+            raise CaptureError(
+                f"`{func.__name__}` reads a tensor's memory, which does not exist during capture. Use torch "
+                "operations, or do this outside the sharded function."
+            )
+        if func in (Tensor.__repr__, Tensor.__format__):
+            self._facts.refuse_printing()
+        if func is Tensor.tolist:
+            raise DataDependentOutputException(aten._local_scalar_dense.default)
+        if func == _SET_DATA:
+            raise CaptureError("Assigning to `.data` cannot be captured. Write `x.copy_(new)` under no_grad.")
+        if receiver is None:
+            return
+        if func in _USES_GRAD and receiver.real.is_leaf and receiver.real.grad is not None:
+            raise CaptureError(
+                "An input's `.grad` is not captured with it. Pass the gradient as an argument, or call "
+                "zero_grad() outside."
+            )
+        if func == GET_VERSION:
+            raise CaptureError(
+                "The function reads an input's `_version`, which changes between calls. Compute what it "
+                "caches in every call, or outside."
+            )
+
+    def _note_use_of_autograd(self, func: Any, receiver: Input | None) -> None:
+        if receiver and func in _USES_GRAD:
+            self._facts.touches_gradients = True
+        elif func in _CALLS_AUTOGRAD and not in_transform():
+            self._facts.calls_autograd = True
+            self._facts.reads_grad_flags = True
+        elif receiver and func in _USES_REQUIRES_GRAD and not in_transform():
+            self._facts.reads_grad_flags = True
+
+
+@contextlib.contextmanager
+def _without_vendor_kernels(func: Any, operands: list[Tensor]) -> Iterator[None]:
+    """Has `func` pick PyTorch's own kernels. Other threads see the switches, so only those that can matter to
+    this call are turned off."""
+    with contextlib.ExitStack() as switches:
+        if any(operand.is_cuda for operand in operands):
+            switches.enter_context(patched(Patch.DISABLE_CUDNN))
+        elif func in _MAY_USE_ONEDNN:
+            switches.enter_context(patched(Patch.DISABLE_ONEDNN))
+        yield
+
+
+class OpObserver(Protocol):
+    """Is shown each ATen op of a trace, while views and mutation are still as the function wrote them."""
+
+    def observe_op(self, op: Op, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+        """Must return the op's result. `run()` traces the op and returns that."""
+
+
+class BelowAutograd(TorchDispatchMode):
+    """Sees each ATen op, of forward and of backward, before functionalisation does."""
+
+    supports_higher_order_operators = True  # They must arrive here in order to be refused.
+
+    def __init__(
+        self, inputs: Inputs, facts: TraceFacts, constants: Constants, observer: OpObserver | None
+    ) -> None:
+        super().__init__()
+        self._inputs = inputs
+        self._facts = facts
+        self._constants = constants
+        self._observer = observer
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return without_listening(self._observe, op, args, kwargs or {})
+        except REFUSALS as error:
+            self._facts.note_refusal(error)
+            raise
+
+    def _observe(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._observer is None:
+            return self._run(op, args, kwargs)
+        return self._observer.observe_op(op, args, kwargs, lambda: self._run(op, args, kwargs))
+
+    def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        inputs = self._inputs
+        if not isinstance(op, Op):
+            raise CaptureError(
+                f"The higher-order op {op.name()} cannot be sharded. Write it with plain tensor operations, "
+                "such as torch.where for a condition."
+            )
+        if op.name().startswith(_ASKS_FOR_CUDNN):
+            return False
+        if op is aten.lift_fresh.default:  # This is a literal, such as `torch.tensor([1, 2])`.
+            return op(inputs.home_device.move_literal(args[0]))
+
+        args, kwargs = map_tensors(inputs.traced, (args, kwargs))
+        kwargs = inputs.home_device.factory_kwargs(args, kwargs)
+        _check_op_supported(op, args, kwargs)
+        if op is aten._local_scalar_dense.default and (number := self._constant_item(args[0])) is not None:
+            return number
+        if _is_assertion(op) and tensors_in(args):  # The recorder skips ops that have no result.
+            args, kwargs = map_tensors(from_functional, (args, kwargs))
+            inputs.recorder.append(op, args, kwargs, None)
+            return None
+        if op is aten.native_batch_norm.default:
+            _, _, _, running_mean, _, training, *_ = args
+            if training and running_mean is not None:
+                op = aten._native_batch_norm_legit.default  # Its schema admits the statistics' update.
+
+        result = op(*args, **kwargs)
+        self._note_if_stride_dependent(op, args, kwargs, result)
+        inputs.stand_ins.add(tensors_in(result))
+        return result
+
+    def _constant_item(self, tensor: Tensor) -> Any:
+        """Returns `tensor.item()` for a tensor on a GPU that depends on no input, and otherwise None. On the
+        CPU, a fake literal knows its own value."""
+        with unobserved():
+            value = self._constants.value(from_functional(tensor)) if tensor.is_cuda else None
+        if value is None:
+            return None
+        with really():
+            return value.item()
+
+    def _note_if_stride_dependent(self, op: Op, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        # When they must copy, `contiguous` arrives as such a clone, and `reshape` as a view of one.
+        copies = self._facts.stride_dependent_copies
+        is_copy = op is aten.clone.default and kwargs.get("memory_format") is not None
+        if is_copy or (op is aten._unsafe_view.default and id(args[0]) in copies):
+            copies[id(result)] = result
+
+
+def _check_op_supported(op: Op, args: Any, kwargs: dict[str, Any]) -> None:
+    check_sparse_use(op, args, kwargs)
+    if is_mutable(op) and op.namespace != "aten":
+        raise CaptureError(
+            f"The custom op {op} changes its arguments. Give it a form that returns new tensors."
+        )
+    if any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
+        raise CaptureError(
+            "A random op under shard takes its key from the default generator. Leave out generator=, and "
+            "call torch.manual_seed before the step."
+        )
+
+
+def _is_assertion(op: Op) -> bool:
+    """Returns whether the op can do nothing but raise, since it neither returns nor changes anything."""
+    return op.namespace == "aten" and result_count(op) == 0 and not is_mutable(op)
