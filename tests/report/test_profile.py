@@ -340,3 +340,16 @@ def test_errors_name_the_cause_and_leave_no_hook_behind():
     with pytest.raises(funcpar.Error, match=r"x\.sum\(\) > 0"):
         funcpar.profile(Branchy(), meta(3))
     assert not nn.modules.module._global_forward_pre_hooks and not nn.modules.module._global_forward_hooks
+
+
+def test_a_function_that_seeds_leaves_the_generator_alone():
+    before = torch.get_rng_state()
+    funcpar.profile(lambda x: (torch.manual_seed(123), x.sin())[1], meta(3))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_transformers_mask_is_not_read():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+    x, mask = meta(2, 5, 8), meta(5, 5)
+    found, told = (funcpar.profile(encoder, x, mask=mask, is_causal=hint) for hint in (None, False))
+    assert found.flops == told.flops
