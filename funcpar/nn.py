@@ -1,4 +1,4 @@
-"""Modules over the fused ops."""
+"""`torch.nn` modules that run funcpar's fused ops."""
 
 import weakref
 from typing import Any
@@ -10,7 +10,8 @@ from torch import Tensor
 from funcpar._torch.batch_norm import BatchNormBase, write_statistic
 from funcpar.errors import ArgumentError, ArgumentTypeError
 from funcpar.ops.autograd import opaque
-from funcpar.ops.batch_norm_op import check_arguments, normalize
+from funcpar.ops.batchnorm.formulas import inverse_std
+from funcpar.ops.batchnorm.function import NormResults, check_arguments, normalize
 
 __all__ = ["BatchNorm2d_NHWC"]
 
@@ -44,12 +45,12 @@ class BatchNorm2d_NHWC(BatchNormBase):
         multi_stream: bool = False,
     ) -> None:
         super().__init__(num_features)
-        whole = {
+        integers = {
             "bn_group": bn_group,
             "max_cta_per_sm": max_cta_per_sm,
             "cta_launch_margin": cta_launch_margin,
         }
-        for name, value in whole.items():
+        for name, value in integers.items():
             if not isinstance(value, int):
                 raise ArgumentTypeError(f"BatchNorm2d_NHWC: {name} must be an int, but it is {value!r}.")
         if max_cta_per_sm < 1:
@@ -74,35 +75,39 @@ class BatchNorm2d_NHWC(BatchNormBase):
             raise ArgumentError(
                 "BatchNorm2d_NHWC: z needs fuse_relu=True. Without a ReLU, add z to the result."
             )
-        training = self.training or self.running_mean is None
-        tracked = self.training and self.track_running_stats
-        running = (self.running_mean, self.running_var) if tracked or not training else (None, None)
-        tensors = x, z, self.weight, self.bias, *running
-        check_arguments(*tensors, training, self.eps, self.bn_group == 1)
+        uses_batch_statistics = self.training or self.running_mean is None
+        updates_statistics = self.training and self.track_running_stats
+        running_mean, running_var = self.running_mean, self.running_var
+        if uses_batch_statistics and not updates_statistics:
+            running_mean = running_var = None
+        tensors = x, z, self.weight, self.bias, running_mean, running_var
+        check_arguments(*tensors, uses_batch_statistics, self.eps, is_whole_batch=self.bn_group == 1)
         momentum: float | Tensor = 0.0
-        if tracked and (batches := self.num_batches_tracked) is not None:
+        if updates_statistics and (batches := self.num_batches_tracked) is not None:
             write_statistic(batches, batches + 1)
             momentum = 1 / batches.double() if self.momentum is None else self.momentum
-        options = training, momentum, self.eps, bool(self.fuse_relu)
-        y, *found = _normalize(self.bn_group, self.max_cta_per_sm, self.cta_launch_margin, *tensors, *options)
-        if training:
-            mean, squares, count = found[:3]
-            variance = squares if count is None else squares / count.clamp(min=1)
+        options = uses_batch_statistics, momentum, self.eps, bool(self.fuse_relu)
+        occupancy = self.max_cta_per_sm, self.cta_launch_margin
+        results = NormResults(*_normalize_in_group(self.bn_group, *occupancy, *tensors, *options))
+        if results.moments is not None:
+            count, mean, squares = results.moments.unbind()
             write_statistic(self.minibatch_mean, mean)
-            write_statistic(self.minibatch_riv, (variance + self.eps).rsqrt())
-        for buffer, new in zip(running, found[3:]):
-            assert buffer is not None
-            write_statistic(buffer, new)
-        return y
+            write_statistic(self.minibatch_riv, inverse_std(squares / count.clamp(min=1), self.eps))
+        for buffer, new_value in (running_mean, results.running_mean), (running_var, results.running_var):
+            if buffer is not None and new_value is not None:
+                write_statistic(buffer, new_value)
+        return results.y
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, fuse_relu={self.fuse_relu}, bn_group={self.bn_group}"
 
 
 @opaque
-def _normalize(bn_group: int, max_cta_per_sm: int, cta_launch_margin: int, *args: Any) -> tuple[Any, ...]:
-    args += _group_name(bn_group), max_cta_per_sm, cta_launch_margin
-    return normalize(*args)
+def _normalize_in_group(
+    bn_group: int, max_cta_per_sm: int, cta_launch_margin: int, *args: Any
+) -> tuple[Tensor, ...]:
+    """Looks the process group up where Dynamo does not trace it, and calls `normalize`."""
+    return normalize(*args, _group_name(bn_group), max_cta_per_sm, cta_launch_margin)
 
 
 # All layers share one group of each size. No module holds it, so that modules can be copied and pickled.
@@ -110,14 +115,15 @@ _groups: "weakref.WeakKeyDictionary[Any, dict[int, str]]" = weakref.WeakKeyDicti
 
 
 def _group_name(size: int) -> str | None:
-    """The group of this rank's run of `size` ranks. The first call for a size is a collective."""
+    """Names this rank's group of `size` consecutive ranks. The first call for a size is a collective."""
     if size == 1:
         return None
-    world = dist.get_world_size() if dist.is_initialized() else 1
-    if size < 1 or world % size:
+    world_size = dist.get_world_size() if dist.is_initialized() else 1
+    if size < 1 or world_size % size:
         fix = "Choose a divisor." if dist.is_initialized() else "Call init_process_group first."
         raise ArgumentError(
-            f"BatchNorm2d_NHWC: bn_group is {size}, but must divide the world size, which is {world}. {fix}"
+            f"BatchNorm2d_NHWC: bn_group is {size}, but must divide the world size, which is "
+            f"{world_size}. {fix}"
         )
     names = _groups.setdefault(dist.group.WORLD, {})
     if size not in names:

@@ -32,7 +32,7 @@ def split(key: Tensor, n: int = 2) -> Tensor:
     check_key(key)
     if _int64("n", n) < 0:
         raise ArgumentError(f"n is the number of keys to make, so it cannot be {n}.")
-    return _derive_key(key, torch.arange(n, device=key.device), _SPLIT)
+    return derive_key(key, torch.arange(n, device=key.device), _SPLIT)
 
 
 def fold_in(key: Tensor, i: int | Tensor) -> Tensor:
@@ -47,7 +47,7 @@ def fold_in(key: Tensor, i: int | Tensor) -> Tensor:
         raise ArgumentTypeError(f"i must be an integer, but it is a {i.dtype} tensor.")
     elif i.ndim != 0:
         raise ArgumentError(f"i must be 0-dim, but its shape is {tuple(i.shape)}. Use vmap for many.")
-    return _derive_key(key, i.to(key.device, torch.int64), _FOLD_IN)
+    return derive_key(key, i.to(key.device, torch.int64), _FOLD_IN)
 
 
 def fold_in_words(words: tuple[int, int], i: int) -> tuple[int, int]:
@@ -97,7 +97,7 @@ def _derive_vmap(info: Any, in_dims: Any, key: Tensor, index: Tensor, stream: in
         key = key.unsqueeze(1)
     while index.ndim < key.ndim - 1:
         index = index.unsqueeze(1)
-    return _derive_key(key, index, stream), 0
+    return derive_key(key, index, stream), 0
 
 
 # One op, so that a traced graph holds one node for a new key, not the hundred of Philox's arithmetic.
@@ -105,4 +105,4 @@ torch.library.define("funcpar::derive_key", "(Tensor key, Tensor index, int stre
 torch.library.impl("funcpar::derive_key", "default", _derive)
 torch.library.register_fake("funcpar::derive_key", _derive_fake)
 torch.library.register_vmap("funcpar::derive_key", _derive_vmap)
-_derive_key = torch.ops.funcpar.derive_key.default
+derive_key = torch.ops.funcpar.derive_key.default

@@ -33,22 +33,25 @@ def test_philox_gives_the_published_answers(rounds, counter, key, answer, number
     assert tuple(map(int, words)) == answer
 
 
-@pytest.mark.parametrize("words", [_philox.words_numpy, _philox.words_torch])
-def test_counter_is_group_row_and_stream(words):
+def words_of(key, stream, rows, groups):
+    """The four words of each row and group, as `draw` lays them out."""
+    cols = (4 * groups[:, None] + torch.arange(4)).flatten()
+    return _philox.draw(key, stream, (len(rows), len(cols)), rows, cols, 4, lambda words: words)
+
+
+def test_counter_is_group_row_and_stream():
     (group, high, low, stream), key = PI
     rows = torch.tensor([high << 32 | low], dtype=torch.uint64).view(torch.int64)
-    found = words(torch.tensor(key), stream, rows, torch.tensor([group]))
-    assert tuple(word & 0xFFFFFFFF for word in found.flatten().tolist()) == KNOWN_ANSWERS[2][-1]
+    found = words_of(torch.tensor(key), stream, rows, torch.tensor([group]))
+    assert tuple(found.flatten().tolist()) == KNOWN_ANSWERS[2][-1]
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (700, 50), (2, 40_000), (40_000, 1)])
-def test_blocked_words_match_the_plain_ones(shape):
-    key, rows, groups = (
-        torch.tensor([-5, 2**40 + 3]),
-        torch.arange(shape[0]) * 2**22,
-        torch.arange(shape[1]) * 3,
-    )
-    assert torch.equal(_philox.words_numpy(key, 9, rows, groups), _philox.words_torch(key, 9, rows, groups))
+def test_words_drawn_on_arrays_match_those_on_tensors(shape, monkeypatch):
+    args = torch.tensor([-5, 2**40 + 3]), 9, torch.arange(shape[0]) * 2**22, torch.arange(shape[1]) * 3
+    on_arrays = words_of(*args)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    assert torch.equal(on_arrays, words_of(*args))
 
 
 def test_key_holds_all_64_bits_of_the_seed():

@@ -1,8 +1,8 @@
 """Fused ops. All are pure, and compose with autograd, `torch.func`, `torch.compile` and `torch.export`."""
 
-from funcpar.ops import uniform as uniform  # Importing it defines `funcpar::uniform`.
+# `fused_op.py` says what a fused op consists of, and `table.py` lists them all.
 from funcpar.ops.backends import backend
-from funcpar.ops.batch_norm_op import batch_norm
+from funcpar.ops.batchnorm.function import batch_norm
 from funcpar.ops.dropout import bias_dropout_add
 from funcpar.ops.gelu import bias_gelu
 from funcpar.ops.relu import add_relu

@@ -1,87 +1,56 @@
-"""One bit for each element of `[..., C]`, as uint8 `[..., ceil(C / 8)]`, on the PyTorch path.
+"""Packs one bit for each element of a tensor `[..., C]` into a uint8 mask `[..., ceil(C / 8)]`, and back.
 
 Bit `k` of byte `j` in a row belongs to column `8 * j + k`, and a last byte's spare bits are zero. The Triton
 source in `funcpar.triton_kernels.bitmask` reads and writes the same format.
-
-`pack_nonzero` and `select` fill memory that the caller gives them, so they serve inside an op only.
-`pack` and `unpack` are plain PyTorch, which every transform can see through.
 """
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def mask_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    """The shape of the mask of a tensor `[..., C]`."""
+    """Returns the shape of the mask of a tensor `[..., C]`."""
     return *shape[:-1], (shape[-1] + 7) // 8
 
 
-def pack(bits: Tensor) -> Tensor:
-    """The mask of bool `[..., C]`."""
-    padded = torch.nn.functional.pad(bits.to(torch.uint8), (0, -bits.shape[-1] % 8))
-    weights = 1 << torch.arange(8, dtype=torch.uint8, device=bits.device)
-    return (padded.reshape(*mask_shape(bits.shape), 8) * weights).sum(-1, dtype=torch.uint8)
+def pack(x: Tensor) -> Tensor:
+    """Returns the mask of `x != 0`. For a ReLU's result that is where the gradient passes, NaN included."""
+    bits = x.detach().bool()
+    if spare_bits := -x.shape[-1] % 8:
+        bits = F.pad(bits, (0, spare_bits))
+    # Eight booleans are one little-endian int64, whose bit `8 * k` this product moves to bit `56 + k`. Summing
+    # rows of eight instead would make a CPU step of ResNet 3% slower.
+    eights = bits.reshape(*mask_shape(x.shape), 8).contiguous().view(torch.int64).squeeze(-1)
+    return ((eights * 0x0102040810204080) >> 56).to(torch.uint8)
 
 
-def unpack(mask: Tensor, n_cols: int) -> Tensor:
-    """bool `[..., n_cols]`."""
-    columns = torch.arange(n_cols, device=mask.device)
-    return (mask.index_select(-1, columns // 8) >> (columns % 8).to(torch.uint8)) & 1 != 0
+def unpack(mask: Tensor, n_cols: int, dtype: torch.dtype = torch.bool) -> Tensor:
+    """Returns the mask's bits as the zeros and ones of a tensor `[..., n_cols]`."""
+    every_byte = torch.arange(256, device=mask.device)[:, None]
+    bits_of_byte = (every_byte >> torch.arange(8, device=mask.device)) & 1
+    return F.embedding(mask.int(), bits_of_byte.to(dtype)).flatten(-2)[..., :n_cols]
 
 
-def pack_nonzero(y: Tensor, mask: Tensor) -> None:
-    """Fills `mask` with `y != 0`. For a ReLU's result that is where the gradient passes, NaN included."""
-    (pack_numpy if y.is_cpu else pack_torch)(y, mask)
+def select(x: Tensor, mask: Tensor, out: Tensor | None = None) -> Tensor:
+    """Returns `x` where the mask's bit is set, and zero elsewhere, even in place of NaN."""
+    return where_positive(unpack(mask, x.shape[-1], x.dtype), x, out)
 
 
-def select(x: Tensor, mask: Tensor, out: Tensor) -> None:
-    """Fills `out`, of the dtype of `x`, with `x` where the bit is set and zero elsewhere, even for NaN.
+def where_positive(condition: Tensor, x: Tensor, out: Tensor | None = None) -> Tensor:
+    """Returns `torch.where(condition <= 0, 0, x)`, by ReLU's backward op, which a CPU runs far faster."""
+    if out is None:
+        return torch.ops.aten.threshold_backward.default(x, condition, 0)
+    return torch.ops.aten.threshold_backward.grad_input(x, condition, 0, grad_input=out)
 
-    `out` must not share memory with `x`.
+
+def signature_terms(n_cols: int) -> tuple[str, str]:
+    """Returns the terms for a tensor's last dimension and its mask's, in a sharding rule's signature.
+
+    That dimension may be split between bytes, and only if all the bytes are full.
     """
-    if x.is_cpu:
-        select_numpy(x, mask, out)
-    else:
-        torch.where(unpack(mask, x.shape[-1]), x, x.new_zeros(()), out=out)
-
-
-def pack_torch(y: Tensor, mask: Tensor) -> None:
-    mask.copy_(pack(y != 0))
-
-
-def pack_numpy(y: Tensor, mask: Tensor) -> None:
-    # PyTorch does not vectorise comparisons, nor conversions from 16-bit floats to bool.
-    if y.itemsize > 2:
-        nonzero = y.bool().numpy()
-    elif y.is_floating_point():
-        bits = _integers(y).numpy()
-        nonzero = np.add(bits, bits) != 0  # Doubling drops the sign of -0.
-    else:
-        nonzero = y.numpy() != 0
-    out = mask.numpy()
-    out[...] = np.packbits(nonzero, _axis(y), "little").reshape(out.shape)
-
-
-def select_numpy(x: Tensor, mask: Tensor, out: Tensor) -> None:
-    # `torch.where` branches on every element, and on a random mask takes ten times as long as multiplying the
-    # floats' bits by 0 or 1. NumPy does that in one pass where PyTorch needs two, but on one thread only.
-    axis = _axis(x)
-    bits = np.unpackbits(mask.numpy(), axis, axis and x.shape[-1], "little").reshape(x.shape)
-    if torch.get_num_threads() == 1:
-        np.multiply(_integers(x).numpy(), bits, out=_integers(out).numpy())
-    else:
-        _integers(out).copy_(torch.from_numpy(bits)).mul_(_integers(x))
-
-
-def _axis(x: Tensor) -> int | None:
-    """NumPy pays for each row, so rows of whole bytes go as one."""
-    return -1 if x.shape[-1] % 8 else None
-
-
-def _integers(x: Tensor) -> Tensor:
-    return x.view(_INTEGERS[x.itemsize])
+    if n_cols % 8:
+        return "_", "_"
+    return "(b 8)", "b"

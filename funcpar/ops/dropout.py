@@ -1,6 +1,12 @@
-"""`residual + dropout(x + bias)` in one pass, keeping only the key for backward."""
+"""The fused op `bias_dropout_add`: `residual + dropout(x + bias)` in one pass, which keeps only its key.
 
+Backward draws the mask again. In both passes, `*mask_args` are the fields of a `DropoutMask`.
+"""
+
+import functools
+import math
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,22 +14,23 @@ from torch import Tensor
 
 from funcpar import random
 from funcpar._torch.autograd import sample_indices
-from funcpar.core.philox import check_position
+from funcpar.core.philox import WORD, check_position, matrix_shape, philox
 from funcpar.errors import ArgumentError, ArgumentTypeError
-from funcpar.ops import mask
-from funcpar.ops.autograd import define, differentiable, opaque
-from funcpar.ops.backends import triton_runner
+from funcpar.ops.autograd import opaque
+from funcpar.ops.dropout_mask import DropoutMask, keep_mask
+from funcpar.ops.fused_op import FusedOp, FusedPass, TensorType, WarmupCall
 from funcpar.ops.operands import (
-    add_into,
     as_matrix,
+    as_optional_matrix,
     check_activation,
     check_operand,
     column_sums,
     compute_dtype,
-    empty_like,
-    in_blocks,
-    total,
+    dtype_of_sum,
+    empty_contiguous,
+    row_blocks,
 )
+from funcpar.ops.pieces import random_op_rule
 
 
 def bias_dropout_add(
@@ -71,71 +78,126 @@ def bias_dropout_add(
 def apply(
     x: Tensor, bias: Tensor | None, residual: Tensor | None, key: Tensor, p: float, stream: int
 ) -> Tensor:
-    """The differentiable op, unchecked. With neither `bias` nor `residual` it is plain dropout."""
-    # vmap's flag is settled here, once. From now on the mask is a function of the key alone, so backward
-    # finds it again under whatever vmap it runs.
+    """Runs the op without checking its arguments. With neither `bias` nor `residual` it is plain dropout."""
+    return FORWARD(x, bias, residual, *DropoutMask(key_of_each_sample(key), p, stream))
+
+
+def key_of_each_sample(key: Tensor) -> Tensor:
+    """Gives each sample a key of its own under `vmap(randomness="different")`. Otherwise returns `key`.
+
+    After this the mask is a function of the key alone, so backward finds it again under whatever vmap it runs.
+    """
     for index in sample_indices(key):
         key = random.fold_in(key, index)
-    return at_position(x, bias, residual, key, p, stream, None, None)
+    return key
 
 
-def _result_dtype(x: Tensor, residual: Tensor | None) -> torch.dtype:
-    return x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+def _dropped(x: Tensor, mask: DropoutMask) -> Tensor:
+    """Applies dropout as a product with a constant, which PyTorch can differentiate and map by itself."""
+    ones = torch.ones(x.shape, dtype=x.dtype, device=x.device)
+    return x * FORWARD.op(ones, None, None, *mask)
 
 
-def _drop_into(work: Tensor, x: Tensor, keep: Tensor | None, p: float, residual: Tensor | None) -> None:
-    """Fills `work` with `residual + dropout(x)`. Multiplying by zero keeps a dropped NaN, as eager does."""
-    x = x if x.dtype == work.dtype else work.copy_(x)
-    start = work.new_zeros(()) if residual is None else residual
-    if keep is None:
-        torch.add(x, start, out=work)
-    else:
-        # The scale meets the mask first: a dropped element must not overflow on its way to zero.
-        torch.addcmul(start, keep, x, value=mask.scale(p), out=work)
+def _dropped_block(x: Tensor, mask: DropoutMask) -> Tensor:
+    """Applies dropout to a matrix inside the op. Multiplying by zero keeps a dropped NaN, as eager does."""
+    if mask.p == 0:
+        return x
+    # A CPU converts bytes to floats several times faster than it does booleans.
+    is_kept = keep_mask(mask, x.shape).view(torch.uint8).to(x.dtype)
+    # The scale meets the mask first, or a dropped element could overflow on its way to zero.
+    return x * is_kept.mul_(mask.scale)
 
 
-def _empty_forward(
-    x: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    key: Tensor,
-    p: float,
-    stream: int,
-    rows: Tensor | None = None,
-    cols: Tensor | None = None,
+def _blocks_with_masks(mask: DropoutMask, first: Tensor, *others: Tensor | None) -> Iterator[tuple[Any, ...]]:
+    """Yields the mask of each block of rows, and then that block of each tensor."""
+    n_rows, _ = matrix_shape(first.shape)
+    rows = torch.arange(n_rows, device=first.device) if mask.rows is None else mask.rows
+    for *blocks, rows_block in row_blocks(first, *others, rows[:, None]):
+        yield mask._replace(rows=rows_block.flatten()), *blocks
+
+
+# The forward pass.
+
+
+def _forward_fake(x: Tensor, bias: Tensor | None, residual: Tensor | None, *mask_args: Any) -> Tensor:
+    mask = DropoutMask(*mask_args)
+    check_position(mask.key, x.shape, mask.stream, mask.rows, mask.cols)
+    return empty_contiguous(x, dtype_of_sum(x, residual))
+
+
+def _forward_formula(
+    x: Tensor, bias: Tensor | None, residual: Tensor | None, *mask_args: Any, dropout: Any = _dropped
 ) -> Tensor:
-    check_position(key, x.shape, stream, rows, cols)
-    return empty_like(x, _result_dtype(x, residual))
+    y = x.to(compute_dtype(x, bias, residual))
+    if bias is not None:
+        y = y + bias
+    y = dropout(y, DropoutMask(*mask_args))
+    if residual is not None:
+        y = y + residual
+    return y.to(dtype_of_sum(x, residual))
 
 
-def _run_forward(
-    x: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    key: Tensor,
-    p: float,
-    stream: int,
-    rows: Tensor | None = None,
-    cols: Tensor | None = None,
-) -> Tensor:
-    out = _empty_forward(x, bias, residual, key, p, stream, rows, cols)
-    if x.numel() == 0:
-        return out
-    dtype = compute_dtype(x, bias, residual)
-    if run := triton_runner(x.device):
-        from funcpar.triton_kernels import dropout
+def _forward_kernel(
+    runner: Any, out: Tensor, x: Tensor, bias: Tensor | None, residual: Tensor | None, *mask_args: Any
+) -> None:
+    from funcpar.triton_kernels import dropout
 
-        drop = dropout.Mask(key, mask.threshold(p), mask.scale(p), stream, rows, cols)
-        residual = None if residual is None else as_matrix(residual)
-        dropout.forward(run, as_matrix(x), bias, residual, as_matrix(out), drop, dtype)
-        return out
-    keep = mask.keep_mask(key, p, stream, x.shape, rows, cols) if p else None
-    for work, piece, kept, skip in in_blocks(out, dtype, x, keep, residual):
-        _drop_into(work, piece if bias is None else add_into(work, piece, bias), kept, p, skip)
-    return out
+    mask, dtype = DropoutMask(*mask_args).for_kernels(), compute_dtype(x, bias, residual)
+    dropout.forward(runner, as_matrix(x), bias, as_optional_matrix(residual), as_matrix(out), mask, dtype)
 
 
-def _empty_backward(
+def _forward_blockwise(
+    out: Tensor, x: Tensor, bias: Tensor | None, residual: Tensor | None, *mask_args: Any
+) -> None:
+    whole_mask = DropoutMask(*mask_args)
+    for mask, out_block, x_block, residual_block in _blocks_with_masks(whole_mask, out, x, residual):
+        out_block.copy_(_forward_formula(x_block, bias, residual_block, *mask, dropout=_dropped_block))
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, bias, residual, key, ctx.p, ctx.stream, rows, cols = inputs
+    ctx.dtypes = [None if operand is None else operand.dtype for operand in (x, bias, residual)]
+    ctx.save_for_backward(key, rows, cols)
+    ctx.save_for_forward(key, rows, cols)
+
+
+def _vjp(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    key, rows, cols = ctx.saved_tensors
+    x_dtype, bias_dtype, residual_dtype = ctx.dtypes
+    needs_x, needs_bias, needs_residual, *_ = ctx.needs_input_grad
+    dx = dbias = dresidual = None
+    if needs_bias:
+        dx, dbias = BACKWARD(grad, key, ctx.p, ctx.stream, x_dtype, bias_dtype, rows, cols)
+    elif needs_x:
+        dx = FORWARD(grad, None, None, key, ctx.p, ctx.stream, rows, cols).to(x_dtype)
+    if needs_residual:
+        dresidual = grad.to(residual_dtype)
+    return dx, dbias, dresidual, None, None, None, None, None
+
+
+def _jvp(ctx: Any, dx: Tensor, dbias: Tensor | None, dresidual: Tensor | None, *_: Any) -> Tensor:
+    key, rows, cols = ctx.saved_tensors
+    return FORWARD(dx, dbias, dresidual, key, ctx.p, ctx.stream, rows, cols)
+
+
+FORWARD = FusedPass(
+    "bias_dropout_add(Tensor x, Tensor? bias, Tensor? residual, Tensor key, float p, int stream,"
+    " Tensor? rows=None, Tensor? cols=None) -> Tensor",
+    fake=_forward_fake,
+    formula=_forward_formula,
+    kernel=_forward_kernel,
+    blockwise=_forward_blockwise,
+    rule=random_op_rule("... c, c, ... c, _, _, _ -> ... c", flops=16),
+    setup_context=_setup_context,
+    backward=_vjp,
+    jvp=_jvp,
+)
+
+
+# The backward pass, which gives the gradients of `x` and of `bias`. `*position` is the mask's rows and cols.
+
+
+def _backward_fake(
     grad: Tensor,
     key: Tensor,
     p: float,
@@ -146,49 +208,7 @@ def _empty_backward(
     cols: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     check_position(key, grad.shape, stream, rows, cols)
-    return empty_like(grad, x_dtype), grad.new_empty(grad.shape[-1:], dtype=bias_dtype)
-
-
-def _run_backward(
-    grad: Tensor,
-    key: Tensor,
-    p: float,
-    stream: int,
-    x_dtype: torch.dtype,
-    bias_dtype: torch.dtype,
-    rows: Tensor | None = None,
-    cols: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    dx, dbias = _empty_backward(grad, key, p, stream, x_dtype, bias_dtype, rows, cols)
-    if grad.numel() == 0:
-        return dx, dbias.zero_()
-    dtype = compute_dtype(grad, dbias)
-    if run := triton_runner(grad.device):
-        from funcpar.triton_kernels import dropout
-
-        drop = dropout.Mask(key, mask.threshold(p), mask.scale(p), stream, rows, cols)
-        dropout.backward(run, as_matrix(grad), as_matrix(dx), dbias, drop, dtype)
-        return dx, dbias
-    keep = mask.keep_mask(key, p, stream, grad.shape, rows, cols) if p else None
-    sums = []
-    for work, incoming, kept in in_blocks(dx, dtype, grad, keep):
-        _drop_into(work, incoming, kept, p, None)
-        sums.append(column_sums(work))
-    return dx, total(sums, bias_dtype)
-
-
-def _dropped(
-    x: Tensor, key: Tensor, p: float, stream: int, rows: Tensor | None, cols: Tensor | None
-) -> Tensor:
-    """Dropout as a product with a constant, which PyTorch can differentiate and map by itself."""
-    ones = torch.ones(x.shape, dtype=x.dtype, device=x.device)
-    return x * _forward_op(ones, None, None, key, p, stream, rows, cols)
-
-
-def _forward_formula(x: Tensor, bias: Tensor | None, residual: Tensor | None, *drop: Any) -> Tensor:
-    y = x.to(compute_dtype(x, bias, residual))
-    y = _dropped(y if bias is None else y + bias, *drop)
-    return (y if residual is None else y + residual).to(_result_dtype(x, residual))
+    return empty_contiguous(grad, x_dtype), grad.new_empty(grad.shape[-1:], dtype=bias_dtype)
 
 
 def _backward_formula(
@@ -198,51 +218,99 @@ def _backward_formula(
     stream: int,
     x_dtype: torch.dtype,
     bias_dtype: torch.dtype,
-    rows: Tensor | None,
-    cols: Tensor | None,
+    *position: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     dtype = torch.promote_types(compute_dtype(grad), bias_dtype)
-    dx = _dropped(grad.to(dtype), key, p, stream, rows, cols)
+    dx = _dropped(grad.to(dtype), DropoutMask(key, p, stream, *position))
     return dx.to(x_dtype), column_sums(dx).to(bias_dtype)
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *operands, key, ctx.p, ctx.stream, rows, cols = inputs
-    ctx.dtypes = [None if operand is None else operand.dtype for operand in operands]
-    ctx.save_for_backward(key, rows, cols)
-    ctx.save_for_forward(key, rows, cols)
+def _backward_kernel(
+    runner: Any,
+    results: tuple[Tensor, Tensor],
+    grad: Tensor,
+    key: Tensor,
+    p: float,
+    stream: int,
+    x_dtype: torch.dtype,
+    bias_dtype: torch.dtype,
+    *position: Tensor | None,
+) -> None:
+    from funcpar.triton_kernels import dropout
+
+    dx, dbias = results
+    mask = DropoutMask(key, p, stream, *position).for_kernels()
+    dropout.backward(runner, as_matrix(grad), as_matrix(dx), dbias, mask, compute_dtype(grad, dbias))
 
 
-def _vjp(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    key, rows, cols = ctx.saved_tensors
-    x_dtype, bias_dtype, residual_dtype = ctx.dtypes
-    needs_x, needs_bias, needs_residual = ctx.needs_input_grad[:3]
-    dx = dbias = None
-    if needs_bias:
-        dx, dbias = _backward(grad, key, ctx.p, ctx.stream, x_dtype, bias_dtype, rows, cols)
-    elif needs_x:
-        dx = at_position(grad, None, None, key, ctx.p, ctx.stream, rows, cols).to(x_dtype)
-    return dx, dbias, grad.to(residual_dtype) if needs_residual else None, None, None, None, None, None
+def _backward_blockwise(
+    results: tuple[Tensor, Tensor],
+    grad: Tensor,
+    key: Tensor,
+    p: float,
+    stream: int,
+    x_dtype: torch.dtype,
+    bias_dtype: torch.dtype,
+    *position: Tensor | None,
+) -> None:
+    dx, dbias = results
+    block_sums = []
+    for mask, dx_block, grad_block in _blocks_with_masks(DropoutMask(key, p, stream, *position), dx, grad):
+        unrounded_dx = _dropped_block(grad_block.to(compute_dtype(grad, dbias)), mask)
+        dx_block.copy_(unrounded_dx)
+        block_sums.append(column_sums(unrounded_dx))
+    dbias.copy_(torch.stack(block_sums).sum(0))
 
 
-def _jvp(ctx: Any, dx: Tensor, dbias: Tensor | None, dresidual: Tensor | None, *_: Any) -> Tensor:
-    key, rows, cols = ctx.saved_tensors
-    return at_position(dx, dbias, dresidual, key, ctx.p, ctx.stream, rows, cols)
-
-
-_forward_op = define(
-    "bias_dropout_add(Tensor x, Tensor? bias, Tensor? residual, Tensor key, float p, int stream,"
-    " Tensor? rows=None, Tensor? cols=None) -> Tensor",
-    _run_forward,
-    _empty_forward,
-)
-at_position = differentiable(_forward_op, _forward_formula, setup_context=_keep, backward=_vjp, jvp=_jvp)
-_backward = differentiable(
-    define(
-        "bias_dropout_add_backward(Tensor grad, Tensor key, float p, int stream, ScalarType x_dtype,"
-        " ScalarType bias_dtype, Tensor? rows=None, Tensor? cols=None) -> (Tensor, Tensor)",
-        _run_backward,
-        _empty_backward,
+BACKWARD = FusedPass(
+    "bias_dropout_add_backward(Tensor grad, Tensor key, float p, int stream, ScalarType x_dtype,"
+    " ScalarType bias_dtype, Tensor? rows=None, Tensor? cols=None) -> (Tensor, Tensor)",
+    fake=_backward_fake,
+    formula=_backward_formula,
+    kernel=_backward_kernel,
+    blockwise=_backward_blockwise,
+    rule=random_op_rule(
+        "... c, _, _, _ -> ... c, c", reduce={"...": "sum"}, flops=16, widened=["bias_dtype"]
     ),
-    _backward_formula,
+)
+
+
+# The record.
+
+
+def reference_dropout(x: Tensor, key: Tensor, p: float, stream: int) -> Tensor:
+    """Applies dropout with a mask that is written out from its definition, for references to use."""
+    n_cols = x.shape[-1]
+    rows = torch.arange(math.prod(x.shape[:-1]), device=x.device)[:, None]
+    groups = torch.arange((n_cols + 7) // 8, device=x.device)
+    odd = torch.stack(philox((groups, rows >> 32, rows & WORD, stream), key.tolist()), dim=-1)
+    even = (odd % 2**16) * 2**16 + (odd >> 16)
+    drawn = torch.stack([even, odd], dim=-1).flatten(1)[:, :n_cols].reshape(x.shape)
+    return x * (drawn >= round(p * 2**32)) / (1 - p)
+
+
+def _reference(x: Tensor, bias: Tensor | None, residual: Tensor, p: float, *, key: Tensor) -> Tensor:
+    return residual + reference_dropout(x if bias is None else x + bias, key, p, stream=0).to(x.dtype)
+
+
+def _warmup_calls(tokens: int, width: int, dtype: torch.dtype) -> Iterator[WarmupCall]:
+    """Yields calls with and without a bias, and with the float32 biases and residuals of autocast."""
+    wide = torch.promote_types(dtype, torch.float32)
+    dtype_pairs = [(dtype, dtype), (wide, dtype), (wide, wide), (None, dtype), (None, wide)]
+    x = TensorType((tokens, width), dtype)
+    for p in (0.5, 0.0):  # Every `p` above zero shares one kernel, and evaluation shares that of zero.
+        function = functools.partial(bias_dropout_add, p=p, key=random.key(0))
+        for bias_dtype, residual_dtype in dict.fromkeys(dtype_pairs):
+            bias = None if bias_dtype is None else TensorType((width,), bias_dtype)
+            yield WarmupCall(function, [x, bias, TensorType((tokens, width), residual_dtype)])
+
+
+BIAS_DROPOUT_ADD = FusedOp(
+    name="bias_dropout_add",
+    function=bias_dropout_add,
+    reference=_reference,
+    forward=FORWARD,
+    other_passes=(BACKWARD,),
+    is_counted=lambda call: call.residual is not None,  # Plain dropout uses this op too, but fuses nothing.
+    warmup_calls=_warmup_calls,
 )

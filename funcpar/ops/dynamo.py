@@ -1,7 +1,15 @@
-"""Imported only while Dynamo traces a fused op, because `allow_in_graph` takes seconds to import Dynamo."""
+"""The one function that Dynamo is told to record without looking into it.
+
+Telling it so imports Dynamo, which takes seconds. So this module is imported only while Dynamo is tracing.
+"""
+
+import sys
+from typing import Any
 
 import torch
 
-from funcpar.ops.autograd import call_opaque
 
-torch.compiler.allow_in_graph(call_opaque)
+@torch.compiler.allow_in_graph
+def call_undecorated(module: str, name: str, *args: Any) -> Any:
+    """Calls the function under a decorator. It goes by name, since a graph cannot hold it as an argument."""
+    return getattr(sys.modules[module], name).__wrapped__(*args)

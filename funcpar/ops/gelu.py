@@ -1,6 +1,7 @@
-"""`gelu(x + bias)` in one pass, keeping only its arguments for backward."""
+"""The fused op `bias_gelu`: `gelu(x + bias)` in one pass, which keeps only its arguments for backward."""
 
-import math
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,24 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from funcpar.errors import ArgumentError
-from funcpar.ops.autograd import define, differentiable, opaque
-from funcpar.ops.backends import triton_runner
+from funcpar.ops.autograd import opaque
+from funcpar.ops.fused_op import FusedOp, FusedPass, TensorType, WarmupCall
 from funcpar.ops.operands import (
-    add_into,
     as_matrix,
     check_activation,
     check_operand,
     column_sums,
     compute_dtype,
-    empty_like,
-    in_blocks,
-    total,
+    empty_contiguous,
+    row_blocks,
 )
-
-# The tanh form's (1 + tanh(u)) / 2 is sigmoid(2u), where 2u = _LINEAR * h + _CUBIC * h**3. On a CPU, sigmoid
-# and the passes around it cost less than PyTorch's tanh alone, which pays for adding the bias twice.
-_LINEAR = 2 * math.sqrt(2 / math.pi)
-_CUBIC = _LINEAR * 0.044715
 
 
 def bias_gelu(x: Tensor, bias: Tensor, approximate: str = "tanh") -> Tensor:
@@ -43,74 +37,69 @@ def bias_gelu(x: Tensor, bias: Tensor, approximate: str = "tanh") -> Tensor:
 
 @opaque
 def _apply(x: Tensor, bias: Tensor, approximate: str) -> Tensor:
-    return _forward(x, bias, approximate)
+    return FORWARD(x, bias, approximate)
 
 
-def _tanh_gate(h: Tensor) -> Tensor:
-    return torch.addcmul(h.new_full((), _LINEAR), h, h, value=_CUBIC).mul_(h).sigmoid_()
-
-
-def _tanh_slope(h: Tensor) -> Tensor:
-    gate, inner = _tanh_gate(h), torch.addcmul(h.new_full((), _LINEAR), h, h, value=3 * _CUBIC)
-    return gate.addcmul_(h, torch.ops.aten.sigmoid_backward.grad_input(inner, gate, grad_input=inner))
-
-
-def _has_many_passes(x: Tensor, dtype: torch.dtype, approximate: str) -> bool:
-    """Whether blocks pay. The exact form is one oneDNN call, whose set-up costs more than the cache saves."""
-    return approximate == "tanh" or x.dtype != dtype
-
-
-def _empty_forward(x: Tensor, bias: Tensor, approximate: str) -> Tensor:
-    return empty_like(x)
-
-
-def _run_forward(x: Tensor, bias: Tensor, approximate: str) -> Tensor:
-    out, dtype = empty_like(x), compute_dtype(x, bias)
-    if x.numel() == 0:
-        return out
-    if run := triton_runner(x.device):
-        from funcpar.triton_kernels import gelu
-
-        gelu.forward(run, as_matrix(x), bias, as_matrix(out), approximate, dtype)
-        return out
-    for work, piece in in_blocks(out, dtype, x, cut=_has_many_passes(x, dtype, approximate)):
-        h = add_into(work, piece, bias)
-        if approximate == "tanh":
-            h *= _tanh_gate(h)
-        else:
-            torch.ops.aten.gelu_.default(h)
-    return out
-
-
-def _empty_backward(grad: Tensor, x: Tensor, bias: Tensor, approximate: str) -> tuple[Tensor, Tensor]:
-    return empty_like(x), empty_like(bias)
-
-
-def _run_backward(grad: Tensor, x: Tensor, bias: Tensor, approximate: str) -> tuple[Tensor, Tensor]:
-    dx, dtype = empty_like(x), compute_dtype(x, bias)
-    if x.numel() == 0:
-        return dx, empty_like(bias).zero_()
-    if run := triton_runner(x.device):
-        from funcpar.triton_kernels import gelu
-
-        dbias = empty_like(bias)
-        gelu.backward(run, as_matrix(grad), as_matrix(x), bias, as_matrix(dx), dbias, approximate, dtype)
-        return dx, dbias
-    sums = []
-    for work, piece, incoming in in_blocks(dx, dtype, x, grad, cut=_has_many_passes(x, dtype, approximate)):
-        h = add_into(torch.empty_like(work), piece, bias)
-        incoming = incoming if incoming.dtype == dtype else work.copy_(incoming)
-        if approximate == "tanh":
-            torch.mul(incoming, _tanh_slope(h), out=work)
-        else:
-            torch.ops.aten.gelu_backward.grad_input(incoming, h, grad_input=work)
-        sums.append(column_sums(work))
-    return dx, total(sums, bias.dtype)
+# The forward pass.
 
 
 def _forward_formula(x: Tensor, bias: Tensor, approximate: str) -> Tensor:
     dtype = compute_dtype(x, bias)
     return F.gelu(x.to(dtype) + bias.to(dtype), approximate=approximate).to(x.dtype)
+
+
+def _forward_kernel(runner: Any, out: Tensor, x: Tensor, bias: Tensor, approximate: str) -> None:
+    from funcpar.triton_kernels import gelu
+
+    gelu.forward(runner, as_matrix(x), bias, as_matrix(out), approximate, compute_dtype(x, bias))
+
+
+def _forward_blockwise(out: Tensor, x: Tensor, bias: Tensor, approximate: str) -> None:
+    for out_block, x_block in row_blocks(out, x):
+        out_block.copy_(_forward_formula(x_block, bias, approximate))
+
+
+def _setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, str], output: Tensor) -> None:
+    x, bias, ctx.approximate = inputs
+    ctx.save_for_backward(x, bias)
+    ctx.save_for_forward(x, bias)
+
+
+def _vjp(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    x, bias = ctx.saved_tensors
+    dx, dbias = BACKWARD(grad, x, bias, ctx.approximate)
+    return dx, dbias, None
+
+
+def _jvp(ctx: Any, dx: Tensor, dbias: Tensor, _: None) -> Tensor:
+    # A pointwise function's Jacobian is diagonal, and so is its own transpose.
+    x, bias = ctx.saved_tensors
+    tangent, _ = BACKWARD(dx.to(compute_dtype(x, bias)) + dbias, x, bias, ctx.approximate)
+    return tangent
+
+
+def _vmap(info: Any, in_dims: Any, x: Tensor, bias: Tensor, approximate: str) -> Any:
+    x_dim, bias_dim, _ = in_dims
+    if bias_dim is not None:
+        return NotImplemented
+    return FORWARD(x.movedim(x_dim, 0), bias, approximate), 0
+
+
+FORWARD = FusedPass(
+    "bias_gelu(Tensor x, Tensor bias, str approximate) -> Tensor",
+    fake=lambda x, bias, approximate: empty_contiguous(x),
+    formula=_forward_formula,
+    kernel=_forward_kernel,
+    blockwise=_forward_blockwise,
+    rule=dict(signature="... c, c -> ... c", flops=10),
+    setup_context=_setup_context,
+    backward=_vjp,
+    jvp=_jvp,
+    vmap=_vmap,
+)
+
+
+# The backward pass, which gives the gradients of `x` and of `bias`.
 
 
 def _backward_formula(grad: Tensor, x: Tensor, bias: Tensor, approximate: str) -> tuple[Tensor, Tensor]:
@@ -119,41 +108,60 @@ def _backward_formula(grad: Tensor, x: Tensor, bias: Tensor, approximate: str) -
     return dx.to(x.dtype), column_sums(dx).to(bias.dtype)
 
 
-def _keep(ctx: Any, inputs: tuple[Tensor, Tensor, str], output: Tensor) -> None:
-    x, bias, ctx.approximate = inputs
-    ctx.save_for_backward(x, bias)
-    ctx.save_for_forward(x, bias)
+def _backward_kernel(
+    runner: Any, results: tuple[Tensor, Tensor], grad: Tensor, x: Tensor, bias: Tensor, approximate: str
+) -> None:
+    from funcpar.triton_kernels import gelu
+
+    dx, dbias = results
+    dtype = compute_dtype(x, bias)
+    gelu.backward(runner, as_matrix(grad), as_matrix(x), bias, as_matrix(dx), dbias, approximate, dtype)
 
 
-def _vjp(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return *_backward(grad, *ctx.saved_tensors, ctx.approximate), None
+def _backward_blockwise(
+    results: tuple[Tensor, Tensor], grad: Tensor, x: Tensor, bias: Tensor, approximate: str
+) -> None:
+    dx, dbias = results
+    wide_bias = bias.to(compute_dtype(x, bias))  # so that the blocks' sums are not rounded
+    block_sums = []
+    for dx_block, grad_block, x_block in row_blocks(dx, grad, x):
+        block_dx, block_sum = _backward_formula(grad_block, x_block, wide_bias, approximate)
+        dx_block.copy_(block_dx)
+        block_sums.append(block_sum)
+    dbias.copy_(torch.stack(block_sums).sum(0))
 
 
-def _jvp(ctx: Any, dx: Tensor, dbias: Tensor, _: None) -> Tensor:
-    # A pointwise function's Jacobian is diagonal, and so is its own transpose.
-    x, bias = ctx.saved_tensors
-    return _backward(dx.to(compute_dtype(x, bias)) + dbias, x, bias, ctx.approximate)[0]
-
-
-def _vmap(info: Any, in_dims: Any, x: Tensor, bias: Tensor, approximate: str) -> Any:
-    if in_dims[1] is not None:
-        return NotImplemented
-    return _forward(x.movedim(in_dims[0], 0), bias, approximate), 0
-
-
-_forward = differentiable(
-    define("bias_gelu(Tensor x, Tensor bias, str approximate) -> Tensor", _run_forward, _empty_forward),
-    _forward_formula,
-    setup_context=_keep,
-    backward=_vjp,
-    jvp=_jvp,
-    vmap=_vmap,
+BACKWARD = FusedPass(
+    "bias_gelu_backward(Tensor grad, Tensor x, Tensor bias, str approximate) -> (Tensor, Tensor)",
+    fake=lambda grad, x, bias, approximate: (empty_contiguous(x), empty_contiguous(bias)),
+    formula=_backward_formula,
+    kernel=_backward_kernel,
+    blockwise=_backward_blockwise,
+    rule=dict(signature="... c, ... c, c -> ... c, c", reduce={"...": "sum"}, flops=18, widened=["bias"]),
 )
-_backward = differentiable(
-    define(
-        "bias_gelu_backward(Tensor grad, Tensor x, Tensor bias, str approximate) -> (Tensor, Tensor)",
-        _run_backward,
-        _empty_backward,
-    ),
-    _backward_formula,
+
+
+# The record.
+
+
+def _reference(x: Tensor, bias: Tensor, approximate: str = "tanh") -> Tensor:
+    return F.gelu(x + bias, approximate=approximate).to(x.dtype)
+
+
+def _warmup_calls(tokens: int, width: int, dtype: torch.dtype) -> Iterator[WarmupCall]:
+    """Yields both forms at the width of a transformer's MLP, also with the float32 bias of autocast."""
+    x = TensorType((tokens, 4 * width), dtype)
+    for approximate in ("tanh", "none"):
+        for bias_dtype in dict.fromkeys([dtype, torch.promote_types(dtype, torch.float32)]):
+            bias = TensorType((4 * width,), bias_dtype)
+            yield WarmupCall(functools.partial(bias_gelu, approximate=approximate), [x, bias])
+
+
+BIAS_GELU = FusedOp(
+    name="bias_gelu",
+    function=bias_gelu,
+    reference=_reference,
+    forward=FORWARD,
+    other_passes=(BACKWARD,),
+    warmup_calls=_warmup_calls,
 )

@@ -1,4 +1,4 @@
-"""What the fused ops ask of their operands, and the views and dtypes in which they compute."""
+"""Checks the operands of fused ops, and views them as the matrices and blocks of rows that the ops work on."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,11 +11,14 @@ from funcpar.errors import ArgumentError, ArgumentTypeError
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
-_BLOCK = 2**18  # Elements for each thread: enough to outweigh an op's overhead, few enough to stay in cache.
+_CPU_BLOCK = 2**18
+"""A block's elements for each CPU thread: enough to outweigh an op's overhead, few enough to stay in cache."""
+_GPU_BLOCK = 2**24
+"""A block's elements on a GPU, where blocks only bound the temporaries, which a plan does not count."""
 
 
 def check_activation(op: str, x: Tensor) -> None:
-    """Raises unless `x` is a floating-point tensor `[..., C]`."""
+    """Raises unless `x` is a floating-point tensor `[..., C]`. `op` names the caller in the message."""
     check_floating(op, "x", x)
     if x.ndim == 0:
         raise ArgumentError(f"{op}: x must have at least one dimension, but it is 0-dim.")
@@ -44,78 +47,48 @@ def check_floating(op: str, name: str, value: object) -> None:
 
 
 def compute_dtype(*tensors: Tensor | None) -> torch.dtype:
-    """float64 if any operand is, and otherwise float32."""
+    """Returns the dtype to compute in: float64 if any of the tensors is, and otherwise float32."""
     for tensor in tensors:
         if tensor is not None and tensor.dtype == torch.float64:
             return torch.float64
     return torch.float32
 
 
+def dtype_of_sum(x: Tensor, residual: Tensor | None) -> torch.dtype:
+    """Returns the dtype of `x + residual`, or of `x` if there is no residual."""
+    return x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+
+
+def empty_contiguous(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Returns an uninitialised, contiguous tensor with the shape of `like`."""
+    return torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
+
+
 def as_matrix(x: Tensor) -> Tensor:
-    """`[..., C]` as `[rows, C]`: a view, unless no single stride steps through the leading dimensions."""
+    """Reshapes `[..., C]` to `[rows, C]`. It copies if no one stride steps through the leading dimensions."""
     return x if x.ndim == 2 else x.reshape(matrix_shape(x.shape))
 
 
+def as_optional_matrix(x: Tensor | None) -> Tensor | None:
+    """Is `as_matrix` for an operand that may be absent."""
+    return None if x is None else as_matrix(x)
+
+
 def column_sums(x: Tensor) -> Tensor:
-    """`[..., C]` summed to `[C]`."""
-    # An empty list of dimensions would sum them all.
-    return x.sum(tuple(range(x.ndim - 1))) if x.ndim > 1 else x.clone()
+    """Sums `[..., C]` to `[C]`."""
+    if x.ndim == 1:
+        return x.clone()  # An empty list of dimensions would sum them all.
+    return x.sum(tuple(range(x.ndim - 1)))
 
 
-def block_length(length: int, elements: int) -> int:
-    """The length of equal runs that cut `length` rows, of so many elements in all, to fit a CPU's cache."""
-    return -(-length // max(elements // (_BLOCK * torch.get_num_threads()), 1))
+def row_blocks(first: Tensor, *others: Tensor | None) -> Iterator[tuple[Any, ...]]:
+    """Cuts non-empty tensors `[..., C]` into blocks of rows, and yields the same block of each as a matrix.
 
-
-def fill_blocks(out: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-    """Runs of a non-empty matrix's rows, each with a tensor of `dtype` for the caller to fill with that run.
-
-    That is `out`'s own memory if it has the dtype, and is otherwise rounded into `out` after the loop's body.
-    On a CPU, a chain of PyTorch ops on one run stays in cache, and so crosses memory once as a kernel would.
+    None stays None. A contiguous tensor's blocks are views, so results can be written through them.
     """
-    n_rows, n_cols = out.shape
-    step = block_length(n_rows, out.numel()) if out.is_cpu else n_rows
-    scratch = None if out.dtype == dtype else out.new_empty((step, n_cols), dtype=dtype)
-    for start in range(0, n_rows, step):
-        block = slice(start, start + step)
-        if scratch is None:
-            yield block, out[block]
-        else:
-            work = scratch[: n_rows - start]
-            yield block, work
-            out[block] = work
-
-
-def in_blocks(
-    out: Tensor, dtype: torch.dtype, *operands: Tensor | None, cut: bool = True
-) -> Iterator[tuple[Any, ...]]:
-    """`fill_blocks` for `[..., C]`: each tensor to fill, then the same run of each operand that is not None.
-
-    Without `cut` all is one run. One run is not even viewed: on a small tensor a view costs as much as a sum.
-    """
-    if cut and out.is_cpu and block_length(out.numel(), out.numel()) < out.numel():
-        matrices = [None if operand is None else as_matrix(operand) for operand in operands]
-        for block, work in fill_blocks(as_matrix(out), dtype):
-            yield work, *(None if matrix is None else matrix[block] for matrix in matrices)
-    elif out.dtype == dtype:
-        yield out, *operands
-    else:
-        yield (work := torch.empty_like(out, dtype=dtype)), *operands
-        out.copy_(work)
-
-
-def total(sums: list[Tensor], dtype: torch.dtype) -> Tensor:
-    """The blocks' column sums, added up and rounded once."""
-    found = sums[0] if len(sums) == 1 else torch.stack(sums).sum(0)
-    return found if found.dtype == dtype else found.to(dtype)
-
-
-def empty_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """A contiguous result of the shape of `x`."""
-    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
-
-
-def add_into(work: Tensor, x: Tensor, bias: Tensor) -> Tensor:
-    """Fills `work` with `x + bias`, added in its dtype."""
-    # An op on mixed dtypes would allocate a converted copy of `x`.
-    return torch.add(x if x.dtype == work.dtype else work.copy_(x), bias, out=work)
+    matrices = [as_optional_matrix(tensor) for tensor in (first, *others)]
+    n_rows, n_cols = matrix_shape(first.shape)
+    elements = _CPU_BLOCK * torch.get_num_threads() if first.is_cpu else _GPU_BLOCK
+    block_rows = max(elements // n_cols, 1)
+    for start in range(0, n_rows, block_rows):
+        yield tuple(None if matrix is None else matrix[start : start + block_rows] for matrix in matrices)

@@ -1,10 +1,9 @@
-"""Prepares a fused op's launches once for each shape, by recording one call and replaying it after that.
+"""Prepares the launches of each fused op in a rank's program, by recording its first call on a GPU.
 
-`prepared` serves every call of an op, and finds the replay by the arguments. A `CallSite` serves one place
-in a plan, where the arguments seldom change, and so also skips that search and PyTorch's dispatcher.
+The arguments at one place in a program seldom change. So a later call only checks that they look like the
+last ones, and replays the launches without going through PyTorch's dispatcher.
 """
 
-import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -13,48 +12,16 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.autograd import is_plain_call
-from funcpar._torch.cuda import dispatch_mode_count, in_function_mode, is_profiling, look_alike_check
+from funcpar._torch.cuda import in_function_mode, is_profiling, look_alike_check
 from funcpar._torch.ops import Op
 from funcpar.ops.backends import may_replay
 from funcpar.ops.recording import record
-from funcpar.ops.replay import ALIGNMENT, Replay
+from funcpar.ops.replay import Replay
+from funcpar.ops.replay_cache import replay_key
+from funcpar.ops.table import FUSED_OPS
 
-_MOST_SHAPES = 4096
-"""How many shapes of one op are remembered. A program with ever new ones then starts afresh."""
-
-KERNELS: dict[Op, Callable[..., Any]] = {}
-"""The Python function behind each op that `define` has made."""
-
-
-def prepared(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """`kernel`, which replays a call on a GPU once it has met the same shapes and constants twice.
-
-    All that `kernel` does must follow from its tensors' shapes, strides, dtypes and device, and from its
-    other arguments.
-    """
-    met_once: set[Hashable] = set()
-    replays: dict[Hashable, Replay | None] = {}
-
-    @functools.wraps(kernel)
-    def call(*args: Any) -> Any:
-        on_gpu = isinstance(args[0], Tensor) and args[0].is_cuda
-        if not on_gpu or not may_replay() or dispatch_mode_count():  # A mode must see the ops inside, too.
-            return kernel(*args)
-        signature = _signature(args)
-        if replay := replays.get(signature):
-            return replay(*[x for x in args if isinstance(x, Tensor)])
-        if signature in replays or torch.cuda.is_current_stream_capturing():  # Capture forbids tuning.
-            return kernel(*args)
-        if signature not in met_once:  # Recording costs several calls, and this shape may never come again.
-            if len(met_once) >= _MOST_SHAPES:
-                met_once.clear()
-                replays.clear()
-            met_once.add(signature)
-            return kernel(*args)
-        result, replays[signature] = record(kernel, args, KERNELS)
-        return result
-
-    return call
+KERNELS: dict[Op, Callable[..., Any]] = {each.op: each.run for fused in FUSED_OPS for each in fused.passes}
+"""Every op that has a Triton kernel, with the Python function that implements it."""
 
 
 class CallSite:
@@ -65,10 +32,15 @@ class CallSite:
 
     def __init__(self, op: Op, function: Callable[..., Any], operand_positions: Sequence[int]) -> None:
         self.op, self._function = op, function
-        first, *others = operand_positions
-        self._operands_of = operator.itemgetter(*operand_positions if others else [slice(first, first + 1)])
-        self._replays: dict[Hashable, Replay | None] = {}
+        self._operands_of: Callable[[Sequence[Any]], Any]
+        if len(operand_positions) == 1:  # With one index, `itemgetter` would not give a tuple.
+            (position,) = operand_positions
+            self._operands_of = operator.itemgetter(slice(position, position + 1))
+        else:
+            self._operands_of = operator.itemgetter(*operand_positions)
+        self._replays: dict[Hashable, Replay | None] = {}  # None for a call that cannot be replayed
         self._last: tuple[Callable[..., bool], Replay] | None = None
+        """A quick test of whether operands look like those of the last replay, and that replay."""
 
     def call(self, *args: Any) -> Any:
         if not may_replay() or is_profiling() or in_function_mode():
@@ -78,29 +50,18 @@ class CallSite:
             looks_alike, replay = self._last
             if looks_alike(*operands) and (result := replay(*operands)) is not None:
                 return result
-        return self._prepare(args, operands)
+        return self._look_up_or_record(args, operands)
 
-    def _prepare(self, args: Sequence[Any], operands: Sequence[Tensor]) -> Any:
+    def _look_up_or_record(self, args: Sequence[Any], operands: Sequence[Tensor]) -> Any:
         if not is_plain_call(operands) or torch.cuda.is_current_stream_capturing():
             return self._function(*args)
-        signature = _signature(operands)
-        if signature not in self._replays:
-            result, self._replays[signature] = record(self._function, args, KERNELS)
-        elif replay := self._replays[signature]:
+        key = replay_key(operands)
+        if key not in self._replays:
+            result, self._replays[key] = record(self._function, args, KERNELS)
+        elif replay := self._replays[key]:
             result = replay(*operands)
         else:
             result = self._function(*args)
-        if replay := self._replays[signature]:
+        if replay := self._replays[key]:
             self._last = look_alike_check(operands), replay
         return result
-
-
-def _signature(args: Sequence[Any]) -> Hashable:
-    """All that a call's launches depend on. Constants go by their text, in which 0.0 is not -0.0."""
-    described = [
-        (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % ALIGNMENT)
-        if isinstance(x, Tensor)
-        else repr(x)
-        for x in args
-    ]
-    return tuple(described)

@@ -19,7 +19,7 @@ from funcpar.ops.backends import reporting_launches
 from funcpar.ops.replay import ALIGNMENT, STREAM, Pointer, RecordedCall, RecordedLaunch, Replay, replay_of
 
 if TYPE_CHECKING:
-    from funcpar.triton_kernels.launch import Launch
+    from funcpar.triton_kernels.launch import KernelLaunch
 
 aten = torch.ops.aten
 
@@ -80,7 +80,7 @@ class _Recorder(LightDispatchMode):
             self.give_up()
         return result
 
-    def launch(self, launch: "Launch") -> None:
+    def launch(self, launch: "KernelLaunch") -> None:
         """A runner that starts the launch as usual, and notes what Triton handed to its launcher."""
         from funcpar.triton_kernels.launch import start_on_gpu
 

@@ -1,12 +1,11 @@
-"""`relu(x + z)` in one pass, keeping one bit per element for backward.
+"""The fused op `add_relu`: `relu(x + z)` in one pass, which keeps one bit for each element for backward.
 
-The op's mask goes by rows, so that it means the same however the operands are strided or split. The wrapper
+The bits are packed row by row, so that they mean the same however the operands are strided or split. `apply`
 chooses the rows: it puts the dimensions in memory's order, and merges them where a row would waste bits.
 """
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,12 +13,16 @@ from funcpar._torch.autograd import untracked_view
 from funcpar.core.capturing import is_capturing
 from funcpar.errors import ArgumentError
 from funcpar.ops import bitmask
-from funcpar.ops.autograd import Rule, define, differentiable, opaque
-from funcpar.ops.backends import triton_runner
-from funcpar.ops.operands import as_matrix, check_floating, check_operand, compute_dtype, empty_like
-
-_BLOCK = 2**16
-_MINUS_INFINITY = {torch.float16: 0xFC00, torch.bfloat16: 0xFF80}
+from funcpar.ops.autograd import opaque
+from funcpar.ops.fused_op import FusedOp, FusedPass, TensorType, WarmupCall
+from funcpar.ops.operands import (
+    as_matrix,
+    check_floating,
+    check_operand,
+    compute_dtype,
+    empty_contiguous,
+    row_blocks,
+)
 
 
 def add_relu(x: Tensor, z: Tensor) -> Tensor:
@@ -34,131 +37,90 @@ def add_relu(x: Tensor, z: Tensor) -> Tensor:
 
 @opaque
 def apply(x: Tensor, z: Tensor, like: Tensor) -> Tensor:
-    """The differentiable op, unchecked. The result's dimensions lie in memory as those of `like` do."""
+    """Runs the op without checking its arguments. The result lies in memory in the same order as `like`."""
     order = _memory_order(like)
     if order:
         x, z = x.permute(order), z.permute(order)
     # Asking whether a symbolic size divides would tie the graph to the answer.
-    fills_bytes = x.ndim > 0 and isinstance(x.shape[-1], int) and x.shape[-1] % 8 == 0
+    rows_fill_bytes = x.ndim > 0 and isinstance(x.shape[-1], int) and x.shape[-1] % 8 == 0
     # A plan could not split merged dimensions, so under `shard` each row is padded to whole bytes instead.
-    if fills_bytes or (x.ndim > 0 and is_capturing()):
-        y = _forward(x, z)[0]
+    if rows_fill_bytes or (x.ndim > 0 and is_capturing()):
+        y, _ = FORWARD(x, z)
     else:
-        y = untracked_view(_forward(x.reshape(-1), z.reshape(-1))[0], x.shape)
-    if order:
-        y = y.permute([order.index(dim) for dim in range(y.ndim)])
-        return y if y.requires_grad else untracked_view(y, y.shape)
-    return y
+        flat_y, _ = FORWARD(x.reshape(-1), z.reshape(-1))
+        y = untracked_view(flat_y, x.shape)
+    if not order:
+        return y
+    y = y.permute([order.index(dim) for dim in range(y.ndim)])
+    # Autograd would refuse a later in-place op on an ordinary view that was made under `no_grad`.
+    return y if y.requires_grad else untracked_view(y, y.shape)
 
 
 def _memory_order(x: Tensor) -> list[int] | None:
-    """The dimensions from outermost to innermost, or None for the usual order."""
+    """Returns the dimensions from outermost to innermost in memory, or None if that is their own order."""
     if x.is_contiguous():
         return None
-    # A broadcast dimension has no place in memory, so it keeps its own.
+    # A broadcast dimension has no place in memory, so it stays where it is.
     strides = x.stride()
-    placed = [dim for dim in range(x.ndim) if strides[dim] != 0]
-    outermost = iter(sorted(placed, key=lambda dim: -strides[dim]))
-    order = [next(outermost) if dim in placed else dim for dim in range(x.ndim)]
+    stored_dims = [dim for dim in range(x.ndim) if strides[dim] != 0]
+    order = list(range(x.ndim))
+    for place, dim in zip(stored_dims, sorted(stored_dims, key=lambda dim: -strides[dim])):
+        order[place] = dim
     return None if order == sorted(order) else order
 
 
-def _is_one_row(*tensors: Tensor) -> bool:
-    """Whether the rows of each follow one another in memory, and those of the first fill whole bytes."""
-    first = tensors[0]
-    return (first.ndim == 1 or first.shape[-1] % 8 == 0) and all(x.is_contiguous() for x in tensors)
-
-
-def _matrices(*tensors: Tensor) -> list[Tensor]:
-    """The operands and then the mask as matrices: of a single row if they can be, which suits any tile."""
-    if _is_one_row(*tensors):
+def _as_kernel_matrices(first: Tensor, *others: Tensor) -> list[Tensor]:
+    """Views tensors and their mask as matrices: of a single row if they can be, which suits any tile."""
+    tensors = first, *others
+    mask_has_no_gaps = first.ndim == 1 or first.shape[-1] % 8 == 0
+    if mask_has_no_gaps and all(x.is_contiguous() for x in tensors):
         return [x.view(1, -1) for x in tensors]
     return [as_matrix(x) for x in tensors]
 
 
-def _rectify(y: Tensor) -> Tensor:
-    """Applies the ReLU in place. Returns `y`, or a view of it that is zero in the same places."""
-    if y.is_cpu and y.dtype in _MINUS_INFINITY:
-        # A CPU converts 16-bit floats in order to compare them. Read as integers they have the same signs,
-        # which leaves only NaN with its sign bit set to the slow way.
-        bits = y.view(torch.int16)
-        if bits.numpy().view(np.uint16).max() <= _MINUS_INFINITY[y.dtype]:
-            return bits.clamp_min_(0)
-    return y.relu_()
+def _batch_first(info: Any, in_dims: Any, *args: Tensor) -> list[Tensor]:
+    """Gives each argument vmap's batch as its first dimension."""
+    return [
+        x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
+        for x, dim in zip(args, in_dims)
+    ]
 
 
-def _suits_numpy(x: Tensor, z: Tensor) -> bool:
-    """NumPy has one thread, and no fast 16-bit floats."""
-    same = x.dtype == z.dtype and x.itemsize > 2
-    return same and x.is_cpu and torch.get_num_threads() == 1 and _is_one_row(x, z)
+# The forward pass, which gives the result and its mask.
 
 
-def _forward_numpy(x: np.ndarray, z: np.ndarray, y: np.ndarray, mask: np.ndarray) -> None:
-    """Fills `y` and `mask`. NumPy's calls are cheap enough for blocks that stay in the L2 cache."""
-    # `np.maximum` is vectorised against an array, but not against a scalar.
-    zeros, nonzero = np.zeros(min(len(y), _BLOCK), y.dtype), np.empty(len(y), np.bool_)
-    with np.errstate(all="ignore"):
-        for start in range(0, len(y), _BLOCK):
-            block = slice(start, start + _BLOCK)
-            out = np.add(x[block], z[block], out=y[block])
-            np.maximum(out, zeros[: len(out)], out=out)
-            np.not_equal(out, 0, out=nonzero[block])
-    mask[:] = np.packbits(nonzero, bitorder="little")
-
-
-def _empty_forward(x: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+def _forward_fake(x: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
     if x.ndim == 0 or x.shape != z.shape:
         raise ArgumentError(f"add_relu's op needs two of one shape [..., C], not {x.shape} and {z.shape}.")
-    y = empty_like(x, None if x.dtype == z.dtype else torch.promote_types(x.dtype, z.dtype))
+    y = empty_contiguous(x, None if x.dtype == z.dtype else torch.promote_types(x.dtype, z.dtype))
     return y, x.new_empty(bitmask.mask_shape(x.shape), dtype=torch.uint8)
-
-
-def _run_forward(x: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-    result = y, mask = _empty_forward(x, z)
-    if x.numel() == 0:
-        return result
-    if run := triton_runner(x.device):
-        from funcpar.triton_kernels import relu
-
-        x, z, y, mask = _matrices(x, z, y, mask)
-        relu.forward(run, x, z, y, mask, compute_dtype(y))
-    elif _suits_numpy(x, z):
-        _forward_numpy(*(tensor.numpy().reshape(-1) for tensor in (x, z, y, mask)))
-    else:
-        bitmask.pack_nonzero(_rectify(torch.add(x, z, out=y)), mask)
-    return result
-
-
-def _empty_backward(grad: Tensor, mask: Tensor) -> Tensor:
-    if mask.dtype != torch.uint8 or mask.shape != bitmask.mask_shape(grad.shape):
-        raise ArgumentError(f"A {mask.dtype} tensor of {mask.shape} is not the mask of one of {grad.shape}.")
-    return empty_like(grad)
-
-
-def _run_backward(grad: Tensor, mask: Tensor) -> Tensor:
-    result = _empty_backward(grad, mask)
-    if grad.numel() == 0:
-        return result
-    if run := triton_runner(grad.device):
-        from funcpar.triton_kernels import relu
-
-        grad, dx, mask = _matrices(grad, result, mask)
-        relu.backward(run, grad, mask, dx, compute_dtype(grad))
-    else:
-        bitmask.select(grad, mask, result)
-    return result
 
 
 def _forward_formula(x: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
     y = torch.relu(x + z)
-    return y, bitmask.pack(y != 0)
+    return y, bitmask.pack(y)
 
 
-def _backward_formula(grad: Tensor, mask: Tensor) -> Tensor:
-    return torch.where(bitmask.unpack(mask, grad.shape[-1]), grad, 0)
+def _forward_kernel(runner: Any, results: tuple[Tensor, Tensor], x: Tensor, z: Tensor) -> None:
+    from funcpar.triton_kernels import relu
+
+    x, z, y, mask = _as_kernel_matrices(x, z, *results)
+    relu.forward(runner, x, z, y, mask, compute_dtype(y))
 
 
-def _keep(ctx: Any, inputs: tuple[Tensor, Tensor], output: tuple[Tensor, Tensor]) -> None:
+def _forward_blockwise(results: tuple[Tensor, Tensor], x: Tensor, z: Tensor) -> None:
+    for y_block, mask_block, x_block, z_block in row_blocks(*results, x, z):
+        y, mask = _forward_formula(x_block, z_block)
+        y_block.copy_(y)
+        mask_block.copy_(mask)
+
+
+def _forward_signature(call: Any) -> str:
+    row, mask = bitmask.signature_terms(call.x.shape[-1])
+    return f"... {row}, ... {row} -> ... {row}, ... {mask}"
+
+
+def _setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: tuple[Tensor, Tensor]) -> None:
     y, mask = output
     ctx.dtype = y.dtype
     ctx.mark_non_differentiable(mask)
@@ -168,41 +130,92 @@ def _keep(ctx: Any, inputs: tuple[Tensor, Tensor], output: tuple[Tensor, Tensor]
 
 
 def _vjp(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, Tensor | None]:
-    dx = None if grad is None else _backward(grad, *ctx.saved_tensors)
+    if grad is None:
+        return None, None
+    dx = BACKWARD(grad, *ctx.saved_tensors)
     return dx, dx
 
 
 def _jvp(ctx: Any, dx: Tensor | None, dz: Tensor | None) -> tuple[Tensor, None]:
-    first, *other = (tangent.to(ctx.dtype) for tangent in (dx, dz) if tangent is not None)
-    return _backward(sum(other, first), *ctx.saved_tensors), None
+    tangents = [tangent.to(ctx.dtype) for tangent in (dx, dz) if tangent is not None]
+    total = tangents[0] if len(tangents) == 1 else tangents[0] + tangents[1]
+    return BACKWARD(total, *ctx.saved_tensors), None
 
 
-def _batch_first(info: Any, in_dims: Any, *args: Tensor) -> list[Tensor]:
-    return [
-        x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
-        for x, dim in zip(args, in_dims)
-    ]
-
-
-def _keep_mask(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[1])
-    ctx.save_for_forward(inputs[1])
-
-
-_forward: Rule = differentiable(
-    define("add_relu(Tensor x, Tensor z) -> (Tensor, Tensor)", _run_forward, _empty_forward),
-    _forward_formula,
-    setup_context=_keep,
+FORWARD: FusedPass = FusedPass(
+    "add_relu(Tensor x, Tensor z) -> (Tensor, Tensor)",
+    fake=_forward_fake,
+    formula=_forward_formula,
+    kernel=_forward_kernel,
+    blockwise=_forward_blockwise,
+    rule=dict(signature=_forward_signature, flops=3),
+    setup_context=_setup_context,
     backward=_vjp,
     jvp=_jvp,
-    vmap=lambda *args: (_forward(*_batch_first(*args)), (0, 0)),
+    vmap=lambda *args: (FORWARD(*_batch_first(*args)), (0, 0)),
 )
+
+
+# The backward pass, which keeps the gradient where the mask's bit is set.
+
+
+def _backward_fake(grad: Tensor, mask: Tensor) -> Tensor:
+    if mask.dtype != torch.uint8 or mask.shape != bitmask.mask_shape(grad.shape):
+        raise ArgumentError(f"A {mask.dtype} tensor of {mask.shape} is not the mask of one of {grad.shape}.")
+    return empty_contiguous(grad)
+
+
+def _backward_kernel(runner: Any, dx: Tensor, grad: Tensor, mask: Tensor) -> None:
+    from funcpar.triton_kernels import relu
+
+    grad, dx, mask = _as_kernel_matrices(grad, dx, mask)
+    relu.backward(runner, grad, mask, dx, compute_dtype(grad))
+
+
+def _backward_blockwise(dx: Tensor, grad: Tensor, mask: Tensor) -> None:
+    for dx_block, grad_block, mask_block in row_blocks(dx, grad, mask):
+        bitmask.select(grad_block, mask_block, out=dx_block)
+
+
+def _backward_signature(call: Any) -> str:
+    row, mask = bitmask.signature_terms(call.grad.shape[-1])
+    return f"... {row}, ... {mask} -> ... {row}"
+
+
+def _save_mask(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    _, mask = inputs
+    ctx.save_for_backward(mask)
+    ctx.save_for_forward(mask)
+
+
 # Masking is linear and its own transpose, so every derivative of it is the same op again.
-_backward: Rule = differentiable(
-    define("add_relu_backward(Tensor grad, Tensor mask) -> Tensor", _run_backward, _empty_backward),
-    _backward_formula,
-    setup_context=_keep_mask,
-    backward=lambda ctx, grad: (_backward(grad, *ctx.saved_tensors), None),
-    jvp=lambda ctx, tangent, _: _backward(tangent, *ctx.saved_tensors),
-    vmap=lambda *args: (_backward(*_batch_first(*args)), 0),
+BACKWARD: FusedPass = FusedPass(
+    "add_relu_backward(Tensor grad, Tensor mask) -> Tensor",
+    fake=_backward_fake,
+    formula=bitmask.select,
+    kernel=_backward_kernel,
+    blockwise=_backward_blockwise,
+    rule=dict(signature=_backward_signature, linear=["grad"]),
+    setup_context=_save_mask,
+    backward=lambda ctx, grad: (BACKWARD(grad, *ctx.saved_tensors), None),
+    jvp=lambda ctx, tangent, _: BACKWARD(tangent, *ctx.saved_tensors),
+    vmap=lambda *args: (BACKWARD(*_batch_first(*args)), 0),
+)
+
+
+# The record.
+
+
+def _warmup_calls(tokens: int, width: int, dtype: torch.dtype) -> list[WarmupCall]:
+    x = TensorType((tokens, width), dtype)
+    return [WarmupCall(add_relu, [x, x])]
+
+
+ADD_RELU = FusedOp(
+    name="add_relu",
+    function=add_relu,
+    reference=lambda x, z: torch.relu(x + z),
+    forward=FORWARD,
+    other_passes=(BACKWARD,),
+    warmup_calls=_warmup_calls,
 )

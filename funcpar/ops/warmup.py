@@ -1,28 +1,15 @@
 """Compiles and tunes the kernels that a transformer's training meets, before its first step."""
 
-import functools
 import itertools
 import numbers
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from funcpar import random
 from funcpar.errors import ArgumentError, ArgumentTypeError
 from funcpar.ops.backends import compiles
-from funcpar.ops.dropout import bias_dropout_add
-from funcpar.ops.gelu import bias_gelu
+from funcpar.ops.fused_op import WarmupCall
 from funcpar.ops.operands import DTYPES
-from funcpar.ops.relu import add_relu
-
-
-class _Variant(NamedTuple):
-    """An op, and the shape and dtype of each tensor that it is given."""
-
-    op: Callable[..., Tensor]
-    operands: list[tuple[tuple[int, ...], torch.dtype] | None]
+from funcpar.ops.table import FUSED_OPS
 
 
 def warmup(
@@ -56,39 +43,29 @@ def warmup(
         return
     try:
         with torch.inference_mode(False), torch.enable_grad():
-            for variant in _variants(int(batch_size * seq_length), int(hidden_size), dtype):
-                _rehearse(variant, device)
+            for fused in FUSED_OPS:
+                for call in fused.warmup_calls(int(batch_size * seq_length), int(hidden_size), dtype):
+                    _run_both_passes(call, device)
     finally:
         torch.cuda.empty_cache()
 
 
-def _variants(tokens: int, width: int, dtype: torch.dtype) -> Iterator[_Variant]:
-    wide = torch.promote_types(dtype, torch.float32)
-    for approximate, bias in itertools.product(("tanh", "none"), dict.fromkeys((dtype, wide))):
-        op = functools.partial(bias_gelu, approximate=approximate)
-        yield _Variant(op, [((tokens, 4 * width), dtype), ((4 * width,), bias)])
-    x = (tokens, width), dtype
-    pairs = dict.fromkeys([(dtype, dtype), (wide, dtype), (wide, wide), (None, dtype), (None, wide)])
-    # Every `p` above zero shares one kernel, and evaluation shares that of zero.
-    for p, (bias_dtype, residual_dtype) in itertools.product((0.5, 0.0), pairs):
-        op = functools.partial(bias_dropout_add, p=p, key=random.key(0))
-        yield _Variant(op, [x, bias_dtype and ((width,), bias_dtype), ((tokens, width), residual_dtype)])
-    yield _Variant(add_relu, [x, x])
-
-
-def _rehearse(variant: _Variant, device: torch.device) -> None:
-    """Runs forward, and backward for each choice of the inputs that need gradients."""
+def _run_both_passes(call: WarmupCall, device: torch.device) -> None:
+    """Runs forward and backward, for each choice of the inputs that need gradients."""
     # Tiles are timed on random numbers, because a GPU can move constant data faster.
     generator = torch.Generator(device).manual_seed(0)
-    args = [
-        operand and torch.randn(operand[0], dtype=operand[1], device=device, generator=generator)
-        for operand in variant.operands
-    ]
-    tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    for flags in itertools.product((False, True), repeat=len(tensors)):
-        for x, flag in zip(tensors, flags):
-            x.requires_grad_(flag)
-        y, wanted = variant.op(*args), list(itertools.compress(tensors, flags))
-        # The cotangent of `y.sum()` has strides of zero, for which Triton compiles a kernel again.
-        for cotangent in (y.detach(), y.new_ones(()).expand_as(y)) if wanted else ():
-            torch.autograd.grad(y, wanted, cotangent, retain_graph=True)
+    args: list[torch.Tensor | None] = []
+    for operand in call.operands:
+        if operand is None:
+            args.append(None)
+        else:
+            args.append(torch.randn(operand.shape, dtype=operand.dtype, device=device, generator=generator))
+    tensors = [arg for arg in args if arg is not None]
+    for choice in itertools.product((False, True), repeat=len(tensors)):
+        for x, requires_grad in zip(tensors, choice):
+            x.requires_grad_(requires_grad)
+        y = call.function(*args)
+        if learned := [x for x in tensors if x.requires_grad]:
+            # The gradient of `y.sum()` has strides of zero, for which Triton compiles a kernel again.
+            for grad in (y.detach(), y.new_ones(()).expand_as(y)):
+                torch.autograd.grad(y, learned, grad, retain_graph=True)

@@ -14,7 +14,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from funcpar.errors import ArgumentError
-from funcpar.triton_kernels.launch import Launch, Tile
+from funcpar.triton_kernels.launch import KernelLaunch, Tile
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Compiler:
         self.every_tile = every_tile
         self.compiled: list[Compiled] = []
 
-    def __call__(self, launch: Launch) -> None:
+    def __call__(self, launch: KernelLaunch) -> None:
         kernel, backend = launch.kernel, make_backend(self.target)
         # Triton's own binder, so that the code is specialised on alignment exactly as a real launch's is.
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)

@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from funcpar.triton_kernels.dropout import Mask, swap_halves
-from funcpar.triton_kernels.launch import Launch, Runner, Tile
+from funcpar.triton_kernels.launch import KernelLaunch, Runner, Tile
 from funcpar.triton_kernels.philox import draw, load_key
 from funcpar.triton_kernels.tiles import cdiv
 
@@ -60,7 +60,7 @@ TILINGS = {
 }
 
 
-class Problem(NamedTuple):
+class AttentionInputs(NamedTuple):
     """What all three kernels read. `k` and `v` may have fewer heads than `q`, and `mask` broadcasts."""
 
     q: Tensor
@@ -90,7 +90,7 @@ class Problem(NamedTuple):
         return "tf32x3" if splits else "ieee"
 
 
-def forward(run: Runner, problem: Problem, out: Tensor, stats: Tensor) -> None:
+def forward(run: Runner, problem: AttentionInputs, out: Tensor, stats: Tensor) -> None:
     """Fills `out` and `stats`."""
     tiling = problem.tilings.forward
     run(_launch(attention_forward, tiling, problem, problem.q, problem.k, {"out": out}, stats=stats))
@@ -98,7 +98,7 @@ def forward(run: Runner, problem: Problem, out: Tensor, stats: Tensor) -> None:
 
 def backward(
     run: Runner,
-    problem: Problem,
+    problem: AttentionInputs,
     grad: Tensor,
     out: Tensor,
     stats: Tensor,
@@ -118,12 +118,12 @@ def backward(
 def _launch(
     kernel: Any,
     tiling: Tiling,
-    problem: Problem,
+    problem: AttentionInputs,
     owned: Tensor,
     walked: Tensor,
     strided: dict[str, Tensor],
     **contiguous: Tensor,
-) -> Launch:
+) -> KernelLaunch:
     """A launch with one program for each block of each head of `owned`, which walks along `walked`."""
     q, k, v, mask, dropout, causal, scale = problem
     strided = {"q": q, "k": k, "v": v, **strided}
@@ -157,7 +157,9 @@ def _launch(
     }
     batch, heads, length, _ = owned.shape
     coarse = Tile(_coarse_side(length), _coarse_side(walked.shape[2]), warps=4)
-    return Launch(kernel, args, lambda tile: batch * heads * cdiv(length, tile.rows), (tiling.tile,), coarse)
+    return KernelLaunch(
+        kernel, args, lambda tile: batch * heads * cdiv(length, tile.rows), (tiling.tile,), coarse
+    )
 
 
 def _coarse_side(length: int) -> int:

@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from funcpar.triton_kernels.bitmask import load_bits, store_bits
-from funcpar.triton_kernels.launch import Launch, Runner, Tile
+from funcpar.triton_kernels.launch import KernelLaunch, Runner, Tile
 from funcpar.triton_kernels.tiles import (
     coarse_tile,
     fit,
@@ -64,7 +64,7 @@ def statistics(run: Runner, x: Tensor, moments: Tensor, occupancy: Occupancy) ->
     partials, n_cols = args["partials"], x.shape[1]
     merged = {"partials": partials, "moments": moments, "strip_rows": args["strip_rows"], "total": len(x)}
     run(
-        Launch(
+        KernelLaunch(
             batch_norm_merge,
             with_shape(merged, torch.Size((len(partials), n_cols)), moments.dtype),
             lambda tile: min(triton.cdiv(n_cols, tile.cols), most),
@@ -87,7 +87,11 @@ def update(
     """Fills the contiguous vectors `new_mean` and `new_var`."""
     vectors = {"moments": moments, "mean": mean, "var": var, "new_mean": new_mean, "new_var": new_var}
     args = with_shape({**_contiguous(vectors), "momentum": momentum}, moments.shape, dtype)
-    run(Launch(batch_norm_update, args, lambda tile: triton.cdiv(len(mean), tile.cols), (Tile(1, 1024, 4),)))
+    run(
+        KernelLaunch(
+            batch_norm_update, args, lambda tile: triton.cdiv(len(mean), tile.cols), (Tile(1, 1024, 4),)
+        )
+    )
 
 
 def forward(
@@ -132,7 +136,11 @@ def backward_sums(
     ]
     args = with_shape({"partials": partials, "sums": sums}, partials.shape, sums.dtype)
     coarse = coarse_tile(*partials.shape)
-    run(Launch(sum_partials, args, lambda tile: triton.cdiv(sums.numel(), tile.cols), (MERGE_TILE,), coarse))
+    run(
+        KernelLaunch(
+            sum_partials, args, lambda tile: triton.cdiv(sums.numel(), tile.cols), (MERGE_TILE,), coarse
+        )
+    )
 
 
 def backward(
@@ -173,7 +181,7 @@ def _reduce(
     def programs(tile: Tile) -> int:
         return min(len(partials) * triton.cdiv(n_cols, tile.cols), most)
 
-    run(Launch(kernel, args, programs, (tile,), coarse_tile(min(n_rows, strip_rows), n_cols)))
+    run(KernelLaunch(kernel, args, programs, (tile,), coarse_tile(min(n_rows, strip_rows), n_cols)))
     return args
 
 
@@ -186,7 +194,7 @@ def _sweep(run: Runner, kernel: Any, shape: torch.Size, dtype: torch.dtype, **ar
         return triton.cdiv(n_rows, steps * tile.rows) * triton.cdiv(n_cols, tile.cols)
 
     args = with_shape({**args, "steps": steps}, shape, dtype)
-    run(Launch(kernel, args, programs, tuple(tiles), coarse_tile(n_rows, n_cols)))
+    run(KernelLaunch(kernel, args, programs, tuple(tiles), coarse_tile(n_rows, n_cols)))
 
 
 @triton.jit

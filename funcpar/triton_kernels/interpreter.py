@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from funcpar.triton_kernels.launch import Launch, Tile
+from funcpar.triton_kernels.launch import KernelLaunch, Tile
 
 # The interpreter keeps the program's id in a global, and patches `triton.language` while it runs.
 _lock = threading.RLock()
@@ -27,7 +27,7 @@ _builder = interpreter.interpreter_builder
 _tritons_dot, _tritons_patch_tensor = _builder.create_dot, interpreter._patch_lang_tensor
 
 
-def interpret(launch: Launch, tile: Tile | None = None) -> None:
+def interpret(launch: KernelLaunch, tile: Tile | None = None) -> None:
     """Runs the launch at `tile`: by default the coarse one, which is many times faster here than a GPU's."""
     tile = tile or launch.coarse or launch.tiles[0]
     # A GPU gives infinities and NaN without a warning.
@@ -87,7 +87,7 @@ class Traffic:
         self.loaded: Counter[str] = Counter()
         self.stored: Counter[str] = Counter()
 
-    def __call__(self, launch: Launch) -> None:
+    def __call__(self, launch: KernelLaunch) -> None:
         storages = {name: tensor.untyped_storage() for name, tensor in launch.tensors.items()}
 
         def count(totals: Counter[str], pointers: Any, mask: Any) -> None:

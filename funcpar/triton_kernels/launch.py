@@ -22,7 +22,7 @@ class Tile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Launch:
+class KernelLaunch:
     """A kernel, its arguments by name, and the ways to tile it.
 
     `programs` gives the size of the grid, which is one-dimensional because the other dimensions end at
@@ -46,7 +46,7 @@ class Launch:
         return {name: arg for name, arg in self.args.items() if isinstance(arg, Tensor)}
 
 
-Runner = Callable[[Launch], None]
+Runner = Callable[[KernelLaunch], None]
 
 _fastest: dict[Hashable, Tile] = {}
 
@@ -54,7 +54,7 @@ _fastest: dict[Hashable, Tile] = {}
 class Started(NamedTuple):
     """A launch that has begun, with the tile that was chosen and the kernel that Triton compiled for it."""
 
-    launch: Launch
+    launch: KernelLaunch
     tile: Tile
     compiled: Any
 
@@ -83,12 +83,12 @@ class Started(NamedTuple):
         return launcher.launch, rearranged
 
 
-def run_on_gpu(launch: Launch) -> None:
+def run_on_gpu(launch: KernelLaunch) -> None:
     """Runs on the current stream of the tensors' device. The first large launch of a kind times its tiles."""
     start_on_gpu(launch)
 
 
-def start_on_gpu(launch: Launch) -> Started:
+def start_on_gpu(launch: KernelLaunch) -> Started:
     """`run_on_gpu`, for a caller that wants to repeat the launch."""
 
     def start(tile: Tile) -> Any:
@@ -104,7 +104,7 @@ def start_on_gpu(launch: Launch) -> Started:
         return Started(launch, tile, start(tile))
 
 
-def choose_tile(launch: Launch, measure: Callable[[Tile], float] | None) -> Tile:
+def choose_tile(launch: KernelLaunch, measure: Callable[[Tile], float] | None) -> Tile:
     """The fastest tile, measured once for all launches of about this size, or else the default."""
     default = launch.tiles[0]
     size = launch.programs(default) * default.rows * default.cols

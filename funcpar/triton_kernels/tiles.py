@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from funcpar.triton_kernels.launch import Launch, Runner, Tile
+from funcpar.triton_kernels.launch import KernelLaunch, Runner, Tile
 
 # (elements, widest row, warps), the default first. Every thread gets at least 8 elements, which is one
 # 128-bit access in a 16-bit dtype, even in AMD's warps of 64; and at most 16, because 32 can spill.
@@ -57,7 +57,7 @@ def launch_pointwise(run: Runner, kernel: Any, shape: torch.Size, dtype: torch.d
     def programs(tile: Tile) -> int:
         return cdiv(n_rows, tile.rows) * cdiv(n_cols, tile.cols)
 
-    run(Launch(kernel, with_shape(args, shape, dtype), programs, tiles, coarse_tile(n_rows, n_cols)))
+    run(KernelLaunch(kernel, with_shape(args, shape, dtype), programs, tiles, coarse_tile(n_rows, n_cols)))
 
 
 def launch_summing(
@@ -76,11 +76,11 @@ def launch_summing(
     def programs(tile: Tile) -> int:
         return strips * cdiv(n_cols, tile.cols)
 
-    run(Launch(kernel, args, programs, (tile,), coarse_tile(min(n_rows, strip_rows), n_cols)))
+    run(KernelLaunch(kernel, args, programs, (tile,), coarse_tile(min(n_rows, strip_rows), n_cols)))
 
     args = with_shape({"partials": partials, "sums": sums}, partials.shape, dtype)
     tiles, coarse = (Tile(32, 64, 4),), coarse_tile(*partials.shape)
-    run(Launch(sum_partials, args, lambda tile: cdiv(n_cols, tile.cols), tiles, coarse))
+    run(KernelLaunch(sum_partials, args, lambda tile: cdiv(n_cols, tile.cols), tiles, coarse))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -45,7 +45,7 @@ def with_fused(name, replacement):
     """The outcome of a kernel's check, if `replacement(fused, **arguments)` stood in for the op."""
     run = next(check.run for check in kernels.small_checks() if check.name == name)
     op, *rest = run.args
-    faulty = dataclasses.replace(op, fused=lambda **arguments: replacement(op.fused, **arguments))
+    faulty = dataclasses.replace(op, function=lambda **arguments: replacement(op.function, **arguments))
     return run.func(faulty, *rest, CPU)
 
 
@@ -74,8 +74,12 @@ def test_a_fault_in_backward_alone_is_wrong():
 def test_a_mask_that_depends_on_the_layout_is_wrong():
     training = steps.Training(Dropping, FunctionTrainer, has_dropout=True)
     assert steps.check_training(training, CPU).status == "passed"
-    keep_mask = dropout.mask.keep_mask
-    with mock.patch.object(dropout.mask, "keep_mask", lambda *args: keep_mask(*args[:4], None, None)):
+    keep_mask = dropout.keep_mask
+
+    def ignoring_the_piece(mask, shape):
+        return keep_mask(mask._replace(rows=None, cols=None), shape)
+
+    with mock.patch.object(dropout, "keep_mask", ignoring_the_piece):
         assert steps.check_training(training, CPU).status == "wrong"
 
 

@@ -178,7 +178,7 @@ def _is_sized_by_data(op: Op, values: list[Any]) -> bool:
     return torch.Tag.dynamic_output_shape in op.tags
 
 
-def _interpret(launch: launching.Launch) -> None:
+def _interpret(launch: launching.KernelLaunch) -> None:
     with _disable_current_modes():
         for name, x in launch.tensors.items():
             assert x.is_cuda, f"{launch.kernel.__name__} was given {name} on {x.device}"

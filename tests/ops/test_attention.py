@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from funcpar import Mesh, random, strategies
 from funcpar.errors import ArgumentError, ArgumentTypeError
 from funcpar.ops import attention as module
-from funcpar.ops.attention import attention, backward_op, forward_op
-from funcpar.ops.mask import keep_mask
+from funcpar.ops.attention import BACKWARD, FORWARD, attention
+from funcpar.ops.dropout_mask import DropoutMask, keep_mask
 
 KEY, STREAM, SCALE = random.key(5), 3, 0.3
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -64,7 +64,8 @@ class Case(NamedTuple):
 
 @functools.cache
 def kept_weights(case):
-    return keep_mask(KEY, case.p, STREAM, (case.batch, case.heads, case.queries, case.keys), None, None)
+    shape = case.batch, case.heads, case.queries, case.keys
+    return keep_mask(DropoutMask(KEY, case.p, STREAM), shape).view(shape)
 
 
 def textbook(q, k, v, mask, case):
@@ -139,19 +140,19 @@ def test_a_piece_has_the_mask_of_its_rows(device):
 
     def run(at, shared):
         args = q[at], k[shared], v[shared], None, KEY.to(device), 0.5, STREAM, True, SCALE, rows[at].flatten()
-        out, stats = forward_op(*args)
-        return out, stats, *backward_op(grad[at], out, stats, *args)
+        out, stats = FORWARD.op(*args)
+        return out, stats, *BACKWARD.op(grad[at], out, stats, *args)
 
     at, shared = (slice(None), slice(2, 4)), (slice(None), slice(1, 2))
     out, stats, dq, dk, dv = run(..., ...)
     assert_close(run(at, shared), (out[at], stats[at], dq[at], dk[shared], dv[shared]))
-    kept = keep_mask(KEY, 0.5, STREAM, (1, 4, 19, 19), rows.cpu().flatten(), None)
+    kept = keep_mask(DropoutMask(KEY, 0.5, STREAM, rows.cpu().flatten()), (4 * 19, 19)).view(1, 4, 19, 19)
     assert torch.equal(out[:, :, 0, 0].cpu() != 0, kept[:, :, 0, 0] == 1)
 
 
 def test_stats_are_the_highest_score_and_weight(device):
     q, k, v, mask, _ = Case(mask="-inf").make(torch.float32, device)
-    _, stats = forward_op(q, k, v, mask, KEY.to(device), 0.5, STREAM, False, SCALE, None)
+    _, stats = FORWARD.op(q, k, v, mask, KEY.to(device), 0.5, STREAM, False, SCALE, None)
     scores = q @ k.mT * SCALE + mask
     wanted = torch.stack([scores.amax(-1), scores.softmax(-1).amax(-1)], 2)
     assert_close(stats, wanted.nan_to_num(nan=0, neginf=0))
@@ -243,7 +244,7 @@ def test_a_causal_call_is_priced_by_the_scores_below_the_diagonal(keys, share):
 
     def seconds(causal):
         args = q, k, k, None, KEY.to("meta"), 0.1, STREAM, causal, SCALE, None
-        return strategies(forward_op, Mesh(a=1, hardware="h100"), *args)[0].compute.forward
+        return strategies(FORWARD.op, Mesh(a=1, hardware="h100"), *args)[0].compute.forward
 
     assert seconds(True) / seconds(False) == pytest.approx(share, rel=0.02)
 
@@ -252,6 +253,6 @@ def test_opcheck():
     q, k, v, mask, grad = Case(3, 4, heads=4, mask="bool", batch=2).make(torch.float32)
     args = q.requires_grad_(), k, v, mask, KEY, 0.25, STREAM, True, SCALE, None
     checks = "test_schema", "test_faketensor", "test_autograd_registration"
-    torch.library.opcheck(forward_op, args, test_utils=checks)
-    results = [x.detach() for x in forward_op(*args)]
-    torch.library.opcheck(backward_op, (grad, *results, *args), test_utils=checks)
+    torch.library.opcheck(FORWARD.op, args, test_utils=checks)
+    results = [x.detach() for x in FORWARD.op(*args)]
+    torch.library.opcheck(BACKWARD.op, (grad, *results, *args), test_utils=checks)

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import funcpar
 from funcpar import ops
-from funcpar.ops import batch_norm_eager, batch_norm_torch, operands
+from funcpar.ops import operands
 
 
 class Form(NamedTuple):
@@ -58,20 +58,6 @@ FORMS = {
     "eval_add_relu": Form(False, True, True),
 }
 MAIN = pytest.mark.parametrize("form", ["relu", "add_relu", "eval_relu"], indirect=True)
-
-
-@pytest.fixture(params=["short cut", "parts", "interpret", "triton"])
-def device(request, monkeypatch):
-    """Each backend, and both ways through the PyTorch path. Gives the device for the test's tensors."""
-    backend = request.param if request.param in ("interpret", "triton") else "torch"
-    if backend != "torch":
-        pytest.importorskip("triton")
-    if backend == "triton" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    if request.param == "parts":
-        monkeypatch.setattr(batch_norm_eager, "covers", lambda *tensors: False)
-    with ops.backend(backend):
-        yield torch.device("cuda" if backend == "triton" else "cpu")
 
 
 @pytest.fixture(params=FORMS)
@@ -167,10 +153,8 @@ def test_empty(form, device, shape):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("device", ["short cut", "parts"], indirect=True)
-def test_blocks_of_the_pytorch_path_cover_every_row(form, dtype, device, monkeypatch):
-    monkeypatch.setattr(operands, "_BLOCK", 160 // torch.get_num_threads() + 1)
-    monkeypatch.setattr(batch_norm_torch, "_LONGEST_COLUMN", 8)
+def test_blocks_of_the_pytorch_path_cover_every_row(form, dtype, monkeypatch):
+    monkeypatch.setattr(operands, "_CPU_BLOCK", 160 // torch.get_num_threads() + 1)
     check(form, form.make((33, 13), dtype))
 
 

@@ -6,27 +6,23 @@ from funcpar.ops import bitmask
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
-@pytest.mark.parametrize("pack", [bitmask.pack_numpy, bitmask.pack_torch])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_the_format_by_hand(pack, dtype):
+def test_the_format_by_hand(dtype):
     y = torch.tensor([[1, 0, -0.0, torch.nan, 0, 0, 0, torch.inf, 0, 2], [0] * 8 + [3, 0]], dtype=dtype)
-    mask = torch.full(bitmask.mask_shape(y.shape), 255, dtype=torch.uint8)
-    pack(y, mask)
-    assert mask.tolist() == [[0b10001001, 0b10], [0, 0b01]]
+    assert bitmask.pack(y).tolist() == [[0b10001001, 0b10], [0, 0b01]]
 
 
-@pytest.mark.parametrize("pack", [bitmask.pack_numpy, bitmask.pack_torch])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", [(24,), (3, 1), (2, 3, 16), (5, 65), (0, 8), (3, 0)], ids=str)
 @pytest.mark.parametrize("transposed", [False, True])
-def test_round_trip(pack, dtype, shape, transposed):
+def test_round_trip(dtype, shape, transposed):
     def draw():
         x = torch.randn(shape).to(dtype)
         return x.transpose(0, -1).contiguous().transpose(0, -1) if transposed else x
 
-    y, grad, out = draw().relu(), draw(), draw()
+    y, grad = draw().relu(), draw()
     grad[y == 0] = torch.nan
-    pack(y, mask := torch.empty(bitmask.mask_shape(shape), dtype=torch.uint8))
+    mask = bitmask.pack(y)
+    assert (mask.shape, mask.dtype) == (bitmask.mask_shape(shape), torch.uint8)
     assert torch.equal(bitmask.unpack(mask, shape[-1]), y > 0)
-    bitmask.select(grad, mask, out)
-    assert torch.equal(out, torch.where(y > 0, grad, 0))
+    assert torch.equal(bitmask.select(grad, mask), torch.where(y > 0, grad, 0))

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from funcpar import ops, random
 from funcpar.core.philox import philox
-from funcpar.ops import dropout, mask
+from funcpar.ops import dropout
 
 KEY = random.key(2**40 + 11)
 
@@ -46,13 +46,6 @@ def test_p_is_resolved_to_32_bits(device, col):
     edge = number(0, 0, col)
     assert kept((8,), edge / 2**32, device=device)[col]
     assert not kept((8,), (edge + 1) / 2**32, device=device)[col]
-
-
-def test_both_comparisons_agree_on_ties():
-    halves = torch.randint(0x7FFE, 0x8002, (4, 64)).to(torch.uint16)
-    for least in 0x7FFF_8000, 0x8000_7FFF:
-        words = halves.view(torch.int32)
-        assert torch.equal(mask.compare_numpy(words, least), mask.compare_torch(words, least))
 
 
 def test_backward_of_a_piece_uses_its_part_of_the_mask(device):

@@ -88,7 +88,7 @@ def test_shapes(case, device, shape):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_blocks_of_the_pytorch_path_cover_every_row(case, dtype, monkeypatch):
-    monkeypatch.setattr(operands, "_BLOCK", 64 // torch.get_num_threads() + 1)
+    monkeypatch.setattr(operands, "_CPU_BLOCK", 64 // torch.get_num_threads() + 1)
     check(case, case.make((31, 13), dtype))
 
 

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from funcpar import ops
 from funcpar.errors import ArgumentError, ArgumentTypeError
-from funcpar.ops import operands, relu
+from funcpar.ops import operands
 from funcpar.ops.backends import use
 
 
@@ -62,9 +62,9 @@ def test_dense_layouts_are_neither_copied_nor_changed(order, channels):
 @pytest.mark.parametrize("n_cols", [16, 13])
 @pytest.mark.parametrize("step", [1, 2], ids=["dense", "sliced"])
 @pytest.mark.parametrize("threads", [1, 4])
-def test_each_cpu_path_covers_every_bit(n_cols, step, threads, monkeypatch):
+def test_blocks_of_the_pytorch_path_cover_every_bit(n_cols, step, threads, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    monkeypatch.setattr(relu, "_BLOCK", 50)
+    monkeypatch.setattr(operands, "_CPU_BLOCK", 50)
     x, z, cotangent = (torch.randn(31 * step, n_cols)[::step].requires_grad_() for _ in range(3))
     y = torch.ops.funcpar.add_relu(x, z)[0]
     assert torch.equal(y, torch.relu(x + z))

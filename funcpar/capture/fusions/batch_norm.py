@@ -20,8 +20,8 @@ from funcpar.capture.fusions.channels_last import same_order, to_first, to_last
 from funcpar.capture.fusions.fusion import Chain, Fusion, Pattern
 from funcpar.core.capturing import is_capturing
 from funcpar.errors import Error
-from funcpar.ops import batch_norm_parts as parts
-from funcpar.ops.batch_norm_op import check_arguments, updated
+from funcpar.ops.batchnorm import passes
+from funcpar.ops.batchnorm.function import check_arguments, new_running_statistics
 
 Run = Callable[[], Tensor]
 
@@ -75,16 +75,18 @@ def _batch_norm(
     x, stays_last = _to_last(input), _is_channels_last(input)
     mean, squares, count = running_mean, running_var, None
     if training:
-        moments = parts.statistics(x.detach(), *parts.FULL_OCCUPANCY)
+        moments = passes.STATISTICS(x.detach(), *passes.FULL_OCCUPANCY)
         count, mean, squares = moments.unbind()
         if running:
-            for buffer, new in zip(running, updated(moments, running[0], running[1], momentum)):
+            for buffer, new in zip(
+                running, new_running_statistics(moments, running[0], running[1], momentum)
+            ):
                 write_statistic(buffer, new)
 
     def result(residual: Tensor | None, relu: bool) -> Tensor:
         residual = None if residual is None else _to_last(residual)
-        y, _ = parts.forward(
-            x, residual, mean, squares, count, weight, bias, eps, relu, None, *parts.FULL_OCCUPANCY
+        y, _ = passes.FORWARD(
+            x, residual, mean, squares, count, weight, bias, eps, relu, None, *passes.FULL_OCCUPANCY
         )
         return _to_first(y, stays_last)
 

@@ -1,4 +1,4 @@
-"""Checks of each fused op, forward and backward, against the same op written out in eager PyTorch."""
+"""Checks each fused op, forward and backward, against the unfused reference that its record names."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -8,13 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcpar import ops
-from funcpar.cli.check import formulas
 from funcpar.cli.check.compare import Comparison
 from funcpar.cli.check.jobs import Check, Outcome, Status
-from funcpar.cli.check.operands import Memory, Operands
+from funcpar.cli.check.operands import Arrangement, Operands
 from funcpar.ops import backends
-from funcpar.ops.attention import attention
+from funcpar.ops.attention import DROPOUT_ATTENTION
+from funcpar.ops.batchnorm.function import BATCH_NORM
+from funcpar.ops.dropout import BIAS_DROPOUT_ADD
+from funcpar.ops.fused_op import FusedOp
+from funcpar.ops.gelu import BIAS_GELU
+from funcpar.ops.relu import ADD_RELU
+from funcpar.ops.uniform import UNIFORM
 
 PRECISIONS = (torch.bfloat16, torch.float32, torch.float16)
 _CALLS = 3
@@ -25,6 +29,8 @@ _KINK = 0.1
 
 Shape = tuple[int, ...]
 Arguments = dict[str, Any]
+DrawArguments = Callable[..., Arguments]
+"""`draw_arguments(operands, shape, arrangement, **options)` draws the keyword arguments of one call."""
 
 
 @dataclass(frozen=True)
@@ -32,206 +38,259 @@ class Case:
     """One way to call an op."""
 
     shape: Shape
-    memory: Memory
-    """Of the operands, and of the result's gradient."""
+    arrangement: Arrangement
+    """How the operands, and the result's gradient, lie in memory."""
     options: Arguments
-    """For the op's function that draws the arguments."""
+    """Keyword arguments for the function that draws the op's arguments."""
 
     def __str__(self) -> str:
         options = "".join(f" {name}={value}" for name, value in self.options.items())
-        return f"{list(self.shape)} {self.memory}{options}"
+        return f"{list(self.shape)} {self.arrangement}{options}"
 
 
 @dataclass(frozen=True)
-class Op:
-    fused: Callable[..., Any]
-    formula: Callable[..., Any]
-    arguments: Callable[..., Arguments]
-    """Draws the keyword arguments of both, from `(operands, shape, memory, **options)`."""
+class OpCases:
+    """The calls with which one fused op is checked."""
+
+    op: FusedOp
+    draw_arguments: DrawArguments
+    small: dict[str, list[Case]]
+    """The cases of each check, by what the check's title adds to the op's name."""
+    large: Case
+    """A size at which tiles are tuned, and many blocks run at once and could race."""
 
 
 def _gelu_arguments(
-    draw: Operands, shape: Shape, memory: Memory, approximate: str = "tanh", wide: bool = False
+    draw: Operands, shape: Shape, arrangement: Arrangement, approximate: str = "tanh", wide: bool = False
 ) -> Arguments:
-    bias = draw.learned(shape[-1:], memory, wide=wide)
-    return {"x": draw.learned(shape, memory), "bias": bias, "approximate": approximate}
+    bias = draw.learned(shape[-1:], arrangement, wide=wide)
+    return {"x": draw.learned(shape, arrangement), "bias": bias, "approximate": approximate}
 
 
 def _dropout_arguments(
-    draw: Operands, shape: Shape, memory: Memory, p: float = 0.1, bias: bool = True, wide: bool = False
+    draw: Operands,
+    shape: Shape,
+    arrangement: Arrangement,
+    p: float = 0.1,
+    bias: bool = True,
+    wide: bool = False,
 ) -> Arguments:
     return {
-        "x": draw.learned(shape, memory),
-        "bias": draw.learned(shape[-1:], memory, wide=wide) if bias else None,
-        "residual": draw.learned(shape, memory, wide=wide),
+        "x": draw.learned(shape, arrangement),
+        "bias": draw.learned(shape[-1:], arrangement, wide=wide) if bias else None,
+        "residual": draw.learned(shape, arrangement, wide=wide),
         "p": p,
         "key": draw.key(),
     }
 
 
-def _relu_arguments(draw: Operands, shape: Shape, memory: Memory) -> Arguments:
-    return {"x": draw.learned(shape, memory), "z": draw.learned(shape, memory)}
+def _relu_arguments(draw: Operands, shape: Shape, arrangement: Arrangement) -> Arguments:
+    return {"x": draw.learned(shape, arrangement), "z": draw.learned(shape, arrangement)}
 
 
 def _norm_arguments(
-    draw: Operands, shape: Shape, memory: Memory, training: bool = True, relu: bool = False, add: bool = False
+    draw: Operands,
+    shape: Shape,
+    arrangement: Arrangement,
+    training: bool = True,
+    relu: bool = False,
+    add: bool = False,
 ) -> Arguments:
     channels = shape[-1:]
     return {
-        "x": draw.learned(shape, memory, mean=3.0),
+        "x": draw.learned(shape, arrangement, mean=3.0),
         "weight": draw.learned(channels, wide=True),
         "bias": draw.learned(channels, wide=True),
         "running_mean": draw.normal(channels, mean=3.0, wide=True),
         "running_var": draw.positive(channels, wide=True),
         "training": training,
         "relu": relu,
-        "residual": draw.learned(shape, memory) if add else None,
+        "residual": draw.learned(shape, arrangement) if add else None,
     }
 
 
 def _attention_arguments(
     draw: Operands,
     shape: Shape,
-    memory: Memory,
+    arrangement: Arrangement,
     keys: int | None = None,
     group: int = 1,
     causal: bool = False,
     mask: str | None = None,
 ) -> Arguments:
-    """`keys` is their number if it is not the queries', and `group` the query heads for each of theirs."""
+    """`keys` is the number of keys, if not that of queries. `group` query heads share each key head."""
     batch, heads, length, width = shape
     key_shape = batch, heads // group, keys or length, width
-    masks = None
+    mask_tensor = None
     if mask == "padding":
-        masks = draw.mostly_true((batch, 1, 1, key_shape[2]))
+        mask_tensor = draw.mostly_true((batch, 1, 1, key_shape[2]))
     elif mask == "boolean":
-        masks = draw.mostly_true((batch, 1, length, key_shape[2]))
-        masks[0, 0, 1] = False  # a query that sees nothing
+        mask_tensor = draw.mostly_true((batch, 1, length, key_shape[2]))
+        mask_tensor[0, 0, 1] = False  # a query that sees nothing
     elif mask == "additive":
-        masks = draw.normal((1, heads, length, key_shape[2]))
-    q, k, v = (draw.learned(each, memory) for each in (shape, key_shape, key_shape))
+        mask_tensor = draw.normal((1, heads, length, key_shape[2]))
+    q, k, v = (draw.learned(each, arrangement) for each in (shape, key_shape, key_shape))
     return dict(
-        q=q, k=k, v=v, mask=masks, key=draw.key(), p=0.1, stream=_STREAM, causal=causal, scale=width**-0.5
+        q=q,
+        k=k,
+        v=v,
+        mask=mask_tensor,
+        key=draw.key(),
+        p=0.1,
+        stream=_STREAM,
+        causal=causal,
+        scale=width**-0.5,
     )
 
 
-_GELU = Op(ops.bias_gelu, formulas.bias_gelu, _gelu_arguments)
-_DROPOUT = Op(ops.bias_dropout_add, formulas.bias_dropout_add, _dropout_arguments)
-_RELU = Op(ops.add_relu, formulas.add_relu, _relu_arguments)
-_NORM = Op(ops.batch_norm, formulas.batch_norm, _norm_arguments)
-_ATTENTION = Op(attention, formulas.attention, _attention_arguments)
-
-
-def _case(shape: Shape, memory: Memory = Memory.DENSE, **options: Any) -> Case:
-    return Case(shape, memory, options)
+def _case(shape: Shape, arrangement: Arrangement = Arrangement.DENSE, **options: Any) -> Case:
+    return Case(shape, arrangement, options)
 
 
 # A misaligned case follows a dense one of its shape and strides, whose prepared launch it must not reuse.
-_EVEN = [_case((2, 32, 256)), _case((2, 32, 256), Memory.MISALIGNED)]
-_HEADS = 1, 2, 128, 64
-_SMALL: dict[str, tuple[Op, list[Case]]] = {
-    "attention, causal": (
-        _ATTENTION,
-        [_case(_HEADS, Memory.HEADS_INSIDE, causal=True), _case((1, 1, 131, 40), Memory.SLICED, causal=True)],
+_DENSE_THEN_MISALIGNED = [_case((2, 32, 256)), _case((2, 32, 256), Arrangement.MISALIGNED)]
+OP_CASES = [
+    OpCases(
+        DROPOUT_ATTENTION,
+        _attention_arguments,
+        small={
+            ", causal": [
+                _case((1, 2, 128, 64), Arrangement.HEADS_INSIDE, causal=True),
+                _case((1, 1, 131, 40), Arrangement.SLICED, causal=True),
+            ],
+            ", causal and masked": [
+                _case((2, 1, 77, 64), Arrangement.HEADS_INSIDE, causal=True, mask="padding")
+            ],
+            ", grouped heads": [
+                _case((1, 4, 65, 128), Arrangement.HEADS_INSIDE, group=2, causal=True),
+                _case((1, 3, 9, 16), group=3),
+            ],
+            ", masked": [
+                _case((2, 2, 37, 32), keys=133, mask="boolean"),
+                _case((1, 2, 33, 24), keys=19, mask="additive"),
+            ],
+            ", unmasked": [_case((1, 2, 64, 32)), _case((1, 2, 64, 32), Arrangement.MISALIGNED)],
+        },
+        large=_case((2, 6, 1024, 64), Arrangement.HEADS_INSIDE, causal=True),
     ),
-    "attention, causal and masked": (
-        _ATTENTION,
-        [_case((2, 1, 77, 64), Memory.HEADS_INSIDE, causal=True, mask="padding")],
+    OpCases(
+        BATCH_NORM,
+        _norm_arguments,
+        small={
+            "": [
+                *_DENSE_THEN_MISALIGNED,
+                _case((3, 7, 11, 67), relu=True, add=True),
+                _case((37, 19), Arrangement.SLICED, relu=True),
+                _case((5, 9, 33), Arrangement.TRANSPOSED, training=False),
+            ]
+        },
+        large=_case((32, 28, 28, 256), relu=True, add=True),
     ),
-    "attention, grouped heads": (
-        _ATTENTION,
-        [_case((1, 4, 65, 128), Memory.HEADS_INSIDE, group=2, causal=True), _case((1, 3, 9, 16), group=3)],
+    OpCases(
+        BIAS_DROPOUT_ADD,
+        _dropout_arguments,
+        small={
+            "": [
+                *_DENSE_THEN_MISALIGNED,
+                _case((3, 37, 131), wide=True),
+                _case((5, 1031), Arrangement.SLICED, p=0.7, bias=False),
+                _case((67, 9), Arrangement.TRANSPOSED, p=0.0),
+            ]
+        },
+        large=_case((8, 1024, 768)),
     ),
-    "attention, masked": (
-        _ATTENTION,
-        [_case((2, 2, 37, 32), keys=133, mask="boolean"), _case((1, 2, 33, 24), keys=19, mask="additive")],
+    OpCases(
+        BIAS_GELU,
+        _gelu_arguments,
+        small={
+            "": [
+                *_DENSE_THEN_MISALIGNED,
+                _case((3, 37, 131), approximate="none", wide=True),
+                _case((5, 1031), Arrangement.SLICED, approximate="none"),
+                _case((67, 9), Arrangement.TRANSPOSED),
+            ]
+        },
+        large=_case((4, 1024, 3072)),
     ),
-    "attention, unmasked": (_ATTENTION, [_case((1, 2, 64, 32)), _case((1, 2, 64, 32), Memory.MISALIGNED)]),
-    "batch_norm": (
-        _NORM,
-        [
-            *_EVEN,
-            _case((3, 7, 11, 67), relu=True, add=True),
-            _case((37, 19), Memory.SLICED, relu=True),
-            _case((5, 9, 33), Memory.TRANSPOSED, training=False),
-        ],
+    OpCases(
+        ADD_RELU,
+        _relu_arguments,
+        small={
+            "": [
+                *_DENSE_THEN_MISALIGNED,
+                _case((3, 37, 131)),
+                _case((5, 1032), Arrangement.SLICED),
+                _case((3, 67, 9), Arrangement.TRANSPOSED),
+            ]
+        },
+        large=_case((32, 28, 28, 256)),
     ),
-    "bias_dropout_add": (
-        _DROPOUT,
-        [
-            *_EVEN,
-            _case((3, 37, 131), wide=True),
-            _case((5, 1031), Memory.SLICED, p=0.7, bias=False),
-            _case((67, 9), Memory.TRANSPOSED, p=0.0),
-        ],
-    ),
-    "bias_gelu": (
-        _GELU,
-        [
-            *_EVEN,
-            _case((3, 37, 131), approximate="none", wide=True),
-            _case((5, 1031), Memory.SLICED, approximate="none"),
-            _case((67, 9), Memory.TRANSPOSED),
-        ],
-    ),
-    "add_relu": (
-        _RELU,
-        [*_EVEN, _case((3, 37, 131)), _case((5, 1032), Memory.SLICED), _case((3, 67, 9), Memory.TRANSPOSED)],
-    ),
-}
-_LARGE: dict[str, tuple[Op, list[Case]]] = {
-    "attention": (_ATTENTION, [_case((2, 6, 1024, 64), Memory.HEADS_INSIDE, causal=True)]),
-    "batch_norm": (_NORM, [_case((32, 28, 28, 256), relu=True, add=True)]),
-    "bias_dropout_add": (_DROPOUT, [_case((8, 1024, 768))]),
-    "bias_gelu": (_GELU, [_case((4, 1024, 3072))]),
-    "add_relu": (_RELU, [_case((32, 28, 28, 256))]),
-}
-"""Sizes at which tiles are tuned, and many blocks run at once and could race."""
+]
+"""Every fused op but `uniform`, which has no gradient and must match bit for bit: see `check_uniform`."""
 
 
 def small_checks() -> Iterator[Check]:
-    """The most used precision comes first, in case time runs out."""
+    """Yields the checks on small tensors. The most used precision comes first, in case time runs out."""
     yield Check("PyTorch's own matmul", check_matmul)
-    yield Check("uniform", check_uniform)
+    yield Check(UNIFORM.name, check_uniform)
     for precision in PRECISIONS:
-        for name, (op, cases) in _SMALL.items():
-            yield Check(f"{name}, {dtype_name(precision)}", functools.partial(check_op, op, cases, precision))
+        for each in OP_CASES:
+            for title_suffix, cases in each.small.items():
+                run = functools.partial(check_op, each.op, each.draw_arguments, cases, precision)
+                yield Check(f"{each.op.name}{title_suffix}, {dtype_name(precision)}", run)
 
 
 def large_checks() -> Iterator[Check]:
-    for name, (op, cases) in _LARGE.items():
-        yield Check(f"{name}, large, bfloat16", functools.partial(check_op, op, cases, torch.bfloat16))
+    """Yields one check of each op at a real model's size."""
+    for each in OP_CASES:
+        run = functools.partial(check_op, each.op, each.draw_arguments, [each.large], torch.bfloat16)
+        yield Check(f"{each.op.name}, large, bfloat16", run)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def check_op(op: Op, cases: list[Case], precision: torch.dtype, device: torch.device) -> Outcome:
+def check_op(
+    op: FusedOp,
+    draw_arguments: DrawArguments,
+    cases: list[Case],
+    precision: torch.dtype,
+    device: torch.device,
+) -> Outcome:
+    """Compares the op with its reference in float64. The reference's own error in `precision` is the scale."""
     comparison = Comparison()
-    rehearsals: list[Callable[[], object]] = []
+    last_calls: list[Callable[[], object]] = []
     for case in cases:
-        earlier = []  # kept alive, or a replay with stale addresses would find the new tensors at them
-        for call in range(_CALLS):
-            draws = [Operands(call, device, precision, exact) for exact in (False, False, True)]
-            ours, eagers, exact = (op.arguments(x, case.shape, case.memory, **case.options) for x in draws)
-            near_kink = _near_kink(op, exact)
-            got = _both_passes(op.fused, ours, draws[0], case.memory, near_kink)
-            earlier.append((ours, got))
-            comparison.close(
-                f"{case}, call {call + 1}",
-                got,
-                eager=_both_passes(op.formula, eagers, draws[1], case.memory, near_kink),
-                answer=_both_passes(op.formula, exact, draws[2], case.memory, near_kink),
-                precision=precision,
+        earlier_tensors = []  # These stay alive, or a replay with stale addresses would find the new ones there.
+        for seed in range(_CALLS):
+            # All three draw the same values.
+            fused_draw, eager_draw = Operands(seed, device, precision), Operands(seed, device, precision)
+            exact_draw = Operands(seed, device, precision, exact=True)
+            fused_arguments, eager_arguments, exact_arguments = (
+                draw_arguments(draw, case.shape, case.arrangement, **case.options)
+                for draw in (fused_draw, eager_draw, exact_draw)
             )
-        rehearsals.append(functools.partial(_both_passes, op.fused, ours, draws[0], case.memory, None))
-    return _with_kernel_names(comparison.outcome(), rehearsals, device)
+            ignored = _near_kink(op, exact_arguments)
+            fused = _both_passes(op.function, fused_arguments, fused_draw, case, ignored)
+            eager = _both_passes(op.reference, eager_arguments, eager_draw, case, ignored)
+            exact = _both_passes(op.reference, exact_arguments, exact_draw, case, ignored)
+            earlier_tensors.append((fused_arguments, fused))
+            comparison.close(
+                f"{case}, call {seed + 1}", fused, eager=eager, answer=exact, precision=precision
+            )
+        last_calls.append(
+            functools.partial(_both_passes, op.function, fused_arguments, fused_draw, case, None)
+        )
+    return _with_kernel_names(comparison.outcome(), last_calls, device)
 
 
 def _with_kernel_names(outcome: Outcome, calls: list[Callable[[], object]], device: torch.device) -> Outcome:
-    """Adds the Triton kernels that the calls launch. An op may take its PyTorch path although Triton is
-    there, as attention does on an old card, and that must not pass for a check of its kernel."""
+    """Adds to the outcome the names of the Triton kernels that the calls launch.
+
+    An op may take its PyTorch path although Triton is there, as attention does on an old card. That must not
+    pass for a check of its kernel, so it counts as skipped.
+    """
     if not backends.compiles(device):
         return outcome
     names = set()
@@ -246,53 +305,61 @@ def _with_kernel_names(outcome: Outcome, calls: list[Callable[[], object]], devi
     return replace(outcome, figures=outcome.figures | {"triton_kernels": sorted(names)})
 
 
-def _near_kink(op: Op, arguments: Arguments) -> Tensor | None:
+def _near_kink(op: FusedOp, arguments: Arguments) -> Tensor | None:
+    """Marks the elements whose input to batch norm's ReLU is near zero. Returns None without such a ReLU."""
     if not arguments.get("relu"):
         return None
     with torch.no_grad():
-        return op.formula(**arguments | {"relu": False})[0].abs() < _KINK
+        before_relu, *_ = op.reference(**arguments | {"relu": False})
+    return before_relu.abs() < _KINK
 
 
 def _both_passes(
-    function: Callable[..., Any], arguments: Arguments, draw: Operands, memory: Memory, ignored: Tensor | None
+    function: Callable[..., Any], arguments: Arguments, draw: Operands, case: Case, ignored: Tensor | None
 ) -> dict[str, Tensor]:
-    """The function's results, and its gradients for a random gradient of the first that is zero where
-    `ignored`."""
+    """Runs forward and backward, and returns all results and gradients by name.
+
+    The first result gets a random gradient, which is zero where `ignored` is true.
+    """
     results = function(**arguments)
     first, *others = results if isinstance(results, tuple) else (results,)
-    incoming = draw.normal(first.shape, memory).to(first.dtype)
+    grad = draw.normal(first.shape, case.arrangement).to(first.dtype)
     if ignored is not None:
-        incoming.masked_fill_(ignored, 0)
+        grad.masked_fill_(ignored, 0)
     learned = {name: x for name, x in arguments.items() if isinstance(x, Tensor) and x.requires_grad}
-    gradients = torch.autograd.grad(first, list(learned.values()), incoming)
-    found = {"result": first} | {f"result {index}": x for index, x in enumerate(others, 2)}
-    return found | {f"gradient of {name}": gradient for name, gradient in zip(learned, gradients)}
+    named = {"result": first}
+    for number, result in enumerate(others, 2):
+        named[f"result {number}"] = result
+    for name, gradient in zip(learned, torch.autograd.grad(first, list(learned.values()), grad)):
+        named[f"gradient of {name}"] = gradient
+    return named
 
 
 def check_uniform(device: torch.device) -> Outcome:
-    """Whole tensors, and a rank's piece of one with over 2**32 rows, must have the defined bits."""
+    """Checks that whole tensors, and a rank's piece of one with over 2**32 rows, have the defined bits."""
     comparison = Comparison()
     piece_rows = torch.tensor([3, 4, 2**31 + 1, 2**32 + 5, 2**40], device=device)
     piece_cols = torch.cat([torch.arange(5, 42), torch.arange(90, 101)]).to(device)
+    piece_size = [len(piece_rows), len(piece_cols)]
     for dtype in (torch.float32, torch.float64):
-        keys = [Operands(call, device, dtype).key() for call in range(_CALLS)]
-        for call, key in enumerate(keys, 1):
-            case = f"{dtype_name(dtype)}, call {call}"
-            for n_rows, n_cols in ((64, 256), (37, 131)):
-                got = torch.ops.funcpar.uniform(key, [n_rows, n_cols], dtype, _STREAM)
-                answer = formulas.uniform(key, _STREAM, torch.arange(n_rows, device=device), n_cols, dtype)
-                comparison.equal(f"[{n_rows}, {n_cols}], {case}", got, answer)
-            size = [len(piece_rows), len(piece_cols)]
-            got = torch.ops.funcpar.uniform(key, size, dtype, _STREAM, piece_rows, piece_cols)
-            answer = formulas.uniform(key, _STREAM, piece_rows, 101, dtype)[:, piece_cols]
-            comparison.equal(f"a piece, {case}", got, answer)
-    rehearsal = functools.partial(torch.ops.funcpar.uniform, key, size, torch.float32, _STREAM)
-    return _with_kernel_names(comparison.outcome(), [rehearsal], device)
+        keys = [Operands(seed, device, dtype).key() for seed in range(_CALLS)]
+        for number, key in enumerate(keys, 1):
+            calls = {
+                "[64, 256]": (key, [64, 256], dtype, _STREAM),
+                "[37, 131]": (key, [37, 131], dtype, _STREAM),
+                "a piece": (key, piece_size, dtype, _STREAM, piece_rows, piece_cols),
+            }
+            for name, args in calls.items():
+                title = f"{name}, {dtype_name(dtype)}, call {number}"
+                comparison.equal(title, UNIFORM.function(*args), UNIFORM.reference(*args))
+    last_call = functools.partial(UNIFORM.function, key, piece_size, torch.float32, _STREAM)
+    return _with_kernel_names(comparison.outcome(), [last_call], device)
 
 
 def check_matmul(device: torch.device) -> Outcome:
-    """Tells a faulty device or library from a fault of funcpar's. Small integers multiply exactly."""
+    """Checks PyTorch's own matmul, which tells a faulty device or library from a fault of funcpar's."""
     comparison = Comparison()
+    # Small integers multiply exactly in every dtype.
     a, b = torch.randint(-1, 2, (2, 256, 256), generator=torch.Generator().manual_seed(0))
     for dtype in (*PRECISIONS, torch.float64):
         comparison.equal(dtype_name(dtype), a.to(device, dtype) @ b.to(device, dtype), (a @ b).to(dtype))

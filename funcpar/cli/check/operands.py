@@ -1,4 +1,4 @@
-"""Makes seeded random operands that lie in memory in awkward ways."""
+"""Makes seeded random operands, which lie in memory in awkward ways, for the checks of the kernels."""
 
 import enum
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 from funcpar import random
 
 
-class Memory(enum.StrEnum):
+class Arrangement(enum.StrEnum):
     """How a tensor lies in its storage."""
 
     DENSE = "dense"
@@ -24,7 +24,7 @@ class Memory(enum.StrEnum):
 
 
 class Operands:
-    """Draws one call's operands. The same seed gives the same values whatever `dtype` holds them in."""
+    """Draws one call's operands. The same seed and precision give the same values, with or without `exact`."""
 
     def __init__(self, seed: int, device: torch.device, precision: torch.dtype, exact: bool = False) -> None:
         """Values are rounded to `precision`, and if `exact` they are then held in float64."""
@@ -32,41 +32,54 @@ class Operands:
         self._generator = torch.Generator().manual_seed(seed)
 
     def normal(
-        self, shape: Sequence[int], memory: Memory = Memory.DENSE, *, mean: float = 0.0, wide: bool = False
+        self,
+        shape: Sequence[int],
+        arrangement: Arrangement = Arrangement.DENSE,
+        *,
+        mean: float = 0.0,
+        wide: bool = False,
     ) -> Tensor:
-        """A tensor that needs no gradient. A `wide` one is float32, as a parameter is under autocast."""
+        """Draws a tensor that needs no gradient. A `wide` one is float32, like autocast's parameters."""
         values = torch.randn(tuple(shape), generator=self._generator) + mean
-        return self._place(values, memory, wide)
+        return self._arrange(values, arrangement, wide)
 
     def learned(
-        self, shape: Sequence[int], memory: Memory = Memory.DENSE, *, mean: float = 0.0, wide: bool = False
+        self,
+        shape: Sequence[int],
+        arrangement: Arrangement = Arrangement.DENSE,
+        *,
+        mean: float = 0.0,
+        wide: bool = False,
     ) -> Tensor:
-        return self.normal(shape, memory, mean=mean, wide=wide).detach().requires_grad_()
+        """Draws a tensor that needs a gradient."""
+        return self.normal(shape, arrangement, mean=mean, wide=wide).detach().requires_grad_()
 
     def positive(self, shape: Sequence[int], *, wide: bool) -> Tensor:
-        return self._place(torch.rand(tuple(shape), generator=self._generator) + 0.5, Memory.DENSE, wide)
+        return self._arrange(
+            torch.rand(tuple(shape), generator=self._generator) + 0.5, Arrangement.DENSE, wide
+        )
 
     def mostly_true(self, shape: Sequence[int]) -> Tensor:
         return (torch.rand(tuple(shape), generator=self._generator) < 0.7).to(self._device)
 
     def key(self) -> Tensor:
-        """Both of its words have their top bit set, which signed arithmetic would get wrong."""
+        """Returns a key whose words both have their top bit set, which signed arithmetic would get wrong."""
         return random.key(0x9E3779B9_F4A7C150 + self._seed).to(self._device)
 
-    def _place(self, values: Tensor, memory: Memory, wide: bool) -> Tensor:
+    def _arrange(self, values: Tensor, arrangement: Arrangement, wide: bool) -> Tensor:
         values = values.to(torch.float32 if wide else self._precision)
         values = values.to(self._device, torch.float64 if self._exact else values.dtype)
-        if memory is Memory.MISALIGNED:
-            return _unused(values, values.numel() + 1)[1:].view(values.shape).copy_(values)
-        if memory is Memory.SLICED:
-            return _unused(values, *values.shape[:-1], values.shape[-1] + 5)[..., 2:-3].copy_(values)
-        if memory is Memory.TRANSPOSED and values.ndim > 1:
+        if arrangement is Arrangement.MISALIGNED:
+            return _nans(values, values.numel() + 1)[1:].view(values.shape).copy_(values)
+        if arrangement is Arrangement.SLICED:
+            return _nans(values, *values.shape[:-1], values.shape[-1] + 5)[..., 2:-3].copy_(values)
+        if arrangement is Arrangement.TRANSPOSED and values.ndim > 1:
             return values.mT.contiguous().mT
-        if memory is Memory.HEADS_INSIDE:
+        if arrangement is Arrangement.HEADS_INSIDE:
             return values.transpose(1, 2).contiguous().transpose(1, 2)
         return values
 
 
-def _unused(like: Tensor, *shape: int) -> Tensor:
-    """Memory around an operand, which spoils the result of a kernel that reads it."""
+def _nans(like: Tensor, *shape: int) -> Tensor:
+    """Allocates memory to go around an operand. A kernel that reads it by mistake gives NaN."""
     return like.new_full(shape, torch.nan)

@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -26,18 +26,36 @@ from funcpar.core.units import show_bytes, show_flops, show_seconds
 from funcpar.ops.attention import attention
 
 Shape = tuple[int, ...]
-Contenders = tuple[Callable[[], Tensor], Callable[[], Tensor], list[Tensor]]
-"""funcpar's call, eager's call, and the tensors that get gradients."""
+
+
+class Contenders(NamedTuple):
+    """A fused op's call and the eager code that it replaces, on the same operands."""
+
+    fused: Callable[[], Tensor]
+    eager: Callable[[], Tensor]
+    learned: list[Tensor]
+    """The operands that get gradients."""
+
+
+class TimedOp(NamedTuple):
+    """How one fused op is timed."""
+
+    contenders: Callable[[Tensor], Contenders]
+    """Makes the two calls from their first operand."""
+    small_shape: Shape
+    """A shape at which a GPU's time is the host's cost."""
+    model_shape: Shape
+    """The operand's shape in GPT-2 or in ResNet-50."""
 
 
 def _bias_gelu(x: Tensor) -> Contenders:
     bias = _learned_like(x[0, 0])
-    return lambda: ops.bias_gelu(x, bias), lambda: F.gelu(x + bias, approximate="tanh"), [x, bias]
+    return Contenders(lambda: ops.bias_gelu(x, bias), lambda: F.gelu(x + bias, approximate="tanh"), [x, bias])
 
 
 def _bias_dropout_add(x: Tensor) -> Contenders:
     bias, residual, key = _learned_like(x[0, 0]), _learned_like(x), random.key(0).to(x.device)
-    return (
+    return Contenders(
         lambda: ops.bias_dropout_add(x, bias, residual, 0.1, key=key),
         lambda: residual + F.dropout(x + bias, 0.1),
         [x, bias, residual],
@@ -46,13 +64,13 @@ def _bias_dropout_add(x: Tensor) -> Contenders:
 
 def _add_relu(x: Tensor) -> Contenders:
     z = _learned_like(x)
-    return lambda: ops.add_relu(x, z), lambda: torch.relu(x + z), [x, z]
+    return Contenders(lambda: ops.add_relu(x, z), lambda: torch.relu(x + z), [x, z])
 
 
 def _batch_norm(x: Tensor) -> Contenders:
     weight, bias = (_learned_like(x[0, 0, 0].float()) for _ in range(2))
     mean, var = torch.zeros_like(weight), torch.ones_like(weight)
-    return (
+    return Contenders(
         lambda: ops.batch_norm(x, weight, bias, mean, var, training=True, relu=True)[0],
         lambda: F.batch_norm(x.movedim(-1, 1), mean, var, weight, bias, True).relu().movedim(1, -1),
         [x, weight, bias],
@@ -61,7 +79,7 @@ def _batch_norm(x: Tensor) -> Contenders:
 
 def _attention(q: Tensor) -> Contenders:
     k, v, key = _learned_like(q), _learned_like(q), random.key(0).to(q.device)
-    return (
+    return Contenders(
         lambda: attention(q, k, v, None, key, 0.1, 0, True, q.shape[-1] ** -0.5),
         lambda: F.scaled_dot_product_attention(q, k, v, dropout_p=0.1, is_causal=True),
         [q, k, v],
@@ -70,7 +88,7 @@ def _attention(q: Tensor) -> Contenders:
 
 def _uniform(x: Tensor) -> Contenders:
     key, shape = random.key(0).to(x.device), list(x.shape)
-    return (
+    return Contenders(
         lambda: torch.ops.funcpar.uniform(key, shape, torch.float32, 0),
         lambda: torch.rand(shape, device=x.device),
         [],
@@ -81,15 +99,14 @@ def _learned_like(x: Tensor) -> Tensor:
     return torch.randn_like(x).requires_grad_()
 
 
-_OPS: dict[str, tuple[Callable[[Tensor], Contenders], Shape, Shape]] = {
-    "attention, causal with dropout": (_attention, (1, 1, 64, 64), (8, 12, 1024, 64)),
-    "bias_gelu": (_bias_gelu, (2, 32, 256), (8, 1024, 3072)),
-    "bias_dropout_add": (_bias_dropout_add, (2, 32, 256), (8, 1024, 768)),
-    "add_relu": (_add_relu, (2, 32, 256), (64, 56, 56, 256)),
-    "batch_norm with relu": (_batch_norm, (2, 4, 8, 256), (64, 56, 56, 256)),
-    "uniform": (_uniform, (2, 32, 256), (8, 1024, 3072)),
+_OPS = {
+    "attention, causal with dropout": TimedOp(_attention, (1, 1, 64, 64), (8, 12, 1024, 64)),
+    "bias_gelu": TimedOp(_bias_gelu, (2, 32, 256), (8, 1024, 3072)),
+    "bias_dropout_add": TimedOp(_bias_dropout_add, (2, 32, 256), (8, 1024, 768)),
+    "add_relu": TimedOp(_add_relu, (2, 32, 256), (64, 56, 56, 256)),
+    "batch_norm with relu": TimedOp(_batch_norm, (2, 4, 8, 256), (64, 56, 56, 256)),
+    "uniform": TimedOp(_uniform, (2, 32, 256), (8, 1024, 3072)),
 }
-"""Each op's contenders, a small shape that shows the host's cost on a GPU, and GPT-2's or ResNet-50's."""
 _FULL_DECODER = DecoderSize(layers=6, width=768, heads=12, key_heads=12, vocabulary=50304, length=1024)
 _TINY_DECODER = DecoderSize(heads=1, key_heads=1)
 _CPU_DECODER = DecoderSize(layers=1, width=256, vocabulary=1024, length=64)
@@ -97,13 +114,20 @@ _ROWS_PER_RANK = 8
 
 
 def op_checks(machine: Machine) -> Iterator[Check]:
-    for name, (contenders, small, large) in _OPS.items():
-        shapes = [large, small] if machine.full_size else [small]
-        for shape in [(1, *large[1:])] if machine.device_type == "cpu" else shapes:
-            yield Check(f"{name}, {list(shape)}", functools.partial(time_op, contenders, shape))
+    """Yields a timing of each fused op, at the shapes that suit the machine."""
+    for name, op in _OPS.items():
+        if machine.device_type == "cpu":
+            shapes = [(1, *op.model_shape[1:])]
+        elif machine.full_size:
+            shapes = [op.model_shape, op.small_shape]
+        else:
+            shapes = [op.small_shape]
+        for shape in shapes:
+            yield Check(f"{name}, {list(shape)}", functools.partial(time_op, op.contenders, shape))
 
 
 def step_checks(machine: Machine) -> Iterator[Check]:
+    """Yields a timing of a decoder's training step under `shard`, and one under `shard_module`."""
     size = _FULL_DECODER if machine.full_size else _TINY_DECODER
     if machine.device_type == "cpu":
         size = _CPU_DECODER
@@ -118,21 +142,21 @@ def _fast_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cuda" else torch.float32
 
 
-def time_op(contenders: Callable[[Tensor], Contenders], shape: Shape, device: torch.device) -> Outcome:
-    """Times forward and backward together."""
+def time_op(make_contenders: Callable[[Tensor], Contenders], shape: Shape, device: torch.device) -> Outcome:
+    """Times an op's forward and backward together, beside eager PyTorch's."""
     x = torch.randn(shape, dtype=_fast_dtype(device), device=device, requires_grad=True)
-    *forwards, learned = contenders(x)
-    incoming = torch.randn_like(x)
+    contenders = make_contenders(x)
+    grad = torch.randn_like(x)
 
     def both_passes(forward: Any) -> None:
         result = forward()
-        if learned:
-            torch.autograd.grad(result, learned, incoming)
+        if contenders.learned:
+            torch.autograd.grad(result, contenders.learned, grad)
 
-    ours, eagers = seconds_per_call(
-        [functools.partial(both_passes, f) for f in forwards], device, budget=0.25
-    )
-    return Outcome(Status.MEASURED, _beside(ours, eagers), {"funcpar_seconds": ours, "eager_seconds": eagers})
+    calls = [functools.partial(both_passes, forward) for forward in (contenders.fused, contenders.eager)]
+    seconds, eager_seconds = seconds_per_call(calls, device, budget=0.25)
+    figures = {"funcpar_seconds": seconds, "eager_seconds": eager_seconds}
+    return Outcome(Status.MEASURED, _compare_times(seconds, eager_seconds), figures)
 
 
 def time_step(trainer: Any, size: DecoderSize, device: torch.device) -> Outcome:
@@ -146,28 +170,27 @@ def time_step(trainer: Any, size: DecoderSize, device: torch.device) -> Outcome:
 
     model = new_model()
     batch = model.batch(_ROWS_PER_RANK * ranks).to(device)
-    eagers = _measure_steps(EagerTrainer(model, None, fused=True), batch[:_ROWS_PER_RANK], device)
+    eager = _measure_steps(EagerTrainer(model, None, fused=True), batch[:_ROWS_PER_RANK], device)
     del model  # it must not count towards funcpar's peak
     options = {"fused": True} if trainer is ModuleTrainer else {}
     sharded = trainer(new_model(), None, mesh, batch, **options)
     ours = _measure_steps(sharded, batch, device)
 
-    figures = {f"funcpar_{name}": x for name, x in ours.items()} | {
-        f"eager_{name}": x for name, x in eagers.items()
-    }
+    figures = {f"funcpar_{name}": value for name, value in ours.items()}
+    figures |= {f"eager_{name}": value for name, value in eager.items()}
     figures |= {"planned_seconds": sharded.plan.time, "planned_peak_bytes": sharded.plan.peak_memory}
-    note = _beside(ours["seconds"], eagers["seconds"])
+    note = _compare_times(ours["seconds"], eager["seconds"])
     if device.type == "cuda":
         note += (
-            f" Host: {show_seconds(ours['host_seconds'])}, eager {show_seconds(eagers['host_seconds'])}."
-            f" Peak: {show_bytes(ours['peak_bytes'])}, eager {show_bytes(eagers['peak_bytes'])}."
-            f" Syncs: {ours['syncs']}, eager {eagers['syncs']}."
+            f" Host: {show_seconds(ours['host_seconds'])}, eager {show_seconds(eager['host_seconds'])}."
+            f" Peak: {show_bytes(ours['peak_bytes'])}, eager {show_bytes(eager['peak_bytes'])}."
+            f" Syncs: {ours['syncs']}, eager {eager['syncs']}."
         )
     return Outcome(Status.MEASURED, note, figures)
 
 
 def _measure_steps(trainer: Trainer, batch: Tensor, device: torch.device) -> dict[str, float]:
-    """The counts of steps are fixed, because every rank must take as many."""
+    """Times a trainer's steps. Their number is fixed, because every rank must take as many."""
     step = functools.partial(trainer.step, batch)
     time_calls(step, 2, device)
     figures = {"seconds": statistics.median(time_calls(step, 3, device) for _ in range(3))}
@@ -180,7 +203,7 @@ def _measure_steps(trainer: Trainer, batch: Tensor, device: torch.device) -> dic
 
 
 def _host_seconds(step: Callable[[], object], device: torch.device) -> float:
-    """How long the host takes to queue a step on an idle device."""
+    """Measures how long the host takes to queue a step on an idle device."""
     wait_for(device)
     start = time.perf_counter()
     step()
@@ -188,7 +211,7 @@ def _host_seconds(step: Callable[[], object], device: torch.device) -> float:
 
 
 def _count_syncs(step: Callable[[], object]) -> int:
-    """The times that a step makes the host wait for the device, as far as PyTorch notices them."""
+    """Counts the times that a step makes the host wait for the device, as far as PyTorch notices them."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
@@ -196,20 +219,20 @@ def _count_syncs(step: Callable[[], object]) -> int:
             step()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    return sum("called a synchronizing" in str(warning.message) for warning in caught)
+    return len([warning for warning in caught if "called a synchronizing" in str(warning.message)])
 
 
-def _beside(ours: float, eagers: float) -> str:
-    ratio = f": {ours / eagers:.2f} of eager's time" if eagers > 0 else ""
-    return f"{show_seconds(ours)}, eager {show_seconds(eagers)}{ratio}."
+def _compare_times(seconds: float, eager_seconds: float) -> str:
+    ratio = f": {seconds / eager_seconds:.2f} of eager's time" if eager_seconds > 0 else ""
+    return f"{show_seconds(seconds)}, eager {show_seconds(eager_seconds)}{ratio}."
 
 
 def measure_hardware(path: Path, hosts: int, device: torch.device) -> Outcome:
     """Writes the hardware file, on rank 0. Links are measured only if the worker has a process group."""
     ranks = dist.get_world_size() if dist.is_initialized() else 1
-    axes: dict[str, Any] = (
-        {"hosts": hosts, "devices": ranks // hosts} if ranks % hosts == 0 else {"devices": ranks}
-    )
+    axes: dict[str, Any] = {"devices": ranks}
+    if ranks % hosts == 0:
+        axes = {"hosts": hosts, "devices": ranks // hosts}
     hardware = Hardware.measure(Mesh(**axes, device=device, simulate=not dist.is_initialized()))
     if ranks == 1 or dist.get_rank() == 0:
         hardware.save(path)

@@ -1,0 +1,91 @@
+"""Batch norm's arithmetic in plain, differentiable PyTorch, for tensors `[..., C]`.
+
+Everything but the Triton kernels computes with these functions. A batch is summarised by its moments, of
+shape `[3, C]`: each channel's count, mean, and sum of squared deviations. Those of batches can be merged.
+
+On a CPU each op here is a pass over memory, and a few more would make a step of ResNet 5% slower. So what
+can be is worked out on the vectors, and a caller that does not differentiate may give an `out` to write to.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcpar.ops.bitmask import where_positive
+from funcpar.ops.operands import column_sums, compute_dtype
+
+
+def moments_of(x: Tensor) -> Tensor:
+    """Returns each channel's count, mean and sum of squared deviations, stacked."""
+    x, count = x.to(compute_dtype(x)), math.prod(x.shape[:-1])
+    mean = column_sums(x) / max(count, 1)
+    return torch.stack([torch.full_like(mean, count), mean, column_sums((x - mean).pow_(2))])
+
+
+def updated_statistics(
+    moments: Tensor, running_mean: Tensor, running_var: Tensor, momentum: float
+) -> tuple[Tensor, Tensor]:
+    """Returns the running mean and variance after a batch with these moments."""
+    dtype = compute_dtype(moments, running_mean, running_var)
+    count, mean, squares = moments.to(dtype).unbind()
+    share = count.clamp(max=1) * momentum  # A batch with no rows changes nothing.
+    unbiased_variance = squares / (count - 1).clamp(min=1)
+    return (
+        torch.lerp(running_mean.to(dtype), mean, share).to(running_mean.dtype),
+        torch.lerp(running_var.to(dtype), unbiased_variance, share).to(running_var.dtype),
+    )
+
+
+def inverse_std(variance: Tensor, eps: float) -> Tensor:
+    return (variance + eps).rsqrt()
+
+
+class Normalizer(NamedTuple):
+    """The vectors that normalise each channel, as `x * scale + shift`. Their dtype is the one computed in."""
+
+    mean: Tensor
+    inverse_std: Tensor
+    scale: Tensor
+    shift: Tensor
+
+    @staticmethod
+    def of(mean: Tensor, inverse_std: Tensor, weight: Tensor | None, bias: Tensor | None) -> "Normalizer":
+        scale = inverse_std if weight is None else inverse_std * weight
+        shift = -mean * scale if bias is None else bias - mean * scale
+        return Normalizer(mean, inverse_std, scale, shift)
+
+    def normalize(
+        self, x: Tensor, residual: Tensor | None = None, relu: bool = False, out: Tensor | None = None
+    ) -> Tensor:
+        """Normalises `x`, adds the residual, and applies a ReLU if asked."""
+        if residual is None:
+            y = torch.addcmul(self.shift, x, self.scale, out=out)
+        else:
+            y = torch.add(torch.addcmul(self.shift, x, self.scale), residual, out=out)
+        return y.relu_() if relu else y
+
+    def gradient_before_relu(self, grad: Tensor, x: Tensor) -> Tensor:
+        """Zeroes `grad` where a ReLU zeroed the result, which this finds again by forward's arithmetic."""
+        return where_positive(self.normalize(x).detach(), grad)
+
+    def gradient_sums(self, grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the gradients of the bias and of the weight."""
+        return column_sums(grad), column_sums(grad * (x - self.mean)) * self.inverse_std
+
+    def input_gradient(
+        self, grad: Tensor, x: Tensor, averages: Tensor | None, out: Tensor | None = None
+    ) -> Tensor:
+        """Returns the gradient of `x`.
+
+        `averages` holds the whole batch's two `gradient_sums`, divided by its count. It is None in
+        evaluation, where the mean and the variance do not depend on `x`.
+        """
+        if averages is None:
+            return torch.mul(grad, self.scale, out=out)
+        # What flows back through the mean and the variance is a linear function of `x`.
+        through_mean, through_variance = (averages * -self.scale).unbind()
+        slope = through_variance * self.inverse_std
+        intercept = through_mean - self.mean * slope
+        return torch.addcmul(torch.addcmul(intercept, grad, self.scale), x, slope, out=out)
