@@ -1,1 +1,5 @@
-"""Finds runs of calls that a fused op can replace, while the function is traced."""
+"""Finds sequences of calls that a fused op can replace, while the function is traced.
+
+`fusion.py` has the matcher, and `patterns.py` lists the patterns. Each stands in a module that is named for
+its fused op, of which `add_relu.py` is the simplest.
+"""

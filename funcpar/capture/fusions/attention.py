@@ -1,5 +1,6 @@
 """The patterns that hand `scaled_dot_product_attention` to the best kernel.
 
+    where the model passes                                   the kernel gets
     a mask that is causal, or the same for every query       is_causal, and one row of a mask at most
     key and value heads repeated for their groups            the heads as they were, with enable_gqa
     keys and values that were added to an empty cache        the tensors as they were, without that copy
@@ -10,7 +11,7 @@ it may, and writes both out.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -21,34 +22,35 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from funcpar._torch.interception import seen_into
 from funcpar._torch.ops import argument_values, parameters_of, split_arguments
 from funcpar._torch.tracing import from_functional, may_be_differentiated, to_functional, untransformed
-from funcpar.capture.fusions.fusion import Chain, Fusion, Pattern, is_counter_based
+from funcpar.capture.fusions.bias_dropout_add import can_replace_dropout
+from funcpar.capture.fusions.fusion import Fusion, Match, Run, Steps
 from funcpar.capture.fusions.masks import SimpleMask
 from funcpar.capture.tape import Record, map_tensors
 from funcpar.ir.graph import leaves
 from funcpar.ops.attention import attention
 
-Run = Callable[[], Tensor]
 
-
-class Copied(NamedTuple):
-    """The tensor has the values of `original()`."""
+class CopiedHeads(NamedTuple):
+    """The fact that a tensor is a copy of `original()`, made by adding that to an empty cache."""
 
     original: Run
 
 
-class Expanded(NamedTuple):
-    """The tensor is `heads`, of shape `[batch, heads, 1, length, width]`, expanded along dimension 2."""
+class ExpandedHeads(NamedTuple):
+    """The fact that a tensor is `heads`, of shape `[batch, heads, 1, length, width]`, with the 1 expanded."""
 
     heads: Tensor
 
 
-class Repeated(NamedTuple):
-    """The tensor is `heads()` with each head repeated, along dimension 1 of 4."""
+class RepeatedHeads(NamedTuple):
+    """The fact that a tensor `[batch, heads, length, width]` is `heads()` with each head repeated."""
 
     heads: Run
 
 
-class _Call(NamedTuple):
+class _AttentionArguments(NamedTuple):
+    """One form of a call of `scaled_dot_product_attention`. Unlike that, it may be causal and have a mask."""
+
     query: Tensor
     key: Tensor
     value: Tensor
@@ -56,63 +58,70 @@ class _Call(NamedTuple):
     dropout_p: float
     causal: bool
     scale: float | None
-    grouped: bool
+    enable_gqa: bool
 
 
 class _KeysAndValues(NamedTuple):
+    """Keys and values that an attention could read."""
+
     key: Tensor
     value: Tensor
-    chains: tuple[Chain, ...] = ()
-    """The repeats and copies that these two come before."""
+    matches: tuple[Match, ...] = ()
+    """The matches of the repeats and copies that reading these two would skip."""
 
 
-def _cat(fusion: Fusion, run: Run, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-    is_pair = isinstance(tensors, list | tuple) and [getattr(x, "ndim", None) for x in tensors] == [1, 4]
-    if not is_pair or tensors[0].numel() or tensors[0].dtype != tensors[1].dtype or tensors[1].stride(3) != 1:
+def _append_to_empty_cache(fusion: Fusion, run: Run, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """Notes a `cat` of an empty vector, which is how a cache starts, and a tensor of heads."""
+    if not isinstance(tensors, list | tuple) or [getattr(x, "ndim", None) for x in tensors] != [1, 4]:
         return NotImplemented
-    x = tensors[1]
+    cache, heads = tensors
+    if cache.numel() or cache.dtype != heads.dtype or heads.stride(3) != 1:
+        return NotImplemented
     with fusion.recorder.watch() as records:
         y = run()
     copies = [record for record in records if record.op is torch.ops.aten.cat.default]
-    return fusion.note(y, fusion.start(copies).through(x), Copied(lambda: x))
+    return fusion.note(y, fusion.start(copies).relying_on(heads), CopiedHeads(lambda: heads))
 
 
 def _add_group_dimension(fusion: Fusion, run: Run, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """An index of `None` and slices, or `unsqueeze`, with which the repeating of heads begins."""
-    if not (found := fusion.recall(input, Copied)) or input.ndim != 4:
+    """Carries a copy's fact through `x[:, :, None]` or `unsqueeze`, with which a repeat of heads begins."""
+    note = fusion.recall(input, CopiedHeads)
+    if note is None or input.ndim != 4:
         return NotImplemented
-    (chain, copied), y = found, run()
+    y = run()
     is_view = all(x is None or isinstance(x, int | slice) for x in leaves((args, tuple(kwargs.values()))))
-    if not is_view or y.shape != (*input.shape[:2], 1, *input.shape[2:]):
+    batch, heads, length, width = input.shape
+    if not is_view or y.shape != (batch, heads, 1, length, width):
         return y
-    return fusion.note(y, chain, Copied(lambda: copied.original().unsqueeze(2)))
+    return fusion.note(y, note.match, CopiedHeads(lambda: note.fact.original().unsqueeze(2)))
 
 
-def _before_copy(fusion: Fusion, x: Tensor) -> tuple[Chain, Tensor]:
-    """The start of a repeat of `x`, and the tensor that is repeated."""
-    if found := fusion.recall(x, Copied):
-        return found[0], found[1].original()
-    return fusion.start([]).through(x), x
+def _start_repeat(fusion: Fusion, x: Tensor) -> tuple[Match, Tensor]:
+    """Returns the match for a repeat of `x`, and the tensor to read instead: `x` before any copy."""
+    if note := fusion.recall(x, CopiedHeads):
+        return note.match, note.fact.original()
+    return fusion.start([]).relying_on(x), x
 
 
 def _expand(fusion: Fusion, run: Run, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if input.ndim != 5 or input.shape[2] != 1:
         return NotImplemented
     y = run()
-    if y.ndim != 5 or y.shape[:2] + y.shape[3:] != input.shape[:2] + input.shape[3:]:
+    if y.ndim != 5 or y.shape[:2] != input.shape[:2] or y.shape[3:] != input.shape[3:]:
         return y
-    chain, heads = _before_copy(fusion, input)
-    return fusion.note(y, chain, Expanded(heads))
+    match, heads = _start_repeat(fusion, input)
+    return fusion.note(y, match, ExpandedHeads(heads))
 
 
 def _merge_groups(fusion: Fusion, run: Run, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if not (found := fusion.recall(input, Expanded)):
+    note = fusion.recall(input, ExpandedHeads)
+    if note is None:
         return NotImplemented
-    (chain, expanded), y = found, run()
+    y = run()
     batch, heads, group, length, width = input.shape
     if y.shape != (batch, heads * group, length, width):
         return y
-    return fusion.note(y, chain, Repeated(lambda: expanded.heads.squeeze(2)))
+    return fusion.note(y, note.match, RepeatedHeads(lambda: note.fact.heads.squeeze(2)))
 
 
 def _repeat_interleave(
@@ -120,35 +129,43 @@ def _repeat_interleave(
 ) -> Any:
     if input.ndim != 4 or not isinstance(repeats, int) or dim not in (1, -3):
         return NotImplemented
-    chain, heads = _before_copy(fusion, input)
-    return fusion.note(run(), chain, Repeated(lambda: heads))
+    match, heads = _start_repeat(fusion, input)
+    return fusion.note(run(), match, RepeatedHeads(lambda: heads))
 
 
 def _keys_and_values(fusion: Fusion, query: Tensor, key: Tensor, value: Tensor) -> Iterator[_KeysAndValues]:
-    """The two before any repeat of their heads or copy into a cache; then the two as they are."""
-    keys, values = fusion.recall(key, Repeated), fusion.recall(value, Repeated)
-    if keys and values and query.ndim == 4 and query.shape[:2] == key.shape[:2] == value.shape[:2]:
-        few = _KeysAndValues(keys[1].heads(), values[1].heads(), (keys[0], values[0]))
-        if few.key.shape[1] == few.value.shape[1]:
-            yield few
-    key_copy, value_copy = fusion.recall(key, Copied), fusion.recall(value, Copied)
+    """Yields keys and values as they were before a repeat, then before a copy, and last as they are."""
+    key_repeat, value_repeat = fusion.recall(key, RepeatedHeads), fusion.recall(value, RepeatedHeads)
+    if (
+        key_repeat
+        and value_repeat
+        and query.ndim == 4
+        and query.shape[:2] == key.shape[:2] == value.shape[:2]
+    ):
+        key_heads, value_heads = key_repeat.fact.heads(), value_repeat.fact.heads()
+        if key_heads.shape[1] == value_heads.shape[1]:
+            yield _KeysAndValues(key_heads, value_heads, (key_repeat.match, value_repeat.match))
+    key_copy, value_copy = fusion.recall(key, CopiedHeads), fusion.recall(value, CopiedHeads)
     if key_copy and value_copy:
-        yield _KeysAndValues(key_copy[1].original(), value_copy[1].original(), (key_copy[0], value_copy[0]))
+        matches = key_copy.match, value_copy.match
+        yield _KeysAndValues(key_copy.fact.original(), value_copy.fact.original(), matches)
     yield _KeysAndValues(key, value)
 
 
-def _simplified(fusion: Fusion, query: Tensor, key: Tensor, mask: Tensor | None) -> SimpleMask | None:
-    """A mask that does not fit the call is left for PyTorch to refuse."""
+def _simplify_mask(fusion: Fusion, query: Tensor, key: Tensor, mask: Tensor | None) -> SimpleMask | None:
+    """Returns a simpler form of the mask, if any. One that does not fit is left for PyTorch to refuse."""
     if mask is None or not 2 <= mask.ndim <= query.ndim == key.ndim or mask.device != query.device:
         return None
-    scores = (*query.shape[:-1], key.shape[-2])
-    fits = all(size in (1, whole) for size, whole in zip(reversed(mask.shape), reversed(scores)))
-    if not fits or mask.dtype not in (torch.bool, torch.float32, query.dtype) or may_be_differentiated(mask):
+    scores_shape = (*query.shape[:-1], key.shape[-2])
+    sizes = zip(reversed(mask.shape), reversed(scores_shape))
+    if not all(mask_size in (1, size) for mask_size, size in sizes):
         return None
-    fake = from_functional(untransformed(mask))
-    if fake.shape != mask.shape:  # `vmap` gives each sample its own
+    if mask.dtype not in (torch.bool, torch.float32, query.dtype) or may_be_differentiated(mask):
         return None
-    return fusion.masks.simplify(fake)
+    mask_on_tape = from_functional(untransformed(mask))
+    if mask_on_tape.shape != mask.shape:  # `vmap` gives each sample its own mask.
+        return None
+    return fusion.masks.simplify(mask_on_tape)
 
 
 def _attention(
@@ -163,90 +180,111 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    if is_causal and attn_mask is not None:  # which PyTorch refuses
+    if is_causal and attn_mask is not None:  # PyTorch refuses that.
         return NotImplemented
-    simple = _simplified(fusion, query, key, attn_mask)
-    causal, mask = simple or (bool(is_causal), attn_mask)
-    drops = is_counter_based(query, dropout_p)
-    # Only PyTorch knows which of its kernels takes what, so each form is tried. Those that are not used die.
+    simple_mask = _simplify_mask(fusion, query, key, attn_mask)
+    causal, mask = simple_mask or (bool(is_causal), attn_mask)
+    has_dropout = can_replace_dropout(query, dropout_p)
+    # Only PyTorch knows which of its kernels takes what, so each form is tried. Unused tries are dead code.
     for operands in _keys_and_values(fusion, query, key, value):
-        if not (drops or simple or operands.chains):
-            break
-        grouped = enable_gqa or operands.key.shape != key.shape
-        tensors = _as_autocast_would(query, operands.key, operands.value)
-        call = _Call(*tensors, mask, dropout_p, causal, scale, grouped)
-        out = _with_dropout(fusion, call) if drops else _on_pytorchs_kernel(fusion, call)
+        if not (has_dropout or simple_mask or operands.matches):
+            break  # This form is the call as it was written.
+        is_grouped = enable_gqa or operands.key.shape != key.shape
+        tensors = _cast_as_autocast_would(query, operands.key, operands.value)
+        call = _AttentionArguments(*tensors, mask, dropout_p, causal, scale, is_grouped)
+        out = _run_our_kernel(fusion, call) if has_dropout else _run_pytorchs_kernel(fusion, call)
         if out is not None:
-            for chain in operands.chains:
-                fusion.finish(chain, out)
+            for match in operands.matches:
+                fusion.finish(match, out)
             return out
     return NotImplemented
 
 
-def _as_autocast_would(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    kind = query.device.type
-    if not torch.is_autocast_enabled(kind) or query.dtype == torch.float64:
+def _cast_as_autocast_would(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    device_type = query.device.type
+    if not torch.is_autocast_enabled(device_type) or query.dtype == torch.float64:
         return query, key, value
-    dtype = torch.get_autocast_dtype(kind)
+    dtype = torch.get_autocast_dtype(device_type)
     return query.to(dtype), key.to(dtype), value.to(dtype)
 
 
-def _on_pytorchs_kernel(fusion: Fusion, call: _Call) -> Tensor | None:
-    """The attention, or None if no fused kernel takes these arguments."""
-    needs_both = call.causal and call.mask is not None
+def _run_pytorchs_kernel(fusion: Fusion, call: _AttentionArguments) -> Tensor | None:
+    """Returns the attention, or None if none of PyTorch's fused kernels takes these arguments."""
+    is_causal_and_masked = call.causal and call.mask is not None
     try:
         with fusion.recorder.watch() as records:
             out = F.scaled_dot_product_attention(
-                *call[:5], call.causal and not needs_both, scale=call.scale, enable_gqa=call.grouped
+                call.query,
+                call.key,
+                call.value,
+                call.mask,
+                call.dropout_p,
+                call.causal and not is_causal_and_masked,
+                scale=call.scale,
+                enable_gqa=call.enable_gqa,
             )
     except RuntimeError:  # as when `sdpa_kernel` allows no kernel that takes this form
         return None
     kernel = next((record for record in records if "_scaled_dot_product" in record.op.name()), None)
     if kernel is None:
         return None
-    if not needs_both:
+    if not is_causal_and_masked:
         return out
-    if "cudnn" in kernel.op.name() and fusion.masks.simplify(kernel.args[3]) is None:
+    if "cudnn" in kernel.op.name() and fusion.masks.simplify(_arguments_of(kernel)["attn_bias"]) is None:
         # PyTorch 2.11 gives cuDNN a finite number in place of -inf. A query whose keys are all padding would
         # then attend to them, where the efficient kernel gives it zeros.
         others = [SDPBackend.EFFICIENT_ATTENTION] if torch.backends.cuda.mem_efficient_sdp_enabled() else []
         with sdpa_kernel([*others, SDPBackend.MATH]):
-            return _on_pytorchs_kernel(fusion, call)
-    return _again_as_causal(kernel, call)
+            return _run_pytorchs_kernel(fusion, call)
+    return _run_again_as_causal(kernel, call)
 
 
-def _again_as_causal(kernel: Record, call: _Call) -> Tensor | None:
+def _arguments_of(record: Record) -> dict[str, Any]:
+    """Returns all the arguments of a recorded op by name, in its schema's order."""
+    names = [parameter.name for parameter in parameters_of(record.op)]
+    return dict(zip(names, argument_values(record.op, record.args, record.kwargs)))
+
+
+def _run_again_as_causal(kernel: Record, call: _AttentionArguments) -> Tensor | None:
     """Repeats a kernel's call with `is_causal`. Kernels take that beside a mask; the function does not."""
-    if kernel.args[0].shape != call.query.shape:  # PyTorch has reshaped the operands
+    recorded = _arguments_of(kernel)
+    if recorded["query"].shape != call.query.shape:  # PyTorch has reshaped the operands.
         return None
-    names = [parameter.name for parameter in parameters_of(kernel.op)]
-    values = argument_values(kernel.op, kernel.args, kernel.kwargs)
-    values[:3] = call.query, call.key, call.value
-    values[3:] = map_tensors(lambda mask: to_functional(mask, requires_grad=False, leaf=True), values[3:])
-    values[names.index("is_causal")] = True
+    replaced = {"query": call.query, "key": call.key, "value": call.value, "is_causal": True}
+    values = []
+    for name, value in recorded.items():
+        if name in replaced:
+            values.append(replaced[name])
+        else:  # The mask is a tensor on the tape, which must become one of the traced function again.
+            values.append(
+                map_tensors(lambda mask: to_functional(mask, requires_grad=False, leaf=True), value)
+            )
     args, kwargs = split_arguments(kernel.op, values)
-    return kernel.op(*args, **kwargs)[0]
+    out, *_ = kernel.op(*args, **kwargs)
+    return out
 
 
-def _with_dropout(fusion: Fusion, call: _Call) -> Tensor | None:
-    """PyTorch's kernels draw masks that depend on the layout, so ours takes their place."""
-    query, key, value = call[:3]
-    if not call.grouped and query.ndim > 2 and key.shape[-3:-2] not in ((), (1,), query.shape[-3:-2]):
-        return None  # PyTorch refuses heads that differ, or broadcasts the query's
+def _run_our_kernel(fusion: Fusion, call: _AttentionArguments) -> Tensor | None:
+    """Returns the attention with counter-based dropout. PyTorch's kernels draw masks that vary by layout."""
+    query, key = call.query, call.key
+    if not call.enable_gqa and query.ndim > 2 and key.ndim > 2 and key.shape[-3] not in (1, query.shape[-3]):
+        return None  # PyTorch refuses numbers of heads that differ, or broadcasts the query's.
     scale = 1 / math.sqrt(query.shape[-1]) if call.scale is None else float(call.scale)
-    random = fusion.key.to(query.device), call.dropout_p, next(fusion.streams)
+    random_key, stream = fusion.key.to(query.device), next(fusion.streams)
     with torch.autocast(query.device.type, enabled=False):
-        return attention(query, key, value, call.mask, *random, call.causal, scale)
+        return attention(
+            query, key, call.value, call.mask, random_key, call.dropout_p, stream, call.causal, scale
+        )
 
 
 def _multi_head_attention(fusion: Fusion, run: Run, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch's modules make this one call, which would hide the attention and the dropout inside it."""
+    """Lets the patterns see the calls inside `F.multi_head_attention_forward`, which is one torch call."""
     with fusion:
         return seen_into(F.multi_head_attention_forward)(*args, **kwargs)
 
 
-ROWS: list[tuple[Pattern, list[Any]]] = [
-    (_cat, [torch.cat, torch.concat]),
+STEPS: Steps = [
+    (_append_to_empty_cache, [torch.cat, torch.concat]),
     (_add_group_dimension, [Tensor.__getitem__, Tensor.unsqueeze, torch.unsqueeze]),
     (_expand, [Tensor.expand]),
     (_merge_groups, [Tensor.reshape, torch.reshape, Tensor.flatten, torch.flatten]),

@@ -1,7 +1,8 @@
 """The patterns `batch norm`, `batch norm -> ReLU` and `batch norm -> add -> ReLU`. Any call may be in place.
 
 PyTorch's batch norm never runs: beside ours it would update the running statistics a second time. Each call
-becomes the statistics, their update and a plain result at once. A longer pattern makes only the result again.
+becomes three of our ops at once: the statistics, their update, and the forward op with nothing fused in. If a
+ReLU follows, only the forward op runs again, and the first one becomes dead code.
 """
 
 import contextlib
@@ -15,35 +16,42 @@ from torch import Tensor
 
 from funcpar._torch.autograd import untracked_view
 from funcpar._torch.batch_norm import BatchNormBase, write_statistic
+from funcpar.capture.fusions import spellings
 from funcpar.capture.fusions.add_relu import Sum
 from funcpar.capture.fusions.channels_last import same_order, to_first, to_last
-from funcpar.capture.fusions.fusion import Chain, Fusion, Pattern
+from funcpar.capture.fusions.fusion import Fusion, Match, Run, Steps
 from funcpar.core.capturing import is_capturing
 from funcpar.errors import Error
 from funcpar.ops.batchnorm import passes
 from funcpar.ops.batchnorm.function import check_arguments, new_running_statistics
-
-Run = Callable[[], Tensor]
+from funcpar.ops.batchnorm.passes import FULL_OCCUPANCY, NormArguments
 
 
 class Normalized(NamedTuple):
-    """The tensor is a batch norm's result, and `again(residual, relu)` is that with more fused in."""
+    """The fact that a tensor is a batch norm's result."""
 
-    again: Callable[[Tensor | None, bool], Tensor]
+    with_relu: Callable[[Tensor | None], Tensor]
+    """Runs the batch norm's forward op again, with a ReLU and this residual fused in."""
 
 
 def _is_channels_last(x: Tensor) -> bool:
-    """Whether eager batch norm's result would have its channels innermost."""
+    """Says whether eager batch norm's result would have its channels innermost in memory."""
     return x.ndim == 2 or (x.ndim in (4, 5) and x.stride(1) == 1 and not x.is_contiguous())
 
 
-def _to_last(x: Tensor) -> Tensor:
-    return x if x.ndim == 2 else x.movedim(1, -1) if _is_channels_last(x) else to_last(x)
+def _move_channels_last(x: Tensor) -> Tensor:
+    """Turns `[N, C, ...]` into the `[N, ..., C]` of the fused op, with a copy only if memory requires one."""
+    if x.ndim == 2:
+        return x
+    return x.movedim(1, -1) if _is_channels_last(x) else to_last(x)
 
 
-def _to_first(y: Tensor, stays_last: bool) -> Tensor:
-    if y.ndim == 2 or not stays_last:
-        return y if y.ndim == 2 else to_first(y)
+def _move_channels_back(y: Tensor, is_channels_last: bool) -> Tensor:
+    """Turns `[N, ..., C]` into `[N, C, ...]`, which lies in memory as eager batch norm's result would."""
+    if y.ndim == 2:
+        return y
+    if not is_channels_last:
+        return to_first(y)
     # An in-place op on an ordinary view would cost its backward pass a copy.
     y = y.movedim(-1, 1)
     return untracked_view(y, y.shape)
@@ -61,42 +69,44 @@ def _batch_norm(
     momentum: float | Tensor = 0.1,
     eps: float = 1e-5,
 ) -> Any:
-    running = [r for r in (running_mean, running_var) if r is not None]
-    # PyTorch has its own words for each call that is wrong.
-    if input.ndim < 2 or momentum is None or any(r.requires_grad for r in running):
+    running = [vector for vector in (running_mean, running_var) if vector is not None]
+    # A call that is wrong is left to PyTorch, so that the user gets its usual error.
+    if input.ndim < 2 or momentum is None or any(vector.requires_grad for vector in running):
         return NotImplemented
     try:
-        check_arguments(
-            input.movedim(1, -1), None, weight, bias, running_mean, running_var, training, eps, True
-        )
+        tensors = input.movedim(1, -1), None, weight, bias, running_mean, running_var
+        check_arguments(*tensors, training, eps, is_whole_batch=True)
     except Error:
         return NotImplemented
 
-    x, stays_last = _to_last(input), _is_channels_last(input)
-    mean, squares, count = running_mean, running_var, None
+    x, is_channels_last = _move_channels_last(input), _is_channels_last(input)
     if training:
-        moments = passes.STATISTICS(x.detach(), *passes.FULL_OCCUPANCY)
+        moments = passes.STATISTICS(x.detach(), *FULL_OCCUPANCY)
         count, mean, squares = moments.unbind()
-        if running:
-            for buffer, new in zip(
-                running, new_running_statistics(moments, running[0], running[1], momentum)
-            ):
-                write_statistic(buffer, new)
+        if running_mean is not None and running_var is not None:
+            new_mean, new_var = new_running_statistics(moments, running_mean, running_var, momentum)
+            write_statistic(running_mean, new_mean)
+            write_statistic(running_var, new_var)
+    else:
+        mean, squares = running
+        count = None
 
-    def result(residual: Tensor | None, relu: bool) -> Tensor:
-        residual = None if residual is None else _to_last(residual)
-        y, _ = passes.FORWARD(
-            x, residual, mean, squares, count, weight, bias, eps, relu, None, *passes.FULL_OCCUPANCY
-        )
-        return _to_first(y, stays_last)
+    def normalize(residual: Tensor | None, relu: bool) -> Tensor:
+        if residual is not None:
+            residual = _move_channels_last(residual)
+        norm = NormArguments(mean, squares, count, weight, bias, eps, relu, group=None)
+        y, _ = passes.FORWARD(x, residual, *norm)
+        return _move_channels_back(y, is_channels_last)
 
     with fusion.recorder.watch() as records:
-        y = result(None, False)
-    # Under vmap and jvp the result is a formula of plain ops, and there is nothing to fuse.
-    if not (replaced := [record for record in records if record.op is torch.ops.funcpar.batch_norm.default]):
+        y = normalize(None, relu=False)
+    replaced = [record for record in records if record.op is passes.FORWARD.op]
+    if not replaced:  # Under vmap and jvp the result is a formula of plain ops, and there is nothing to fuse.
         return y
-    chain = fusion.start(replaced).through(input, mean, squares, weight, bias)
-    return fusion.note(y, chain, Normalized(fusion.recorder.origins.deferred(result)))
+    match = fusion.start(replaced).relying_on(input, mean, squares, weight, bias)
+    # `deferred` keeps the fused op attributed to this layer, although it runs during a later call.
+    with_relu = fusion.recorder.origins.deferred(lambda residual: normalize(residual, relu=True))
+    return fusion.note(y, match, Normalized(with_relu))
 
 
 def _torch_batch_norm(
@@ -116,40 +126,39 @@ def _torch_batch_norm(
 
 
 def _relu(fusion: Fusion, run: Run, input: Tensor, inplace: bool = False) -> Any:
-    if not (found := fusion.recall(input, Normalized)):
+    note = fusion.recall(input, Normalized)
+    if note is None:
         return NotImplemented
-    return fusion.finish(found[0], found[1].again(None, True), run() if inplace else None)
+    fused = note.fact.with_relu(None)
+    return fusion.finish(note.match, fused, written=run() if inplace else None)
 
 
 def _add(fusion: Fusion, run: Run, *args: Any, **kwargs: Any) -> Any:
-    """Notes the sum for `add_relu`'s pattern to finish. Of two batch norms, the second stays plain."""
-    if len(args) != 2 or kwargs not in ({}, {"alpha": 1}) or not all(isinstance(x, Tensor) for x in args):
+    """Notes the sum for the last step of `add_relu`'s pattern. Of two batch norms, only the first is fused."""
+    if not spellings.is_sum_of_two_tensors(args, kwargs):
         return NotImplemented
-    for y, residual in (args, args[::-1]):
-        found = fusion.recall(y, Normalized)
-        if not found or residual is y or residual.retains_grad:
+    left, right = args
+    for y, residual in (left, right), (right, left):
+        note = fusion.recall(y, Normalized)
+        if note is None or residual is y or residual.retains_grad:
             continue
         if (residual.shape, residual.dtype, residual.device) != (y.shape, y.dtype, y.device):
             continue
-        # A sum has the strides of its first operand, and the fused result those of `y`.
-        if not same_order(y, args[0]):
+        # A sum has the strides of its left operand, and the fused result those of `y`.
+        if not same_order(y, left):
             continue
         # The call may destroy the residual, so the fused op reads it first. With no ReLU, that is dead code.
-        return _note_sum(fusion, run, found[0], [found[1].again(residual, True)])
+        fused = note.fact.with_relu(residual)
+        return fusion.note(run(), Match(note.match.site), Sum.with_relu_computed(fused))
     return NotImplemented
 
 
-def _note_sum(fusion: Fusion, run: Run, chain: Chain, unused: list[Tensor]) -> Tensor:
-    """Only one ReLU gets the fused tensor, since its caller may go on to change it."""
-    return fusion.note(run(), Chain(chain.site), Sum(lambda: unused.pop() if unused else NotImplemented))
-
-
-ROWS: list[tuple[Pattern, list[Any]]] = [
+STEPS: Steps = [
     (_batch_norm, [F.batch_norm]),
     (_torch_batch_norm, [torch.batch_norm]),
-    (_add, [torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__, Tensor.add_, Tensor.__iadd__]),
-    (_relu, [F.relu, torch.relu, Tensor.relu]),
-    (functools.partial(_relu, inplace=True), [torch.relu_, Tensor.relu_]),
+    (_add, [*spellings.ADD, *spellings.ADD_IN_PLACE]),
+    (_relu, spellings.RELU),
+    (functools.partial(_relu, inplace=True), spellings.RELU_IN_PLACE),
 ]
 
 

@@ -1,179 +1,237 @@
-"""Puts fused ops in while the function is traced, above autograd.
+"""The matcher, which puts fused ops in while the function is traced, above autograd.
 
-Every call runs as written. A pattern then notes a fact about the result, and at its last call returns the
-fused op of the remembered inputs instead, so the unfused ops die and backward needs no patterns. If they
-turn out not to die, or if anything looks at their gradients, the site is spoiled: capture traces again
-without it.
+A pattern is a few steps, one for each torch call in it. Every call runs as written, and its step notes a fact
+about the result, such as "this is a sum of x and z". The last step recalls the fact and returns the fused op
+of the remembered inputs instead. So the unfused ops become dead code, and backward needs no patterns.
+
+If the unfused ops turn out to be needed after all, or if anything looks at their gradients, the place where
+the pattern started is unfusable, and capture traces the function again without fusing there.
 """
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from funcpar._torch.tracing import autograd_state, unversioned_writes, version, vmap_refuses_randomness
+from funcpar._torch.tracing import autograd_state, unversioned_writes, version
 from funcpar.capture.fusions.masks import Masks
 from funcpar.capture.tape import Record, Recorder, map_tensors, tensors_in
-from funcpar.ops.operands import DTYPES
 
-F = TypeVar("F")
+Fact = TypeVar("Fact")
 
+Run = Callable[[], Tensor]
+"""Computes a tensor when it is called, and so puts its ops on the tape only then."""
 
-def _stamp(x: Tensor) -> tuple[int, bool]:
-    return version(x), x.requires_grad
+PatternStep = Callable[..., Any]
+"""`step(fusion, run, *args, **kwargs)` handles one torch call, and returns its result or NotImplemented.
 
+`run()` makes the call as it was written. NotImplemented leaves the call to the next pattern."""
 
-def _context() -> tuple[Any, ...]:
-    return autograd_state(), [
-        (torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")
-    ]
-
-
-def is_counter_based(x: Tensor, p: Any) -> bool:
-    """Whether a dropout becomes ours. With any other, PyTorch does nothing, raises, or uses `bernoulli`."""
-    return (
-        isinstance(p, float)
-        and 0 < p < 1
-        and x.ndim > 0
-        and x.dtype in DTYPES
-        and not vmap_refuses_randomness()
-    )
-
-
-@dataclass(eq=False)
-class Site:
-    """One place where a pattern starts."""
-
-    number: int
-    """Counts calls, not sites: a spoiled site lets other patterns start in the next trace."""
-    context: tuple[Any, ...]
-    replaced: list[Record]
-    """The costly records that the fused op does again, and that must therefore die."""
-    fused: bool = False
-    redirected: list[tuple[Tensor, int]] = field(default_factory=list)
-    watched: list[tuple[Tensor, Callable[[Tensor], int], int]] = field(default_factory=list)
-    """Tensors that either form saves for backward, each with a count of its writes and what that was."""
-    is_differentiated: bool = False
-    is_overwritten: bool = False
-    """Whether a watched tensor had been written when a backward pass began."""
-
-    def has_writes(self) -> bool:
-        return any(count(x) != seen for x, count, seen in self.watched)
-
-
-class Chain(NamedTuple):
-    """A pattern so far: its site, and the tensors that it relies on, as they were."""
-
-    site: Site
-    stamps: tuple[tuple[Tensor, tuple[int, bool]], ...] = ()
-
-    def through(self, *tensors: Tensor | None) -> "Chain":
-        return Chain(self.site, self.stamps + tuple((x, _stamp(x)) for x in tensors if x is not None))
-
-    def without(self, changed: Tensor) -> "Chain":
-        return Chain(self.site, tuple(pair for pair in self.stamps if pair[0] is not changed))
-
-
-Pattern = Callable[..., Any]
-"""`pattern(fusion, run, *args, **kwargs)`: `run()` makes the call as written. NotImplemented declines it."""
+Steps = list[tuple[PatternStep, list[Any]]]
+"""A pattern's steps, each with every torch function that spells its call."""
 
 _DIFFERENTIATES = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 _TOUCHES_GRADIENT = {Tensor.register_hook, Tensor.retain_grad, *_DIFFERENTIATES}
 
 
+class TensorSnapshot(NamedTuple):
+    """A tensor, with what it was like at some time."""
+
+    tensor: Tensor
+    version: int
+    requires_grad: bool
+
+    def is_current(self) -> bool:
+        return version(self.tensor) == self.version and self.tensor.requires_grad == self.requires_grad
+
+
+class WriteWatch(NamedTuple):
+    """A tensor that must not be written, a function that counts its writes, and what that count was."""
+
+    tensor: Tensor
+    count_writes: Callable[[Tensor], int]
+    writes: int
+
+    def was_written(self) -> bool:
+        return self.count_writes(self.tensor) != self.writes
+
+
+def _watch(x: Tensor, count_writes: Callable[[Tensor], int]) -> WriteWatch:
+    return WriteWatch(x, count_writes, count_writes(x))
+
+
+@dataclass(eq=False)
+class FusionSite:
+    """One place in the traced function where a pattern starts."""
+
+    number: int
+    """The number of the torch call that starts it. Sites themselves are not counted, because leaving one out
+    lets others start in the next trace."""
+    modes: tuple[Any, ...]
+    """The state of autograd and autocast at that call, which must be the same at the pattern's last."""
+    replaced: list[Record]
+    """The costly ops that the fused op does again, and that must therefore become dead code."""
+    is_fused: bool = False
+    redirected: list[WriteWatch] = field(default_factory=list)
+    """The tensor that the last call wrote in place, and the fused result that is read in its stead."""
+    saved: list[WriteWatch] = field(default_factory=list)
+    """Tensors that the fused or the unfused ops save for backward."""
+    is_differentiated: bool = False
+    was_written_before_backward: bool = False
+
+    def saved_tensor_was_written(self) -> bool:
+        return any(watch.was_written() for watch in self.saved)
+
+
+class Match(NamedTuple):
+    """A pattern as far as it has matched: its site, and the tensors that must not have changed at its end."""
+
+    site: FusionSite
+    snapshots: tuple[TensorSnapshot, ...] = ()
+
+    def relying_on(self, *tensors: Tensor | None) -> "Match":
+        """Returns a match that holds only while these tensors, too, stay as they are now."""
+        snapshots = [TensorSnapshot(x, version(x), x.requires_grad) for x in tensors if x is not None]
+        return Match(self.site, (*self.snapshots, *snapshots))
+
+
+class Note(NamedTuple, Generic[Fact]):
+    """A fact that a pattern's step has noted about a tensor, and the match that it belongs to."""
+
+    match: Match
+    fact: Fact
+
+
+def _current_modes() -> tuple[Any, ...]:
+    autocast = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
+    return autograd_state(), autocast
+
+
 class Fusion(TorchFunctionMode):
+    """Hands each torch call of one trace to the patterns, and keeps their notes.
+
+    Args:
+        patterns: The step to take for each torch function.
+        key: The random key of the traced function, from which dropout draws.
+        unfusable_sites: The numbers of the sites that `failed_sites` gave in earlier traces.
+    """
+
     def __init__(
         self,
-        patterns: Mapping[Any, Pattern],
+        patterns: Mapping[Any, PatternStep],
         recorder: Recorder,
         masks: Masks,
         key: Tensor,
-        spoiled: set[int],
+        unfusable_sites: set[int],
     ) -> None:
         super().__init__()
-        self._patterns, self.recorder, self.key, self._spoiled = patterns, recorder, key, spoiled
+        self.recorder, self.masks, self.key = recorder, masks, key
         self.streams = itertools.count()
-        """Each random op takes the next number."""
-        self.masks = masks
+        """Each random op takes the next number, so that it draws other bits from the key than the rest."""
         self.has_hooks = False
         """Whether the function has put a gradient hook on any tensor."""
-        self._sites: list[Site] = []
-        self._calls = 0
-        self._facts: dict[int, tuple[Chain, Any]] = {}
-        self._touched: set[int] = set()
-        self._redirects: dict[int, tuple[int, Tensor]] = {}
+        self._patterns, self._unfusable_sites = patterns, unfusable_sites
+        self._sites: list[FusionSite] = []
+        self._call_count = 0
+        self._sites_with_observed_gradient: set[int] = set()
+        # Both of these go by a tensor's `id`.
+        self._notes: dict[int, Note[Any]] = {}
+        self._redirects: dict[int, tuple[WriteWatch, Tensor]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = (
-            map_tensors(self.current, (args, kwargs or {})) if self._redirects else (args, kwargs or {})
-        )
+        kwargs = kwargs or {}
+        if self._redirects:
+            args, kwargs = map_tensors(self.current, (args, kwargs))
         if func in _TOUCHES_GRADIENT:
-            found = (self._facts.get(id(x)) for x in tensors_in((args, tuple(kwargs.values()))))
-            self._touched.update(fact[0].site.number for fact in found if fact)
-            self.has_hooks |= func is Tensor.register_hook
-        if func in _DIFFERENTIATES:
-            for site in self._sites:
-                site.is_overwritten |= site.has_writes()
-                site.is_differentiated = True
-        if (pattern := self._patterns.get(func)) and "out" not in kwargs:
-            self._calls += 1
-            result = pattern(self, lambda: func(*args, **kwargs), *args, **kwargs)
+            self._note_use_of_gradients(func, tensors_in((args, tuple(kwargs.values()))))
+        step = self._patterns.get(func)
+        if step is not None and "out" not in kwargs:
+            self._call_count += 1
+            result = step(self, lambda: func(*args, **kwargs), *args, **kwargs)
             if result is not NotImplemented:
                 return result
         return func(*args, **kwargs)
 
-    def start(self, replaced: list[Record]) -> Chain:
-        self._sites.append(Site(self._calls, _context(), replaced))
-        return Chain(self._sites[-1])
+    def _note_use_of_gradients(self, func: Any, tensors: list[Tensor]) -> None:
+        for x in tensors:
+            if note := self._notes.get(id(x)):
+                self._sites_with_observed_gradient.add(note.match.site.number)
+        if func is Tensor.register_hook:
+            self.has_hooks = True
+        if func in _DIFFERENTIATES:
+            for site in self._sites:
+                site.is_differentiated = True
+                if site.saved_tensor_was_written():
+                    site.was_written_before_backward = True
 
-    def note(self, x: Tensor, chain: Chain, fact: Any) -> Tensor:
-        self._facts[id(x)] = chain.through(x), fact
+    def start(self, replaced: list[Record]) -> Match:
+        """Starts a pattern at the current call. `replaced` are the ops that fusing must make dead code."""
+        site = FusionSite(self._call_count, _current_modes(), replaced)
+        self._sites.append(site)
+        return Match(site)
+
+    def note(self, x: Tensor, match: Match, fact: Any) -> Tensor:
+        """Notes a fact about `x` for a later step to recall, and returns `x`."""
+        self._notes[id(x)] = Note(match.relying_on(x), fact)
         return x
 
-    def recall(self, x: Any, kind: type[F]) -> tuple[Chain, F] | None:
-        """What is known of `x`, if it is of this kind and nothing that it relies on has changed."""
-        chain, fact = self._facts.get(id(x), (None, None))
-        if chain is None or not isinstance(fact, kind) or chain.site.number in self._spoiled | self._touched:
+    def recall(self, x: Any, kind: type[Fact]) -> Note[Fact] | None:
+        """Returns the note on `x`, if its fact is of this kind and nothing that it relies on has changed."""
+        note = self._notes.get(id(x))
+        if note is None or not isinstance(note.fact, kind):
             return None
-        intact = chain.site.context == _context() and all(_stamp(y) == stamp for y, stamp in chain.stamps)
-        return (chain, fact) if intact else None
+        site = note.match.site
+        if site.number in self._unfusable_sites or site.number in self._sites_with_observed_gradient:
+            return None
+        if site.modes != _current_modes() or not all(each.is_current() for each in note.match.snapshots):
+            return None
+        return note
 
     def finish(
-        self, chain: Chain, fused: Tensor, written: Tensor | None = None, saved: Tensor | None = None
+        self, match: Match, fused: Tensor, written: Tensor | None = None, saved: Tensor | None = None
     ) -> Tensor:
-        """Ends a pattern. If its last call has `written` in place, later uses of that go to `fused`.
-        `saved` is an operand that the fused op's backward reads, and the unfused ops' would not."""
-        chain.site.fused = True
+        """Ends a pattern, and returns `fused`, the fused op's result.
+
+        Args:
+            written: The tensor that the pattern's last call wrote in place. Later calls get `fused` for it.
+            saved: An operand that the fused op's backward reads, and the unfused ops' would not.
+        """
+        site = match.site
+        site.is_fused = True
         if fused.requires_grad:
             # The two forms save different tensors, and backward reads what was written through `.data`.
-            counted = [(x, unversioned_writes) for x in (fused, *(x for x, _ in chain.stamps))]
-            counted += [] if saved is None else [(saved, version)]
-            chain.site.watched += [(x, count, count(x)) for x, count in counted]
+            site.saved.append(_watch(fused, unversioned_writes))
+            site.saved += [_watch(snapshot.tensor, unversioned_writes) for snapshot in match.snapshots]
+            if saved is not None:
+                site.saved.append(_watch(saved, version))
         if written is not None:
-            self._redirects[id(written)] = version(written), fused
-            chain.site.redirected += [(written, version(written)), (fused, version(fused))]
+            self._redirects[id(written)] = _watch(written, version), fused
+            site.redirected += [_watch(written, version), _watch(fused, version)]
         return fused
 
     def current(self, x: Tensor) -> Tensor:
-        seen, fused = self._redirects.get(id(x), (None, x))
-        return fused if seen is not None and seen == version(x) else x
+        """Returns the fused result that stands for `x`, if a pattern ended by writing `x`, and else `x`."""
+        if id(x) not in self._redirects:
+            return x
+        watch, fused = self._redirects[id(x)]
+        return x if watch.was_written() else fused
 
     def failed_sites(self, alive: Iterable[Record]) -> set[int]:
-        """The sites that were fused but should not have been, given the records that the results need."""
-        living = set(map(id, alive))
-        return {
-            site.number
-            for site in self._sites
-            if site.fused
-            and (
-                site.number in self._touched
-                or any(id(record) in living for record in site.replaced)
-                or any(version(x) != seen for x, seen in site.redirected)
-                or site.is_overwritten
-                or (not site.is_differentiated and site.has_writes())
-            )
-        }
+        """Returns the sites that were fused but should not have been, given the ops that the results need."""
+        alive_ids = {id(record) for record in alive}
+        return {site.number for site in self._sites if site.is_fused and self._has_failed(site, alive_ids)}
+
+    def _has_failed(self, site: FusionSite, alive_ids: set[int]) -> bool:
+        if site.number in self._sites_with_observed_gradient:
+            return True
+        if any(id(record) in alive_ids for record in site.replaced):
+            return True
+        if any(watch.was_written() for watch in site.redirected):
+            return True
+        if site.is_differentiated:
+            return site.was_written_before_backward
+        return site.saved_tensor_was_written()  # A backward pass may yet come from outside.

@@ -7,12 +7,13 @@ and describes each value on the way by a table of four numbers:
     key <= query              .                .
     key > query               .                .
 
+The first row covers the past, up to the diagonal of a square mask, and the second the future beyond it.
 The flags are one boolean tensor that the data may decide, such as which keys are padding. A pointwise op is
 simply run on its operands' tables, so any spelling of the same mask is understood, at any length.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +27,7 @@ from funcpar.core.layout import Shape
 
 aten = torch.ops.aten
 
-_DEEPEST = 64
+_MAX_DEPTH = 64
 """How many ops back from a mask the search goes."""
 _LIKE_POINTWISE = (aten._to_copy.default, aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 _BROADCASTS = (aten.expand.default, aten.alias.default, aten.detach.default)
@@ -34,8 +35,8 @@ _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.unsqueeze.defaul
 _ORDERINGS = (aten.le.Tensor, aten.lt.Tensor, aten.ge.Tensor, aten.gt.Tensor)
 
 
-class Flags(NamedTuple):
-    """A boolean tensor on the tape, and the reshapes that it has been through since."""
+class MaskFlags(NamedTuple):
+    """The boolean tensor that selects a table's column: a value on the tape, and its reshapes since."""
 
     source: Tensor
     reshapes: tuple[tuple[Shape, Shape], ...] = ()
@@ -45,28 +46,30 @@ class Flags(NamedTuple):
     def shape(self) -> Shape:
         return self.reshapes[-1][1] if self.reshapes else tuple(self.source.shape)
 
-    def reshaped(self, old: Shape, new: Shape) -> "Flags":
-        if len(old) >= 2 and old[-2:] == new[-2:]:  # then the flags need no entry for each query
-            last = (1, *self.shape)[-2:]
-            old, new = old[:-2] + last, new[:-2] + last
-        return Flags(self.source, (*self.reshapes, (old, new)))
+    def reshaped(self, old: Shape, new: Shape) -> "MaskFlags":
+        if len(old) >= 2 and old[-2:] == new[-2:]:  # Then the flags need no entry for each query.
+            last_two = _queries_and_keys(self.shape)
+            old, new = old[:-2] + last_two, new[:-2] + last_two
+        return MaskFlags(self.source, (*self.reshapes, (old, new)))
 
     def traced(self) -> Tensor:
-        """The flags as a tensor that the traced function could have made."""
+        """Returns the flags as a tensor that the traced function could have made."""
         flags = to_functional(self.source, requires_grad=False, leaf=True)
         for old, new in self.reshapes:
             flags = flags.expand(old).reshape(new)
         return flags
 
 
-class Description(NamedTuple):
+class MaskTable(NamedTuple):
+    """Describes every entry of a value on the tape, by its side of the diagonal and by its flag."""
+
     table: Tensor
     """A real `[2, 2]` tensor in the value's dtype. Its rows differ only if the value is square."""
-    flags: Flags | None = None
+    flags: MaskFlags | None = None
 
 
 class SimpleMask(NamedTuple):
-    """What an attention mask amounts to."""
+    """An attention mask as `is_causal` and a mask of the keys alone, which together hide the same."""
 
     causal: bool
     keys: Tensor | None
@@ -78,11 +81,11 @@ class Masks:
 
     def __init__(self, constants: Constants) -> None:
         self._constants = constants
-        self._described: dict[int, Description | None] = {}
+        self._described: dict[int, MaskTable | None] = {}
 
     def simplify(self, mask: Tensor) -> SimpleMask | None:
-        """Takes a fake tensor on the tape, boolean or additive. None means that the mask must stay."""
-        if (description := self._describe(mask, _DEEPEST)) is None:
+        """Returns the simple form of a boolean or additive mask on the tape, or None if it has none."""
+        if (description := self._describe(mask, _MAX_DEPTH)) is None:
             return None
         with really():
             table, flags = description.table.tolist(), description.flags
@@ -98,43 +101,48 @@ class Masks:
             return None
         if all(past):
             return SimpleMask(causal, None)
-        if flags is None or (1, *flags.shape)[-2:] != (1, mask.shape[-1]):
+        if flags is None or _queries_and_keys(flags.shape) != (1, mask.shape[-1]):
             return None
-        keys = flags.traced() if past[1] else ~flags.traced()
+        _, visible_if_flagged = past
+        keys = flags.traced() if visible_if_flagged else ~flags.traced()
         return SimpleMask(causal, keys.reshape((1,) * (mask.ndim - keys.ndim) + keys.shape))
 
-    def _describe(self, x: Tensor, depth: int) -> Description | None:
-        if id(x) not in self._described:
-            record = self._constants.maker(x)
-            found = self._by_op(record, depth - 1) if record and depth and x.numel() else None
-            if found is None and (value := self._constants.value(x)) is not None:
-                found = _by_values(value)
-            if found is None and x.dtype == torch.bool and x.ndim:
-                found = Description(_table([[False, True]] * 2, torch.bool), Flags(x))
-            self._described[id(x)] = found
-        return self._described[id(x)]
+    def _describe(self, x: Tensor, depth: int) -> MaskTable | None:
+        """Describes `x` by the op that made it, or else by its values, or else as being the flags itself."""
+        if id(x) in self._described:
+            return self._described[id(x)]
+        description = None
+        record = self._constants.maker(x)
+        if record and depth > 0 and x.numel():
+            description = self._by_op(record, depth - 1)
+        if description is None and (value := self._constants.value(x)) is not None:
+            description = _by_values(value)
+        if description is None and x.dtype == torch.bool and x.ndim:
+            description = MaskTable(_table([[False, True], [False, True]], torch.bool), MaskFlags(x))
+        self._described[id(x)] = description
+        return description
 
-    def _by_op(self, record: Record, depth: int) -> Description | None:
+    def _by_op(self, record: Record, depth: int) -> MaskTable | None:
         op = record.op
         if (number := fill_value(record)) is not None:
             with really():
-                return Description(torch.full((2, 2), number, dtype=record.out.dtype, device="cpu"))
-        if op in (*_ORDERINGS, aten.eq.Tensor) and (found := self._comparison(record)):
-            return found
+                return MaskTable(torch.full((2, 2), number, dtype=record.out.dtype, device="cpu"))
+        if op in (*_ORDERINGS, aten.eq.Tensor) and (comparison := self._comparison(record)):
+            return comparison
         if _is_pointwise(record):
             return _pointwise(record, {id(x): self._describe(x, depth) for x in record.operands})
         if op in (*_BROADCASTS, *_RESHAPES, aten.slice.Tensor, aten.tril.default, aten.triu.default):
             operand = self._describe(record.args[0], depth)
-            return operand and _rearranged(record, operand)
+            return None if operand is None else _rearranged(record, operand)
         return None
 
-    def _comparison(self, record: Record) -> Description | None:
-        """Of a constant for each query with a constant for each key, in time linear in the length."""
+    def _comparison(self, record: Record) -> MaskTable | None:
+        """Describes the comparison of a constant for each query with one for each key, in linear time."""
         left, right = record.args
         if not (isinstance(left, Tensor) and isinstance(right, Tensor) and _is_square(record.out)):
             return None
         length = record.out.shape[-1]
-        shapes = [(1, 1, *x.shape)[-2:] for x in (left, right)]
+        shapes = [_queries_and_keys(x.shape) for x in (left, right)]
         if sorted(shapes) != [(1, length), (length, 1)] or left.dtype != right.dtype:
             return None
         left, right = self._constants.value(left), self._constants.value(right)
@@ -150,10 +158,22 @@ class Masks:
         with really():
             if record.op is aten.eq.Tensor:
                 at_most, at_least = sides(torch.le), sides(torch.ge)
-                found = at_most and at_least and [a and b for a, b in zip(at_most, at_least)]
-            else:
-                found = sides(record.op)
-        return Description(_table([[side] * 2 for side in found], torch.bool)) if found else None
+                if at_most is None or at_least is None:
+                    return None
+                return _without_flags([a and b for a, b in zip(at_most, at_least)], torch.bool)
+            outcomes = sides(record.op)
+        return None if outcomes is None else _without_flags(outcomes, torch.bool)
+
+
+def _queries_and_keys(shape: Sequence[int]) -> Shape:
+    """Returns the last two sizes of a shape, with 1 for any that it lacks."""
+    return (1, 1, *shape)[-2:]
+
+
+def _without_flags(sides: list[Any], dtype: torch.dtype) -> MaskTable:
+    """Describes a value that has one number throughout the past, and one throughout the future."""
+    past, future = sides
+    return MaskTable(_table([[past, past], [future, future]], dtype))
 
 
 def _table(rows: list[list[Any]], dtype: torch.dtype) -> Tensor:
@@ -171,26 +191,28 @@ def _is_pointwise(record: Record) -> bool:
 
 
 def _on_each_side(ordering: Callable[..., Tensor], keys: Tensor, queries: Tensor) -> list[bool] | None:
-    """What `ordering(key, query)` is up to the diagonal and beyond it, or None if it varies within either.
+    """Returns `ordering(key, query)` in the past and in the future, or None if it varies within either.
 
     An ordering is monotonic in the key, so only the least and the greatest key on a side need be tried.
     """
     keys, queries = keys.reshape(*keys.shape[:-2], -1), queries.squeeze(-1)
-    past = [ordering(extreme(keys, -1).values, queries) for extreme in (torch.cummin, torch.cummax)]
-    future = [
-        ordering(extreme(keys.flip(-1), -1).values.flip(-1)[..., 1:], queries[..., :-1])
-        for extreme in (torch.cummin, torch.cummax)
-    ]
-    found = [_only_value(torch.stack(side)) for side in (past, future)]
-    return None if None in found or keys.isnan().any() else found
+    past, future = [], []
+    for running_extreme in (torch.cummin, torch.cummax):
+        up_to_each = running_extreme(keys, -1).values
+        from_each_on = running_extreme(keys.flip(-1), -1).values.flip(-1)
+        past.append(ordering(up_to_each, queries))
+        future.append(ordering(from_each_on[..., 1:], queries[..., :-1]))
+    outcomes = [_only_value(torch.stack(side)) for side in (past, future)]
+    return None if None in outcomes or keys.isnan().any() else outcomes
 
 
 def _only_value(x: Tensor) -> Any:
+    """Returns the number that all entries of `x` equal, or None if there is none."""
     first = x.flatten()[:1]
     return first.item() if x.numel() and (x == first).all() else None
 
 
-def _by_values(value: Tensor) -> Description | None:
+def _by_values(value: Tensor) -> MaskTable | None:
     """Describes a constant that is small enough to compute, however it was made."""
     with really():
         if _is_square(value):
@@ -198,10 +220,11 @@ def _by_values(value: Tensor) -> Description | None:
             sides = [_only_value(value.masked_select(side)) for side in (is_past, ~is_past)]
         else:
             sides = [_only_value(value)] * 2
-    return None if None in sides else Description(_table([[side] * 2 for side in sides], value.dtype))
+    return None if None in sides else _without_flags(sides, value.dtype)
 
 
-def _pointwise(record: Record, operands: dict[int, Description | None]) -> Description | None:
+def _pointwise(record: Record, operands: dict[int, MaskTable | None]) -> MaskTable | None:
+    """Describes a pointwise op's result, by running the op on the tables of its operands, given by `id`."""
     known = {key: each for key, each in operands.items() if each is not None}
     flags = {id(each.flags): each.flags for each in known.values() if each.flags}
     if len(known) < len(operands) or len(flags) > 1:
@@ -215,22 +238,24 @@ def _pointwise(record: Record, operands: dict[int, Description | None]) -> Descr
         args, kwargs = map_tensors(table_of, (record.args, record.kwargs))
         kwargs.pop("memory_format", None)
         table = run_on_cpu(record.op, args, kwargs).expand(2, 2)
-    return Description(table, next(iter(flags.values()), None))
+    return MaskTable(table, next(iter(flags.values()), None))
 
 
-def _rearranged(record: Record, operand: Description) -> Description | None:
+def _rearranged(record: Record, operand: MaskTable) -> MaskTable | None:
     """Describes a view or a triangle of a value that has a description."""
-    op, (table, flags) = record.op, operand
+    op, table, flags = record.op, operand.table, operand.flags
     old, new = tuple(record.args[0].shape), tuple(record.out.shape)
     if op in _BROADCASTS or (op is aten.slice.Tensor and old == new):
         return operand
     with really():
-        if op in _RESHAPES and new and (old[-2:] == new[-2:] or torch.equal(table[0], table[1])):
-            return Description(table, flags and flags.reshaped(old, new))
+        past, future = table
+        if op in _RESHAPES and new and (old[-2:] == new[-2:] or torch.equal(past, future)):
+            return MaskTable(table, None if flags is None else flags.reshaped(old, new))
         if op in (aten.tril.default, aten.triu.default) and _is_square(record.out):
-            diagonal, zeros = argument_values(op, record.args, record.kwargs)[1], torch.zeros_like(table[0])
+            _, diagonal = argument_values(op, record.args, record.kwargs)
+            zeros = torch.zeros_like(past)
             if op is aten.tril.default and diagonal == 0:
-                return Description(torch.stack([table[0], zeros]), flags)
+                return MaskTable(torch.stack([past, zeros]), flags)
             if op is aten.triu.default and diagonal == 1:
-                return Description(torch.stack([zeros, table[1]]), flags)
+                return MaskTable(torch.stack([zeros, future]), flags)
     return None

@@ -1,76 +1,104 @@
 """Recognises GELU however its formula is spelled, by multiplying the formula out.
 
-An expression is a polynomial in `x` and in one `t`, the tanh or erf of a polynomial in `x`.
+An expression is a polynomial in `x` and in one `t`, which is the tanh or the erf of a polynomial in `x`. Each
+operation returns None for what can no longer become GELU, such as a second `t` or too high a power.
 """
 
 import math
 from collections import defaultdict
 from typing import NamedTuple
 
-Terms = dict[tuple[int, int], float]
-"""The coefficient of each `(power of x, power of t)`."""
+Powers = tuple[int, int]
+"""A term's power of `x` and its power of `t`."""
+Terms = dict[Powers, float]
+"""The coefficient of each term."""
+
+
+class Sigmoid(NamedTuple):
+    """The definition of `t`: an S-shaped function, `"tanh"` or `"erf"`, of a polynomial in `x`."""
+
+    function: str
+    argument: Terms
 
 
 class Polynomial(NamedTuple):
+    """A polynomial in `x` and, if `t` is defined, in `t`."""
+
     terms: Terms
-    inner: tuple[str, Terms] | None = None
-    """What `t` is."""
+    t: Sigmoid | None = None
 
 
 X = Polynomial({(1, 0): 1.0})
-_SCALE = math.sqrt(2 / math.pi)
-_GELU: Terms = {(1, 0): 0.5, (1, 1): 0.5}
-_FORMS: dict[str, tuple[str, Terms]] = {
-    "tanh": ("tanh", {(1, 0): _SCALE, (3, 0): _SCALE * 0.044715}),
-    "erf": ("none", {(1, 0): math.sqrt(0.5)}),
+_CONSTANT_TERM = (0, 0)
+_GELU: Terms = {(1, 0): 0.5, (1, 1): 0.5}  # x / 2 + x * t / 2
+_TANH_SCALE = math.sqrt(2 / math.pi)
+_T_OF_GELU = {
+    "tanh": Sigmoid("tanh", {(1, 0): _TANH_SCALE, (3, 0): _TANH_SCALE * 0.044715}),
+    "none": Sigmoid("erf", {(1, 0): math.sqrt(0.5)}),
 }
+"""What `t` is for each value of `F.gelu`'s `approximate`."""
 
 
 def constant(value: float) -> Polynomial:
-    return Polynomial({(0, 0): float(value)})
+    return Polynomial({_CONSTANT_TERM: float(value)})
 
 
-def _combine(a: Polynomial, b: Polynomial, pairs: list[tuple[tuple[int, int], float]]) -> Polynomial | None:
-    """None for what can no longer become GELU: a second kind of `t`, or too high a power."""
-    if (a.inner and b.inner and a.inner != b.inner) or any(x > 3 or t > 1 for (x, t), _ in pairs):
+def _collect(a: Polynomial, b: Polynomial, new_terms: list[tuple[Powers, float]]) -> Polynomial | None:
+    """Adds up the like terms that an operation on `a` and `b` gave."""
+    if a.t and b.t and a.t != b.t:
         return None
     terms: Terms = defaultdict(float)
-    for powers, coefficient in pairs:
-        terms[powers] += coefficient
-    return Polynomial(dict(terms), a.inner or b.inner)
+    for (x_power, t_power), coefficient in new_terms:
+        if x_power > 3 or t_power > 1:
+            return None
+        terms[x_power, t_power] += coefficient
+    return Polynomial(dict(terms), a.t or b.t)
 
 
 def add(a: Polynomial, b: Polynomial) -> Polynomial | None:
-    return _combine(a, b, [*a.terms.items(), *b.terms.items()])
+    return _collect(a, b, [*a.terms.items(), *b.terms.items()])
 
 
 def multiply(a: Polynomial, b: Polynomial) -> Polynomial | None:
-    pairs = [((i + k, j + m), c * d) for (i, j), c in a.terms.items() for (k, m), d in b.terms.items()]
-    return _combine(a, b, pairs)
+    products = []
+    for (a_x, a_t), a_coefficient in a.terms.items():
+        for (b_x, b_t), b_coefficient in b.terms.items():
+            products.append(((a_x + b_x, a_t + b_t), a_coefficient * b_coefficient))
+    return _collect(a, b, products)
 
 
-def divide(a: Polynomial, b: Polynomial) -> Polynomial | None:
-    return multiply(a, constant(1 / b.terms[0, 0])) if list(b.terms) == [(0, 0)] and b.terms[0, 0] else None
-
-
-def power(a: Polynomial, b: Polynomial) -> Polynomial | None:
-    square = multiply(a, a)
-    if square is None or b not in (constant(2), constant(3)):
+def divide(a: Polynomial, divisor: Polynomial) -> Polynomial | None:
+    if list(divisor.terms) != [_CONSTANT_TERM] or divisor.terms[_CONSTANT_TERM] == 0:
         return None
-    return square if b == constant(2) else multiply(square, a)
+    return multiply(a, constant(1 / divisor.terms[_CONSTANT_TERM]))
 
 
-def apply(function: str, a: Polynomial) -> Polynomial | None:
-    return None if a.inner else Polynomial({(0, 1): 1.0}, (function, a.terms))
+def power(a: Polynomial, exponent: Polynomial) -> Polynomial | None:
+    square = multiply(a, a)
+    if exponent == constant(2):
+        return square
+    if exponent == constant(3) and square is not None:
+        return multiply(square, a)
+    return None
+
+
+def tanh(a: Polynomial) -> Polynomial | None:
+    return None if a.t else Polynomial({(0, 1): 1.0}, Sigmoid("tanh", a.terms))
+
+
+def erf(a: Polynomial) -> Polynomial | None:
+    return None if a.t else Polynomial({(0, 1): 1.0}, Sigmoid("erf", a.terms))
 
 
 def gelu_form(expression: Polynomial, tolerance: float) -> str | None:
-    """`F.gelu`'s `approximate` if the expression is that function, to within the tolerance."""
+    """Returns the `approximate` for which `F.gelu` is this expression, within a relative tolerance, if any."""
 
-    def same(a: Terms, b: Terms) -> bool:
+    def are_close(a: Terms, b: Terms) -> bool:
         return a.keys() == b.keys() and all(math.isclose(a[key], b[key], rel_tol=tolerance) for key in a)
 
-    if expression.inner is None or not same(expression.terms, _GELU):
+    if expression.t is None or not are_close(expression.terms, _GELU):
         return None
-    approximate, argument = _FORMS[expression.inner[0]]
-    return approximate if same(expression.inner[1], argument) else None
+    for approximate, t in _T_OF_GELU.items():
+        if expression.t.function == t.function and are_close(expression.t.argument, t.argument):
+            return approximate
+    return None
