@@ -30,31 +30,43 @@ State = dict[str, Any]
 
 @dataclass(frozen=True)
 class _SGD:
+    """The optimizer that `sgd` returns."""
+
     lr: Rate
     momentum: float
 
     def init(self, params: Any) -> State:
-        return {"step": _first_step(params), **({"momentum": _zeros(params)} if self.momentum else {})}
+        state = {"step": _first_step(params)}
+        if self.momentum:
+            state["momentum"] = _zeros(params)
+        return state
 
     def update(self, params: Any, grads: Any, state: State) -> tuple[Any, State]:
         _check_state(state, ["step", "momentum"] if self.momentum else ["step"])
         lr = _rate(self.lr, state["step"])
 
-        def accelerate(p: Tensor, g: Tensor, v: Tensor) -> tuple[Tensor, ...]:
-            return p, torch.add(g, v, alpha=self.momentum).to(v.dtype)
+        def update_velocity(param: Tensor, grad: Tensor, velocity: Tensor) -> tuple[Tensor, ...]:
+            return param, torch.add(grad, velocity, alpha=self.momentum).to(velocity.dtype)
 
-        def step(p: Tensor, g: Tensor, *velocity: Tensor) -> tuple[Tensor, ...]:
-            return _subtract(p, velocity[0] if velocity else g, lr), *velocity
+        def follow_velocity(param: Tensor, grad: Tensor, velocity: Tensor) -> tuple[Tensor, ...]:
+            return _descend(param, velocity, lr), velocity
 
-        # In two passes, so that the parameters' updates follow each other and can share a kernel.
-        kept = {"momentum": state["momentum"]} if self.momentum else {}
-        if kept:
-            kept["momentum"] = _update_each(accelerate, params, grads, kept)[1]
-        return _update_each(step, params, grads, kept)[0], {"step": state["step"] + 1, **kept}
+        def follow_gradient(param: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+            return (_descend(param, grad, lr),)
+
+        if not self.momentum:
+            params, _ = _update_each(follow_gradient, params, grads, {})
+            return params, {"step": state["step"] + 1}
+        # This takes two passes, so that the parameters' updates follow each other and can share a kernel.
+        _, buffers = _update_each(update_velocity, params, grads, {"momentum": state["momentum"]})
+        params, _ = _update_each(follow_velocity, params, grads, buffers)
+        return params, {"step": state["step"] + 1, **buffers}
 
 
 @dataclass(frozen=True)
 class _AdamW:
+    """The optimizer that `adamw` returns."""
+
     lr: Rate
     betas: tuple[float, float]
     eps: float
@@ -68,34 +80,42 @@ class _AdamW:
 
     def update(self, params: Any, grads: Any, state: State) -> tuple[Any, State]:
         _check_state(state, ["step", "exp_avg", "exp_avg_sq"])
-        (beta1, beta2), count = self.betas, state["step"] + 1
+        beta1, beta2 = self.betas
+        count = state["step"] + 1
         lr = _rate(self.lr, state["step"])
-        rate = lr.double() if isinstance(lr, Tensor) else count.new_full((), lr, dtype=torch.float64)
-        # sqrt(v / c2) + eps is (sqrt(v) + eps * root) / root, which saves a pass over each tensor.
-        root = (1 - beta2 ** count.double()).sqrt()
-        size, eps = -lr * root / (1 - beta1 ** count.double()), self.eps * root
-        shrink = 1 - lr * self.weight_decay
+        lr_tensor = lr.double() if isinstance(lr, Tensor) else count.new_full((), lr, dtype=torch.float64)
+        # The second moment's bias correction goes into two scalars, which saves a pass over each tensor:
+        # sqrt(v) / correction + eps equals (sqrt(v) + eps * correction) / correction.
+        correction = (1 - beta2 ** count.double()).sqrt()
+        step_size = -lr * correction / (1 - beta1 ** count.double())
+        corrected_eps = self.eps * correction
+        decay_factor = 1 - lr * self.weight_decay
 
-        def step(p: Tensor, g: Tensor, m: Tensor, v: Tensor, decays: bool) -> tuple[Tensor, ...]:
-            if p.is_complex():
+        def update_one(
+            param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, decays: bool
+        ) -> tuple[Tensor, ...]:
+            if param.is_complex():
                 raise ArgumentTypeError("adamw takes real parameters. Pass torch.view_as_real(parameter).")
-            if isinstance(decays, bool) and _can_fuse(rate, p, g, m, v):
-                return fused_adamw(
-                    p, g, m, v, count, rate, beta1, beta2, self.eps, self.weight_decay * decays
-                )
-            wide = torch.promote_types(torch.promote_types(p.dtype, m.dtype), torch.float32)
-            g = g.to(wide)
-            mean = m.to(wide).lerp(g, 1 - beta1)
-            square = torch.addcmul(v.to(wide) * beta2, g, g, value=1 - beta2)
-            decayed = p.to(wide) * shrink if decays and self.weight_decay else p.to(wide)
-            new = torch.addcmul(decayed, mean / (square.sqrt() + eps), size)
-            return new.to(p.dtype), mean.to(m.dtype), square.to(v.dtype)
+            tensors = param, grad, exp_avg, exp_avg_sq
+            if isinstance(decays, bool) and _can_fuse(lr_tensor, *tensors):
+                weight_decay = self.weight_decay if decays else 0.0
+                return fused_adamw(*tensors, count, lr_tensor, beta1, beta2, self.eps, weight_decay)
+            dtype = torch.promote_types(torch.promote_types(param.dtype, exp_avg.dtype), torch.float32)
+            grad = grad.to(dtype)
+            new_avg = exp_avg.to(dtype).lerp(grad, 1 - beta1)
+            new_avg_sq = torch.addcmul(exp_avg_sq.to(dtype) * beta2, grad, grad, value=1 - beta2)
+            new_param = param.to(dtype)
+            if decays and self.weight_decay:
+                new_param = new_param * decay_factor
+            new_param = torch.addcmul(new_param, new_avg / (new_avg_sq.sqrt() + corrected_eps), step_size)
+            return new_param.to(param.dtype), new_avg.to(exp_avg.dtype), new_avg_sq.to(exp_avg_sq.dtype)
 
-        mask = self.decay_mask(params) if callable(self.decay_mask) else self.decay_mask
-        mask = tree_map_only(Tensor, lambda _: True, params) if mask is None else mask
-        kept = {name: state[name] for name in ("exp_avg", "exp_avg_sq")}
-        params, *new = _update_each(step, params, grads, kept, {"decay_mask": mask})
-        return params, {"step": count, **dict(zip(kept, new))}
+        decay_mask = self.decay_mask(params) if callable(self.decay_mask) else self.decay_mask
+        if decay_mask is None:
+            decay_mask = tree_map_only(Tensor, lambda _: True, params)
+        moments = {name: state[name] for name in ("exp_avg", "exp_avg_sq")}
+        params, moments = _update_each(update_one, params, grads, moments, {"decay_mask": decay_mask})
+        return params, {"step": count, **moments}
 
 
 def sgd(lr: Rate = 1e-3, momentum: float = 0) -> _SGD:
@@ -140,11 +160,11 @@ def clip_by_global_norm(grads: Any, max_norm: float | Tensor) -> tuple[Any, Tens
     return tree_map_only(Tensor, lambda g: (g * scale).to(g.dtype), grads), norm
 
 
-def _can_fuse(rate: Tensor, *tensors: Tensor) -> bool:
-    """Under `shard` the update is one op for each parameter, unless someone may differentiate it."""
+def _can_fuse(lr: Tensor, *tensors: Tensor) -> bool:
+    """Says whether a parameter's update can be one op: under `shard`, if nothing may differentiate it."""
     if not is_capturing() or in_transform() or len({(x.dtype, x.device) for x in tensors}) > 1:
         return False
-    return tensors[0].is_floating_point() and rate.ndim == 0 and not records_gradient(rate, *tensors)
+    return tensors[0].is_floating_point() and lr.ndim == 0 and not records_gradient(lr, *tensors)
 
 
 def _first_step(params: Any) -> Tensor:
@@ -160,44 +180,65 @@ def _rate(lr: Rate, step: Tensor) -> float | Tensor:
     return lr(step) if callable(lr) else lr
 
 
-def _subtract(p: Tensor, change: Tensor, lr: float | Tensor) -> Tensor:
-    return (p - lr * change if isinstance(lr, Tensor) else torch.add(p, change, alpha=-lr)).to(p.dtype)
+def _descend(param: Tensor, direction: Tensor, lr: float | Tensor) -> Tensor:
+    """Returns `param - lr * direction`, in the parameter's dtype."""
+    if isinstance(lr, Tensor):
+        return (param - lr * direction).to(param.dtype)
+    return torch.add(param, direction, alpha=-lr).to(param.dtype)
 
 
 def _update_each(
-    step: Callable[..., tuple[Tensor, ...]],
+    update_one: Callable[..., tuple[Tensor, ...]],
     params: Any,
     grads: Any,
-    kept: State,
+    buffers: State,
     options: State | None = None,
-) -> list[Any]:
-    """The new parameters, then each new tree of `kept`. Leaves are matched by their path, not their order."""
-    named, structure = tree_flatten_with_path(params)
-    paths = [keystr(path) for path, _ in named]
-    trees = {"grads": grads, **{f"state[{name!r}]": tree for name, tree in kept.items()}, **(options or {})}
-    columns = [_by_path(tree, paths, name) for name, tree in trees.items()]
-    rows = []
-    for path, (_, p), g, *others in zip(paths, named, *columns):
-        if g is not None and g.shape != p.shape:
-            raise ArgumentError(
-                f"grads{path} has shape {list(g.shape)}, but its parameter has {list(p.shape)}."
-            )
-        # Without this, a loop over `nn.Parameter`s would chain every step's graph to the last.
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not isinstance(p, torch.nn.Parameter)):
-            rows.append((p, *others[: len(kept)]) if g is None else step(p, g, *others))
-    return [tree_unflatten([row[i] for row in rows], structure) for i in range(1 + len(kept))]
+) -> tuple[Any, State]:
+    """Updates each parameter that has a gradient, and returns the new parameters and the new buffers.
+
+    `buffers` and `options` hold, by name, trees with the structure of `params`. Their leaves are matched by
+    path, not by order. `update_one(param, grad, *buffers, *options)` returns `(param, *buffers)`.
+    """
+    paths_and_params, structure = tree_flatten_with_path(params)
+    paths = [keystr(path) for path, _ in paths_and_params]
+    grad_at = _leaves_by_path(grads, paths, "grads")
+    buffers_at = [_leaves_by_path(tree, paths, f"state[{name!r}]") for name, tree in buffers.items()]
+    options_at = [_leaves_by_path(tree, paths, name) for name, tree in (options or {}).items()]
+
+    new_params = []
+    new_buffers: dict[str, list[Tensor]] = {name: [] for name in buffers}
+    for path, (_, param) in zip(paths, paths_and_params):
+        grad, its_buffers = grad_at[path], [leaves[path] for leaves in buffers_at]
+        if grad is not None:
+            if grad.shape != param.shape:
+                raise ArgumentError(
+                    f"grads{path} has shape {list(grad.shape)}, but its parameter has {list(param.shape)}."
+                )
+            its_options = [leaves[path] for leaves in options_at]
+            # Without this, a loop over `nn.Parameter`s would chain every step's graph to the last.
+            with torch.set_grad_enabled(
+                torch.is_grad_enabled() and not isinstance(param, torch.nn.Parameter)
+            ):
+                param, *its_buffers = update_one(param, grad, *its_buffers, *its_options)
+        new_params.append(param)
+        for name, buffer in zip(buffers, its_buffers):
+            new_buffers[name].append(buffer)
+    new_state = {name: tree_unflatten(leaves, structure) for name, leaves in new_buffers.items()}
+    return tree_unflatten(new_params, structure), new_state
 
 
-def _by_path(tree: Any, paths: list[str], name: str) -> list[Any]:
-    found = {keystr(path): leaf for path, leaf in tree_flatten_with_path(tree)[0]}
-    if odd := sorted(found.keys() ^ set(paths)):
-        where = (
-            f"{name} has {odd[0] or 'one leaf'}, which params lacks"
-            if odd[0] in found
-            else f"{name} lacks {odd[0]}"
-        )
-        raise ArgumentError(f"{name} must have the structure of params, but {where}.")
-    return [found[path] for path in paths]
+def _leaves_by_path(tree: Any, paths: list[str], name: str) -> dict[str, Any]:
+    """Returns a tree's leaves by their paths, and raises unless those are exactly the given ones."""
+    paths_and_leaves, _ = tree_flatten_with_path(tree)
+    leaves = {keystr(path): leaf for path, leaf in paths_and_leaves}
+    if mismatches := leaves.keys() ^ set(paths):
+        path = min(mismatches)
+        if path in leaves:
+            problem = f"{name} has {path or 'one leaf'}, which params lacks"
+        else:
+            problem = f"{name} lacks {path}"
+        raise ArgumentError(f"{name} must have the structure of params, but {problem}.")
+    return leaves
 
 
 def _check_state(state: Any, names: list[str]) -> None:
@@ -208,6 +249,7 @@ def _check_state(state: Any, names: list[str]) -> None:
 
 
 def _check_range(**values: Any) -> None:
+    """Raises unless each value is a tensor, a schedule for `lr`, or a number that is not negative."""
     for name, value in values.items():
         if isinstance(value, Tensor) or (name == "lr" and callable(value)):
             continue

@@ -15,8 +15,8 @@ from funcpar.errors import ArgumentError, ArgumentTypeError
 
 __all__ = ["fold_in", "key", "split"]
 
-# Streams of their own keep derived keys apart from each other and from the bits that any op draws.
-_SPLIT, _FOLD_IN = STREAMS, STREAMS + 1
+# The stream is a word of Philox's counter. These two keep new keys apart from the bits that any op draws.
+_SPLIT_STREAM, _FOLD_IN_STREAM = STREAMS, STREAMS + 1
 # Keys are few, so they get the ten rounds that leave a margin of safety.
 _KEY_ROUNDS = 10
 
@@ -32,7 +32,7 @@ def split(key: Tensor, n: int = 2) -> Tensor:
     check_key(key)
     if _int64("n", n) < 0:
         raise ArgumentError(f"n is the number of keys to make, so it cannot be {n}.")
-    return derive_key(key, torch.arange(n, device=key.device), _SPLIT)
+    return derive_key(key, torch.arange(n, device=key.device), _SPLIT_STREAM)
 
 
 def fold_in(key: Tensor, i: int | Tensor) -> Tensor:
@@ -47,12 +47,12 @@ def fold_in(key: Tensor, i: int | Tensor) -> Tensor:
         raise ArgumentTypeError(f"i must be an integer, but it is a {i.dtype} tensor.")
     elif i.ndim != 0:
         raise ArgumentError(f"i must be 0-dim, but its shape is {tuple(i.shape)}. Use vmap for many.")
-    return derive_key(key, i.to(key.device, torch.int64), _FOLD_IN)
+    return derive_key(key, i.to(key.device, torch.int64), _FOLD_IN_STREAM)
 
 
 def fold_in_words(words: tuple[int, int], i: int) -> tuple[int, int]:
-    """`fold_in` on the two words of a key as Python ints, with no tensor op."""
-    return philox((i & WORD, (i >> 32) & WORD, 0, _FOLD_IN), words, rounds=_KEY_ROUNDS)[:2]
+    """Computes `fold_in` on the two words of a key as Python ints, with no tensor op."""
+    return philox((i & WORD, (i >> 32) & WORD, 0, _FOLD_IN_STREAM), words, rounds=_KEY_ROUNDS)[:2]
 
 
 def check_key(key: object) -> None:
@@ -70,7 +70,7 @@ def check_key(key: object) -> None:
 
 
 def _int64(name: str, value: Any) -> int:
-    """`value` as a signed 64-bit integer; an unsigned one keeps its bits."""
+    """Returns `value` as a signed 64-bit integer. An unsigned one keeps its bits."""
     if not isinstance(value, int | torch.SymInt):
         try:
             value = operator.index(value)
@@ -82,7 +82,7 @@ def _int64(name: str, value: Any) -> int:
 
 
 def _derive(key: Tensor, index: Tensor, stream: int) -> Tensor:
-    """Keys `[..., 2]` and indices `[...]`, which broadcast, to new keys `[..., 2]`."""
+    """Computes new keys `[..., 2]` from keys `[..., 2]` and indices `[...]`, which broadcast."""
     words = philox((index & WORD, (index >> 32) & WORD, 0, stream), (key & WORD).unbind(-1), _KEY_ROUNDS)
     return torch.stack(words[:2], dim=-1).contiguous()
 
@@ -92,7 +92,10 @@ def _derive_fake(key: Tensor, index: Tensor, stream: int) -> Tensor:
 
 
 def _derive_vmap(info: Any, in_dims: Any, key: Tensor, index: Tensor, stream: int) -> tuple[Tensor, int]:
-    key, index = (x[None] if dim is None else x.movedim(dim, 0) for x, dim in zip((key, index), in_dims))
+    key_dim, index_dim, _ = in_dims
+    key = key[None] if key_dim is None else key.movedim(key_dim, 0)
+    index = index[None] if index_dim is None else index.movedim(index_dim, 0)
+    # The two broadcast from the right, so their batch dimensions line up only if both have as many others.
     while key.ndim - 1 < index.ndim:
         key = key.unsqueeze(1)
     while index.ndim < key.ndim - 1:
@@ -100,7 +103,7 @@ def _derive_vmap(info: Any, in_dims: Any, key: Tensor, index: Tensor, stream: in
     return derive_key(key, index, stream), 0
 
 
-# One op, so that a traced graph holds one node for a new key, not the hundred of Philox's arithmetic.
+# This is one op, so that a traced graph holds one node for a new key, not the hundred of Philox.
 torch.library.define("funcpar::derive_key", "(Tensor key, Tensor index, int stream) -> Tensor")
 torch.library.impl("funcpar::derive_key", "default", _derive)
 torch.library.register_fake("funcpar::derive_key", _derive_fake)

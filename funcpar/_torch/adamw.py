@@ -1,30 +1,49 @@
-"""`funcpar::adamw`: PyTorch's fused AdamW kernel as a pure op. Its only public entry keeps state."""
+"""Defines `funcpar::adamw`, PyTorch's fused AdamW kernel as a pure op.
 
-from typing import Any
+The kernel's only public entry is an optimizer that keeps state, so this calls the private one.
+"""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 
+class _ParameterUpdate(NamedTuple):
+    """The tensors of one parameter's update."""
+
+    param: Tensor
+    grad: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    step_count: Tensor
+    lr: Tensor
+
+
 def adamw_in_place(
-    ps: list[Tensor],
-    gs: list[Tensor],
-    ms: list[Tensor],
-    vs: list[Tensor],
-    counts: list[Tensor],
+    params: list[Tensor],
+    grads: list[Tensor],
+    exp_avgs: list[Tensor],
+    exp_avg_sqs: list[Tensor],
+    step_counts: list[Tensor],
     lrs: list[Tensor],
     beta1: float,
     beta2: float,
     eps: float,
     decay: float,
 ) -> None:
-    """Updates `ps`, `ms` and `vs`, with one kernel for the rows that share a count and a rate."""
+    """Updates the parameters and both moments, with one kernel for all that share a step count and a rate."""
 
-    def update(rows: list[tuple[Tensor, ...]], count: Tensor, lr: Tensor) -> None:
+    def run_kernel(updates: list[_ParameterUpdate]) -> None:
+        step_count, lr = updates[0].step_count, updates[0].lr
         torch._fused_adamw_(  # type: ignore[call-overload]
-            *map(list, zip(*rows)),
+            [update.param for update in updates],
+            [update.grad for update in updates],
+            [update.exp_avg for update in updates],
+            [update.exp_avg_sq for update in updates],
             [],
-            [count.float()] * len(rows),
+            [step_count.float()] * len(updates),
             lr=lr.item() if lr.is_cpu else lr.float(),
             beta1=beta1,
             beta2=beta2,
@@ -34,25 +53,43 @@ def adamw_in_place(
             maximize=False,
         )
 
-    groups: dict[tuple[int, int], tuple[list[tuple[Tensor, ...]], Tensor, Tensor]] = {}
-    for p, g, m, v, count, lr in zip(ps, gs, ms, vs, counts, lrs):
-        if p.stride() == g.stride() == m.stride() == v.stride():
-            groups.setdefault((id(count), id(lr)), ([], count, lr))[0].append((p, g, m, v))
+    groups = defaultdict(list)
+    for update in map(_ParameterUpdate, params, grads, exp_avgs, exp_avg_sqs, step_counts, lrs):
+        param, grad, exp_avg, exp_avg_sq, step_count, lr = update
+        if param.stride() == grad.stride() == exp_avg.stride() == exp_avg_sq.stride():
+            groups[id(step_count), id(lr)].append(update)
             continue
         # The kernel walks all four tensors in memory order, so they must share one.
-        row = p, *(x if x.stride() == p.stride() else torch.empty_like(p).copy_(x) for x in (g, m, v))
-        update([row], count, lr)
-        for moment, new in zip((m, v), row[2:]):
-            moment.copy_(new)
-    for group in groups.values():
-        update(*group)
+        restrided = update._replace(
+            grad=_with_strides_of(param, grad),
+            exp_avg=_with_strides_of(param, exp_avg),
+            exp_avg_sq=_with_strides_of(param, exp_avg_sq),
+        )
+        run_kernel([restrided])
+        exp_avg.copy_(restrided.exp_avg)
+        exp_avg_sq.copy_(restrided.exp_avg_sq)
+    for updates in groups.values():
+        run_kernel(updates)
 
 
-def _run(p: Tensor, g: Tensor, m: Tensor, v: Tensor, count: Tensor, lr: Tensor, *numbers: float) -> Any:
-    p = p.clone()
-    m, v = torch.empty_like(p).copy_(m), torch.empty_like(p).copy_(v)
-    adamw_in_place([p], [g], [m], [v], [count], [lr], *numbers)
-    return p, m, v
+def _with_strides_of(param: Tensor, x: Tensor) -> Tensor:
+    return x if x.stride() == param.stride() else torch.empty_like(param).copy_(x)
+
+
+def _run(
+    param: Tensor,
+    grad: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    count: Tensor,
+    lr: Tensor,
+    *constants: float,
+) -> Any:
+    """Returns the new parameter and the two new moments, by updating copies."""
+    param = param.clone()
+    exp_avg, exp_avg_sq = torch.empty_like(param).copy_(exp_avg), torch.empty_like(param).copy_(exp_avg_sq)
+    adamw_in_place([param], [grad], [exp_avg], [exp_avg_sq], [count], [lr], *constants)
+    return param, exp_avg, exp_avg_sq
 
 
 torch.library.define(

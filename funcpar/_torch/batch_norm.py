@@ -11,12 +11,12 @@ __all__ = ["BatchNormBase", "group_named", "write_statistic"]
 
 
 def group_named(name: str) -> "torch.distributed.ProcessGroup":
-    """An op's schema cannot hold a process group, and no public function finds one by its name."""
+    """Finds a process group by its name, which is all that an op's schema can hold. No public call does."""
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
 def write_statistic(target: Tensor, value: Tensor) -> None:
-    """`target.copy_(value)` for a value that has no derivative.
+    """Does `target.copy_(value)` for a value that has no derivative, even under `torch.func.grad`.
 
     `torch.func.grad` refuses a write to a tensor that the function closes over, though it lets ATen's batch
     norm update one. This write passes below it in the same way.
@@ -24,15 +24,15 @@ def write_statistic(target: Tensor, value: Tensor) -> None:
     if not torch._C._are_functorch_transforms_active():
         target.copy_(value)
         return
-    bare = [_untracked(target), _untracked(value)]
-    if any(map(_functorch.is_functorch_wrapped_tensor, bare)):
-        target.copy_(value)
+    bare_target, bare_value = _without_grad_wrappers(target), _without_grad_wrappers(value)
+    if any(_functorch.is_functorch_wrapped_tensor(x) for x in (bare_target, bare_value)):
+        target.copy_(value)  # Another transform, such as vmap, must see the write.
     else:
         with torch._C._DisableFuncTorch():
-            bare[0].copy_(bare[1])
+            bare_target.copy_(bare_value)
 
 
-def _untracked(x: Tensor) -> Tensor:
+def _without_grad_wrappers(x: Tensor) -> Tensor:
     while _functorch.is_gradtrackingtensor(x):
         x = _functorch.get_unwrapped(x)
     return x

@@ -202,7 +202,7 @@ def _key_head_blocks(call: AttentionCall) -> Iterator[HeadIndex]:
 def _query_head_blocks(
     call: AttentionCall, key_index: HeadIndex
 ) -> Iterator[tuple[HeadIndex, AttentionCall]]:
-    """Yields one query head for each of these key heads at a time: their index, and the call on them alone."""
+    """Yields one query head for each of these key heads at a time: their index, and the call on them."""
     batches, key_heads = key_index
     keys, values = _widened(call.k[key_index]), _widened(call.v[key_index])
     query_shape = call.q.shape[:3]

@@ -1,4 +1,7 @@
-"""The switch between the Triton source and the PyTorch path."""
+"""Decides whether a fused op runs its Triton kernel or its PyTorch formula.
+
+A kernel is started through a runner: a function that takes a launch, and runs, interprets or only notes it.
+"""
 
 import contextlib
 import functools
@@ -17,7 +20,7 @@ from funcpar.errors import ArgumentError, BackendError
 if TYPE_CHECKING:
     from funcpar.triton_kernels.launch import Runner
 
-# Not thread-local, because autograd runs a GPU's backward pass on a thread of its own.
+# The choice of `use`. It is not thread-local, because autograd runs a GPU's backward pass on a thread of its own.
 _chosen: "str | Runner | None" = None
 _recorder: ContextVar["Runner | None"] = ContextVar("recorder", default=None)
 
@@ -38,7 +41,7 @@ def backend(name: str) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def use(choice: "str | Runner") -> Iterator[None]:
-    """`backend`, or else sends every launch to a runner, such as one that counts bytes or only compiles."""
+    """Chooses a backend by name, unchecked, or a runner for every launch, such as one that counts bytes."""
     global _chosen
     previous, _chosen = _chosen, choice
     try:
@@ -58,10 +61,12 @@ def reporting_launches(recorder: "Runner") -> Iterator[None]:
 
 
 def triton_runner(device: torch.device) -> "Runner | None":
-    """What runs Triton kernels on this device's tensors now, or None for the PyTorch path."""
+    """Returns what runs Triton kernels on this device's tensors now, or None if the formulas should run."""
     if callable(_chosen):
         return _chosen
-    name = _chosen or ("triton" if device.type == "cuda" and _triton_serves() else "torch")
+    name = _chosen
+    if name is None:
+        name = "triton" if device.type == "cuda" and _triton_is_default() else "torch"
     if name == "torch":
         return None
     if name == "interpret":
@@ -81,8 +86,11 @@ def triton_runner(device: torch.device) -> "Runner | None":
 
 
 def may_replay() -> bool:
-    """Whether a call on a GPU would now launch Triton's kernels, with no profiler of Triton's listening."""
-    if (_chosen is not None and _chosen != "triton") or (knobs := _replay_knobs()) is None:
+    """Says whether a call on a GPU would now launch Triton's kernels, with no profiler of Triton's listening."""
+    if _chosen is not None and _chosen != "triton":
+        return False
+    knobs = _replay_knobs()
+    if knobs is None:
         return False
     # Each is a chain of hooks, unless a tool has assigned one function or None.
     enter, leave = knobs.launch_enter_hook, knobs.launch_exit_hook
@@ -90,7 +98,7 @@ def may_replay() -> bool:
 
 
 def compiles(device: torch.device) -> bool:
-    """Whether this device's kernels are compiled when they first run."""
+    """Says whether this device's kernels are compiled when they first run."""
     return _chosen != "interpret" and triton_runner(device) is not None
 
 
@@ -100,16 +108,19 @@ def _has_triton() -> bool:
 
 
 @functools.cache
-def _triton_serves() -> bool:
-    """Whether Triton is the default on GPUs. If it is installed and cannot be, this warns, once."""
-    if _has_triton() and (obstacle := _obstacle_to_launching()):
+def _triton_is_default() -> bool:
+    """Says whether Triton is the default on GPUs. If it is installed but cannot launch, this warns, once."""
+    if not _has_triton():
+        return False
+    if obstacle := _obstacle_to_launching():
         warnings.warn(f"funcpar's fused ops take their slower PyTorch path. {obstacle}", stacklevel=2)
-    return _has_triton() and not _obstacle_to_launching()
+        return False
+    return True
 
 
 @functools.cache
 def _obstacle_to_launching() -> str | None:
-    """Why the installed Triton cannot launch kernels, if it cannot. It builds its launcher from C."""
+    """Says why the installed Triton cannot launch kernels, if it cannot. It builds its launcher from C."""
     import triton
 
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
@@ -131,7 +142,7 @@ def _obstacle_to_launching() -> str | None:
 
 @functools.cache
 def _replay_knobs() -> Any:
-    """Triton's settings for launches, or None where no launch is replayed."""
+    """Returns Triton's settings for launches, or None where no launch is replayed."""
     # For AMD, Triton also compiles by the size of a tensor's whole storage, which a replay does not check.
     if torch.version.hip or not _has_triton() or _obstacle_to_launching():
         return None

@@ -21,8 +21,8 @@ def pack(x: Tensor) -> Tensor:
     bits = x.detach().bool()
     if spare_bits := -x.shape[-1] % 8:
         bits = F.pad(bits, (0, spare_bits))
-    # Eight booleans are one little-endian int64, whose bit `8 * k` this product moves to bit `56 + k`. Summing
-    # rows of eight instead would make a CPU step of ResNet 3% slower.
+    # Eight booleans are one little-endian int64, whose bit `8 * k` this product moves to bit `56 + k`.
+    # Summing rows of eight instead would make a CPU step of ResNet-50 about 3% slower.
     eights = bits.reshape(*mask_shape(x.shape), 8).contiguous().view(torch.int64).squeeze(-1)
     return ((eights * 0x0102040810204080) >> 56).to(torch.uint8)
 

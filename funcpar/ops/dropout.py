@@ -85,7 +85,7 @@ def apply(
 def key_of_each_sample(key: Tensor) -> Tensor:
     """Gives each sample a key of its own under `vmap(randomness="different")`. Otherwise returns `key`.
 
-    After this the mask is a function of the key alone, so backward finds it again under whatever vmap it runs.
+    After this the mask is a function of the key alone, so backward finds it again under any vmap.
     """
     for index in sample_indices(key):
         key = random.fold_in(key, index)

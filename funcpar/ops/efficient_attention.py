@@ -15,30 +15,31 @@ from funcpar.ops.autograd import define
 
 aten = torch.ops.aten
 _ALIGNMENT = 8
-"""In elements, for every stride but the last."""
+"""The kernel needs every stride of the bias but the last to be a multiple of this many elements."""
 
 
-def _as_kernel_wants(bias: Tensor, query: Tensor, key: Tensor) -> Tensor:
-    keys = key.shape[2]
-    bias = bias.expand(*bias.shape[:-1], keys)
-    if keys % _ALIGNMENT:
-        bias = F.pad(bias, (0, -keys % _ALIGNMENT))
-    return bias.contiguous()[..., :keys].expand(*query.shape[:3], keys)
+def _padded_and_expanded(bias: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    n_keys = key.shape[2]
+    bias = bias.expand(*bias.shape[:-1], n_keys)
+    if n_keys % _ALIGNMENT:
+        bias = F.pad(bias, (0, -n_keys % _ALIGNMENT))
+    return bias.contiguous()[..., :n_keys].expand(*query.shape[:3], n_keys)
 
 
 def _forward(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, *rest: Any) -> Any:
     *options, scale = rest
-    bias = _as_kernel_wants(bias, query, key)
+    bias = _padded_and_expanded(bias, query, key)
     return aten._scaled_dot_product_efficient_attention(query, key, value, bias, *options, scale=scale)
 
 
 def _backward(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, *rest: Any) -> Any:
-    """The bias's gradient has the scores' full shape."""
+    """Returns the gradients of query, key, value and bias. The last has the scores' full shape."""
     *others, scale = rest
-    operands = grad, query, key, value, _as_kernel_wants(bias, query, key)
+    operands = grad, query, key, value, _padded_and_expanded(bias, query, key)
     return aten._scaled_dot_product_efficient_attention_backward(*operands, *others, scale=scale)
 
 
+# Each implementation is its own fake one, since PyTorch's ops inside it accept tensors without data.
 forward_op = define(
     "efficient_attention(Tensor query, Tensor key, Tensor value, Tensor attn_bias, bool compute_log_sumexp,"
     " float dropout_p, bool is_causal, float? scale) -> (Tensor, Tensor, Tensor, Tensor)",

@@ -1,4 +1,4 @@
-"""The record that describes a fused op: a `FusedOp`, with a `FusedPass` for its forward and for its backward.
+"""The record that describes a fused op: a `FusedOp`, with a `FusedPass` for each of its passes.
 
 Each op's module ends with its record, and `table.py` lists the records. The sharding rules, `plan.kernels`,
 `funcpar.warmup` and `funcpar check` all read that list. `gelu.py` is the simplest example.

@@ -1,4 +1,4 @@
-"""Checks the operands of fused ops, and views them as the matrices and blocks of rows that the ops work on."""
+"""Checks the operands of fused ops, and views them as the matrices and blocks of rows that ops work on."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +12,7 @@ from funcpar.errors import ArgumentError, ArgumentTypeError
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 _CPU_BLOCK = 2**18
-"""A block's elements for each CPU thread: enough to outweigh an op's overhead, few enough to stay in cache."""
+"""A block's elements for each CPU thread: enough to outweigh an op's overhead, few enough for the cache."""
 _GPU_BLOCK = 2**24
 """A block's elements on a GPU, where blocks only bound the temporaries, which a plan does not count."""
 
@@ -70,7 +70,7 @@ def as_matrix(x: Tensor) -> Tensor:
 
 
 def as_optional_matrix(x: Tensor | None) -> Tensor | None:
-    """Is `as_matrix` for an operand that may be absent."""
+    """Reshapes an operand to `[rows, C]`, unless it is None."""
     return None if x is None else as_matrix(x)
 
 

@@ -27,15 +27,16 @@ _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty,
 
 
 def record(
-    function: Callable[..., Any], args: Sequence[Any], kernels: Mapping[Op, Callable[..., Any]]
+    function: Callable[..., Any], args: Sequence[Any], implementations: Mapping[Op, Callable[..., Any]]
 ) -> tuple[Any, Replay | None]:
     """Calls `function`, and returns its result with a replay, if it only allocated, viewed and launched.
 
-    The tensors among `args` are the operands. `kernels` has the Python function behind each fused op.
+    The tensors among `args` are the operands. `implementations` has the Python function behind each
+    custom op that `function` calls, which is run in the op's place so that its work can be seen.
     """
     # One tensor may be two operands in this call and not in the next, so each gets an object of its own.
     args = [x.detach() if isinstance(x, Tensor) else x for x in args]
-    recorder = _Recorder([x for x in args if isinstance(x, Tensor)], kernels)
+    recorder = _LaunchRecorder([x for x in args if isinstance(x, Tensor)], implementations)
     if any(_holds_tensor(x) for x in args if not isinstance(x, Tensor)):
         recorder.give_up()
     with reporting_launches(recorder.launch), recorder:
@@ -43,16 +44,19 @@ def record(
     return result, recorder.replay(result)
 
 
-class _Recorder(LightDispatchMode):
+class _LaunchRecorder(LightDispatchMode):
     """Follows each tensor of a call back to the operand or the allocation that it is a view of."""
 
-    def __init__(self, operands: list[Tensor], kernels: Mapping[Op, Callable[..., Any]]) -> None:
+    def __init__(self, operands: list[Tensor], implementations: Mapping[Op, Callable[..., Any]]) -> None:
         super().__init__()
-        self._kernels, self._operand_count, self._device = kernels, len(operands), operands[0].device
+        self._implementations = implementations
+        self._operand_count, self._device = len(operands), operands[0].device
         self._buffers = list(operands)
-        self._buffer_of = {id(x): at for at, x in enumerate(operands)}
+        """The operands, and then each tensor that the call has allocated."""
+        self._buffer_of = {id(x): index for index, x in enumerate(operands)}
+        """The index of the buffer whose memory each tensor lies in, by the tensor's `id`."""
         self._views: list[Tensor] = []
-        """Held so that no other tensor takes their ids."""
+        """The buffers' views, which are kept so that no other tensor takes their ids."""
         self._launches: list[RecordedLaunch] = []
         self._keep_alive: list[Any] = []
         self._repeatable = all(x.device == self._device for x in operands)
@@ -63,9 +67,9 @@ class _Recorder(LightDispatchMode):
         self._buffers, self._buffer_of, self._views = [], {}, []
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op in self._kernels:
+        if op in self._implementations:
             with self:
-                return self._kernels[op](*args, **(kwargs or {}))
+                return self._implementations[op](*args, **(kwargs or {}))
         result = op(*args, **(kwargs or {}))
         if not self._repeatable or op is aten.promote_types.default:  # That one touches no tensor.
             return result
@@ -81,7 +85,7 @@ class _Recorder(LightDispatchMode):
         return result
 
     def launch(self, launch: "KernelLaunch") -> None:
-        """A runner that starts the launch as usual, and notes what Triton handed to its launcher."""
+        """Starts the launch as usual, and notes what Triton handed to its launcher."""
         from funcpar.triton_kernels.launch import start_on_gpu
 
         with untraced():  # Tuning runs ops that are no part of the call.
@@ -95,7 +99,7 @@ class _Recorder(LightDispatchMode):
             if id(x) in self._buffer_of and x.numel():
                 buffer = self._buffer_of[id(x)]
                 arguments[position] = Pointer(buffer, x.data_ptr() - self._buffers[buffer].data_ptr())
-            elif isinstance(x, Tensor) and not (x.numel() and any(share_memory(x, y) for y in self._buffers)):
+            elif isinstance(x, Tensor) and not self._overlaps_a_buffer(x):
                 self._keep_alive.append(x)  # It comes from a cache, as a piece's global rows do.
                 arguments[position] = x.data_ptr()
             elif _holds_tensor(x):
@@ -104,8 +108,11 @@ class _Recorder(LightDispatchMode):
         self._keep_alive.append(started.compiled)
         self._launches.append(RecordedLaunch(*started.call_again(STREAM, arguments)))
 
+    def _overlaps_a_buffer(self, x: Tensor) -> bool:
+        return x.numel() > 0 and any(share_memory(x, buffer) for buffer in self._buffers)
+
     def replay(self, returned: Any) -> Replay | None:
-        """The replay of the call that returned this, unless a result is not memory of its own."""
+        """Returns the replay of the call that returned this, or None unless each result is new memory."""
         tensors = returned if isinstance(returned, tuple) else (returned,)
         buffers = [self._buffer_of.get(id(x), -1) for x in tensors]
         are_new = min(buffers) >= self._operand_count and len(set(buffers)) == len(buffers)
@@ -116,33 +123,33 @@ class _Recorder(LightDispatchMode):
                 return None
             self._buffers[buffer] = x  # A result that is a view is allocated in its final shape.
         call = RecordedCall(
-            self._device.index,
-            [x.data_ptr() % ALIGNMENT for x in self._buffers[: self._operand_count]],
-            [(tuple(x.shape), x.stride(), x.dtype) for x in self._buffers[self._operand_count :]],
-            self._launches,
-            tuple(buffers) if isinstance(returned, tuple) else buffers[0],
-            self._keep_alive,
+            device=self._device.index,
+            misalignments=[x.data_ptr() % ALIGNMENT for x in self._buffers[: self._operand_count]],
+            allocations=[(tuple(x.shape), x.stride(), x.dtype) for x in self._buffers[self._operand_count :]],
+            launches=self._launches,
+            results=tuple(buffers) if isinstance(returned, tuple) else buffers[0],
+            keep_alive=self._keep_alive,
         )
         return replay_of(call)
 
 
 def _holds_tensor(value: Any) -> bool:
-    """Whether it is a tensor or has one inside, as a list or one of Triton's descriptors may."""
-    return any(
-        isinstance(x, Tensor)
-        for leaf in tree_leaves(value)
-        for x in (leaf, *getattr(leaf, "__dict__", {}).values())
-    )
+    """Says whether a value is a tensor or has one inside, as a list or one of Triton's descriptors may."""
+    for leaf in tree_leaves(value):
+        attributes = getattr(leaf, "__dict__", {}).values()
+        if any(isinstance(x, Tensor) for x in (leaf, *attributes)):
+            return True
+    return False
 
 
 def _is_view(op: Op, x: Tensor, result: Any) -> bool:
-    """Told from the result, because `reshape` and `contiguous` copy for some strides and not for others."""
+    """Says whether an op only viewed `x`. Its result must tell, since `reshape` copies for some strides."""
     return not is_mutable(op) and all(
         isinstance(view, Tensor) and share_memory(view, x) for view in tree_leaves(result)
     )
 
 
 def _fills_storage(x: Tensor) -> bool:
-    """Whether allocating a tensor of this shape and these strides gives all of its storage again."""
+    """Says whether allocating a tensor of this shape and these strides gives all of its storage again."""
     extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride())) if x.numel() else 0
     return int(x.storage_offset()) == 0 and extent * x.itemsize == x.untyped_storage().nbytes()

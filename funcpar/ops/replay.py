@@ -41,17 +41,20 @@ class Pointer(NamedTuple):
 
 
 class RecordedLaunch(NamedTuple):
-    """`start(*arguments)` starts the kernel, once `STREAM` and the pointers are filled in."""
+    """One launch of a kernel. `start(*arguments)` repeats it, once `STREAM` and pointers are filled in."""
 
     start: Callable[..., None]
     arguments: list[Any]
 
 
 class RecordedCall(NamedTuple):
+    """All that one call of a fused op allocated, launched and returned."""
+
     device: int
     misalignments: list[int]
     """Each operand's address, modulo `ALIGNMENT`."""
     allocations: list[tuple[Sequence[int], Sequence[int], torch.dtype]]
+    """The shape, strides and dtype of each buffer that follows the operands."""
     launches: list[RecordedLaunch]
     results: int | tuple[int, ...]
     """The buffers that the call returns."""
@@ -64,6 +67,7 @@ def replay_of(call: RecordedCall) -> Replay:
     constants: dict[str, Any] = {}
 
     def source(value: Any) -> str:
+        """Returns the Python expression for a value. One that has no literal becomes a named constant."""
         if isinstance(value, Pointer):
             return f"address{value.buffer}" + (f" + {value.offset_bytes}" if value.offset_bytes else "")
         if value is STREAM:
@@ -76,24 +80,24 @@ def replay_of(call: RecordedCall) -> Replay:
         constants[name] = value
         return name
 
-    operands = ", ".join(f"buffer{at}" for at in range(len(call.misalignments)))
+    operands = ", ".join(f"buffer{index}" for index in range(len(call.misalignments)))
     lines = [
         f"if current_device() != {call.device}:",
         f"    with on_device({call.device}): return replay({operands})",
     ]
-    for at, misalignment in enumerate(call.misalignments):
-        lines.append(f"address{at} = buffer{at}.data_ptr()")
-        lines.append(f"if address{at} % {ALIGNMENT} != {misalignment}: return None")
-    for at, allocation in enumerate(call.allocations, len(call.misalignments)):
-        lines.append(f"buffer{at} = empty(*{source(allocation)})")
-        lines.append(f"address{at} = buffer{at}.data_ptr()")
+    for index, misalignment in enumerate(call.misalignments):
+        lines.append(f"address{index} = buffer{index}.data_ptr()")
+        lines.append(f"if address{index} % {ALIGNMENT} != {misalignment}: return None")
+    for index, allocation in enumerate(call.allocations, len(call.misalignments)):
+        lines.append(f"buffer{index} = empty(*{source(allocation)})")
+        lines.append(f"address{index} = buffer{index}.data_ptr()")
     lines.append(f"stream = current_raw_stream({call.device})")
     for start, arguments in call.launches:
         lines.append(f"{source(start)}({', '.join(map(source, arguments))})")
     if isinstance(call.results, int):
         lines.append(f"return buffer{call.results}")
     else:
-        lines.append("return " + "".join(f"buffer{at}, " for at in call.results))
+        lines.append("return " + "".join(f"buffer{index}, " for index in call.results))
 
     names: dict[str, Any] = {
         **constants,

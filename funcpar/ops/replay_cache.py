@@ -1,4 +1,4 @@
-"""Replays a fused op's launches on a GPU, once it has been called twice with the same shapes and constants."""
+"""Replays a fused op's launches on a GPU, after two calls with the same shapes and constants."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence

@@ -11,34 +11,38 @@ from torch import Tensor
 
 from funcpar.ops.autograd import define
 
-# On CPU a block is reused from the cache; on GPUs it only bounds the float32 temporary.
-_BLOCK = {"cpu": 1 << 18}
+# A block's elements. On a CPU they stay in the cache, and on a GPU they only bound the float32 temporary.
+_CPU_BLOCK = 1 << 18
 GPU_BLOCK = 1 << 27
 
 
 def _blocks(dim: int, x: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Cuts the tensors alike along their first dimension, unless that is `dim`, which holds the classes."""
     if dim % x.ndim == 0 or x.numel() == 0:
         return iter([(x, *others)])
-    rows = max(_BLOCK.get(x.device.type, GPU_BLOCK) * x.shape[0] // x.numel(), 1)
+    elements = _CPU_BLOCK if x.is_cpu else GPU_BLOCK
+    rows = max(elements * x.shape[0] // x.numel(), 1)
     return zip(*(tensor.split(rows) for tensor in (x, *others)))
 
 
 def _sum_exp(x: Tensor, peak: Tensor, dim: int) -> Tensor:
-    """`exp(x - peak).sum(dim, keepdim=True)`, in `peak`'s dtype."""
+    """Computes `exp(x - peak).sum(dim, keepdim=True)` in the dtype of `peak`, the largest logit."""
     total = peak.new_empty(peak.shape)
-    for block, top, out in _blocks(dim, x, peak, total):
-        torch.sum((block - top).exp_(), dim, keepdim=True, out=out)
+    for x_block, peak_block, total_block in _blocks(dim, x, peak, total):
+        torch.sum((x_block - peak_block).exp_(), dim, keepdim=True, out=total_block)
     return total
 
 
 def _cross_entropy_backward(
     x: Tensor, peak: Tensor, scale: Tensor, target: Tensor, hit: Tensor, dim: int
 ) -> Tensor:
-    """`exp(x - peak) * scale`, with `hit` added at `target`, in `x`'s dtype."""
+    """Computes `exp(x - peak) * scale`, with `hit` added at the class `target`, in the dtype of `x`."""
     grad = x.new_empty(x.shape)
-    for block, top, factor, index, added, out in _blocks(dim, x, peak, scale, target, hit, grad):
-        wide = torch.sub(block, top, out=out) if out.dtype == top.dtype else block - top
-        out.copy_(wide.exp_().mul_(factor).scatter_add_(dim, index, added))
+    blocks = _blocks(dim, x, peak, scale, target, hit, grad)
+    for x_block, peak_block, scale_block, target_block, hit_block, grad_block in blocks:
+        # The result's own memory serves as the temporary, unless its dtype is too narrow to compute in.
+        shifted = torch.sub(x_block, peak_block, out=grad_block if grad.dtype == peak.dtype else None)
+        grad_block.copy_(shifted.exp_().mul_(scale_block).scatter_add_(dim, target_block, hit_block))
     return grad
 
 

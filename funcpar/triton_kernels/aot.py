@@ -18,8 +18,11 @@ from funcpar.triton_kernels.launch import KernelLaunch, Tile
 
 
 @dataclass(frozen=True)
-class Compiled:
-    """One kernel at one tile. `loads` and `stores` count instructions on global memory by width in bits."""
+class CompiledKernel:
+    """What the compiler made of one kernel at one tile.
+
+    `loads` and `stores` count the instructions on global memory, by their width in bits.
+    """
 
     name: str
     tile: Tile
@@ -46,19 +49,20 @@ class Compiler:
         else:
             raise ArgumentError(f"The target must be a name such as 'sm_90' or 'gfx942', not {target!r}.")
         self.every_tile = every_tile
-        self.compiled: list[Compiled] = []
+        self.compiled: list[CompiledKernel] = []
 
     def __call__(self, launch: KernelLaunch) -> None:
         kernel, backend = launch.kernel, make_backend(self.target)
-        # Triton's own binder, so that the code is specialised on alignment exactly as a real launch's is.
+        # With Triton's own binder, the code is specialised on alignment exactly as a real launch's is.
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
         read = _read_nvidia if self.target.backend == "cuda" else _read_amd
-        for tile in launch.tiles if self.every_tile else launch.tiles[:1]:
+        tiles = launch.tiles if self.every_tile else launch.tiles[:1]
+        for tile in tiles:
             keywords = launch.keywords(tile)
             options, *source = kernel._pack_args(backend, keywords, *bind(**keywords))
             binary = triton.compile(ASTSource(kernel, *source), target=self.target, options=vars(options))
             self.compiled.append(
-                Compiled(
+                CompiledKernel(
                     kernel.__name__,
                     tile,
                     shared_bytes=binary.metadata.shared,
@@ -69,6 +73,7 @@ class Compiler:
 
 
 def _read_nvidia(code: dict[str, Any]) -> dict[str, Any]:
+    """Reads a kernel's registers and spills from its binary, and its memory accesses from its PTX."""
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(code["cubin"])
@@ -76,8 +81,8 @@ def _read_nvidia(code: dict[str, Any]) -> dict[str, Any]:
         usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
     def widths(verb: str) -> Counter[int]:
-        found = re.findall(rf"\b{verb}\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", code["ptx"])
-        return Counter(int(lanes or 1) * int(bits) for lanes, bits in found)
+        instructions = re.findall(rf"\b{verb}\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", code["ptx"])
+        return Counter(int(lanes or 1) * int(bits) for lanes, bits in instructions)
 
     return {
         "registers": _number("REG:", usage),
@@ -88,11 +93,14 @@ def _read_nvidia(code: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_amd(code: dict[str, Any]) -> dict[str, Any]:
+    """Reads a kernel's registers, spills and memory accesses from its assembly."""
     text = code["amdgcn"]
 
     def widths(verb: str) -> Counter[int]:
-        found = re.findall(rf"\b(?:global|buffer)_{verb}_[su]?(byte|short|dword)(?:x(\d))?", text)
-        return Counter({"byte": 8, "short": 16, "dword": 32}[unit] * int(lanes or 1) for unit, lanes in found)
+        instructions = re.findall(rf"\b(?:global|buffer)_{verb}_[su]?(byte|short|dword)(?:x(\d))?", text)
+        return Counter(
+            {"byte": 8, "short": 16, "dword": 32}[unit] * int(lanes or 1) for unit, lanes in instructions
+        )
 
     return {
         "registers": _number(".vgpr_count:", text),
@@ -103,4 +111,5 @@ def _read_amd(code: dict[str, Any]) -> dict[str, Any]:
 
 
 def _number(label: str, text: str) -> int:
+    """Returns the number that follows the first mention of the label."""
     return int(re.findall(rf"{re.escape(label)}\s*(\d+)", text)[0])

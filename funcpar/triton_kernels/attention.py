@@ -1,4 +1,4 @@
-"""Flash attention (Dao et al., 2022) with the counter-based dropout mask of `funcpar.ops.mask`.
+"""Flash attention (Dao et al., 2022) with the dropout mask of `funcpar.ops.dropout_mask`.
 
 Every kernel gives a program one block of one head, and walks along the other sequence, so each number is
 written once, by one program, and no sum needs an atomic. Forward is one launch, and backward two.
@@ -36,13 +36,16 @@ class Tiling(NamedTuple):
 
 
 class Tilings(NamedTuple):
+    """The tiling of each of the three kernels."""
+
     forward: Tiling
     backward_queries: Tiling
     backward_keys: Tiling
 
 
 def _tilings(*numbers: tuple[int, int, int, int]) -> Tilings:
-    return Tilings(*(Tiling(Tile(rows, cols, warps), stages) for rows, cols, warps, stages in numbers))
+    tilings = [Tiling(Tile(rows, cols, warps), stages) for rows, cols, warps, stages in numbers]
+    return Tilings(*tilings)
 
 
 # By the bytes of an element and the widest head served: rows, columns, warps and stages for each kernel.
@@ -86,19 +89,21 @@ class AttentionInputs(NamedTuple):
         Three TF32 products keep float32's precision on tensor cores. They take too many registers for the
         widest heads, and AMD's cards lack them.
         """
-        splits = self.q.dtype == torch.float32 and self.padded_width <= 128 and not torch.version.hip
-        return "tf32x3" if splits else "ieee"
+        uses_tensor_cores = (
+            self.q.dtype == torch.float32 and self.padded_width <= 128 and not torch.version.hip
+        )
+        return "tf32x3" if uses_tensor_cores else "ieee"
 
 
-def forward(run: Runner, problem: AttentionInputs, out: Tensor, stats: Tensor) -> None:
+def forward(run: Runner, inputs: AttentionInputs, out: Tensor, stats: Tensor) -> None:
     """Fills `out` and `stats`."""
-    tiling = problem.tilings.forward
-    run(_launch(attention_forward, tiling, problem, problem.q, problem.k, {"out": out}, stats=stats))
+    tiling = inputs.tilings.forward
+    run(_launch(attention_forward, tiling, inputs, inputs.q, inputs.k, {"out": out}, stats=stats))
 
 
 def backward(
     run: Runner,
-    problem: AttentionInputs,
+    inputs: AttentionInputs,
     grad: Tensor,
     out: Tensor,
     stats: Tensor,
@@ -107,34 +112,34 @@ def backward(
     dv: Tensor,
 ) -> None:
     """Fills `dq`, `dk` and `dv`, from the gradient of `out` and what `forward` wrote."""
-    q, k, tilings = problem.q, problem.k, problem.tilings
+    q, k, tilings = inputs.q, inputs.k, inputs.tilings
     by_query = {"stats": stats.contiguous(), "deltas": stats.new_empty(q.shape[:3])}
     strided = {"grad": grad, "out": out, "dq": dq}
-    run(_launch(attention_backward_queries, tilings.backward_queries, problem, q, k, strided, **by_query))
+    run(_launch(attention_backward_queries, tilings.backward_queries, inputs, q, k, strided, **by_query))
     strided = {"grad": grad, "dk": dk, "dv": dv}
-    run(_launch(attention_backward_keys, tilings.backward_keys, problem, k, q, strided, **by_query))
+    run(_launch(attention_backward_keys, tilings.backward_keys, inputs, k, q, strided, **by_query))
 
 
 def _launch(
     kernel: Any,
     tiling: Tiling,
-    problem: AttentionInputs,
-    owned: Tensor,
-    walked: Tensor,
+    inputs: AttentionInputs,
+    outer: Tensor,
+    inner: Tensor,
     strided: dict[str, Tensor],
     **contiguous: Tensor,
 ) -> KernelLaunch:
-    """A launch with one program for each block of each head of `owned`, which walks along `walked`."""
-    q, k, v, mask, dropout, causal, scale = problem
+    """Describes a launch with one program for each block of each head of `outer`. It walks along `inner`."""
+    q, k, v, mask, dropout, causal, scale = inputs
     strided = {"q": q, "k": k, "v": v, **strided}
     strides = {name: x.stride() for name, x in strided.items()}
-    reaches = [x.shape[2] * x.stride(2) + x.shape[3] * x.stride(3) for x in strided.values()]
+    last_offsets = [x.shape[2] * x.stride(2) + x.shape[3] * x.stride(3) for x in strided.values()]
     strides["mask"] = (0, 0, 0, 0) if mask is None else _broadcast_strides(mask)
-    reaches.append(q.shape[2] * strides["mask"][2] + k.shape[2] * strides["mask"][3])
+    last_offsets.append(q.shape[2] * strides["mask"][2] + k.shape[2] * strides["mask"][3])
     args = {
         **strided,
         **contiguous,
-        **{f"{name}_strides": found for name, found in strides.items()},
+        **{f"{name}_strides": each for name, each in strides.items()},
         "mask": mask,
         "key": dropout.key.contiguous(),
         "threshold": dropout.signed_threshold,
@@ -150,13 +155,13 @@ def _launch(
         "MASK_BY_KEY": strides["mask"][2] == 0,
         "WIDTH": q.shape[3],
         "VALUE_WIDTH": v.shape[3],
-        "PRECISION": problem.precision,
+        "PRECISION": inputs.precision,
         # A head's start is always found in 64 bits. Offsets within it take registers, so only if they must.
-        "INDEX": tl.int64 if max(reaches) >= 2**31 else tl.int32,
+        "INDEX": tl.int64 if max(last_offsets) >= 2**31 else tl.int32,
         "num_stages": tiling.stages,
     }
-    batch, heads, length, _ = owned.shape
-    coarse = Tile(_coarse_side(length), _coarse_side(walked.shape[2]), warps=4)
+    batch, heads, length, _ = outer.shape
+    coarse = Tile(_coarse_side(length), _coarse_side(inner.shape[2]), warps=4)
     return KernelLaunch(
         kernel, args, lambda tile: batch * heads * cdiv(length, tile.rows), (tiling.tile,), coarse
     )
@@ -167,14 +172,14 @@ def _coarse_side(length: int) -> int:
 
 
 def _broadcast_strides(mask: Tensor) -> tuple[int, ...]:
-    """The four strides that `mask` would have if it were expanded to the shape of the scores."""
+    """Returns the four strides that `mask` would have if it were expanded to the shape of the scores."""
     strides = (stride if size > 1 else 0 for size, stride in zip(mask.shape, mask.stride()))
     return (0,) * (4 - mask.ndim) + tuple(strides)
 
 
 @triton.constexpr_function
 def _padded(size: int) -> int:
-    """The side of a tile that holds `size`.
+    """Returns the side of a tile that holds `size`.
 
     It is at least 64, because kernels like these fault on Hopper with narrower heads, from Triton 3.6 on
     (triton-lang/triton#10573).
@@ -184,7 +189,7 @@ def _padded(size: int) -> int:
 
 @triton.jit
 def _locate(n_heads: tl.tensor, length: tl.tensor, TILE_ROWS: tl.constexpr, LAST_FIRST: tl.constexpr) -> Any:
-    """This program's batch, head and first position. Neighbours share a head, which then stays in cache."""
+    """Returns this program's batch, head and first position. Neighbours share a head, for the cache."""
     blocks = tl.cdiv(length, TILE_ROWS)
     sequence, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     if LAST_FIRST:
@@ -202,13 +207,13 @@ def _block(
     length: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> Any:
-    """The addresses of some positions of one head, `[positions, padded width]`, and which lie inside it."""
-    across = tl.arange(0, _padded(WIDTH)).to(positions.dtype)[None, :]
+    """Returns the addresses `[positions, padded width]` within one head, and which of them are inside it."""
+    features = tl.arange(0, _padded(WIDTH)).to(positions.dtype)[None, :]
     inside = positions[:, None] < length
     if _padded(WIDTH) != WIDTH:
-        inside = inside & (across < WIDTH)
+        inside = inside & (features < WIDTH)
     start = x + batch * strides[0] + head * strides[1]
-    return start + (positions[:, None] * strides[2] + across * strides[3]), inside
+    return start + (positions[:, None] * strides[2] + features * strides[3]), inside
 
 
 @triton.jit
@@ -255,7 +260,7 @@ def _masked(
     CAUSAL: tl.constexpr,
     MASK_BY_KEY: tl.constexpr,
 ) -> tl.tensor:
-    """A tile of scores with the mask applied. One of `queries` and `keys` is a column, and the other a row.
+    """Applies the mask to a tile of scores. One of `queries` and `keys` is a column, and the other a row.
 
     Only a tile `on_edge` may cross the diagonal or the end of the keys, beyond which scores are -inf.
     """
@@ -282,7 +287,7 @@ def _masked(
 def _dropout_rows(
     global_rows: tl.tensor, sequence: tl.tensor, queries: tl.tensor, n_queries: tl.tensor
 ) -> tl.tensor:
-    """Which rows of the whole, unsplit matrix of weights these queries of one head are."""
+    """Returns the rows that these queries of one head have in the whole, unsplit matrix of weights."""
     rows = sequence * n_queries + queries
     if global_rows is not None:
         rows = tl.load(global_rows + rows, mask=queries < n_queries, other=0)
@@ -291,6 +296,7 @@ def _dropout_rows(
 
 @triton.jit
 def _two_bits(word: tl.tensor, least: tl.tensor, PLACE: tl.constexpr) -> tl.tensor:
+    """Returns whether a word's two columns are kept, as the bits at `PLACE` and the one above."""
     return tl.where(swap_halves(word) >= least, 1 << PLACE, 0) | tl.where(word >= least, 2 << PLACE, 0)
 
 
@@ -305,7 +311,7 @@ def _kept(
     KEYS: tl.constexpr,
     KEY_AXIS: tl.constexpr,
 ) -> tl.tensor:
-    """Which weights of a tile dropout keeps, for `KEYS` keys that lie along `KEY_AXIS`.
+    """Returns which weights of a tile dropout keeps, for `KEYS` keys that lie along `KEY_AXIS`.
 
     Tensor cores spread the 8 keys that share a draw over several threads, each of which would repeat it. So
     a query's decisions for 32 keys are packed into one word, and that is all that the threads exchange.
@@ -325,13 +331,13 @@ def _kept(
 
 @triton.jit
 def _exp(x: tl.tensor) -> tl.tensor:
-    """In fewer instructions than `tl.exp`, which also gives subnormal results."""
+    """Computes `exp(x)` in fewer instructions than `tl.exp`, which also gives subnormal results."""
     return tl.exp2(x * LOG2_E)
 
 
 @triton.jit
 def _key_limits(top: tl.tensor, n_keys: tl.tensor, CAUSAL: tl.constexpr, TILE_ROWS: tl.constexpr) -> Any:
-    """How many keys all the queries of a block may see, and how many some of them may."""
+    """Returns how many keys all the queries of a block may see, and how many some of them may."""
     seen_by_all, seen_by_some = n_keys, n_keys
     if CAUSAL:
         seen_by_all, seen_by_some = tl.minimum(top + 1, n_keys), tl.minimum(top + TILE_ROWS, n_keys)
@@ -411,17 +417,17 @@ def attention_forward(
     top_weight = tl.where(total == 0, 0.0, 1 / total)
     result *= (top_weight * kept_scale)[:, None]
     _store(out, out_strides, batch, head, queries, n_queries, VALUE_WIDTH, result)
-    own_stats = stats + 2 * sequence * n_queries + queries
-    tl.store(own_stats, tl.where(total == 0, 0.0, peak), mask=queries < n_queries)
-    tl.store(own_stats + n_queries, top_weight, mask=queries < n_queries)
+    query_stats = stats + 2 * sequence * n_queries + queries
+    tl.store(query_stats, tl.where(total == 0, 0.0, peak), mask=queries < n_queries)
+    tl.store(query_stats + n_queries, top_weight, mask=queries < n_queries)
 
 
 @triton.jit
 def _load_stats(stats: tl.tensor, sequence: tl.tensor, queries: tl.tensor, n_queries: tl.tensor) -> Any:
-    """Each query's highest score and highest weight. Past the last query, all weights come out as zero."""
-    own_stats, inside = stats + 2 * sequence * n_queries + queries, queries < n_queries
-    peak = tl.load(own_stats, mask=inside, other=float("inf"))
-    return peak, tl.load(own_stats + n_queries, mask=inside, other=0.0)
+    """Reads each query's highest score and highest weight. Past the last query, all weights become zero."""
+    query_stats, inside = stats + 2 * sequence * n_queries + queries, queries < n_queries
+    peak = tl.load(query_stats, mask=inside, other=float("inf"))
+    return peak, tl.load(query_stats + n_queries, mask=inside, other=0.0)
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -546,7 +552,7 @@ def attention_backward_keys(
 
     dk_tile = tl.zeros((TILE_ROWS, _padded(WIDTH)), tl.float32)
     dv_tile = tl.zeros((TILE_ROWS, _padded(VALUE_WIDTH)), tl.float32)
-    # Even keys that no query sees meet one tile, for the reason that `_key_limits` gives.
+    # Even keys that no query sees meet one tile: Hopper's assembler slows a loop that might not run at all.
     first_query = tl.minimum(top, (n_queries - 1) // TILE_COLS * TILE_COLS) if CAUSAL else 0
     tl.assume(first_query < n_queries)
     for member in range(GROUP):

@@ -40,13 +40,15 @@ SWEEP_SPACE = ((2048, 256, 4), (1024, 128, 4), (2048, 256, 8))
 # 1.3% of what three passes over this many 16-bit rows move.
 LEAST_STRIP_ROWS = 256
 
-_SWEEP_STEPS = 8  # Enough tiles in a strip to pay for its vectors ...
-_SWEEP_ELEMENTS = 2**21  # ... but only one for each so many elements, or a small matrix would leave SMs idle.
+# A sweep's strip has up to 8 tiles, to pay for loading its vectors. It has only one for each 2**21 elements
+# of the matrix, or a small matrix would leave multiprocessors idle.
+_SWEEP_STEPS = 8
+_SWEEP_ELEMENTS = 2**21
 _MULTIPROCESSORS = 132  # An H100's, for the interpreter and for compiling with no GPU.
 
 
 class Occupancy(NamedTuple):
-    """How much of the GPU a reduction may fill."""
+    """How much of the GPU a reduction may fill: so many programs on each multiprocessor, less a margin."""
 
     max_cta_per_sm: int
     cta_launch_margin: int
@@ -59,15 +61,17 @@ class Occupancy(NamedTuple):
 
 def statistics(run: Runner, x: Tensor, moments: Tensor, occupancy: Occupancy) -> None:
     """Fills the contiguous `moments [3, C]` with each column's count, mean and sum of squared deviations."""
-    most = occupancy.programs(x.device)
-    args = _reduce(run, batch_norm_statistics, x, moments.dtype, most, **strided("x", x))
-    partials, n_cols = args["partials"], x.shape[1]
-    merged = {"partials": partials, "moments": moments, "strip_rows": args["strip_rows"], "total": len(x)}
+    max_programs = occupancy.programs(x.device)
+    partials, strip_rows = _reduce(
+        run, batch_norm_statistics, x, moments.dtype, max_programs, **strided("x", x)
+    )
+    n_cols = x.shape[1]
+    merge_args = {"partials": partials, "moments": moments, "strip_rows": strip_rows, "total": len(x)}
     run(
         KernelLaunch(
             batch_norm_merge,
-            with_shape(merged, torch.Size((len(partials), n_cols)), moments.dtype),
-            lambda tile: min(triton.cdiv(n_cols, tile.cols), most),
+            with_shape(merge_args, torch.Size((len(partials), n_cols)), moments.dtype),
+            lambda tile: min(triton.cdiv(n_cols, tile.cols), max_programs),
             (MERGE_TILE,),
             coarse_tile(len(partials), n_cols),
         )
@@ -116,24 +120,24 @@ def backward_sums(
     x: Tensor,
     mask: Tensor | None,
     sums: Tensor,
-    passed: Tensor | None,
+    masked_grad: Tensor | None,
     vectors: dict[str, Tensor | None],
     eps: float,
     relu: bool,
     occupancy: Occupancy,
 ) -> None:
-    """Fills the contiguous `sums [2, C]` and, if there is a mask, `passed`: `grad` where its bit is set."""
+    """Fills the contiguous `sums [2, C]` and, if there is a mask, `masked_grad`: `grad` where its bit is set."""
     args = {
         **strided("grad", grad),
         **strided("x", x),
         "mask": mask,
-        "passed": passed,
+        "masked_grad": masked_grad,
         **_contiguous(vectors),
     }
-    most = occupancy.programs(x.device)
-    partials = _reduce(run, batch_norm_backward_sums, x, sums.dtype, most, **args, eps=eps, RELU=relu)[
-        "partials"
-    ]
+    max_programs = occupancy.programs(x.device)
+    partials, _ = _reduce(
+        run, batch_norm_backward_sums, x, sums.dtype, max_programs, **args, eps=eps, RELU=relu
+    )
     args = with_shape({"partials": partials, "sums": sums}, partials.shape, sums.dtype)
     coarse = coarse_tile(*partials.shape)
     run(
@@ -155,8 +159,8 @@ def backward(
     dtype: torch.dtype,
 ) -> None:
     """Fills the contiguous `dx`. Without `sums`, the statistics are constants."""
-    plain, weighted = (None, None) if sums is None else sums
-    vectors = _contiguous({**vectors, "plain_sum": plain, "weighted_sum": weighted})
+    dbias, dweight = (None, None) if sums is None else sums
+    vectors = _contiguous({**vectors, "dbias": dbias, "dweight": dweight})
     args = {**strided("grad", grad), **strided("x", x), "dx": dx, **vectors}
     _sweep(run, batch_norm_backward, x.shape, dtype, **args, eps=eps, RELU=relu)
 
@@ -166,26 +170,27 @@ def _contiguous(vectors: dict[str, Any]) -> dict[str, Tensor | None]:
 
 
 def _reduce(
-    run: Runner, kernel: Any, x: Tensor, dtype: torch.dtype, most: int, /, **args: Any
-) -> dict[str, Any]:
-    """Runs at most `most` programs, which fill `partials [strips, 2 * C]`. Returns the launch's arguments."""
+    run: Runner, kernel: Any, x: Tensor, dtype: torch.dtype, max_programs: int, /, **args: Any
+) -> tuple[Tensor, int]:
+    """Launches a reduction. Returns its partial results, `[strips, 2 * C]`, and the rows in a strip."""
     n_rows, n_cols = x.shape
     elements, widest, warps = REDUCTION_TILE
     # A float64 value takes two registers, so half as many fit in a thread.
     tile = fit(x.shape, elements * 4 // dtype.itemsize, widest, warps)
-    wanted = max(min(most // triton.cdiv(n_cols, tile.cols), n_rows // LEAST_STRIP_ROWS), 1)
-    strip_rows = triton.cdiv(triton.cdiv(n_rows, wanted), tile.rows) * tile.rows
+    n_strips = max(min(max_programs // triton.cdiv(n_cols, tile.cols), n_rows // LEAST_STRIP_ROWS), 1)
+    strip_rows = triton.cdiv(triton.cdiv(n_rows, n_strips), tile.rows) * tile.rows
     partials = x.new_empty((triton.cdiv(n_rows, strip_rows), 2 * n_cols), dtype=dtype)
     args = with_shape({**args, "partials": partials, "strip_rows": strip_rows}, x.shape, dtype)
 
     def programs(tile: Tile) -> int:
-        return min(len(partials) * triton.cdiv(n_cols, tile.cols), most)
+        return min(len(partials) * triton.cdiv(n_cols, tile.cols), max_programs)
 
     run(KernelLaunch(kernel, args, programs, (tile,), coarse_tile(min(n_rows, strip_rows), n_cols)))
-    return args
+    return partials, strip_rows
 
 
 def _sweep(run: Runner, kernel: Any, shape: torch.Size, dtype: torch.dtype, **args: Any) -> None:
+    """Launches a kernel that writes a matrix, in which each program takes `steps` tiles."""
     n_rows, n_cols = shape
     steps = min(max(n_rows * n_cols // _SWEEP_ELEMENTS, 1), _SWEEP_STEPS)
     tiles = dict.fromkeys(fit(shape, *choice) for choice in SWEEP_SPACE)
@@ -201,7 +206,7 @@ def _sweep(run: Runner, kernel: Any, shape: torch.Size, dtype: torch.dtype, **ar
 def _vector(
     vector: tl.tensor, cols: tl.tensor, n_cols: tl.tensor, DEFAULT: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """A row of a contiguous vector's entries, with `DEFAULT` beyond its end, or if there is no vector."""
+    """Reads a contiguous vector's entries as a row. They are `DEFAULT` past its end, or if it is None."""
     if vector is None:
         return tl.full(cols.shape, DEFAULT, DTYPE)
     else:
@@ -220,7 +225,7 @@ def _coefficients(
     n_cols: tl.tensor,
     DTYPE: tl.constexpr,
 ) -> Any:
-    """The center, inverse deviation, scale and offset of these columns.
+    """Returns the mean, inverse standard deviation, scale and bias of these columns.
 
     The result is `fma(x - center, scale, offset)` in every kernel, so that backward finds forward's signs.
     """
@@ -250,13 +255,13 @@ def batch_norm_statistics(
     elements that pass through it, less the strip's first, so a large mean costs no precision. The next tile
     is loaded meanwhile, since one operand and few programs would not keep the memory busy.
     """
-    across = (n_cols + (TILE_COLS - 1)) // TILE_COLS
+    tiles_in_row = (n_cols + (TILE_COLS - 1)) // TILE_COLS
     lanes = tl.arange(0, TILE_ROWS)[:, None]
-    RAW: tl.constexpr = x.dtype.element_ty
+    STORED_DTYPE: tl.constexpr = x.dtype.element_ty
     item = tl.program_id(0).to(INDEX)
-    while item // across * strip_rows < n_rows:
-        strip = item // across
-        cols = item % across * TILE_COLS + tl.arange(0, TILE_COLS)[None, :]
+    while item // tiles_in_row * strip_rows < n_rows:
+        strip = item // tiles_in_row
+        cols = item % tiles_in_row * TILE_COLS + tl.arange(0, TILE_COLS)[None, :]
         top = strip * strip_rows
         height = tl.minimum(strip_rows, n_rows - top)
         bottom = top + height
@@ -265,12 +270,12 @@ def batch_norm_statistics(
         squares = tl.zeros((TILE_ROWS, TILE_COLS), DTYPE)
         seen = tl.zeros((), DTYPE)
         inside = (top + lanes < bottom) & (cols < n_cols)
-        ahead = load_tile(x, x_row_stride, x_col_stride, top + lanes, cols, inside, RAW)
+        ahead = load_tile(x, x_row_stride, x_col_stride, top + lanes, cols, inside, STORED_DTYPE)
         while top < bottom:
             value, counted = ahead, top + lanes < bottom
             top += TILE_ROWS
             inside = (top + lanes < bottom) & (cols < n_cols)
-            ahead = load_tile(x, x_row_stride, x_col_stride, top + lanes, cols, inside, RAW)
+            ahead = load_tile(x, x_row_stride, x_col_stride, top + lanes, cols, inside, STORED_DTYPE)
             delta = tl.where(counted, value.to(DTYPE) - shift - mean, 0.0)
             seen += 1
             step = delta * (1 / seen)
@@ -306,7 +311,7 @@ def batch_norm_merge(
     while left < n_cols:
         cols = left + tl.arange(0, TILE_COLS)[None, :]
         center = _vector(partials, cols, n_cols, 0.0, DTYPE)
-        for second in tl.static_range(2):
+        for is_second_walk in tl.static_range(2):
             sums = tl.zeros((TILE_ROWS, TILE_COLS), DTYPE)
             top = tl.zeros((), INDEX)
             while top < n_rows:
@@ -315,13 +320,13 @@ def batch_norm_merge(
                 counts = tl.minimum(total - rows.to(tl.int64) * strip_rows, strip_rows).to(DTYPE)
                 delta = load_tile(partials, n_cols, 1, 2 * rows, cols, inside, DTYPE) - center
                 delta = tl.where(inside, delta, 0.0)
-                if second:
+                if is_second_walk:
                     sums += counts * delta * delta
                     sums += load_tile(partials, n_cols, 1, 2 * rows + 1, cols, inside, DTYPE)
                 else:
                     sums += counts * delta
                 top += TILE_ROWS
-            if second:
+            if is_second_walk:
                 store_column_sums(moments, n_cols, 2, cols, sums)
             else:
                 center += tl.sum(sums, 0)[None, :] / total.to(DTYPE)
@@ -345,7 +350,7 @@ def batch_norm_update(
     TILE_ROWS: tl.constexpr,
     TILE_COLS: tl.constexpr,
 ) -> None:
-    """Reads `moments` and the running `mean` and `var`, and writes the new ones, a run of C a program."""
+    """Reads `moments` and the running `mean` and `var`, and writes the new ones. A program has one tile."""
     cols = tl.program_id(0).to(INDEX) * TILE_COLS + tl.arange(0, TILE_COLS)[None, :]
     count = _vector(moments, cols, n_cols, 0.0, DTYPE)
     share = tl.where(count > 0, tl.full((), momentum, DTYPE), 0.0)
@@ -420,7 +425,7 @@ def batch_norm_backward_sums(
     x_row_stride: tl.tensor,
     x_col_stride: tl.tensor,
     mask: tl.tensor,
-    passed: tl.tensor,
+    masked_grad: tl.tensor,
     mean: tl.tensor,
     squares: tl.tensor,
     count: tl.tensor,
@@ -437,21 +442,21 @@ def batch_norm_backward_sums(
     TILE_ROWS: tl.constexpr,
     TILE_COLS: tl.constexpr,
 ) -> None:
-    """Reads `grad`, `x` and `mask`, and writes to `passed` the gradient that the mask lets through.
+    """Reads `grad`, `x` and `mask`, and writes to `masked_grad` the gradient that the mask lets through.
 
     With `RELU` there is no mask, and the signs are computed again. A program takes every `num_programs`-th
     strip, and writes as a row of `partials` the sums of that gradient, then of it times the normalised `x`.
     """
-    across = (n_cols + (TILE_COLS - 1)) // TILE_COLS
+    tiles_in_row = (n_cols + (TILE_COLS - 1)) // TILE_COLS
     item = tl.program_id(0).to(INDEX)
-    while item // across * strip_rows < n_rows:
-        strip, left = item // across, item % across * TILE_COLS
+    while item // tiles_in_row * strip_rows < n_rows:
+        strip, left = item // tiles_in_row, item % tiles_in_row * TILE_COLS
         cols = left + tl.arange(0, TILE_COLS)[None, :]
         center, inverse, scale, offset = _coefficients(
             mean, squares, count, weight, bias, eps, cols, n_cols, DTYPE
         )
-        plain = tl.zeros((TILE_ROWS, TILE_COLS), DTYPE)
-        weighted = tl.zeros((TILE_ROWS, TILE_COLS), DTYPE)
+        grad_sum = tl.zeros((TILE_ROWS, TILE_COLS), DTYPE)
+        grad_x_sum = tl.zeros((TILE_ROWS, TILE_COLS), DTYPE)
         top = strip * strip_rows
         bottom = tl.minimum(top + strip_rows, n_rows)
         while top < bottom:
@@ -465,12 +470,12 @@ def batch_norm_backward_sums(
                 value = tl.where(
                     load_bits(mask, rows, left, bottom, n_cols, TILE_ROWS, TILE_COLS), value, 0.0
                 )
-                store_tile(passed, n_cols, rows, cols, inside, value)
-            plain += value
-            weighted += value * centered
+                store_tile(masked_grad, n_cols, rows, cols, inside, value)
+            grad_sum += value
+            grad_x_sum += value * centered
             top += TILE_ROWS
-        store_column_sums(partials, n_cols, 2 * strip, cols, plain)
-        store_column_sums(partials, n_cols, 2 * strip + 1, cols, weighted * inverse)
+        store_column_sums(partials, n_cols, 2 * strip, cols, grad_sum)
+        store_column_sums(partials, n_cols, 2 * strip + 1, cols, grad_x_sum * inverse)
         item += tl.num_programs(0)
 
 
@@ -488,8 +493,8 @@ def batch_norm_backward(
     count: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
-    plain_sum: tl.tensor,
-    weighted_sum: tl.tensor,
+    dbias: tl.tensor,
+    dweight: tl.tensor,
     eps: tl.float64,
     steps: tl.tensor,
     n_rows: tl.tensor,
@@ -509,21 +514,21 @@ def batch_norm_backward(
     center, inverse, scale, offset = _coefficients(
         mean, squares, count, weight, bias, eps, cols, n_cols, DTYPE
     )
-    if plain_sum is not None:
+    if dbias is not None:
         share = 1 / _vector(count, cols, n_cols, 1.0, DTYPE)
-        level = _vector(plain_sum, cols, n_cols, 0.0, DTYPE) * share
-        slope = _vector(weighted_sum, cols, n_cols, 0.0, DTYPE) * share * inverse
+        through_mean = _vector(dbias, cols, n_cols, 0.0, DTYPE) * share
+        through_variance = _vector(dweight, cols, n_cols, 0.0, DTYPE) * share * inverse
     top = strip * steps * TILE_ROWS
     bottom = tl.minimum(top + steps * TILE_ROWS, n_rows)
     while top < bottom:
         rows = top + tl.arange(0, TILE_ROWS)[:, None]
         inside = (rows < bottom) & (cols < n_cols)
         value = load_tile(grad, grad_row_stride, grad_col_stride, rows, cols, inside, DTYPE)
-        if RELU or plain_sum is not None:
+        if RELU or dbias is not None:
             centered = load_tile(x, x_row_stride, x_col_stride, rows, cols, inside, DTYPE) - center
             if RELU:
                 value = tl.where(_affine(centered, scale, offset) <= 0, 0.0, value)
-            if plain_sum is not None:
-                value -= centered * slope + level
+            if dbias is not None:
+                value -= centered * through_variance + through_mean
         store_tile(dx, n_cols, rows, cols, inside, value * scale)
         top += TILE_ROWS

@@ -14,10 +14,10 @@ import triton.language as tl
 def _bytes(
     rows: tl.tensor, left: tl.tensor, bottom: tl.tensor, n_cols: tl.tensor, TILE_COLS: tl.constexpr
 ) -> Any:
-    """The offsets of a tile's bytes, and which of them are inside the mask."""
+    """Returns the offsets of a tile's bytes, and which of them are inside the mask."""
     width = (n_cols - 1) // 8 + 1
-    across = left // 8 + tl.arange(0, TILE_COLS // 8)[None, :]
-    return rows * width + across, (rows < bottom) & (across < width)
+    byte_cols = left // 8 + tl.arange(0, TILE_COLS // 8)[None, :]
+    return rows * width + byte_cols, (rows < bottom) & (byte_cols < width)
 
 
 @triton.jit
@@ -49,7 +49,7 @@ def load_bits(
     TILE_ROWS: tl.constexpr,
     TILE_COLS: tl.constexpr,
 ) -> tl.tensor:
-    """A tile of booleans, false outside the matrix. Each byte is read once."""
+    """Reads a tile of booleans, false outside the matrix. Each byte is read once."""
     offsets, inside = _bytes(rows, left, bottom, n_cols, TILE_COLS)
     packed = tl.load(mask + offsets, mask=inside, other=0).to(tl.int32)
     bits = (packed[:, :, None] >> tl.arange(0, 8)[None, None, :]) & 1

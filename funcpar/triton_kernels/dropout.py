@@ -1,4 +1,4 @@
-"""The kernels of `bias_dropout_add`. `funcpar.ops.mask` says how Philox's words become the mask."""
+"""The kernels of `bias_dropout_add`. `funcpar.ops.dropout_mask` says how Philox's words become the mask."""
 
 from typing import Any, NamedTuple
 
@@ -24,7 +24,10 @@ _VARYING = ["n_rows", "threshold", "stream_id", "key"]
 
 
 class Mask(NamedTuple):
-    """All that decides the factor on each element. `rows` and `cols` place a piece in the whole tensor."""
+    """A dropout mask as the kernels take it. An element is kept if it draws `threshold` or more.
+
+    `rows` and `cols` are the indices, in the whole tensor, of a piece's rows and columns.
+    """
 
     key: Tensor
     threshold: int
@@ -77,7 +80,7 @@ def _mask_args(mask: Mask) -> dict[str, Any]:
 
 @triton.jit
 def swap_halves(word: tl.tensor) -> tl.tensor:
-    """The number that a word gives its even column."""
+    """Returns the number that a Philox word gives the even one of its two columns."""
     return (word << 16) | (word >> 16)
 
 
@@ -97,7 +100,7 @@ def _factors(
     TILE_ROWS: tl.constexpr,
     TILE_COLS: tl.constexpr,
 ) -> tl.tensor:
-    """`scale` or zero for each element of a tile. Multiplying by it keeps a dropped NaN, as eager does."""
+    """Returns `scale` or zero for each element of a tile. A product with it keeps NaN, as eager does."""
     k0, k1 = load_key(key)
     if global_rows is not None:
         rows = tl.load(global_rows + rows, mask=rows < n_rows, other=0)
@@ -111,8 +114,8 @@ def _factors(
         local = left + tl.arange(0, TILE_COLS)[None, :]
         cols = tl.load(global_cols + local, mask=local < n_cols, other=0)
         w0, w1, w2, w3 = draw(k0, k1, stream_id, rows, cols >> 3)
-        second = (cols & 2) != 0
-        words = tl.where((cols & 4) != 0, tl.where(second, w3, w2), tl.where(second, w1, w0))
+        is_odd_word = (cols & 2) != 0
+        words = tl.where((cols & 4) != 0, tl.where(is_odd_word, w3, w2), tl.where(is_odd_word, w1, w0))
         numbers = tl.where((cols & 1) != 0, words, swap_halves(words))
     return tl.where(numbers >= threshold.to(tl.uint32, bitcast=True), tl.full((), scale, DTYPE), 0.0)
 
@@ -145,14 +148,16 @@ def bias_dropout_add_forward(
 
     Each program has one tile. `bias`, `residual`, `global_rows` and `global_cols` may each be None.
     """
-    above, left = locate(n_cols, TILE_COLS, INDEX)
-    rows = above * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+    tile_row, left = locate(n_cols, TILE_COLS, INDEX)
+    rows = tile_row * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     cols = left + tl.arange(0, TILE_COLS)[None, :]
     inside = (rows < n_rows) & (cols < n_cols)
     # Both large loads start before any arithmetic, so that drawing the mask hides their latency.
     value = load_tile(x, x_row_stride, x_col_stride, rows, cols, inside, DTYPE)
     if residual is not None:
-        skip = load_tile(residual, residual_row_stride, residual_col_stride, rows, cols, inside, DTYPE)
+        residual_tile = load_tile(
+            residual, residual_row_stride, residual_col_stride, rows, cols, inside, DTYPE
+        )
     if bias is not None:
         value += tl.load(bias + cols, mask=cols < n_cols, other=0.0).to(DTYPE)
     if DROP:
@@ -161,7 +166,7 @@ def bias_dropout_add_forward(
             rows, left, n_rows, n_cols, DTYPE, TILE_ROWS, TILE_COLS,
         )  # fmt: skip
     if residual is not None:
-        value += skip
+        value += residual_tile
     store_tile(out, n_cols, rows, cols, inside, value)
 
 
@@ -189,7 +194,7 @@ def bias_dropout_add_backward(
 ) -> None:
     """Reads `grad`, draws forward's mask again, and writes `dx = dropout(grad)`.
 
-    Each program walks down one strip, and writes the column sums of the unrounded `dx` to `partials`.
+    Each program walks down a strip of tiles, and writes the unrounded `dx`'s column sums to `partials`.
     """
     strip, left = locate(n_cols, TILE_COLS, INDEX)
     cols = left + tl.arange(0, TILE_COLS)[None, :]

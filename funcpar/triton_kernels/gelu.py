@@ -49,7 +49,7 @@ def backward(
 
 @triton.jit
 def _gate(h: tl.tensor, TANH: tl.constexpr) -> tl.tensor:
-    """`gelu(h) / h`: the normal distribution function, or its approximation."""
+    """Computes `gelu(h) / h`: the normal distribution function, or its approximation."""
     if TANH:
         return 1 / (1 + tl.exp(-h * (h * h * CUBIC + LINEAR)))
     else:
@@ -58,7 +58,7 @@ def _gate(h: tl.tensor, TANH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _slope(h: tl.tensor, TANH: tl.constexpr) -> tl.tensor:
-    """The derivative of `gelu` at `h`."""
+    """Computes the derivative of `gelu` at `h`."""
     gate = _gate(h, TANH)
     if TANH:
         return gate + h * gate * (1 - gate) * (h * h * 3 * CUBIC + LINEAR)
@@ -82,8 +82,8 @@ def bias_gelu_forward(
     TILE_COLS: tl.constexpr,
 ) -> None:
     """Reads `x` and `bias`, and writes `out = gelu(x + bias)`. Each program has one tile."""
-    above, left = locate(n_cols, TILE_COLS, INDEX)
-    rows = above * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+    tile_row, left = locate(n_cols, TILE_COLS, INDEX)
+    rows = tile_row * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     cols = left + tl.arange(0, TILE_COLS)[None, :]
     inside = (rows < n_rows) & (cols < n_cols)
     h = load_tile(x, x_row_stride, x_col_stride, rows, cols, inside, DTYPE)
@@ -113,18 +113,18 @@ def bias_gelu_backward(
 ) -> None:
     """Reads `grad`, `x` and `bias`, and writes `dx = grad * gelu'(x + bias)`.
 
-    Each program walks down one strip, and writes the column sums of the unrounded `dx` to `partials`.
+    Each program walks down a strip of tiles, and writes the unrounded `dx`'s column sums to `partials`.
     """
     strip, left = locate(n_cols, TILE_COLS, INDEX)
     cols = left + tl.arange(0, TILE_COLS)[None, :]
-    shift = tl.load(bias + cols, mask=cols < n_cols, other=0.0).to(DTYPE)
+    bias_row = tl.load(bias + cols, mask=cols < n_cols, other=0.0).to(DTYPE)
     total = tl.zeros((TILE_ROWS, TILE_COLS), DTYPE)
     top = strip * strip_rows
     bottom = tl.minimum(top + strip_rows, n_rows)
     while top < bottom:
         rows = top + tl.arange(0, TILE_ROWS)[:, None]
         inside = (rows < bottom) & (cols < n_cols)
-        h = load_tile(x, x_row_stride, x_col_stride, rows, cols, inside, DTYPE) + shift
+        h = load_tile(x, x_row_stride, x_col_stride, rows, cols, inside, DTYPE) + bias_row
         value = load_tile(grad, grad_row_stride, grad_col_stride, rows, cols, inside, DTYPE) * _slope(h, TANH)
         store_tile(dx, n_cols, rows, cols, inside, value)
         total += value

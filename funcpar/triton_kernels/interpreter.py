@@ -28,7 +28,7 @@ _tritons_dot, _tritons_patch_tensor = _builder.create_dot, interpreter._patch_la
 
 
 def interpret(launch: KernelLaunch, tile: Tile | None = None) -> None:
-    """Runs the launch at `tile`: by default the coarse one, which is many times faster here than a GPU's."""
+    """Runs the launch at `tile`: by default its coarse tile, which is interpreted many times faster."""
     tile = tile or launch.coarse or launch.tiles[0]
     # A GPU gives infinities and NaN without a warning.
     with _lock, np.errstate(all="ignore"), contextlib.ExitStack() as patches:
@@ -54,14 +54,14 @@ def _call_device_function(function: Any, *args: Any, **kwargs: Any) -> Any:
     return _interpreted(function.fn).rewrite()(*args, **kwargs)
 
 
-def _cast(source: Any, to: Any) -> Any:
+def _cast(source: Any, target_type: Any) -> Any:
     """Converts as a GPU does. The interpreter truncates to bfloat16, and misreads it next to other types."""
     data = source.data
     if source.dtype.scalar == tl.bfloat16:
         data = (data.astype(np.uint32) << 16).view(np.float32)
-    if to.scalar == tl.bfloat16:
+    if target_type.scalar == tl.bfloat16:
         data = torch.tensor(data.astype(np.float32)).bfloat16().view(torch.uint16).numpy()
-    return interpreter.TensorHandle(data.astype(interpreter._get_np_dtype(to)), to.scalar)
+    return interpreter.TensorHandle(data.astype(interpreter._get_np_dtype(target_type)), target_type.scalar)
 
 
 def _dot(a: Any, b: Any, *rest: Any) -> Any:
@@ -93,9 +93,8 @@ class Traffic:
         def count(totals: Counter[str], pointers: Any, mask: Any) -> None:
             addresses = pointers.data[mask.data]
             for name, storage in storages.items():
-                inside = (addresses >= storage.data_ptr()) & (
-                    addresses < storage.data_ptr() + storage.nbytes()
-                )
+                start = storage.data_ptr()
+                inside = (addresses >= start) & (addresses < start + storage.nbytes())
                 if inside.any():
                     totals[name] += int(inside.sum()) * pointers.get_element_ty().primitive_bitwidth // 8
                 addresses = addresses[~inside]

@@ -1,4 +1,4 @@
-"""One launch of a kernel as a value, and running it on a GPU."""
+"""Describes one launch of a kernel as a value, chooses its tile, and runs it on a GPU."""
 
 import copy
 import functools
@@ -14,7 +14,7 @@ _TUNE_FROM = 2**20  # Below this many elements, the launch itself takes longer t
 
 
 class Tile(NamedTuple):
-    """What a program works on at a time. The kernel gets it as `TILE_ROWS` and `TILE_COLS`."""
+    """The block of a matrix that a program works on at a time. Kernels call it `TILE_ROWS` by `TILE_COLS`."""
 
     rows: int
     cols: int
@@ -38,7 +38,7 @@ class KernelLaunch:
     coarse: Tile | None = None
 
     def keywords(self, tile: Tile) -> dict[str, Any]:
-        """All that the kernel is called with."""
+        """Returns all the keyword arguments of the kernel's call at this tile."""
         return {**self.args, "TILE_ROWS": tile.rows, "TILE_COLS": tile.cols, "num_warps": tile.warps}
 
     @property
@@ -47,8 +47,10 @@ class KernelLaunch:
 
 
 Runner = Callable[[KernelLaunch], None]
+"""Does something with a launch: runs it on a GPU, interprets it, or only compiles it."""
 
 _fastest: dict[Hashable, Tile] = {}
+"""The tile that was measured to be fastest, for each kind of launch."""
 
 
 class Started(NamedTuple):
@@ -59,12 +61,12 @@ class Started(NamedTuple):
     compiled: Any
 
     def arguments(self) -> list[Any]:
-        """The kernel's arguments, in the order of its parameters."""
+        """Returns the kernel's arguments, in the order of its parameters."""
         keywords, parameters = self.launch.keywords(self.tile), self.launch.kernel.signature.parameters
         return [keywords.get(name, parameter.default) for name, parameter in parameters.items()]
 
     def call_again(self, stream: Any, arguments: list[Any]) -> tuple[Callable[..., None], list[Any]]:
-        """A function that starts this kernel again, with no hooks, and what to call it with.
+        """Returns a function that starts this kernel again, with no hooks, and what to call it with.
 
         `stream` and `arguments` are only put in their places, so they may be placeholders.
         """
@@ -89,7 +91,7 @@ def run_on_gpu(launch: KernelLaunch) -> None:
 
 
 def start_on_gpu(launch: KernelLaunch) -> Started:
-    """`run_on_gpu`, for a caller that wants to repeat the launch."""
+    """Runs the launch on a GPU, and returns what a caller needs in order to repeat it."""
 
     def start(tile: Tile) -> Any:
         return launch.kernel[(launch.programs(tile),)](**launch.keywords(tile))
@@ -105,7 +107,7 @@ def start_on_gpu(launch: KernelLaunch) -> Started:
 
 
 def choose_tile(launch: KernelLaunch, measure: Callable[[Tile], float] | None) -> Tile:
-    """The fastest tile, measured once for all launches of about this size, or else the default."""
+    """Returns the fastest tile, measured once for all launches of about this size, or else the default."""
     default = launch.tiles[0]
     size = launch.programs(default) * default.rows * default.cols
     if len(launch.tiles) == 1 or size < _TUNE_FROM:

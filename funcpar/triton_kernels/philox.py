@@ -14,13 +14,13 @@ KEY_STEP_0, KEY_STEP_1 = map(tl.constexpr, _philox.KEY_STEPS)
 
 @triton.jit
 def load_key(key: tl.tensor) -> Any:
-    """The two words of a contiguous key."""
+    """Reads the two words of a contiguous key."""
     return tl.load(key).to(tl.uint32), tl.load(key + 1).to(tl.uint32)
 
 
 @triton.jit
 def draw(k0: tl.tensor, k1: tl.tensor, stream: tl.tensor, rows: tl.tensor, groups: tl.tensor) -> Any:
-    """Four uint32 tiles, for a column vector of global rows and a row vector of groups."""
+    """Returns four uint32 tiles of words, for a column vector of rows and a row vector of column groups."""
     c0 = groups.to(tl.uint32)
     c1 = (rows.to(tl.int64) >> 32).to(tl.uint32)
     c2 = rows.to(tl.uint32)

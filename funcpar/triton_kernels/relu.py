@@ -43,8 +43,8 @@ def add_relu_forward(
 
     Each program has one tile.
     """
-    above, left = locate(n_cols, TILE_COLS, INDEX)
-    rows = above * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+    tile_row, left = locate(n_cols, TILE_COLS, INDEX)
+    rows = tile_row * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     cols = left + tl.arange(0, TILE_COLS)[None, :]
     inside = (rows < n_rows) & (cols < n_cols)
     total = load_tile(x, x_row_stride, x_col_stride, rows, cols, inside, DTYPE)
@@ -70,8 +70,8 @@ def add_relu_backward(
     TILE_COLS: tl.constexpr,
 ) -> None:
     """Reads `grad` and `mask`, and writes `dx`: `grad` where the bit is set. A program has one tile."""
-    above, left = locate(n_cols, TILE_COLS, INDEX)
-    rows = above * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+    tile_row, left = locate(n_cols, TILE_COLS, INDEX)
+    rows = tile_row * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     cols = left + tl.arange(0, TILE_COLS)[None, :]
     inside = (rows < n_rows) & (cols < n_cols)
     value = load_tile(grad, grad_row_stride, grad_col_stride, rows, cols, inside, DTYPE)

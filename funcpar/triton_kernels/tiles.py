@@ -1,4 +1,4 @@
-"""How kernels over a matrix `[rows, C]` cut it up: the launchers' side, then the kernels'.
+"""Cuts a matrix `[rows, C]` into tiles for the kernels: first the launchers' functions, then the device's.
 
 A *pointwise* kernel gives each program one tile. A *summing* kernel, which also adds up columns, gives each a
 strip of several tiles, one below the other, and writes one row of partial sums for it.
@@ -31,20 +31,20 @@ _DTYPES = {torch.float32: tl.float32, torch.float64: tl.float64}
 
 
 def cdiv(a: int, b: int) -> int:
-    """`a / b`, rounded up. `triton.cdiv` takes microseconds on the host, and a launch needs several."""
+    """Divides and rounds up. `triton.cdiv` takes microseconds on the host, and a launch needs several."""
     return -(-a // b)
 
 
 @functools.lru_cache(maxsize=1024)
 def fit(shape: tuple[int, ...], elements: int, widest: int, warps: int) -> Tile:
-    """A tile of that many elements, made narrower for a narrow matrix and wider for a short one."""
+    """Returns a tile of that many elements, made narrower for a narrow matrix and wider for a short one."""
     n_rows, n_cols = map(triton.next_power_of_2, shape)
     cols = max(min(n_cols, max(widest, elements // n_rows)), 8)
     return Tile(elements // cols, cols, warps)
 
 
 def strided(name: str, matrix: Tensor | None) -> dict[str, Any]:
-    """The three arguments that pass a matrix with any strides."""
+    """Returns the three kernel arguments that pass a matrix with any strides."""
     row_stride, col_stride = (0, 0) if matrix is None else matrix.stride()
     return {name: matrix, f"{name}_row_stride": row_stride, f"{name}_col_stride": col_stride}
 
@@ -85,14 +85,14 @@ def launch_summing(
 
 @functools.lru_cache(maxsize=1024)
 def coarse_tile(n_rows: int, n_cols: int) -> Tile:
-    """The whole matrix, up to 2**16 elements."""
+    """Returns the tile for Triton's interpreter: the whole matrix, up to 2**16 elements."""
     rows = min(triton.next_power_of_2(n_rows), 2**13)
     cols = max(min(triton.next_power_of_2(n_cols), 2**16 // min(rows, STRIP_ROWS)), 8)
     return Tile(min(rows, 2**16 // cols), cols, warps=4)
 
 
 def with_shape(args: dict[str, Any], shape: torch.Size, dtype: torch.dtype) -> dict[str, Any]:
-    """`args` with `n_rows`, `n_cols`, `DTYPE` and `INDEX`."""
+    """Adds to a kernel's arguments `n_rows`, `n_cols`, `DTYPE` to compute in, and `INDEX` for offsets."""
 
     def last_offset(tensor: Tensor) -> int:
         if tensor.is_contiguous():
@@ -108,10 +108,11 @@ def with_shape(args: dict[str, Any], shape: torch.Size, dtype: torch.dtype) -> d
 
 @triton.jit
 def locate(n_cols: tl.tensor, TILE_COLS: tl.constexpr, INDEX: tl.constexpr) -> Any:
-    """How many tiles or strips lie above this program's, and its first column. Neighbours share rows."""
-    across = (n_cols - 1) // TILE_COLS + 1  # Adding first would wrap around for a row of nearly 2**31.
+    """Returns how many tiles or strips lie above this program's, and its first column."""
+    # Rounding up by adding first would wrap around for a row of nearly 2**31.
+    tiles_in_row = (n_cols - 1) // TILE_COLS + 1
     program = tl.program_id(0).to(INDEX)
-    return program // across, (program % across) * TILE_COLS
+    return program // tiles_in_row, (program % tiles_in_row) * TILE_COLS
 
 
 @triton.jit
@@ -124,7 +125,7 @@ def load_tile(
     inside: tl.tensor,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """A tile in `DTYPE`, zero outside the matrix. `rows` is a column vector and `cols` a row vector."""
+    """Reads a tile as `DTYPE`, zero outside the matrix. `rows` is a column vector, `cols` a row vector."""
     return tl.load(matrix + rows * row_stride + cols * col_stride, mask=inside, other=0.0).to(DTYPE)
 
 

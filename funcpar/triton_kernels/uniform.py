@@ -53,8 +53,8 @@ def uniform_fill(
     each be None.
     """
     GROUP: tl.constexpr = 4 if DTYPE.is_fp32() else 2
-    above, left = locate(n_cols, TILE_COLS, INDEX)
-    rows = above * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+    tile_row, left = locate(n_cols, TILE_COLS, INDEX)
+    rows = tile_row * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     cols = left + tl.arange(0, TILE_COLS)[None, :]
     k0, k1 = load_key(key)
     whole_rows = rows

@@ -134,7 +134,7 @@ def _relu(fusion: Fusion, run: Run, input: Tensor, inplace: bool = False) -> Any
 
 
 def _add(fusion: Fusion, run: Run, *args: Any, **kwargs: Any) -> Any:
-    """Notes the sum for the last step of `add_relu`'s pattern. Of two batch norms, only the first is fused."""
+    """Notes the sum for the last step of `add_relu`'s pattern. Of two batch norms, the first is fused."""
     if not spellings.is_sum_of_two_tensors(args, kwargs):
         return NotImplemented
     left, right = args

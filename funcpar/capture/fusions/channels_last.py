@@ -80,7 +80,7 @@ def keep_channels_last(
         if op is _TO_FIRST:
             return best_version(args[0]).movedim(-1, 1)
         if op is aten.convolution.default and id(record.out) in batch_norm_inputs:
-            # Before a first batch norm, copy the convolution's images: they are smaller, and have no gradient.
+            # Before a first batch norm, copy the images instead: they are smaller, and have no gradient.
             images = args[0]
             if record.out.ndim in (4, 5) and id(images) not in channels_last:
                 channels_last[id(images)] = traced_version(images).movedim(1, -1).contiguous().movedim(-1, 1)

@@ -14,7 +14,7 @@ from typing import Any
 from funcpar.capture.fusions import add_relu, attention, batch_norm, bias_dropout_add, bias_gelu, linear
 from funcpar.capture.fusions.fusion import PatternStep, Steps
 
-# The first step that accepts a call gets it. `add_relu` accepts any sum, so it comes after all that fuse more.
+# The first step that accepts a call gets it. `add_relu` accepts any sum, so it follows all that fuse more.
 _STEPS: Steps = [
     *linear.STEPS,
     *bias_gelu.STEPS,

@@ -91,7 +91,7 @@ def erf(a: Polynomial) -> Polynomial | None:
 
 
 def gelu_form(expression: Polynomial, tolerance: float) -> str | None:
-    """Returns the `approximate` for which `F.gelu` is this expression, within a relative tolerance, if any."""
+    """Returns the `approximate` for which `F.gelu` is this expression within a relative tolerance, if any."""
 
     def are_close(a: Terms, b: Terms) -> bool:
         return a.keys() == b.keys() and all(math.isclose(a[key], b[key], rel_tol=tolerance) for key in a)

@@ -258,11 +258,12 @@ def check_op(
     precision: torch.dtype,
     device: torch.device,
 ) -> Outcome:
-    """Compares the op with its reference in float64. The reference's own error in `precision` is the scale."""
+    """Compares the op with its reference in float64. The tolerance goes by eager's own error."""
     comparison = Comparison()
     last_calls: list[Callable[[], object]] = []
     for case in cases:
-        earlier_tensors = []  # These stay alive, or a replay with stale addresses would find the new ones there.
+        # These stay alive, or a replay with stale addresses would find the new tensors at them.
+        earlier_tensors = []
         for seed in range(_CALLS):
             # All three draw the same values.
             fused_draw, eager_draw = Operands(seed, device, precision), Operands(seed, device, precision)

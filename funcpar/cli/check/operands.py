@@ -24,7 +24,7 @@ class Arrangement(enum.StrEnum):
 
 
 class Operands:
-    """Draws one call's operands. The same seed and precision give the same values, with or without `exact`."""
+    """Draws one call's operands. A seed and a precision give the same values, with or without `exact`."""
 
     def __init__(self, seed: int, device: torch.device, precision: torch.dtype, exact: bool = False) -> None:
         """Values are rounded to `precision`, and if `exact` they are then held in float64."""

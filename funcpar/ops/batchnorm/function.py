@@ -79,7 +79,7 @@ def check_arguments(
     eps: float,
     is_whole_batch: bool,
 ) -> None:
-    """Raises unless a batch norm can run on these. `is_whole_batch` is false if other ranks have more rows."""
+    """Raises unless a batch norm can run on these. `is_whole_batch` is false if other ranks share it."""
     check_activation("batch_norm", x)
     if residual is not None:
         check_operand("batch_norm", "residual", residual, x.shape, x)

@@ -313,7 +313,8 @@ def _sums_blockwise(
 
 
 def _gradient_sums_in_one_pass(normalizer: Normalizer, grad: Tensor, x: Tensor) -> Tensor:
-    """Computes `normalizer.gradient_sums` with ATen's own kernel, which takes 2% off a CPU step of ResNet."""
+    """Computes `normalizer.gradient_sums` with ATen's kernel, which reads the two matrices only once."""
+    # With the formula's four passes, a CPU step of ResNet-50 would take about 2% longer.
     _, dweight, dbias = torch.ops.aten.native_batch_norm_backward.default(
         grad.contiguous(),
         x.contiguous(),
