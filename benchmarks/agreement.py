@@ -26,6 +26,7 @@ import torch.distributed as dist
 from funcpar.runtime import CallHeader
 from funcpar.runtime.agreement import Agreement
 from funcpar.runtime.connections import Connections
+from funcpar.runtime.handshake import Handshake
 
 SIZES, TARGET = (4, 32), 3.0
 STEPS, REPEATS = 30, 5
@@ -42,7 +43,7 @@ def _steady_step(agreement: Agreement) -> None:
         raise AssertionError("A steady step has its plan.")
 
     with agreement.together():
-        agreement.call(CallHeader("f" * 64, 1, (1, 2), [], list), search, run)
+        Handshake(agreement).call(CallHeader("f" * 64, 1, (1, 2), [], list), search, run)
 
 
 def _counts(agreement: Agreement) -> dict[str, int]:

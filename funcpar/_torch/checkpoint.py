@@ -1,4 +1,4 @@
-"""The private side of `torch.distributed.checkpoint`'s format on disk."""
+"""Names the private classes that appear in `torch.distributed.checkpoint`'s format on disk."""
 
 # `.metadata` says where each chunk lies with an instance of this class, which has no public name.
 from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
@@ -20,4 +20,4 @@ PICKLED_NAMES = {
     "torch.serialization": {"_get_layout"},
     "torch": {"Size"},
 }
-"""All that a `.metadata` file refers to, besides dtypes and paths. PyTorch publishes no such list."""
+"""Every name that a `.metadata` pickle uses besides dtypes and paths. PyTorch publishes no such list."""

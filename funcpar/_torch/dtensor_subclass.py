@@ -1,7 +1,7 @@
-"""Has PyTorch 2.11 call the `__torch_dispatch__` of a subclass of DTensor.
+"""Makes PyTorch 2.11 call the `__torch_dispatch__` of a subclass of DTensor.
 
-That release hands every DTensor to its dispatcher in C++, whatever its class. The only code of ours that can
-come first is a handler in a dict of ops, so every op gets one.
+That release hands every DTensor to its dispatcher in C++, whatever its class. The only Python code that can
+run before that is a handler from a dict of ops, so every op gets one.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,18 +16,21 @@ from funcpar._torch.ops import Op
 Handler = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
 
 
-class _Handlers(dict[Op, Handler]):
-    """Has our handler for every op. PyTorch's own stay in `theirs`, also those that `loss_parallel` adds."""
+class _HandlerForEveryOp(dict[Op, Handler]):
+    """Takes the place of DTensor's dict of handlers, and maps every op to one function.
 
-    def __init__(self, ours: Handler, theirs: dict[Op, Handler]) -> None:
-        super().__init__(dict.fromkeys(_every_op(), ours))
-        self.theirs = theirs
+    PyTorch's own handlers stay in `originals`, as do those that `loss_parallel` adds and removes later.
+    """
+
+    def __init__(self, handler: Handler, originals: dict[Op, Handler]) -> None:
+        super().__init__(dict.fromkeys(_every_op(), handler))
+        self.originals = originals
 
     def update(self, handlers: Any) -> None:  # type: ignore[override]
-        self.theirs.update(handlers)
+        self.originals.update(handlers)
 
     def pop(self, op: Op) -> Handler:  # type: ignore[override]
-        return self.theirs.pop(op)
+        return self.originals.pop(op)
 
 
 def _every_op() -> Iterator[Op]:
@@ -39,8 +42,8 @@ def _every_op() -> Iterator[Op]:
             yield op
 
 
-def dispatch_to(kind: type[DTensor]) -> None:
-    """Sends ops on instances of `kind` to its `__torch_dispatch__`, as later releases do by themselves."""
+def dispatch_to(cls: type[DTensor]) -> None:
+    """Sends ops on instances of `cls` to its `__torch_dispatch__`, as later releases do by themselves."""
     if torch.__version__ >= "2.12":
         return
     dispatcher: Any = DTensor._op_dispatcher
@@ -49,15 +52,16 @@ def dispatch_to(kind: type[DTensor]) -> None:
     def handle(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for value in (*args, *kwargs.values()):
             items = value if isinstance(value, list | tuple) else [value]
-            if any(isinstance(x, kind) for x in items):
-                return kind.__torch_dispatch__(op, (kind,), args, kwargs)
-        if op in handlers.theirs:
-            return handlers.theirs[op](op, args, kwargs)
-        in_use = dispatcher._custom_op_handlers
-        del in_use[op]  # so that this call reaches the dispatcher
+            if any(isinstance(x, cls) for x in items):
+                return cls.__torch_dispatch__(op, (cls,), args, kwargs)
+        if op in handlers.originals:
+            return handlers.originals[op](op, args, kwargs)
+        installed = dispatcher._custom_op_handlers
+        del installed[op]  # so that this call reaches the dispatcher
         try:
             return op(*args, **kwargs)
         finally:
-            in_use[op] = handle
+            installed[op] = handle
 
-    handlers = dispatcher._custom_op_handlers = _Handlers(handle, dispatcher._custom_op_handlers)
+    handlers = _HandlerForEveryOp(handle, dispatcher._custom_op_handlers)
+    dispatcher._custom_op_handlers = handlers

@@ -1,4 +1,16 @@
-"""`save` and `load`. The rest of this package imports DTensor, so it is imported on first use."""
+"""Saves and loads trees of split tensors, through the interfaces of `torch.distributed.checkpoint` (DCP).
+
+DCP divides the work between a planner, which knows the tensors, and a writer or a reader, which knows the
+files. Each of the modules below says why DCP's own implementation of its part does not serve.
+
+| | runs the steps on all ranks | planner | writer or reader |
+| --- | --- | --- | --- |
+| save | `saving.py` | `save_planner.py` | `format/writer.py` |
+| load | `loading.py` | `load_planner.py` | `format/reader.py`, or one in `importers/` |
+
+`format/` is the layout on disk that `save` writes, and `importers/` reads other libraries' files. Neither
+knows of the other. The modules import DTensor, which is slow, so they are imported on first use.
+"""
 
 from typing import Any
 

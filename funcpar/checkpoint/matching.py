@@ -1,4 +1,4 @@
-"""Pairs a saved tree with `like`, and says where they differ."""
+"""Walks a saved tree and the caller's `like` side by side, and names the place where they differ."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,126 +9,140 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from funcpar.checkpoint.manifest import Pickled
-from funcpar.checkpoint.optimizers import is_fresh_state_dict, state_like
-from funcpar.checkpoint.outline import Keys
-from funcpar.checkpoint.stored import Stored, read_value
-from funcpar.checkpoint.trees import holds, is_sequence, items_of, rebuilt, shown
+from funcpar.checkpoint.load_planner import read_pickle
+from funcpar.checkpoint.optimizers import is_fresh_state_dict, like_for_state_dict
+from funcpar.checkpoint.reader import SavedPickle, SavedTensor
+from funcpar.checkpoint.trees import Keys, has_leaf, is_sequence, items_of, show_path, with_items
 from funcpar.errors import ArgumentError, MismatchError
 
 
 @dataclass(frozen=True)
 class Matcher:
+    """Builds the result of a load: the saved values, in the containers and the layouts that `like` has."""
+
     path: Path
-    fetch: Callable[[Stored, Tensor | None, str], Any]
-    """Gives the result for a saved tensor, from its counterpart in `like` and that one's name."""
-    distributed: bool
+    get_tensor: Callable[[SavedTensor, Tensor | None, str], Any]
+    """Takes a saved tensor, its counterpart in `like` and a name for errors, and gives the result."""
+    is_distributed: bool
+    """Whether `like` holds a DTensor."""
 
-    def result(self, saved: Any, like: Any) -> Any:
-        """At the top, `like` may choose among the parts that were saved, though not among a model's
-        tensors."""
-        if isinstance(saved, Mapping) and isinstance(like, Mapping) and like:
-            one_model = all(items_of(item) is None for item in saved.values())
-            saved = {
-                key: item
-                for key, item in saved.items()
-                if key in like
-                or key in map(str, like)
-                or (one_model and isinstance(item, Stored) and holds(like, Tensor))
-            }
-            return self._container(saved, like, ())
-        return self._node(saved, like, ())
+    def match(self, saved: Any, like: Any) -> Any:
+        """Returns the result. At the top level `like` may leave out parts, though not a model's tensors."""
+        if not (isinstance(saved, Mapping) and isinstance(like, Mapping) and like):
+            return self._match_node(saved, like, ())
+        is_flat = all(items_of(item) is None for item in saved.values())
+        needs_every_tensor = is_flat and has_leaf(like, Tensor)
+        keys_as_text = {str(key) for key in like}
+        chosen = {}
+        for key, item in saved.items():
+            if key in like or key in keys_as_text or (needs_every_tensor and isinstance(item, SavedTensor)):
+                chosen[key] = item
+        return self._match_container(chosen, like, ())
 
-    def _mismatch(
-        self, keys: Keys, fault: str, fix: str = "Check the path, and the model's configuration"
-    ) -> MismatchError:
-        return MismatchError(f"{shown('like', keys)} {fault} in the checkpoint {self.path}. {fix}.")
-
-    def _as_saved(self, saved: Any) -> Any:
-        if isinstance(saved, Stored):
-            return self.fetch(saved, None, saved.name)
-        if isinstance(saved, Pickled):
-            return read_value(saved.extent, saved.name)
-        if (items := items_of(saved)) is None or not holds(saved, Stored | Pickled):
-            return saved
-        return rebuilt(saved, {key: self._as_saved(item) for key, item in items.items()})
-
-    def _node(self, saved: Any, like: Any, keys: Keys) -> Any:
+    def _match_node(self, saved: Any, like: Any, keys: Keys) -> Any:
         if isinstance(like, Optimizer):
-            like = state_like(like, saved, lambda fault: self._mismatch(keys, fault))
+            like = like_for_state_dict(like, saved, lambda fault: self._mismatch(keys, fault))
         if isinstance(like, Tensor):
-            return self._tensor(saved, like, keys)
-        if holds(like, Tensor | Optimizer) or _is_record(like, saved):
-            return self._container(saved, like, keys)
-        self._refuse_fresh_state(saved, like, keys)
-        return self._as_saved(saved)
+            return self._match_tensor(saved, like, keys)
+        if has_leaf(like, Tensor | Optimizer) or _is_users_container(like, saved):
+            return self._match_container(saved, like, keys)
+        self._refuse_fresh_optimizer_state(saved, like, keys)
+        return self._read_as_saved(saved)
 
-    def _refuse_fresh_state(self, saved: Any, like: Any, keys: Keys) -> None:
-        """Its state would come back whole, beside parameters that are DTensors."""
-        if not self.distributed or not isinstance(saved, Mapping | list | tuple):
-            return
-        if is_fresh_state_dict(like) and isinstance(saved, Mapping) and saved.get("state"):
-            raise ArgumentError(
-                f"{shown('like', keys)} is the state dict of an optimizer that has yet to step, so it shows "
-                "no layouts. Put the optimizer itself there."
-            )
-        saved_items = items_of(saved) or {}
-        for key, item in (items_of(like) or {}).items():
-            self._refuse_fresh_state(saved_items.get(key), item, (*keys, key))
-
-    def _tensor(self, saved: Any, like: Tensor, keys: Keys) -> Any:
-        if not isinstance(saved, Stored):
-            raise self._mismatch(keys, f"is a tensor, but is {_kind(saved)}")
-        fault = (
-            f"is {_shown(like.dtype, like.shape)}, but {saved.name!r} is {_shown(saved.dtype, saved.shape)}"
-        )
+    def _match_tensor(self, saved: Any, like: Tensor, keys: Keys) -> Any:
+        if not isinstance(saved, SavedTensor):
+            raise self._mismatch(keys, f"is a tensor, but is {_show_type(saved)}")
+        wanted, found = _show_tensor(like.dtype, like.shape), _show_tensor(saved.dtype, saved.shape)
+        fault = f"is {wanted}, but {saved.name!r} is {found}"
         if like.shape != saved.shape:
             raise self._mismatch(keys, fault)
-        # Published weights come in any precision. A run that resumes in another one is a mistake.
-        converts = saved.raw and saved.dtype.is_floating_point and like.is_floating_point()
-        if like.dtype != saved.dtype and not (converts and saved.dtype.itemsize > 1):
+        if like.dtype != saved.dtype and not _may_convert(saved, like.dtype):
             raise self._mismatch(keys, fault, "Load it in the saved dtype, and convert it afterwards")
-        return self.fetch(saved, like, shown("like", keys))
+        return self.get_tensor(saved, like, show_path("like", keys))
 
-    def _container(self, saved: Any, like: Any, keys: Keys) -> Any:
-        wanted, has = items_of(like) or {}, items_of(saved)
-        if has is None:
-            raise self._mismatch(keys, f"is {_kind(like)}, but is {_kind(saved)}")
+    def _match_container(self, saved: Any, like: Any, keys: Keys) -> Any:
+        like_items, saved_items = items_of(like) or {}, items_of(saved)
+        if saved_items is None:
+            raise self._mismatch(keys, f"is {_show_type(like)}, but is {_show_type(saved)}")
         if is_sequence(like) and is_sequence(saved) and len(like) != len(saved):
             raise self._mismatch(keys, f"has {len(like)} items, but has {len(saved)}")
         if hasattr(like, "_fields") and getattr(saved, "_fields", like._fields) != like._fields:
             raise self._mismatch(keys, f"has the fields {like._fields}, but has {saved._fields}")
         if is_fresh_state_dict(like):
-            self._refuse_fresh_state(saved, like, keys)
-        # PyTorch's own `save` makes every key a string, and drops empty dicts.
-        found = {key: key if key in has else str(key) for key in wanted}
-        for key, item in wanted.items():
-            if found[key] not in has and items_of(item) != {}:
-                some = ", ".join(map(repr, list(has)[:3])) + ", ..." * (len(has) > 3)
-                raise self._mismatch(
-                    (*keys, key), "is not", f"There it has {some or 'nothing'}. Check the path"
-                )
-        taken = set(found.values())
-        extra = {key: item for key, item in has.items() if key not in taken}
-        for key, item in extra.items():
-            if holds(item, Stored) or not isinstance(like, dict):
+            self._refuse_fresh_optimizer_state(saved, like, keys)
+
+        # DCP's own `save` makes every key a string, and drops empty dicts.
+        saved_key_of = {key: key if key in saved_items else str(key) for key in like_items}
+        for key, item in like_items.items():
+            if saved_key_of[key] not in saved_items and items_of(item) != {}:
+                fix = f"There it has {_show_some_keys(saved_items)}. Check the path"
+                raise self._mismatch((*keys, key), "is not", fix)
+        matched_keys = set(saved_key_of.values())
+        unmatched = {key: item for key, item in saved_items.items() if key not in matched_keys}
+        for key, item in unmatched.items():
+            if has_leaf(item, SavedTensor) or not isinstance(like, dict):
                 fix = "Check the model's configuration, or add that key with None to load it whole"
                 raise self._mismatch(keys, f"lacks {key!r}, which it has", fix)
-        items = {
-            key: self._node(has.get(found[key], item), item, (*keys, key)) for key, item in wanted.items()
-        }
-        return rebuilt(like, items | {key: self._as_saved(item) for key, item in extra.items()})
+
+        items = {}
+        for key, item in like_items.items():
+            items[key] = self._match_node(saved_items.get(saved_key_of[key], item), item, (*keys, key))
+        for key, item in unmatched.items():
+            items[key] = self._read_as_saved(item)
+        return with_items(like, items)
+
+    def _read_as_saved(self, saved: Any) -> Any:
+        """Returns a part for which `like` gives no layouts. Its tensors come back whole."""
+        if isinstance(saved, SavedTensor):
+            return self.get_tensor(saved, None, saved.name)
+        if isinstance(saved, SavedPickle):
+            return read_pickle(saved)
+        items = items_of(saved)
+        if items is None or not has_leaf(saved, SavedTensor | SavedPickle):
+            return saved
+        return with_items(saved, {key: self._read_as_saved(item) for key, item in items.items()})
+
+    def _refuse_fresh_optimizer_state(self, saved: Any, like: Any, keys: Keys) -> None:
+        """Raises if an optimizer's state would come back whole, beside parameters that are DTensors."""
+        if not self.is_distributed or not isinstance(saved, Mapping | list | tuple):
+            return
+        if is_fresh_state_dict(like) and isinstance(saved, Mapping) and saved.get("state"):
+            raise ArgumentError(
+                f"{show_path('like', keys)} is the state dict of an optimizer that has yet to step, so it "
+                "shows no layouts. Put the optimizer itself there."
+            )
+        saved_items = items_of(saved) or {}
+        for key, item in (items_of(like) or {}).items():
+            self._refuse_fresh_optimizer_state(saved_items.get(key), item, (*keys, key))
+
+    def _mismatch(
+        self, keys: Keys, fault: str, fix: str = "Check the path, and the model's configuration"
+    ) -> MismatchError:
+        return MismatchError(f"{show_path('like', keys)} {fault} in the checkpoint {self.path}. {fix}.")
 
 
-def _is_record(like: Any, saved: Any) -> bool:
-    """Whether `like` is a user's own type of container, which only it can supply."""
-    own = hasattr(like, "_fields") or not (is_sequence(like) or isinstance(like, Mapping))
-    return own and items_of(like) is not None and items_of(saved) is not None
+def _may_convert(saved: SavedTensor, dtype: torch.dtype) -> bool:
+    """Returns whether a tensor may load into another dtype. 8-bit floats are quantised, and need scales."""
+    is_ordinary_float = saved.dtype.is_floating_point and saved.dtype.itemsize > 1
+    return saved.may_change_precision and is_ordinary_float and dtype.is_floating_point
 
 
-def _kind(node: Any) -> str:
-    return "a tensor" if isinstance(node, Stored) else f"a {type(node).__name__}"
+def _is_users_container(like: Any, saved: Any) -> bool:
+    """Returns whether `like` is a container of the user's own class, which the checkpoint cannot supply."""
+    is_builtin = (is_sequence(like) or isinstance(like, Mapping)) and not hasattr(like, "_fields")
+    return not is_builtin and items_of(like) is not None and items_of(saved) is not None
 
 
-def _shown(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
+def _show_type(node: Any) -> str:
+    return "a tensor" if isinstance(node, SavedTensor) else f"a {type(node).__name__}"
+
+
+def _show_tensor(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
     return f"{str(dtype).removeprefix('torch.')}{list(shape)}"
+
+
+def _show_some_keys(items: dict[Any, Any]) -> str:
+    shown = [repr(key) for key in list(items)[:3]]
+    if len(items) > 3:
+        shown.append("...")
+    return ", ".join(shown) or "nothing"

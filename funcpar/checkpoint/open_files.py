@@ -1,5 +1,7 @@
-"""Keeps a checkpoint's files open during a load. A save in another process removes them once it has switched
-over, and an open file can still be read then."""
+"""Keeps a checkpoint's files open during a load.
+
+A save in another process removes the old files once it has finished, but an open file can still be read.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,14 +12,14 @@ from typing import BinaryIO
 from funcpar.core.files import explaining_reads, reading
 
 _MOST_OPEN = 200
-"""Below the lowest usual limit for a process, which is 256. Further files are opened for each read."""
+"""How many files stay open; further ones are opened for each read. Some systems allow a process only 256."""
 
 _open_files: ContextVar[dict[Path, BinaryIO] | None] = ContextVar("open_files", default=None)
 
 
 @contextlib.contextmanager
 def keeping_files_open() -> Iterator[None]:
-    """A file that `opened` gives in the block stays open until its end."""
+    """Keeps each file that `opened` opens within the block open until the block ends."""
     files: dict[Path, BinaryIO] = {}
     token = _open_files.set(files)
     try:
@@ -30,7 +32,7 @@ def keeping_files_open() -> Iterator[None]:
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[BinaryIO]:
-    """The checkpoint file, at any position."""
+    """Opens a checkpoint file for reading. It may be open already, so the caller must seek."""
     files = _open_files.get()
     if files is None or (path not in files and len(files) >= _MOST_OPEN):
         with reading(path, "checkpoint") as file:

@@ -1,4 +1,4 @@
-"""The layouts of a `torch.optim` optimizer's state, which follow from its parameters before it has any."""
+"""Works out the layouts for an optimizer's saved state from its parameters, before it has any state."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,71 +9,101 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import LBFGS, Optimizer
 
 from funcpar._torch.dtensor import local_of, maker_like
-from funcpar.checkpoint.manifest import Pickled
-from funcpar.checkpoint.stored import Stored, read_value
+from funcpar.checkpoint.load_planner import read_pickle
+from funcpar.checkpoint.reader import SavedPickle, SavedTensor
 from funcpar.runtime.split.tensor import SplitTensor
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    """In the order in which its state dict numbers them."""
+    """Returns the optimizer's parameters, in the order in which its state dict numbers them."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def is_fresh_state_dict(node: Any) -> bool:
+    """Returns whether this is the state dict of an optimizer that has yet to step."""
     return isinstance(node, Mapping) and "param_groups" in node and node.get("state") == {}
 
 
-def state_like(optimizer: Optimizer, saved: Any, mismatch: Callable[[str], Exception]) -> Any:
-    """The `like` for the saved state dict. It holds no data."""
+def like_for_state_dict(optimizer: Optimizer, saved: Any, mismatch: Callable[[str], Exception]) -> Any:
+    """Returns the `like` with which to load the optimizer's saved state dict. Its tensors hold no data.
+
+    `mismatch` makes the error for a description of how the optimizer and the checkpoint differ.
+    """
     if not isinstance(saved, Mapping) or "param_groups" not in saved:
         raise mismatch("is an optimizer, but is something else")
-    groups = [group["params"] for group in saved["param_groups"]]
-    groups = [read_value(x.extent, x.name) if isinstance(x, Pickled) else x for x in groups]
-    sizes, saved_sizes = [len(group["params"]) for group in optimizer.param_groups], list(map(len, groups))
+    keys_by_group = [_parameter_keys(group) for group in saved["param_groups"]]
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    saved_sizes = [len(keys) for keys in keys_by_group]
     if sizes != saved_sizes:
         raise mismatch(f"has groups of {sizes} parameters, but of {saved_sizes}")
     if isinstance(optimizer, LBFGS):  # its state is flat, and belongs to no one parameter
         return None
 
-    state = saved.get("state", {})
-    pairs = zip((key for group in groups for key in group), parameters_of(optimizer))
-    found = ((key if key in state else str(key), key, parameter) for key, parameter in pairs)
-    owned = {key: (state[its_key], parameter) for its_key, key, parameter in found if its_key in state}
-    # A counter is 0-dim whatever its parameter's shape, and stays a plain tensor.
-    counters = {"step"} | {
-        name
-        for entry, parameter in owned.values()
-        for name, x in entry.items()
-        if isinstance(x, Stored) and parameter.ndim and not x.shape
-    }
-    like = {}
-    for key, (entry, parameter) in owned.items():
-        moments = {name: x for name, x in entry.items() if isinstance(x, Stored) and name not in counters}
-        if moments and not any(_fits(x, parameter) for x in moments.values()):
+    all_keys = [key for keys in keys_by_group for key in keys]
+    parameters = dict(zip(all_keys, parameters_of(optimizer)))
+    saved_state, states = saved.get("state", {}), {}
+    for key in parameters:
+        saved_key = key if key in saved_state else str(key)  # DCP's own `save` makes every key a string
+        if saved_key in saved_state:
+            states[key] = saved_state[saved_key]
+
+    counters = _counter_names(states, parameters)
+    like_states = {}
+    for key, state in states.items():
+        parameter = parameters[key]
+        moments = {
+            name: value
+            for name, value in state.items()
+            if isinstance(value, SavedTensor) and name not in counters
+        }
+        if moments and not any(_fits(moment, parameter) for moment in moments.values()):
             first = next(iter(moments.values()))
             raise mismatch(
                 f"has the shape {list(parameter.shape)} for parameter {key}, but {first.name!r} has "
                 f"{list(first.shape)}"
             )
-        like[key] = dict.fromkeys(entry) | {name: _beside(parameter, x) for name, x in moments.items()}
-    return dict.fromkeys(saved) | {"state": like}
+        like_states[key] = dict.fromkeys(state)  # None loads a value as it was saved
+        for name, moment in moments.items():
+            like_states[key][name] = _like_for_moment(moment, parameter)
+    return dict.fromkeys(saved) | {"state": like_states}
 
 
-def _fits(x: Stored, parameter: Tensor) -> bool:
-    """A factored moment has a 1 in place of a dimension."""
-    return len(x.shape) == parameter.ndim and all(n in (1, size) for n, size in zip(x.shape, parameter.shape))
+def _parameter_keys(saved_group: Mapping[str, Any]) -> list[Any]:
+    keys = saved_group["params"]
+    return read_pickle(keys) if isinstance(keys, SavedPickle) else keys
 
 
-def _beside(parameter: Tensor, x: Stored) -> Tensor:
-    """A tensor of the parameter's shape takes its layout, and any other is replicated."""
-    piece = torch.empty(x.shape, dtype=x.dtype, device="meta")
-    if alike := x.shape == parameter.shape:
+def _counter_names(states: dict[Any, Any], parameters: dict[Any, Tensor]) -> set[str]:
+    """Returns the names of the state that is 0-dim whatever its parameter's shape. It stays plain."""
+    names = {"step"}
+    for key, state in states.items():
+        if parameters[key].ndim == 0:
+            continue
+        names.update(
+            name for name, value in state.items() if isinstance(value, SavedTensor) and not value.shape
+        )
+    return names
+
+
+def _fits(moment: SavedTensor, parameter: Tensor) -> bool:
+    """Returns whether a moment may be this parameter's. A factored one has a 1 in place of a dimension."""
+    if len(moment.shape) != parameter.ndim:
+        return False
+    return all(size in (1, full_size) for size, full_size in zip(moment.shape, parameter.shape))
+
+
+def _like_for_moment(moment: SavedTensor, parameter: Tensor) -> Tensor:
+    """Returns a meta tensor in the parameter's layout if the moment has its shape, or else replicated."""
+    has_same_shape = moment.shape == parameter.shape
+    if has_same_shape:
         local = local_of(parameter) if isinstance(parameter, DTensor) else parameter
-        piece = torch.empty_like(local, dtype=x.dtype, device="meta")
+        piece = torch.empty_like(local, dtype=moment.dtype, device="meta")
+    else:
+        piece = torch.empty(moment.shape, dtype=moment.dtype, device="meta")
     if not isinstance(parameter, DTensor):
         return piece
     mesh = parameter.device_mesh
-    if alike:
+    if has_same_shape:
         like = DTensor.from_local(
             piece, mesh, parameter.placements, shape=parameter.shape, stride=parameter.stride()
         )

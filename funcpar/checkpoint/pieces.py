@@ -1,14 +1,16 @@
-"""What this rank holds of a tensor that is saved, or that shows the layout to load into."""
+"""Finds which part of a tensor this rank holds, and allocates the tensors that a load fills."""
 
+import itertools
 from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from funcpar._torch.dtensor import local_of, maker_like
-from funcpar.checkpoint.boxes import Runs, runs_of
+from funcpar.checkpoint.chunks import make_chunk, view_of
 from funcpar.core.layout import Layout, Piece, Split, replicated
 from funcpar.errors import ArgumentError, ArgumentTypeError
 from funcpar.runtime.donation import ADVICE, was_donated
@@ -16,68 +18,125 @@ from funcpar.runtime.dtensors import covers_world, layout_of
 from funcpar.runtime.split.tensor import SplitTensor
 
 
-class Held(NamedTuple):
-    local: Tensor
-    runs: Runs
-    replica: int = 0
-    replicas: int = 1
-    """This rank is one of so many that hold the same piece."""
+class PieceBlock(NamedTuple):
+    """A rectangular part of a rank's piece. A piece has several if its split is strided, none if it is empty.
+
+    DCP's own planners take every DTensor's piece to be one block, so they refuse or misread strided ones.
+    """
+
+    place: ChunkStorageMetadata
+    """Where the block lies in the whole tensor."""
+    data: Tensor
+    """The block, as a view of the local tensor."""
 
 
-def held(x: Tensor, name: str) -> Held:
-    if was_donated(x):
+class LocalPiece(NamedTuple):
+    """This rank's part of a DTensor, or all of a plain tensor."""
+
+    data: Tensor
+    piece: Piece
+
+    def blocks(self) -> list[PieceBlock]:
+        blocks = []
+        runs_by_dim = [_runs_along(self.piece, dim) for dim in range(self.data.ndim)]
+        for runs in itertools.product(*runs_by_dim):
+            sizes = [run.length for run in runs]
+            place = make_chunk([run.start_in_whole for run in runs], sizes)
+            data = view_of(self.data, [run.start_in_piece for run in runs], sizes)
+            blocks.append(PieceBlock(place, data))
+        return blocks
+
+    def replica(self) -> tuple[int, int]:
+        """Returns this rank's index among the ranks that hold the same piece, and how many those are."""
+        index, count = 0, 1
+        for axis, size in enumerate(self.piece.grid):
+            if axis not in self.piece.layout.split_axes:
+                index = index * size + self.piece.coordinate[axis]
+                count *= size
+        return index, count
+
+
+class _IndexRun(NamedTuple):
+    """Consecutive indices of one dimension of a tensor, all of which one piece holds."""
+
+    start_in_whole: int
+    start_in_piece: int
+    length: int
+
+
+def _runs_along(piece: Piece, dim: int) -> list[_IndexRun]:
+    length = piece.shape[dim]
+    if length == 0:
+        return []
+    if not piece.layout.dims[dim]:
+        return [_IndexRun(0, 0, length)]
+    indices = piece.indices(dim, torch.device("cpu"))
+    after_gaps = (indices.diff() != 1).nonzero().flatten() + 1
+    bounds = [0, *after_gaps.tolist(), length]
+    return [_IndexRun(int(indices[start]), start, end - start) for start, end in itertools.pairwise(bounds)]
+
+
+def local_piece(tensor: Tensor, name: str) -> LocalPiece:
+    """Returns this rank's part of a tensor. Raises, with its name, if a checkpoint cannot hold the tensor."""
+    if was_donated(tensor):
         raise ArgumentError(f"{name} {ADVICE}")
-    if x.layout != torch.strided or x.is_nested or x.is_quantized:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise ArgumentTypeError(f"{name} is sparse, nested or quantised. A checkpoint holds dense tensors.")
-    if not isinstance(x, DTensor):
-        return Held(x.detach(), runs_of(Piece(tuple(x.shape), replicated(x.ndim), (), ())))
-    grid, coordinate = tuple(x.device_mesh.shape), x.device_mesh.get_coordinate()
-    if coordinate is None or (layout := _layout(x)) is None:
+    shape = tuple(tensor.shape)
+    if not isinstance(tensor, DTensor):
+        return LocalPiece(tensor.detach(), Piece(shape, replicated(tensor.ndim), (), ()))
+
+    mesh = tensor.device_mesh
+    coordinate = mesh.get_coordinate()
+    if coordinate is None or (layout := _layout(tensor)) is None:
         raise ArgumentError(
-            f"{name} has the placements {x.placements} on {x.device_mesh}, which give this rank no piece of "
+            f"{name} has the placements {tensor.placements} on {mesh}, which give this rank no piece of "
             "its value. Redistribute it to Shard or Replicate on a mesh that holds this rank."
         )
-    piece, local = Piece(tuple(x.shape), layout, grid, tuple(coordinate)), local_of(x).detach()
-    if local.shape != piece.shape:
+    piece = Piece(shape, layout, tuple(mesh.shape), tuple(coordinate))
+    data = local_of(tensor).detach()
+    if data.shape != piece.shape:
         raise ArgumentError(
-            f"{name} has a local piece of shape {list(local.shape)}, but its placements {x.placements} give "
-            f"this rank {list(piece.shape)}. Join pieces of any lengths with funcpar.from_local."
+            f"{name} has a local piece of shape {list(data.shape)}, but its placements {tensor.placements} "
+            f"give this rank {list(piece.shape)}. Join pieces of any lengths with funcpar.from_local."
         )
-    replica, replicas = 0, 1
-    for axis, size in enumerate(grid):
-        if axis not in layout.split_axes:
-            replica, replicas = replica * size + coordinate[axis], replicas * size
-    return Held(local, runs_of(piece), replica, replicas)
+    return LocalPiece(data, piece)
 
 
-def _layout(x: DTensor) -> Layout | None:
-    grid, placements = tuple(x.device_mesh.shape), x.placements
-    if all(type(placement) in (Shard, Replicate) for placement in placements):  # a sub-mesh will do for these
-        axes = [[axis for axis, p in enumerate(placements) if p.is_shard(dim)] for dim in range(x.ndim)]
-        return Layout(tuple(tuple(map(Split, each)) for each in axes))
-    return layout_of(x, grid) if covers_world(x.device_mesh, grid) else None
+def _layout(tensor: DTensor) -> Layout | None:
+    """Returns the DTensor's layout, or None if it is partial, or is strided on a part of the world."""
+    grid, placements = tuple(tensor.device_mesh.shape), tensor.placements
+    if all(type(placement) in (Shard, Replicate) for placement in placements):
+        dims = []
+        for dim in range(tensor.ndim):
+            dims.append(tuple(Split(axis) for axis, each in enumerate(placements) if each.is_shard(dim)))
+        return Layout(tuple(dims))
+    return layout_of(tensor, grid) if covers_world(tensor.device_mesh, grid) else None
 
 
-def identity(x: Tensor) -> Hashable:
-    """Equal for tied tensors, which a state dict gives as separate views of one storage."""
-    placed = (x.device_mesh, x.placements, x.shape) if isinstance(x, DTensor) else None
-    x = local_of(x) if isinstance(x, DTensor) else x
-    view = x.storage_offset(), x.shape, x.stride(), x.dtype, x.is_conj(), x.is_neg()
-    return x.untyped_storage(), view, placed
+def tie_key(tensor: Tensor) -> Hashable:
+    """Returns a key that is equal for tied tensors. A state dict gives those as two views of one storage."""
+    placement = None
+    if isinstance(tensor, DTensor):
+        placement = tensor.device_mesh, tensor.placements, tensor.shape
+        tensor = local_of(tensor)
+    view = tensor.storage_offset(), tensor.shape, tensor.stride()
+    reading = tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    return tensor.untyped_storage(), view, reading, placement
 
 
-def empty_piece(like: Tensor) -> Tensor:
-    """Memory for this rank's piece, on `like`'s device and in its order of dimensions."""
+def allocate_like(like: Tensor) -> Tensor:
+    """Allocates a tensor with the type, the layout, the device and the order of dimensions of `like`.
+
+    In place of the meta device it takes the CPU, or a DTensor's mesh's device.
+    """
     local = local_of(like) if isinstance(like, DTensor) else like
     device = local.device
     if local.is_meta:
         device = torch.device(like.device_mesh.device_type if isinstance(like, DTensor) else "cpu")
     pattern = torch.empty_strided(local.shape, local.stride(), device="meta")
-    return torch.empty_like(pattern, dtype=like.dtype, device=device)
-
-
-def placed_like(piece: Tensor, like: Tensor) -> Tensor:
-    """Not by `from_local`, whose result is a view, and could not be donated."""
+    piece = torch.empty_like(pattern, dtype=like.dtype, device=device)
     if not isinstance(like, DTensor):
         return piece
+    # `DTensor.from_local` would give a view, which cannot be donated.
     return maker_like(like, SplitTensor if isinstance(like, SplitTensor) else DTensor)([piece])

@@ -1,4 +1,4 @@
-"""Opens the containers of users' trees one level at a time, and closes them again."""
+"""Takes the containers of users' trees apart one level at a time, and puts them together again."""
 
 import copy
 from collections import deque
@@ -15,11 +15,14 @@ from funcpar._torch.pytree import (
     tree_unflatten,
 )
 
+Keys = tuple[Any, ...]
+"""The keys, positions and attribute names that lead from a tree's root to one of its nodes."""
+
 
 def state_of(node: Any) -> Any:
-    """A module, an optimizer or a scheduler stands for its state dict."""
-    stateful = not isinstance(node, type | Mapping) and callable(getattr(node, "state_dict", None))
-    return node.state_dict() if stateful else node
+    """Returns the state dict of a module, an optimizer or a scheduler, and any other node as it is."""
+    has_state = not isinstance(node, type | Mapping) and callable(getattr(node, "state_dict", None))
+    return node.state_dict() if has_state else node
 
 
 def is_sequence(node: Any) -> bool:
@@ -27,7 +30,7 @@ def is_sequence(node: Any) -> bool:
 
 
 def items_of(node: Any) -> dict[Any, Any] | None:
-    """A container's items by key, position or attribute; None for a leaf."""
+    """Returns a container's items by key, position or attribute name. For a leaf it returns None."""
     if isinstance(node, Mapping):
         return dict(node.items())
     if isinstance(node, torch.Size):
@@ -36,39 +39,45 @@ def items_of(node: Any) -> dict[Any, Any] | None:
         return dict(enumerate(node))
     if tree_is_leaf(node):
         return None
-    steps = tree_flatten_with_path(node, lambda x: x is not node)[0]
-    return {_key(step): child for (step,), child in steps}
+    children, _ = tree_flatten_with_path(node, lambda child: child is not node)
+    return {_plain_key(key): child for (key,), child in children}
 
 
-def _key(step: Any) -> Any:
-    return next((getattr(step, name) for name in ("key", "name", "idx") if hasattr(step, name)), str(step))
+def _plain_key(pytree_key: Any) -> Any:
+    for attribute in ("key", "name", "idx"):
+        if hasattr(pytree_key, attribute):
+            return getattr(pytree_key, attribute)
+    return str(pytree_key)
 
 
-def rebuilt(node: Any, items: dict[Any, Any]) -> Any:
-    """A container of `node`'s type with these items. Only a mapping may get other keys."""
+def with_items(node: Any, items: dict[Any, Any]) -> Any:
+    """Returns a container of the same type as `node`, with these items. Only a mapping may get new keys."""
     if isinstance(node, dict):
         new = copy.copy(node)  # keeps a default factory, and the versions that a module's state dict carries
         for key, item in items.items():
             new[key] = item
         return new
     if is_registered(node) or not (isinstance(node, Mapping) or is_sequence(node)):
-        return tree_unflatten(list(items.values()), tree_flatten(node, lambda x: x is not node)[1])
+        _, structure = tree_flatten(node, lambda child: child is not node)
+        return tree_unflatten(list(items.values()), structure)
     return items if isinstance(node, Mapping) else type(node)(items.values())
 
 
-def leaves_of(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Each leaf, with the keys that lead to it."""
-    if (items := items_of(node)) is None:
+def leaves_of(node: Any, path: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    """Yields each leaf with the keys that lead to it."""
+    items = items_of(node)
+    if items is None:
         yield path, node
-    else:
-        for key, item in items.items():
-            yield from leaves_of(item, (*path, key))
+        return
+    for key, item in items.items():
+        yield from leaves_of(item, (*path, key))
 
 
-def holds(node: Any, kind: Any) -> bool:
-    return any(isinstance(leaf, kind) for _, leaf in leaves_of(node))
+def has_leaf(node: Any, leaf_type: Any) -> bool:
+    """Returns whether the tree has a leaf of this type, or is one."""
+    return any(isinstance(leaf, leaf_type) for _, leaf in leaves_of(node))
 
 
-def shown(root: str, path: tuple[Any, ...]) -> str:
-    """As in `like["model"][0]`."""
+def show_path(root: str, path: Keys) -> str:
+    """Writes a path as the user would index it, such as `like["model"][0]`."""
     return root + "".join(f'["{key}"]' if isinstance(key, str) else f"[{key!r}]" for key in path)

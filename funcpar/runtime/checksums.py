@@ -1,7 +1,7 @@
-"""Checksums of the plain tensors that must be the same on every rank.
+"""Computes checksums of the plain tensors that must be the same on every rank.
 
-A plan's first call reads every byte, and waits for the card to do so. A steady call reads only the tensors
-that may have changed, and never waits.
+A plan's first call reads every byte, and waits for the GPU to do so. Later calls read only the tensors that
+may have changed, and never wait.
 """
 
 import ctypes
@@ -15,37 +15,56 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from funcpar._torch.memory import version_of
+from funcpar.errors import RankError
 
-Named = Sequence[tuple[str, Tensor]]
-
-_SMALL = 1 << 16
-"""Up to this many bytes, reading a tensor costs less than finding out whether that is needed."""
-_ALWAYS_READ = 1 << 20
-"""A CPU tensor of up to this many bytes is read in every call."""
-_SAMPLES = 1024
+_MAX_UNFOLDED_BYTES = 1 << 16
+"""Up to this size, taking the checksum of all of a tensor's bytes costs less than folding them first."""
+_MAX_ALWAYS_READ_BYTES = 1 << 20
+"""A CPU tensor of up to this size is read in every call."""
+_SAMPLED_ELEMENTS = 1024
 _REMEMBERED_CALLS = 1024
-"""More than a host can be ahead of its card, whose queue is of limited length."""
+"""More calls than a host can be ahead of its GPU, whose queue is of limited length."""
 
 
-def checksum(x: Tensor) -> int:
-    return _checksum_of_bytes(x.resolve_conj().resolve_neg().contiguous().cpu())
+def checksum(tensor: Tensor) -> int:
+    """Returns the CRC-32 of a tensor's elements. For a GPU tensor it waits for the GPU."""
+    return _checksum_of_bytes(tensor.resolve_conj().resolve_neg().contiguous().cpu())
+
+
+def differing_tensor_error(
+    rank_0s: dict[str, int], others: dict[str, int], rank: int, when: str = ""
+) -> RankError | None:
+    """Compares another rank's checksums with rank 0's, and returns the error for the first that differs."""
+    for name, expected in rank_0s.items():
+        if others.get(name) != expected:
+            return RankError(
+                f"{name} differs between ranks 0 and {rank}, but a plain tensor is one global value.{when} "
+                "To give each rank its own batch or labels, wrap them with funcpar.from_local(batch, mesh, "
+                "spec). Parameters need the same seed or checkpoint on every rank."
+            )
+    return None
 
 
 def _checksum_of_bytes(dense: Tensor) -> int:
-    """Not through NumPy, which lacks dtypes and would mark the caller's memory as shared for good. It runs no
-    op, so it also serves under a `torch.func` transform."""
-    return zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())) if dense.numel() else 0
+    """Reads a contiguous CPU tensor by its address.
 
-
-def _folded(x: Tensor) -> Tensor:
-    """A few bytes that depend on all of the tensor's, made on its device at the speed of its memory.
-
-    They are the sums of the rows and of the columns of its 64-bit words, so they also change if its samples
-    are put in another order. With an odd number of columns, flipping every sign does not cancel out.
+    NumPy lacks some dtypes, and would mark the caller's memory as shared for good. This also runs no op, so
+    it works under a `torch.func` transform.
     """
-    dense = x.detach().resolve_conj().resolve_neg().contiguous()
+    if dense.numel() == 0:
+        return 0
+    return zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
+
+
+def _folded(tensor: Tensor) -> Tensor:
+    """Returns a few bytes that depend on all of a tensor's, computed on its device at its memory's speed.
+
+    They are the sums of the rows and of the columns of its 64-bit words, so they also change if a batch's
+    samples are reordered. The number of columns is odd, so that flipping every sign does not cancel out.
+    """
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
-    if len(data) <= _SMALL:
+    if len(data) <= _MAX_UNFOLDED_BYTES:
         return data
     if data.storage_offset() % 8:
         data = data.clone()
@@ -55,133 +74,148 @@ def _folded(x: Tensor) -> Tensor:
     return torch.cat([words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8), data[end:]])
 
 
-def _state(x: Tensor) -> Hashable | None:
-    """What changes whenever PyTorch counts a change to `x`. None if it counts none."""
-    return None if x.is_inference() else (version_of(x), x.data_ptr(), x.shape, x.stride())
+def _change_stamp(tensor: Tensor) -> Hashable | None:
+    """Returns a value that changes with each change that PyTorch counts, or None if it counts none."""
+    if tensor.is_inference():
+        return None
+    return version_of(tensor), tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
-class HostChecksums:
-    """The checksums of CPU tensors. A large one is read again only if it shows signs of a change."""
+def _checksum_of_sample(tensor: Tensor) -> int:
+    """Reads evenly spaced elements. They show most writes through `.data`, which PyTorch does not count."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    odd_step = (span // _SAMPLED_ELEMENTS) | 1
+    return checksum(tensor.detach().as_strided((span // odd_step,), (odd_step,)))
+
+
+class CpuChecksums:
+    """Remembers the checksums of large CPU tensors, and reads one again only if it shows signs of change."""
 
     def __init__(self) -> None:
         self._known = WeakIdKeyDictionary()
 
-    def of(self, x: Tensor) -> int:
-        if x.nbytes <= _ALWAYS_READ:
-            return checksum(x)
-        # PyTorch does not count writes through NumPy, a file or another process.
-        if (state := _state(x)) is None or not x.untyped_storage().resizable():
-            return checksum(_folded(x))
-        signs = state, self._sample(x)
-        if (known := self._known.get(x)) is None or known[0] != signs:
-            known = self._known[x] = signs, checksum(_folded(x))
-        return known[1]
+    def of(self, tensor: Tensor) -> int:
+        if tensor.nbytes <= _MAX_ALWAYS_READ_BYTES:
+            return checksum(tensor)
+        stamp = _change_stamp(tensor)
+        # Memory that cannot be resized is shared with NumPy, a file or another process, whose writes PyTorch
+        # does not count.
+        if stamp is None or not tensor.untyped_storage().resizable():
+            return checksum(_folded(tensor))
+        signs = stamp, _checksum_of_sample(tensor)
+        known_signs, value = self._known.get(tensor, (None, 0))
+        if known_signs != signs:
+            value = checksum(_folded(tensor))
+            self._known[tensor] = signs, value
+        return value
 
     def forget(self) -> None:
         self._known.clear()
 
-    @staticmethod
-    def _sample(x: Tensor) -> int:
-        """Shows most writes through `.data`, which are not counted either."""
-        span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
-        step = (span // _SAMPLES) | 1
-        return checksum(x.detach().as_strided((span // step,), (step,)))
 
+class _PendingChecksum:
+    """The checksum of a GPU tensor, whose folded bytes reach the host once the GPU has got that far."""
 
-class _Reading:
-    """The checksum of a GPU tensor, whose bytes reach the host once the card has got that far."""
-
-    def __init__(self, x: Tensor) -> None:
-        folded = _folded(x)
-        self._bytes: Tensor | None = torch.empty(
-            len(folded), dtype=torch.uint8, device="cpu", pin_memory=True
-        )
-        self._bytes.copy_(folded, non_blocking=True)
-        self._arrived = torch.cuda.current_stream(x.device).record_event()
+    def __init__(self, tensor: Tensor) -> None:
+        folded = _folded(tensor)
+        on_host = torch.empty(len(folded), dtype=torch.uint8, device="cpu", pin_memory=True)
+        self._bytes: Tensor | None = on_host.copy_(folded, non_blocking=True)
+        self._arrived = torch.cuda.current_stream(tensor.device).record_event()
         self._value = 0
 
     def is_ready(self) -> bool:
         return self._bytes is None or self._arrived.query()
 
     def value(self) -> int:
-        """Waits for the card unless it is ready."""
+        """Returns the checksum, and waits for the GPU if it is not ready."""
         if self._bytes is not None:
             if not self._arrived.query():
                 self._arrived.synchronize()
-            self._value, self._bytes = _checksum_of_bytes(self._bytes), None
+            self._value = _checksum_of_bytes(self._bytes)
+            self._bytes = None
         return self._value
 
 
-Readings = dict[str, _Reading | None]
-"""A call's GPU tensors by name. None stands for one that was last written by a call, alike on all ranks."""
+PendingChecksums = dict[str, _PendingChecksum | None]
+"""The checksums of a call's GPU tensors, by name. A tensor that a sharded call last wrote has None."""
 
 
-class CardChecksums:
-    """The checksums of GPU tensors. Each rank reports a call's once its card has made them, so the verdict
-    on a call may come during a later one."""
+class GpuChecksums:
+    """Compares GPU tensors between the ranks without waiting for the GPU.
+
+    Each rank reports a call's checksums in the first exchange after they have reached its host. So a
+    difference in one call may be found during a later one.
+    """
 
     def __init__(self) -> None:
         self._known = WeakIdKeyDictionary()
-        self._calls: OrderedDict[int, Readings] = OrderedDict()
-        self._unreported: deque[int] = deque()
-        self._first_reports: dict[int, int] = {}
+        """For each tensor, its change stamp when it was last read, and that checksum."""
+        self._calls: OrderedDict[int, PendingChecksums] = OrderedDict()
+        self._unreported_calls: deque[int] = deque()
+        self._first_digests: dict[int, int] = {}
+        """For each call, the first digest that any rank reported. The others' must equal it."""
         self._turn = 0
-        self.disputed: int | None = None
+        self.disputed_call: int | None = None
         """A call for which two ranks have reported different checksums."""
 
-    def start(self, tensors: Named) -> Readings:
-        """Queues the reading of the tensors that have changed. One other is read as well, each in its turn,
-        since PyTorch does not count writes through `.data`."""
+    def start(self, tensors: Sequence[tuple[str, Tensor]]) -> PendingChecksums:
+        """Queues the reading of those tensors that have changed.
+
+        It also reads one of the others, each in turn, since PyTorch does not count writes through `.data`.
+        """
         self._turn += 1
-        readings: Readings = {}
-        for at, (name, x) in enumerate(tensors):
-            state, known = _state(x), self._known.get(x)
-            is_current = state is not None and known is not None and known[0] == state
-            if not is_current or (known[1] is not None and at == self._turn % len(tensors)):
-                known = self._known[x] = state, _Reading(x)
-            readings[name] = known[1]
-        return readings
+        checksums: PendingChecksums = {}
+        for position, (name, tensor) in enumerate(tensors):
+            stamp = _change_stamp(tensor)
+            known_stamp, pending = self._known.get(tensor, (None, None))
+            has_changed = stamp is None or stamp != known_stamp
+            if has_changed or (pending is not None and position == self._turn % len(tensors)):
+                pending = _PendingChecksum(tensor)
+                self._known[tensor] = stamp, pending
+            checksums[name] = pending
+        return checksums
 
-    def trust(self, x: Tensor) -> None:
-        """Notes that a call has just written `x`. Replicas of a kernel may round apart, which is no error."""
-        self._known[x] = _state(x), None
+    def trust(self, tensor: Tensor) -> None:
+        """Exempts a tensor that a call has just written. Each rank's kernel may round it differently."""
+        self._known[tensor] = _change_stamp(tensor), None
 
-    def expect(self, call: int, readings: Readings) -> None:
-        """Notes that all ranks have made this call."""
-        self._calls[call] = readings
-        self._unreported.append(call)
+    def compare_later(self, call: int, checksums: PendingChecksums) -> None:
+        """Keeps the checksums of a call that all ranks have made, until they can be reported."""
+        self._calls[call] = checksums
+        self._unreported_calls.append(call)
         if len(self._calls) > _REMEMBERED_CALLS:
             oldest, _ = self._calls.popitem(last=False)
-            self._first_reports.pop(oldest, None)
+            self._first_digests.pop(oldest, None)
 
     def wait(self) -> None:
-        """Waits for the card, so that the next reports cover every call so far."""
-        for call in self._unreported:
-            self.values(call)
+        """Waits for the GPU, so that the next reports cover every call so far."""
+        for call in self._unreported_calls:
+            self.checksums_of(call)
 
-    def reports(self) -> Iterator[tuple[int, int]]:
-        """Each call whose checksums have arrived since this was last asked, with one number for them all."""
-        while self._unreported:
-            readings = self._calls.get(self._unreported[0], {}).values()
-            if not all(reading is None or reading.is_ready() for reading in readings):
+    def take_reports(self) -> Iterator[tuple[int, int]]:
+        """Yields each call whose checksums have arrived since the last time, with one digest of them all."""
+        while self._unreported_calls:
+            checksums = self._calls.get(self._unreported_calls[0], {}).values()
+            if not all(pending is None or pending.is_ready() for pending in checksums):
                 return
-            call = self._unreported.popleft()
-            yield call, hash(tuple(self.values(call).values()))
+            call = self._unreported_calls.popleft()
+            yield call, hash(tuple(self.checksums_of(call).values()))
 
-    def hear(self, reports: Iterable[tuple[int, int]]) -> None:
-        """Takes every rank's reports. All ranks hear the same ones, so they reach one verdict."""
-        for call, number in sorted(reports):
-            if call in self._calls and self._first_reports.setdefault(call, number) != number:
-                self.disputed = call
+    def compare_reports(self, reports: Iterable[tuple[int, int]]) -> None:
+        """Sets `disputed_call` if the ranks' reports differ. All ranks get the same ones, so all set it."""
+        for call, digest in sorted(reports):
+            if call in self._calls and self._first_digests.setdefault(call, digest) != digest:
+                self.disputed_call = call
 
-    def values(self, call: int) -> dict[str, int]:
-        readings = self._calls.get(call, {})
-        return {name: -1 if reading is None else reading.value() for name, reading in readings.items()}
+    def checksums_of(self, call: int) -> dict[str, int]:
+        """Returns a call's checksums by name, with -1 for a trusted tensor. It may wait for the GPU."""
+        checksums = self._calls.get(call, {})
+        return {name: -1 if pending is None else pending.value() for name, pending in checksums.items()}
 
     def forget(self) -> None:
-        """Drops the calls so far, so that one mistake is one error."""
+        """Drops the calls so far, so that one mistake causes only one error."""
         self._calls.clear()
-        self._unreported.clear()
-        self._first_reports.clear()
+        self._unreported_calls.clear()
+        self._first_digests.clear()
         self._known.clear()
-        self.disputed = None
+        self.disputed_call = None

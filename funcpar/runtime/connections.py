@@ -1,6 +1,6 @@
-"""The messages between the ranks' hosts, and what happens to them when a rank is lost.
+"""Sends small messages between the ranks' hosts, and tells all ranks when one is lost.
 
-They go over gloo and touch no device, so a card works through its queue while its host talks.
+The messages go over gloo and touch no device, so a GPU works through its queue while its host talks.
 """
 
 import contextlib
@@ -16,12 +16,15 @@ from torch import Tensor
 from funcpar.errors import RankError
 from funcpar.runtime.gloo_threads import stop_preempting
 
-H = TypeVar("H", bound=Hashable)
+Item = TypeVar("Item", bound=Hashable)
 
-_TAG, _UNUSED_TAG = 0x46501, 0x46502
-_LENGTH_BYTES, _FRAME_BYTES = 8, 1024
-"""A receiver must know a message's size. So each begins with a frame of one size, which starts with the
-length of the whole. What does not fit follows as a second message, which a steady step does not need."""
+_TAG = 0x46501
+"""Keeps these messages apart from the user's own, and from those of collectives."""
+_UNUSED_TAG = 0x46502
+_FRAME_BYTES = 1024
+"""gloo's receiver must know a message's size, so each payload is sent in a frame of this size, which starts
+with its length. What does not fit follows as a second message, which an ordinary step does not need."""
+_LENGTH_BYTES = 8
 
 
 class LinkError(RankError):
@@ -32,17 +35,19 @@ class Connections:
     """This rank's connections to the others. `world` must hold every rank, and take CPU tensors."""
 
     def __init__(self, world: dist.ProcessGroup) -> None:
-        self.rank, self.size = world.rank(), world.size()
-        self.world, self._gloo_groups = world, {world}
+        self.rank = world.rank()
+        self.size = world.size()
+        self.world = world
+        self._gloo_groups = {world}
         self.is_closed = False
-        self._unfinished: list[dist.Work] = []
-        """The messages of the present union. gloo may abort the process if one is freed on its way."""
+        self._unfinished: list[list[dist.Work]] = []
+        """Keeps the present union's messages alive. gloo may abort the process if one is freed in flight."""
         distances = [1 << power for power in range((self.size - 1).bit_length())]
-        self._rounds = [_Round(world, distance) for distance in distances]
+        self._rounds = [_UnionRound(world, distance) for distance in distances]
         stop_preempting()
 
-    def union(self, items: set[H]) -> set[H]:
-        """The union of every rank's items, which must be picklable. Every rank must call this.
+    def union(self, items: set[Item]) -> set[Item]:
+        """Returns the union of every rank's items, which must be picklable. Every rank must call this.
 
         In each round a rank passes all that it knows to one other, twice as far away as the last. After
         ceil(log2(size)) rounds it has heard from all, for any size. Equal items merge on the way, so the
@@ -54,11 +59,13 @@ class Connections:
             )
         try:
             with self.noticing_lost_ranks():
-                works = self._unfinished = [each.listen() for each in self._rounds]
-                for each, frame in zip(self._rounds, list(works)):
-                    works += each.send(pickle.dumps(items))
-                    items = items | pickle.loads(each.receive(frame))
-                for send in works[len(self._rounds) :]:
+                frames = [round_.listen() for round_ in self._rounds]
+                sends: list[dist.Work] = []
+                self._unfinished = [frames, sends]
+                for round_, frame in zip(self._rounds, frames):
+                    sends += round_.send(pickle.dumps(items))
+                    items = items | pickle.loads(round_.receive(frame))
+                for send in sends:
                     send.wait()
         except BaseException:
             self.hang_up()  # the messages that are left would be taken for the next union's
@@ -67,7 +74,7 @@ class Connections:
         return items
 
     def watch(self, group: dist.ProcessGroup) -> None:
-        """Adds a group whose members must be told if this rank gives up."""
+        """Adds a process group to those whose connections `hang_up` closes."""
         if "cpu:gloo" in dist.get_backend_config(group):
             self._gloo_groups.add(group)
             stop_preempting()
@@ -101,8 +108,8 @@ class Connections:
                 group.recv_anysource([never_sent], _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
-class _Round:
-    """Sends to the rank that is `distance` ahead, and receives from the one that is as far behind."""
+class _UnionRound:
+    """One round of a union: it sends to the rank `distance` ahead, and receives from that as far behind."""
 
     def __init__(self, group: dist.ProcessGroup, distance: int) -> None:
         self._group = group
@@ -124,6 +131,7 @@ class _Round:
         return [self._group.send([part], self._ahead, _TAG) for part in parts]
 
     def receive(self, frame: dist.Work) -> bytearray:
+        """Waits for the frame that `listen` asked for, and returns the whole payload."""
         frame.wait()
         length = int.from_bytes(self._received[:_LENGTH_BYTES], "little")
         payload = self._received[_LENGTH_BYTES : _LENGTH_BYTES + length]

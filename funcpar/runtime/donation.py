@@ -21,9 +21,12 @@ ADVICE = (
     "was donated to a sharded function, which reused its memory. Use the function's result in its place, "
     "or leave that argument out of donate_argnums."
 )
+"""The end of the message for the use of a donated tensor. The tensor's name goes before it."""
 
 
 class Donated(Tensor):
+    """The class that a plain tensor gets once it is donated. Every use of it raises."""
+
     @classmethod
     def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise ArgumentError(f"This tensor {ADVICE}")
@@ -35,7 +38,8 @@ class Donated(Tensor):
 
 
 @functools.cache
-def _gone() -> Tensor:
+def _donated_piece() -> Tensor:
+    """Returns the tensor that every donated DTensor holds in place of its piece."""
     return make_dataless(Donated)
 
 
@@ -44,28 +48,36 @@ def was_donated(x: Tensor) -> bool:
 
 
 def takeable(inputs: Sequence[Tensor], donated: Sequence[int]) -> list[int]:
-    """The positions of the donated inputs whose memory nothing else sees, not even another input."""
+    """Returns those of the positions in `donated` whose memory nothing else sees, not even another input."""
     if donated and len(set(map(id, inputs))) < len(inputs):
         uses = Counter(map(id, inputs))
-        donated = [at for at in donated if uses[id(inputs[at])] == 1]
-    dtensor = dtensor_type() or ()
-    return [
-        at
-        for at in donated
-        if not (x := inputs[at]).requires_grad
-        and (
-            is_local_private(x) and is_sole_owner(local_of(x)) if isinstance(x, dtensor) else is_sole_owner(x)
-        )
-    ]
+        donated = [position for position in donated if uses[id(inputs[position])] == 1]
+    dtensor_types = dtensor_type() or ()
+    positions = []
+    for position in donated:
+        tensor = inputs[position]
+        if tensor.requires_grad:
+            continue
+        if isinstance(tensor, dtensor_types):
+            is_private = is_local_private(tensor) and is_sole_owner(local_of(tensor))
+        else:
+            is_private = is_sole_owner(tensor)
+        if is_private:
+            positions.append(position)
+    return positions
 
 
 def take(inputs: Sequence[Tensor], taken: Sequence[int]) -> None:
-    """The caller must hold other tensors on the memory that it wants."""
-    gone = _gone()
+    """Makes the inputs at these positions let go of their memory, and refuse any further use.
+
+    The caller must hold other tensors on the memory that it wants to keep.
+    """
+    donated_piece = _donated_piece()
     empty = functools.cache(lambda dtype, device: torch.empty(0, dtype=dtype, device=device))
-    for at in taken:
-        if type(x := inputs[at]) is Tensor:
-            x.data = empty(x.dtype, x.device)
-            x.__class__ = Donated
+    for position in taken:
+        tensor = inputs[position]
+        if type(tensor) is Tensor:
+            tensor.data = empty(tensor.dtype, tensor.device)
+            tensor.__class__ = Donated
         else:
-            replace_local(x, gone)
+            replace_local(tensor, donated_piece)

@@ -11,9 +11,9 @@ from pathlib import Path
 
 
 def stop_preempting() -> None:
-    """For the process groups that exist by now. Off Linux there is no such folder."""
-    for task in Path("/proc/self/task").glob("*"):
+    """Gives the batch policy to the threads of the gloo groups that exist. Off Linux it does nothing."""
+    for thread in Path("/proc/self/task").glob("*"):
         with contextlib.suppress(OSError):  # a thread may end meanwhile
-            is_gloos = (task / "comm").read_text().startswith("gloo_tcp_loop")
-            if is_gloos and os.sched_getscheduler(int(task.name)) == os.SCHED_OTHER:
-                os.sched_setscheduler(int(task.name), os.SCHED_BATCH, os.sched_param(0))
+            is_gloo_thread = (thread / "comm").read_text().startswith("gloo_tcp_loop")
+            if is_gloo_thread and os.sched_getscheduler(int(thread.name)) == os.SCHED_OTHER:
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))

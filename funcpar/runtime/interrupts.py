@@ -18,15 +18,17 @@ _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 _handlers: dict[int, Callable[[int, FrameType | None], Any]] = {}
-"""The program's own handlers, while `_receive` stands in for them."""
+"""The user's handlers, by signal, while `_receive` is installed in their place."""
 _pending: dict[int, FrameType | None] = {}
+"""The signals that are being held back, each with the frame in which it arrived."""
 _is_holding = False
 
 
 def _receive(number: int, frame: FrameType | None) -> None:
-    handled = sys.exc_info()[1]
+    handled = sys.exception()
     if number == signal.SIGINT and isinstance(handled, RankInterrupt) and not handled.has_arrived_here:
-        handled.has_arrived_here = True  # it reached another rank first, and must not end the handler's save
+        # This Ctrl-C reached another rank first, and this rank is handling it already, perhaps with a save.
+        handled.has_arrived_here = True
         return
     _pending[number] = frame
     if not _is_holding:
@@ -34,18 +36,20 @@ def _receive(number: int, frame: FrameType | None) -> None:
 
 
 def _deliver() -> None:
+    """Calls the user's handler for each signal that was held back."""
     while _pending:
         number, frame = _pending.popitem()
         _handlers[number](number, frame)
 
 
 def _gets_signals() -> bool:
+    """Python runs signal handlers only in the main thread."""
     return threading.current_thread() is threading.main_thread()
 
 
 @contextlib.contextmanager
 def holding_signals() -> Iterator[None]:
-    """Signals that arrive in the block are handled at its end."""
+    """Holds back the signals that arrive in the block, and handles them at its end."""
     global _is_holding
     if _is_holding or not _gets_signals():
         yield
@@ -54,7 +58,8 @@ def holding_signals() -> Iterator[None]:
     try:
         _is_holding = True
         for number in _SIGNALS:
-            if callable(handler := signal.getsignal(number)) and handler is not _receive:
+            handler = signal.getsignal(number)
+            if callable(handler) and handler is not _receive:
                 _handlers[number] = handler
                 replaced.append(number)
                 signal.signal(number, _receive)
@@ -83,7 +88,7 @@ def interruptible() -> Iterator[None]:
 
 
 def take_interrupt() -> KeyboardInterrupt | None:
-    """What Python would have raised for a Ctrl-C that is being held back. The caller must raise it."""
+    """Returns the exception for a Ctrl-C that is being held back, if any. The caller must raise it."""
     if signal.SIGINT in _pending and _handlers[signal.SIGINT] is signal.default_int_handler:
         del _pending[signal.SIGINT]
         return KeyboardInterrupt()
@@ -91,5 +96,5 @@ def take_interrupt() -> KeyboardInterrupt | None:
 
 
 def is_handling_interrupt() -> bool:
-    """Whether the caller runs in an `except` or `finally` block that a Ctrl-C led to."""
-    return isinstance(sys.exc_info()[1], KeyboardInterrupt)
+    """Returns whether the caller runs in an `except` or `finally` block that a Ctrl-C led to."""
+    return isinstance(sys.exception(), KeyboardInterrupt)

@@ -1,4 +1,4 @@
-"""Carries out the collectives of one program on real ranks, also after this rank has failed."""
+"""Carries out the collectives of one run of a program on real ranks, also after this rank has failed."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -13,67 +13,88 @@ from funcpar.runtime.agreement import Agreement
 from funcpar.runtime.collectives import Pending, start_collective
 
 
-class Planned(NamedTuple):
-    call: Exchange
+class ProgramCollective(NamedTuple):
+    """One of a program's collectives, with all that a rank needs to take part in it."""
+
+    exchange: Exchange
     sent: Meta
+    """The shape, dtype and device of this rank's buffer."""
     group: dist.ProcessGroup
 
 
 class Link:
-    """`planned` lists the program's collectives in order, with None for its commit. `activity` is what the
-    other ranks must be doing too."""
+    """A running program's link to the other ranks. The program calls its `start`, `wait` and `commit`.
+
+    Args:
+        collectives: The program's collectives in order, with None at the place of its commit, the point from
+            which it overwrites donated arguments.
+        activity: What the other ranks must be doing too, in words for an error.
+        on_commit: Is called at the commit, once no rank is known to have failed.
+    """
 
     def __init__(
         self,
-        planned: Sequence[Planned | None],
+        collectives: Sequence[ProgramCollective | None],
         agreement: Agreement,
         activity: str,
         on_commit: Callable[[], None],
     ) -> None:
-        self._planned, self._agreement, self._on_commit = planned, agreement, on_commit
+        self._collectives = collectives
+        self._agreement = agreement
         self._activity = activity
-        self._next, self._pending = 0, dict[int, Pending]()
-        self._is_awaited = False
-        """Whether the others have passed an exchange, and so count on this rank for the next collectives."""
+        self._on_commit = on_commit
+        self._next_position = 0
+        self._pending: dict[int, Pending] = {}
+        self._others_count_on_this_rank = False
+        """Whether the ranks have checked in, so that the others will go on to the next collectives."""
 
-    def start(self, description: tuple, flat: Tensor) -> int:
-        planned = self._planned[self._next]
-        assert planned is not None
-        if not self._is_awaited:
+    def start(self, description: tuple, buffer: Tensor) -> int:
+        """Starts the next collective, and returns a handle for `wait`.
+
+        `description` repeats the collective's `Exchange`, which this knows from `collectives` already.
+        """
+        position = self._next_position
+        collective = self._collectives[position]
+        assert collective is not None
+        if not self._others_count_on_this_rank:
             self._check_in()
         with self._agreement.connections.noticing_lost_ranks():
-            self._pending[self._next] = start_collective(planned.call, flat, planned.group)
-        self._next += 1
-        return self._next - 1
+            self._pending[position] = start_collective(collective.exchange, buffer, collective.group)
+        self._next_position += 1
+        return position
 
-    def wait(self, started: int) -> Tensor:
+    def wait(self, handle: int) -> Tensor:
         with self._agreement.connections.noticing_lost_ranks():
-            return self._pending.pop(started)()
+            return self._pending.pop(handle)()
 
     def commit(self) -> None:
-        self._next += 1
+        self._next_position += 1
         self._check_in()
         self._on_commit()
 
     def _check_in(self) -> None:
-        self._is_awaited = False
+        self._others_count_on_this_rank = False  # if the exchange raises, it does so on every rank
         self._agreement.check_in(self._activity)
-        self._is_awaited = True
+        self._others_count_on_this_rank = True
 
     def finish(self) -> None:
-        """Awaits what has started. After an error, it takes part with zeros in the collectives up to the
-        next exchange, where the other ranks will listen."""
+        """Waits for the collectives that have started. It must follow the program, even one that has raised.
+
+        After an error it sends zeros in the remaining collectives, up to the commit or the end. There the
+        other ranks make their next exchange, and hear of the error.
+        """
         if self._agreement.connections.is_closed:
             return
         try:
-            for started in list(self._pending):
-                self.wait(started)
-            while self._is_awaited and self._next < len(self._planned):
-                if (planned := self._planned[self._next]) is None:
+            for handle in list(self._pending):
+                self.wait(handle)
+            while self._others_count_on_this_rank and self._next_position < len(self._collectives):
+                collective = self._collectives[self._next_position]
+                if collective is None:
                     break
-                sent = planned.sent
+                sent = collective.sent
                 self.wait(self.start((), torch.zeros(sent.shape, dtype=sent.dtype, device=sent.device)))
         except BaseException:
-            # As after an illegal access, which spoils a CUDA context: the others cannot be told the cause.
+            # An illegal access, for one, breaks the CUDA context. The others cannot be told the cause then.
             self._agreement.connections.hang_up()
             raise

@@ -1,4 +1,4 @@
-"""Makes one global value of the pieces that real ranks hold."""
+"""Implements `funcpar.from_local` on real ranks: makes one global value of the pieces that they hold."""
 
 import functools
 import itertools
@@ -33,12 +33,15 @@ from funcpar.core.spec import P, resolve, splits_of
 from funcpar.core.transfer import to_device
 from funcpar.errors import ArgumentError, RankError
 from funcpar.rules.reshard import Exchange
-from funcpar.runtime.agreement import Facts
+from funcpar.runtime.agreement import Facts, PooledFacts
 from funcpar.runtime.checksums import checksum
 from funcpar.runtime.collectives import start_collective
 from funcpar.runtime.distributed import RealRanks, real_ranks
-from funcpar.runtime.dtensors import to_dtensor
 from funcpar.runtime.origins import mark_results
+from funcpar.runtime.split.makers import to_dtensor
+
+NamedPieces = list[tuple[str, Tensor, P]]
+"""This rank's pieces, each with its name and its spec."""
 
 _ACTIVITY = "calling from_local"
 _NOT_UNDER_VMAP = (
@@ -46,49 +49,60 @@ _NOT_UNDER_VMAP = (
 )
 
 
-def from_pieces(leaves: list[tuple[str, Tensor, P]], mesh: Mesh) -> list[Tensor]:
-    """Takes each piece with its name and spec. Call it within `together`.
+def from_pieces(leaves: NamedPieces, mesh: Mesh) -> list[Tensor]:
+    """Returns the global value for each piece. Call it within `Agreement.together`.
 
-    Pieces of the same shapes on all ranks take one exchange, and no work for each rank.
+    If the pieces have the same shapes on all ranks, it takes one exchange, and no work that grows with the
+    number of ranks.
     """
-    if any(batch_dims(x) for _, x, _ in leaves):
+    if any(batch_dims(piece) for _, piece, _ in leaves):
         raise ArgumentError(_NOT_UNDER_VMAP)
     ranks = real_ranks(mesh)
-    agreement, call = ranks.agreement, ranks.agreement.exchanges
-    shapes = tuple(tuple(x.shape) for _, x, _ in leaves)
+    agreement = ranks.agreement
+    call_number = agreement.exchanges
+    shapes = tuple(tuple(piece.shape) for _, piece, _ in leaves)
     with outside_transforms():
-        plain = [(name, untransformed(x).detach(), spec) for name, x, spec in leaves]
-        facts = [("shapes", shapes), *_described(plain, mesh)]
+        plain = [(name, untransformed(piece).detach(), spec) for name, piece, spec in leaves]
+        facts = [("shapes", shapes), *_facts_to_compare(plain, mesh)]
     pooled = agreement.pool(_ACTIVITY, facts)
     _check_alike(leaves, pooled)
-    everyones = agreement.share(shapes) if len(pooled["shapes"]) > 1 else [shapes]
+
+    shapes_by_rank = agreement.share(shapes) if len(pooled["shapes"]) > 1 else [shapes]
     values = []
-    for (name, x, spec), its_shapes in zip(leaves, zip(*everyones)):
-        joining = _Joining(ranks, mesh, name, spec, its_shapes, x.device)
-        is_tracked = is_transformed(x) or x.requires_grad or unpack_dual(x).tangent is not None
-        values.append(_JoinOrCut.apply(x, joining, True) if is_tracked else joining.join(x))
-    mark_results(values, call)
+    for (name, piece, spec), piece_shapes in zip(leaves, zip(*shapes_by_rank)):
+        joiner = _PieceJoiner(ranks, mesh, name, spec, piece_shapes, piece.device)
+        if is_transformed(piece) or piece.requires_grad or unpack_dual(piece).tangent is not None:
+            values.append(_JoinOrCut.apply(piece, joiner, True))
+        else:
+            values.append(joiner.join(piece))
+    mark_results(values, call_number)
     return values
 
 
-def _described(leaves: list[tuple[str, Tensor, P]], mesh: Mesh) -> Facts:
-    """What must be the same on all ranks, and the checksums that must be the same among replicas."""
-    yield "tree", tuple((name, repr(spec), x.ndim) for name, x, spec in leaves)
-    yield "dtypes", tuple(str(x.dtype) for _, x, _ in leaves)
+def _facts_to_compare(leaves: NamedPieces, mesh: Mesh) -> Facts:
+    """Yields what must be the same on all ranks, and the checksums that must be the same among replicas."""
+    yield "tree", tuple((name, repr(spec), piece.ndim) for name, piece, spec in leaves)
+    yield "dtypes", tuple(str(piece.dtype) for _, piece, _ in leaves)
     coordinate = mesh.position()
-    for at, (name, x, spec) in enumerate(leaves):
-        named = {split.axis for splits in splits_of(spec, x.ndim, mesh.axis_names, name) for split in splits}
-        if any(size > 1 and axis not in named for axis, size in enumerate(mesh.grid)):
-            which_piece = tuple(coordinate[axis] for axis in sorted(named))
-            yield "contents", (at, which_piece, checksum(x))
+    for number, (name, piece, spec) in enumerate(leaves):
+        splits_by_dim = splits_of(spec, piece.ndim, mesh.axis_names, name)
+        split_axes = {split.axis for splits in splits_by_dim for split in splits}
+        has_replicas = any(size > 1 and axis not in split_axes for axis, size in enumerate(mesh.grid))
+        if has_replicas:
+            which_piece = tuple(coordinate[axis] for axis in sorted(split_axes))
+            yield "contents", (number, which_piece, checksum(piece))
 
 
-def _check_alike(leaves: list[tuple[str, Tensor, P]], pooled: dict[str, set[Any]]) -> None:
+def _check_alike(leaves: NamedPieces, pooled: PooledFacts) -> None:
     if len(pooled["tree"]) > 1:
         raise RankError("The ranks gave from_local different trees or specs. Give each the same structure.")
-    versions = Counter((at, which_piece) for at, which_piece, _ in pooled.get("contents", ()))
-    differing = [at for (at, _), count in versions.items() if count > 1]
-    differing += [at for at, dtypes in enumerate(zip(*pooled["dtypes"])) if len(set(dtypes)) > 1]
+    distinct_checksums = Counter(
+        (number, which_piece) for number, which_piece, _ in pooled.get("contents", ())
+    )
+    differing = [number for (number, _), count in distinct_checksums.items() if count > 1]
+    for number, dtypes in enumerate(zip(*pooled["dtypes"])):
+        if len(set(dtypes)) > 1:
+            differing.append(number)
     if differing:
         name, _, spec = leaves[min(differing)]
         raise RankError(
@@ -97,128 +111,157 @@ def _check_alike(leaves: list[tuple[str, Tensor, P]], pooled: dict[str, set[Any]
         )
 
 
+class _GlobalValue(NamedTuple):
+    """The shape and the layout of the value that the ranks' pieces make."""
+
+    shape: Shape
+    layout: Layout
+    """The layout that the spec asks for."""
+    dtensor_layout: Layout
+    """The nearest layout that a DTensor can have."""
+    pieces_fit: bool
+    """Whether each rank's piece has the shape that `layout` gives it."""
+
+
 @dataclass(frozen=True)
-class _Joining:
-    """The way from this rank's piece to one global value, and back."""
+class _PieceJoiner:
+    """Turns this rank's piece of one tensor into the global value, and a global value into such a piece."""
 
     ranks: RealRanks
     mesh: Mesh
     name: str
     spec: P
-    shapes: tuple[Shape, ...]
-    """One for each rank's piece, or one for all."""
-    device: torch.device
-    """The piece's."""
+    piece_shapes: tuple[Shape, ...]
+    """The shape of each rank's piece, or a single shape if all are equal."""
+    piece_device: torch.device
 
-    def join(self, x: Tensor) -> Tensor:
-        x = to_device(x.detach(), self.mesh.device)
-        shape, layout, stored, fits = self._value()
-        if fits:
-            x = self.ranks.reshard(Meta(shape, x.dtype, x.device), layout, stored)(x)
-        else:  # pieces of any other sizes are joined, and split again
-            x = Piece(shape, stored, self.ranks.grid, self.ranks.coordinates[0]).take(self._gathered(x))
-        return to_dtensor(x, shape, stored, self.ranks.device_mesh) if shape else x
+    def join(self, piece: Tensor) -> Tensor:
+        ranks, value = self.ranks, self._global_value()
+        piece = to_device(piece.detach(), self.mesh.device)
+        if value.pieces_fit:
+            meta = Meta(value.shape, piece.dtype, piece.device)
+            piece = ranks.reshard(meta, value.layout, value.dtensor_layout)(piece)
+        else:  # pieces of any other sizes are gathered, and split again
+            whole = self._gather_uneven(piece)
+            piece = Piece(value.shape, value.dtensor_layout, ranks.grid, ranks.coordinates[0]).take(whole)
+        if not value.shape:
+            return piece
+        return to_dtensor(piece, value.shape, value.dtensor_layout, ranks.device_mesh)
 
     def cut(self, x: Tensor) -> Tensor:
-        """The part of a global value that lies where this rank's piece does."""
-        shape, layout, _, fits = self._value()
-        meta = Meta(shape, x.dtype, self.mesh.device)
-        (piece,) = self.ranks.splitter(x, meta, layout if fits else replicated(x.ndim))(x)
-        if not fits:
-            pieces, here = self._pieces(), self.ranks.coordinates[0]
-            for dim, splits in enumerate(self._dims()):
-                lengths = _lengths(self.name, self.spec, dim, splits, pieces)
-                mine = tuple(here[split.axis] for split in splits)
-                start = sum(length for position, length in lengths.items() if position < mine)
-                piece = piece.narrow(dim, start, lengths[mine])
-        return piece.detach().to(self.device)
+        """Returns the part of a global value that lies where this rank's piece does."""
+        value = self._global_value()
+        meta = Meta(value.shape, x.dtype, self.mesh.device)
+        split = self.ranks.splitter(x, meta, value.layout if value.pieces_fit else replicated(x.ndim))
+        (piece,) = split(x)
+        if not value.pieces_fit:
+            piece = self._cut_uneven(piece)
+        return piece.detach().to(self.piece_device)
 
-    def _value(self) -> "_Joined":
-        return _joined(self.name, self.spec, self.mesh.axis_names, self.ranks.grid, self.shapes)
+    def _global_value(self) -> _GlobalValue:
+        return _global_value(self.name, self.spec, self.mesh.axis_names, self.ranks.grid, self.piece_shapes)
 
-    def _dims(self) -> Sequence[tuple[Split, ...]]:
-        return splits_of(self.spec, len(self.shapes[0]), self.mesh.axis_names, self.name)
+    def _splits_by_dim(self) -> Sequence[tuple[Split, ...]]:
+        return splits_of(self.spec, len(self.piece_shapes[0]), self.mesh.axis_names, self.name)
 
-    def _pieces(self) -> dict[Coordinate, Shape]:
-        return dict(zip(coordinates(self.ranks.grid), itertools.cycle(self.shapes)))
+    def _shapes_by_coordinate(self) -> dict[Coordinate, Shape]:
+        return dict(zip(coordinates(self.ranks.grid), itertools.cycle(self.piece_shapes)))
 
-    def _gathered(self, x: Tensor) -> Tensor:
-        ranks, dims, pieces = self.ranks, self._dims(), self._pieces()
-        if any(split.outer * split.inner > 1 for splits in dims for split in splits):
+    def _gather_uneven(self, piece: Tensor) -> Tensor:
+        communicator, splits_by_dim = self.ranks.communicator, self._splits_by_dim()
+        if any(split.outer * split.inner > 1 for splits in splits_by_dim for split in splits):
             raise RankError(
                 f"{self.name} is {self.spec}, but the pieces do not have torch.chunk's sizes, as "
                 "Strided needs."
             )
-        counts = tuple(map(math.prod, pieces.values()))
-        call = Exchange("all_gather", tuple(range(len(ranks.grid))), receive=counts)
-        group, sent = ranks.group(call.axes, x.device.type), x.contiguous().view(-1)
-        ranks.agreement.check_in(_ACTIVITY)
-        with ranks.agreement.connections.noticing_lost_ranks():
-            flat = start_collective(call, sent, group)()
-        parts = {at: part.view(shape) for (at, shape), part in zip(pieces.items(), flat.split(counts))}
-        return assemble(parts, Layout(tuple(dims)), ranks.grid)
+        shapes = self._shapes_by_coordinate()
+        counts = tuple(math.prod(shape) for shape in shapes.values())
+        exchange = Exchange("all_gather", communicator.all_axes, receive=counts)
+        group = communicator.group(exchange.axes, piece.device.type)
+        buffer = piece.contiguous().view(-1)
+        communicator.agreement.check_in(_ACTIVITY)
+        with communicator.agreement.connections.noticing_lost_ranks():
+            wait = start_collective(exchange, buffer, group)
+            gathered = wait()
+        pieces = {}
+        for (coordinate, shape), flat_piece in zip(shapes.items(), gathered.split(counts)):
+            pieces[coordinate] = flat_piece.view(shape)
+        return assemble(pieces, Layout(tuple(splits_by_dim)), communicator.grid)
+
+    def _cut_uneven(self, whole: Tensor) -> Tensor:
+        shapes, coordinate = self._shapes_by_coordinate(), self.ranks.coordinates[0]
+        piece = whole
+        for dim, splits in enumerate(self._splits_by_dim()):
+            lengths = _lengths_along(self.name, self.spec, dim, splits, shapes)
+            local_position = tuple(coordinate[split.axis] for split in splits)
+            start = sum(length for position, length in lengths.items() if position < local_position)
+            piece = piece.narrow(dim, start, lengths[local_position])
+        return piece
 
 
 class _JoinOrCut(torch.autograd.Function):
-    """Joins a piece or cuts one out, and does the other to the gradient. Ranks that hold replicas of a piece
-    each get its whole gradient."""
+    """Joins a piece or cuts one out, and does the opposite to the gradient.
+
+    Ranks that hold replicas of a piece each get its whole gradient.
+    """
 
     @staticmethod
-    def forward(x: Tensor, joining: _Joining, joins: bool) -> Tensor:
-        with joining.ranks.agreement.together(last_activity=None):
-            return joining.join(x) if joins else joining.cut(x)
+    def forward(x: Tensor, joiner: _PieceJoiner, joins: bool) -> Tensor:
+        with joiner.ranks.agreement.together(last_activity=None):
+            return joiner.join(x) if joins else joiner.cut(x)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _, ctx.joining, ctx.joins = inputs
+        _, ctx.joiner, ctx.joins = inputs
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Any:
-        return _JoinOrCut.apply(cotangent, ctx.joining, not ctx.joins), None, None
+        return _JoinOrCut.apply(cotangent, ctx.joiner, not ctx.joins), None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
-        return _JoinOrCut.apply(tangent, ctx.joining, ctx.joins)
+        return _JoinOrCut.apply(tangent, ctx.joiner, ctx.joins)
 
     @staticmethod
-    def vmap(info: Any, dims: Any, x: Tensor, joining: _Joining, joins: bool) -> NoReturn:
+    def vmap(info: Any, in_dims: Any, x: Tensor, joiner: _PieceJoiner, joins: bool) -> NoReturn:
         raise ArgumentError(_NOT_UNDER_VMAP)
 
 
-class _Joined(NamedTuple):
-    shape: Shape
-    layout: Layout
-    stored: Layout
-    """The nearest layout that a DTensor can have."""
-    fits: bool
-    """Whether each rank's piece has the shape that `layout` gives it."""
-
-
 @functools.lru_cache(maxsize=1024)
-def _joined(name: str, spec: P, names: tuple[str, ...], grid: Grid, shapes: tuple[Shape, ...]) -> _Joined:
-    """The value that the pieces make. `shapes` has one for each rank, or one for all."""
-    dims = splits_of(spec, len(shapes[0]), names, name)
-    if len(shapes) == 1:
+def _global_value(
+    name: str, spec: P, axis_names: tuple[str, ...], grid: Grid, piece_shapes: tuple[Shape, ...]
+) -> _GlobalValue:
+    """Describes the value that the pieces make. `piece_shapes` has one for each rank, or one for all."""
+    splits_by_dim = splits_of(spec, len(piece_shapes[0]), axis_names, name)
+    sizes = []
+    if len(piece_shapes) == 1:
         # The first rank has the longest piece of any layout, so if its piece fits, all equal ones do.
-        pieces = {(0,) * len(grid): shapes[0]}
-        parts = (math.prod(grid[split.axis] for split in splits) for splits in dims)
-        shape = tuple(length * count for length, count in zip(shapes[0], parts))
+        shapes = {(0,) * len(grid): piece_shapes[0]}
+        for length, splits in zip(piece_shapes[0], splits_by_dim):
+            sizes.append(length * math.prod(grid[split.axis] for split in splits))
     else:
-        pieces = dict(zip(coordinates(grid), shapes))
-        lengths = (_lengths(name, spec, dim, splits, pieces) for dim, splits in enumerate(dims))
-        shape = tuple(sum(each.values()) for each in lengths)
-    layout = resolve(spec, shape, names, grid, name).layout
-    fits = all(piece == local_shape(shape, layout, grid, at) for at, piece in pieces.items())
-    return _Joined(shape, layout, storable(shape, layout, grid), fits)
+        shapes = dict(zip(coordinates(grid), piece_shapes))
+        for dim, splits in enumerate(splits_by_dim):
+            sizes.append(sum(_lengths_along(name, spec, dim, splits, shapes).values()))
+    shape = tuple(sizes)
+    layout = resolve(spec, shape, axis_names, grid, name).layout
+    pieces_fit = all(
+        shapes[coordinate] == local_shape(shape, layout, grid, coordinate) for coordinate in shapes
+    )
+    return _GlobalValue(shape, layout, storable(shape, layout, grid), pieces_fit)
 
 
-def _lengths(
-    name: str, spec: P, dim: int, splits: tuple[Split, ...], pieces: dict[tuple[int, ...], Shape]
+def _lengths_along(
+    name: str, spec: P, dim: int, splits: tuple[Split, ...], shapes: dict[Coordinate, Shape]
 ) -> dict[tuple[int, ...], int]:
-    """The pieces' lengths in a dimension, by position on the axes that split it. No other axis may matter."""
+    """Returns the pieces' lengths in one dimension, by their position on the axes that split it.
+
+    It raises if the length also varies along another axis.
+    """
     lengths: dict[tuple[int, ...], int] = {}
-    for coordinate, shape in pieces.items():
-        if lengths.setdefault(tuple(coordinate[split.axis] for split in splits), shape[dim]) != shape[dim]:
+    for coordinate, shape in shapes.items():
+        position = tuple(coordinate[split.axis] for split in splits)
+        if lengths.setdefault(position, shape[dim]) != shape[dim]:
             raise RankError(
                 f"{name} is {spec}, but the ranks' pieces differ in the length of dimension {dim}, which "
                 "the spec does not explain. Pad them to one length, or split that dimension."

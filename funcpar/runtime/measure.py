@@ -1,12 +1,13 @@
-"""`Hardware.measure`: times the ranks' matmuls, copies and collectives, as a program would run them."""
+"""Implements `Hardware.measure`: times the ranks' matmuls, copies and collectives, as a program runs them."""
 
 import dataclasses
+import functools
 import os
 import socket
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,128 +16,177 @@ from torch.distributed.device_mesh import DeviceMesh
 from funcpar.core.hardware import Hardware
 from funcpar.core.mesh import Mesh, as_mesh
 from funcpar.rules.reshard import RESHARDS, Exchange
-from funcpar.runtime import ranks_of
 from funcpar.runtime.allocator import reusing_buffers
 from funcpar.runtime.collectives import Pending, start_collective
+from funcpar.runtime.communicator import communicator_of
 
-_KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+_COMPARED_WITH_ALL_REDUCE = ("all_gather", "reduce_scatter", "all_to_all")
+"""The collectives for which `Hardware` has a speed, relative to that of an all-reduce."""
 _ROUNDS = 5
-_SIZES = {"cpu": (1024, 64 << 20, 16 << 20), "cuda": (8192, 1 << 30, 256 << 20)}
-"""A matmul's side, and the bytes of a copy and of a collective: each past the caches and the latencies."""
+_FLOAT32_BYTES = 4
+_SMALL_COLLECTIVE_BYTES = 256
+
+
+class _ProbeSizes(NamedTuple):
+    """The sizes of the timed operations. Each is large enough to outgrow the caches and the latencies."""
+
+    matmul_side: int
+    copy_bytes: int
+    collective_bytes: int
+
+
+_SIZES = {"cpu": _ProbeSizes(1024, 64 << 20, 16 << 20), "cuda": _ProbeSizes(8192, 1 << 30, 256 << 20)}
+
+
+class _AxisSpeed(NamedTuple):
+    """How fast the ranks along one axis of the mesh communicate."""
+
+    hop_latency: float
+    bandwidths: dict[str, float]
+    """Bytes per second, for each kind of collective."""
 
 
 def measure(mesh: Mesh | DeviceMesh) -> Hardware:
+    """Returns the mesh's hardware with measured figures. On real ranks, all must call it and get rank 0's."""
     mesh = as_mesh(mesh)
-    bench = _Bench(mesh)
-    with torch.no_grad(), reusing_buffers(4 * bench.copied * (mesh.device.type == "cpu")):
-        hardware = dataclasses.replace(mesh.hardware, **bench.device())
+    timer = _HardwareTimer(mesh)
+    host_peak = 4 * _SIZES["cpu"].copy_bytes if mesh.device.type == "cpu" else 0
+    with torch.no_grad(), reusing_buffers(host_peak):
+        hardware = timer.with_device_figures(mesh.hardware)
         if not mesh.is_simulated and mesh.size > 1:
-            hardware = bench.links(hardware)
+            hardware = timer.with_link_figures(hardware)
     where = torch.cuda.get_device_name(mesh.device) if mesh.device.type == "cuda" else "the CPU"
     what = "the device alone" if mesh.is_simulated else str(mesh)
     source = f"Measured on {where} for {what}; torch {torch.__version__}, threads: {torch.get_num_threads()}."
-    return bench.everyones(
-        dataclasses.replace(hardware, name=f"measured {mesh.hardware.name}", source=source)
-    )[0]
+    hardware = dataclasses.replace(hardware, name=f"measured {mesh.hardware.name}", source=source)
+    return timer.share(hardware)[0]
 
 
-class _Bench:
+class _HardwareTimer:
+    """Times operations on all of a mesh's ranks at once, since they may share caches and memory."""
+
     def __init__(self, mesh: Mesh) -> None:
-        self._mesh, self._device = mesh, mesh.device
-        self._ranks: Any = ranks_of(mesh)
-        self._side, self.copied, self._sent = _SIZES[mesh.device.type]
+        mesh.check_world()
+        self._grid = mesh.grid
+        self._device = mesh.device
+        self._sizes = _SIZES[mesh.device.type]
+        self._communicator = None if mesh.is_simulated else communicator_of(mesh)
 
-    def everyones(self, value: Any) -> list[Any]:
-        return [value] if self._mesh.is_simulated else self._ranks.agreement.share(value)
+    def share(self, value: Any) -> list[Any]:
+        """Returns every real rank's value."""
+        return [value] if self._communicator is None else self._communicator.agreement.share(value)
+
+    def with_device_figures(self, hardware: Hardware) -> Hardware:
+        large = self._varied(self._sizes.copy_bytes // _FLOAT32_BYTES)
+        small = self._varied(16)
+        return dataclasses.replace(
+            hardware,
+            flops_16=self._flops(torch.bfloat16),
+            flops_32=self._flops(torch.float32),
+            flops_64=self._flops(torch.float64),
+            memory_bandwidth=2 * large.nbytes / self._seconds(lambda: large * 2),  # one read and one write
+            launch=self._seconds(lambda: torch.ops.aten.add.Tensor(small, small), repeats=500),
+        )
+
+    def with_link_figures(self, hardware: Hardware) -> Hardware:
+        """Axes within a host give the link's figures, and axes across hosts give the network's."""
+        hosts = self.share(_host_name())
+        first_elsewhere = next((rank for rank, host in enumerate(hosts) if host != hosts[0]), None)
+        node_size = max(hardware.node_size, len(hosts)) if first_elsewhere is None else first_elsewhere
+        hardware = dataclasses.replace(hardware, node_size=node_size)
+
+        speeds = {axis: self._axis_speed(axis, hardware) for axis, size in enumerate(self._grid) if size > 1}
+        figures: dict[str, Any] = {"overlap": self._overlap(min(speeds), hardware)}
+        speeds_by_medium: dict[str, list[_AxisSpeed]] = {}
+        for axis, speed in speeds.items():
+            medium = "link" if hardware.within_node(self._grid, (axis,)) else "network"
+            speeds_by_medium.setdefault(medium, []).append(speed)
+        for medium, found in speeds_by_medium.items():
+            figures[f"{medium}_latency"] = statistics.mean(speed.hop_latency for speed in found)
+            figures[f"{medium}_bandwidth"] = statistics.mean(
+                speed.bandwidths["all_reduce"] for speed in found
+            )
+        for kind in _COMPARED_WITH_ALL_REDUCE:
+            ratios = [speed.bandwidths[kind] / speed.bandwidths["all_reduce"] for speed in speeds.values()]
+            figures[f"{kind}_speed"] = statistics.mean(ratios)
+        return dataclasses.replace(hardware, **figures)
 
     def _seconds(self, run: Callable[[], Any], repeats: int = 1) -> float:
-        """The slowest rank's median. All ranks run at once, since they share caches and memory."""
+        """Returns the median time of `run` on the slowest rank, after one round to warm up."""
         times = []
-        self.everyones(None)
-        for _ in range(_ROUNDS + 1):
+        self.share(None)  # so that all ranks start together
+        for _ in range(1 + _ROUNDS):
             start = time.perf_counter()
             for _ in range(repeats):
                 run()
             if self._device.type == "cuda":
                 torch.cuda.synchronize(self._device)
             times.append((time.perf_counter() - start) / repeats)
-        return max(self.everyones(statistics.median(times[1:])))
+        return max(self.share(statistics.median(times[1:])))
 
-    def _filled(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Varied, because a GPU multiplies constants at a higher clock. No random state is used."""
+    def _varied(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Makes a tensor of varied values, without random state. A GPU multiplies constants faster."""
         count = torch.Size(shape).numel()
         return torch.arange(count, dtype=torch.float32, device=self._device).sin_().to(dtype).view(shape)
 
     def _flops(self, dtype: torch.dtype) -> float:
-        side = self._side // 8
+        side = self._sizes.matmul_side // 8
         while True:  # a dtype that the device only emulates is timed on a smaller matrix
-            x = self._filled(side, side, dtype=dtype)
-            seconds = self._seconds(lambda: x @ x)  # noqa: B023
-            if side == self._side or seconds > 0.02:
+            matrix = self._varied(side, side, dtype=dtype)
+            seconds = self._seconds(functools.partial(torch.matmul, matrix, matrix))
+            if side == self._sizes.matmul_side or seconds > 0.02:
                 return 2 * side**3 / seconds
             side *= 2
 
-    def device(self) -> dict[str, Any]:
-        large, small = self._filled(self.copied // 4), self._filled(16)
-        return {
-            "flops_16": self._flops(torch.bfloat16),
-            "flops_32": self._flops(torch.float32),
-            "flops_64": self._flops(torch.float64),
-            "memory_bandwidth": 2 * self.copied / self._seconds(lambda: large * 2),
-            "launch": self._seconds(lambda: torch.ops.aten.add.Tensor(small, small), 500),
-        }
+    def _starter(self, kind: str, axis: int, nbytes: int) -> Callable[[], Pending]:
+        """Returns a function that starts a collective. `nbytes` is the larger of its input and its output."""
+        assert self._communicator is not None
+        ranks, group = self._grid[axis], self._communicator.group((axis,), self._device.type)
+        share = max(nbytes // _FLOAT32_BYTES // ranks, 1)
+        exchange = Exchange(kind, (axis,), send=(share,) * ranks, receive=(share,) * ranks)
+        buffer = torch.zeros(share if kind == "all_gather" else share * ranks, device=self._device)
+        return lambda: start_collective(exchange, buffer, group)
 
-    def _collective(self, kind: str, axis: int, size: int) -> Callable[[], Pending]:
-        """`size` is the larger of a rank's input and output, in bytes."""
-        ranks, group = self._mesh.grid[axis], self._ranks.group((axis,), self._device.type)
-        shares = (max(size // 4 // ranks, 1),) * ranks
-        flat = torch.zeros(shares[0] if kind == "all_gather" else sum(shares), device=self._device)
-        return lambda: start_collective(Exchange(kind, (axis,), shares, shares), flat, group)
+    def _collective_seconds(self, start: Callable[[], Pending], repeats: int = 1) -> float:
+        def start_and_wait() -> None:
+            wait = start()
+            wait()
 
-    def _axis(self, axis: int, hardware: Hardware) -> tuple[float, dict[str, float]]:
-        """The latency of one hop, and each collective's bandwidth."""
-        ranks, latencies, bandwidths = self._mesh.grid[axis], [], {}
-        for kind in _KINDS:
-            small, large = (self._collective(kind, axis, size) for size in (256, self._sent))
-            latencies.append(self._seconds(lambda: small()(), 20))  # noqa: B023
-            seconds = self._seconds(lambda: large()())  # noqa: B023
-            # The cost model charges for writing the result apart.
-            writing = self._sent / (ranks if kind == "reduce_scatter" else 1) / hardware.memory_bandwidth
-            on_link = max(seconds - latencies[-1] - writing, seconds / 4)
-            bandwidths[kind] = RESHARDS[kind].sent(ranks) * self._sent / on_link
-        return statistics.median(latencies) / (ranks - 1).bit_length(), bandwidths
+        return self._seconds(start_and_wait, repeats)
+
+    def _axis_speed(self, axis: int, hardware: Hardware) -> _AxisSpeed:
+        ranks, nbytes = self._grid[axis], self._sizes.collective_bytes
+        latencies, bandwidths = [], {}
+        for kind in ("all_reduce", *_COMPARED_WITH_ALL_REDUCE):
+            latency = self._collective_seconds(self._starter(kind, axis, _SMALL_COLLECTIVE_BYTES), repeats=20)
+            seconds = self._collective_seconds(self._starter(kind, axis, nbytes))
+            # The cost model charges separately for writing the result.
+            result_bytes = nbytes / ranks if kind == "reduce_scatter" else nbytes
+            seconds_on_link = max(seconds - latency - result_bytes / hardware.memory_bandwidth, seconds / 4)
+            bandwidths[kind] = RESHARDS[kind].sent(ranks) * nbytes / seconds_on_link
+            latencies.append(latency)
+        hops = (ranks - 1).bit_length()
+        return _AxisSpeed(statistics.median(latencies) / hops, bandwidths)
 
     def _overlap(self, axis: int, hardware: Hardware) -> float:
-        side = self._side
+        """Runs a collective beside a matmul, and returns what share of the shorter one is hidden."""
+        side = self._sizes.matmul_side
         while 2 * side**3 / hardware.flops_32 > 0.2:  # a slow device would take minutes
             side //= 2
-        start, x = self._collective("all_reduce", axis, self._sent), self._filled(side, side)
+        start = self._starter("all_reduce", axis, self._sizes.collective_bytes)
+        matrix = self._varied(side, side)
+        multiply = functools.partial(torch.matmul, matrix, matrix)
 
         def both() -> None:
             wait = start()
-            x @ x
+            multiply()
             wait()
 
-        talking, computing = self._seconds(lambda: start()()), self._seconds(lambda: x @ x)
-        return min(max((talking + computing - self._seconds(both)) / min(talking, computing), 0.0), 1.0)
-
-    def links(self, hardware: Hardware) -> Hardware:
-        """An axis within a host gives the link's figures, and one across hosts the network's."""
-        hosts = self.everyones(_host())
-        node_size = next((at for at, host in enumerate(hosts) if host != hosts[0]), None)
-        hardware = dataclasses.replace(hardware, node_size=node_size or max(hardware.node_size, len(hosts)))
-        grid = self._mesh.grid
-        axes = {axis: self._axis(axis, hardware) for axis, size in enumerate(grid) if size > 1}
-        figures: dict[str, Any] = {"overlap": self._overlap(min(axes), hardware)}
-        for name, within in (("link", True), ("network", False)):
-            if found := [axes[axis] for axis in axes if hardware.within_node(grid, (axis,)) == within]:
-                figures[f"{name}_latency"] = statistics.mean(latency for latency, _ in found)
-                figures[f"{name}_bandwidth"] = statistics.mean(each["all_reduce"] for _, each in found)
-        for kind in _KINDS[1:]:
-            figures[f"{kind}_speed"] = statistics.mean(x[kind] / x["all_reduce"] for _, x in axes.values())
-        return dataclasses.replace(hardware, **figures)
+        communicating, computing = self._collective_seconds(start), self._seconds(multiply)
+        hidden = communicating + computing - self._seconds(both)
+        return min(max(hidden / min(communicating, computing), 0.0), 1.0)
 
 
-def _host() -> str:
-    """torchrun numbers its launchers, which also tells containers with one host name apart."""
+def _host_name() -> str:
+    """Prefers torchrun's number for the launcher, which also tells apart containers with one host name."""
     return os.environ.get("GROUP_RANK") or socket.gethostname()

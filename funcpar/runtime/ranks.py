@@ -1,4 +1,4 @@
-"""What the two runtimes have in common."""
+"""Defines `Ranks`, the interface through which a sharded call runs on real or on simulated ranks."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -14,87 +14,112 @@ from funcpar.runtime.replicas import Replicas
 T = TypeVar("T")
 
 Key = tuple[int, int]
-"""The random key of one call."""
+"""The random key of one call. It is (0, 0) if the call draws nothing."""
 Pieces = list[Tensor]
-"""One value's piece for each rank that this process runs."""
+"""One value's pieces, one for each rank that this process runs: one on real ranks, all on simulated ones."""
+Search = Callable[[], SavedSchedule]
+"""Runs the planner for a call. On real ranks only rank 0 does."""
 
 
 class Program(Protocol):
+    """A lowered graph that is ready to run."""
+
     def __call__(self, inputs: list[Pieces], on_commit: Callable[[], None] = ...) -> list[Pieces]:
-        """Empties `inputs`. `on_commit` runs once no rank has failed before the update."""
+        """Runs the program, and empties `inputs` so that each can be freed after its last use.
+
+        The *commit* is the point from which the program overwrites donated arguments. It calls `on_commit`
+        there, once it knows that no rank has failed so far.
+        """
 
 
 def nothing() -> None:
-    pass
+    """Does nothing. It is the default for `on_commit`."""
 
 
 class CallHeader(NamedTuple):
-    """What a rank says before a call."""
+    """Describes a sharded call as one rank sees it, so that the ranks can check that all make the same."""
 
     fingerprint: str
-    """Of the graph, the specs and the arguments' layouts."""
+    """A hash of the graph, the specs and the arguments' layouts."""
     agreed: int
-    """Stands for the schedule that the ranks last agreed on for this call; 0 if there is none."""
+    """A hash of the schedule that the ranks last agreed on for this call, or 0 if they have yet to."""
     key: Key
     plain: Sequence[tuple[str, Tensor]]
-    """The inputs that must be the same on every rank, by name."""
+    """The inputs that are no DTensors, with their names. Each must be the same on every rank."""
     shapes: Callable[[], list[str]]
-    """Describes the arguments, for an error."""
+    """Describes each argument, for an error message."""
     replicas: Replicas = Replicas()
+    """A sharded module's parameters, whose replicas must not drift apart."""
     stores: bool = False
-    """Whether this rank goes on to change something that its caller can see, so that `call` must `settle`."""
+    """Whether this rank goes on to store a result where the caller can see it, such as in an attribute.
+    `Ranks.call` then returns only once the program is known to have run on every rank."""
 
 
 class Ranks(Protocol):
+    """The ranks of a mesh, as far as this process runs them."""
+
     @property
     def coordinates(self) -> list[Coordinate]:
-        """Of the ranks that this process runs."""
+        """The place in the mesh of each rank that this process runs."""
 
     @property
     def call_number(self) -> int:
-        """Tells the latest `call` from the others, by a number that is the same on every rank."""
+        """A number that identifies the latest `call`, and is the same on every rank."""
 
     def settle(self) -> None:
-        """Raises if a program failed on another rank. Until then, its results must change nothing that the
-        caller can see."""
+        """Raises if a program has failed on another rank.
 
-    def agree(
-        self, header: CallHeader | Exception, search: Callable[[], SavedSchedule]
-    ) -> tuple[Key, SavedSchedule | None]:
-        """Rank 0's key, and its schedule if the ranks had not yet agreed. Raises everywhere if any rank
-        failed."""
+        Until this has returned, a program's results must change nothing that the caller can see.
+        """
+
+    def agree(self, header: CallHeader | Exception, search: Search) -> tuple[Key, SavedSchedule | None]:
+        """Returns rank 0's key, and its schedule if the ranks had yet to agree on one.
+
+        It raises on every rank if the calls differ, or if any rank gives an error in place of its header.
+        """
 
     def call(
-        self,
-        header: CallHeader | Exception,
-        search: Callable[[], SavedSchedule],
-        run: Callable[[Key, SavedSchedule | None], T],
+        self, header: CallHeader | Exception, search: Search, run: Callable[[Key, SavedSchedule | None], T]
     ) -> T:
-        """`run(*agree(header, search))`, but `run` may start before the ranks have agreed. It may then be
-        cut short at its first collective, commit or `settle`, or after its end, and run again."""
+        """Returns `run(*agree(header, search))`, but `run` may start before the ranks have agreed.
+
+        It may then be cut short at its first collective, commit or `settle`, or be discarded after its end,
+        and run again.
+        """
 
     def load(self, programs: list[fx.Graph]) -> Program:
-        """Makes each rank's lowered graph runnable."""
+        """Makes the lowered graphs runnable. There is one for each of `coordinates`."""
 
     def splitter(self, x: Tensor, meta: Meta, layout: Layout) -> Callable[[Tensor], Pieces]:
-        """Cuts arguments of the type and the placements of `x` into pieces, as views where it can."""
+        """Returns a function that cuts an argument into its pieces in `layout`, as views where it can.
+
+        The function serves any argument with the type and the placements of `x`.
+        """
 
     def joiner(self, meta: Meta, layout: Layout, strides: Sequence[int] = ()) -> Callable[[Pieces], Tensor]:
-        """Makes results as the caller gets them. `strides` are those that the plain function gives."""
+        """Returns a function that makes the caller's result from its pieces in `layout`.
+
+        `strides` are those that the result has when the function runs without funcpar.
+        """
 
     def write(self, target: Tensor, pieces: Pieces, meta: Meta, layout: Layout) -> None:
         """Stores the new value of an input that the function changed in place."""
 
 
 def dtensor_type() -> type | None:
-    """Importing DTensor takes a second, and there can be none before someone has."""
+    """Returns the class `DTensor`, or None if nobody has imported it, so that there can be no instance.
+
+    Importing it here would take a second.
+    """
     return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
 
 
 def is_dtensor(x: object) -> bool:
-    return (kind := dtensor_type()) is not None and isinstance(x, kind)
+    dtensor = dtensor_type()
+    return dtensor is not None and isinstance(x, dtensor)
 
 
 def as_dense(cotangent: Tensor | None) -> Any:
-    """A lookup with `sparse=True` in a result sends back a sparse cotangent, which no layout can hold."""
+    """Makes a sparse cotangent dense, since no layout can hold one. An embedding with `sparse=True` that
+    looks up rows of a result sends back such a cotangent."""
     return cotangent.to_dense() if cotangent is not None and cotangent.is_sparse else cotangent

@@ -1,4 +1,4 @@
-"""Moves one value between its forms on real ranks: a whole tensor, or a DTensor in some layout.
+"""Moves one value on real ranks between a whole tensor and a DTensor in any layout.
 
 This module imports DTensor, so it is itself imported late.
 """
@@ -19,54 +19,63 @@ from funcpar._torch.transforms import batch_dims
 from funcpar.core.layout import Layout, replicated
 from funcpar.core.mesh import as_mesh
 from funcpar.core.meta import Meta
-from funcpar.runtime import Pieces
 from funcpar.runtime.distributed import RealRanks, real_ranks, whole
-from funcpar.runtime.dtensors import covers_world, dtensor_maker, layout_of, to_dtensor
-from funcpar.runtime.ranks import as_dense
+from funcpar.runtime.dtensors import covers_world, layout_of
+from funcpar.runtime.ranks import Pieces, as_dense
+from funcpar.runtime.split.makers import dtensor_maker, to_dtensor
 
 
-def laid_out(x: Tensor, layout: Layout, mesh: DeviceMesh) -> DTensor:
-    """A whole tensor or a DTensor in this layout. The result never keeps a whole tensor's memory alive."""
+def distributed_as(x: Tensor, layout: Layout, mesh: DeviceMesh) -> DTensor:
+    """Returns a whole tensor or a DTensor as a DTensor in this layout, as a call would take an argument.
+
+    The result never keeps a whole tensor's memory alive.
+    """
     meta = Meta(tuple(x.shape), x.dtype, torch.device("meta" if x.is_meta else mesh.device_type))
     with torch.no_grad():
-        (piece,) = real_ranks(as_mesh(mesh)).splitter(x, meta, layout)(x)
-        return to_dtensor(piece.clone() if share_memory(piece, x) else piece, meta.shape, layout, mesh)
+        split = real_ranks(as_mesh(mesh)).splitter(x, meta, layout)
+        (piece,) = split(x)
+        if share_memory(piece, x):
+            piece = piece.clone()
+        return to_dtensor(piece, meta.shape, layout, mesh)
 
 
 def joiner_like(x: Tensor, ranks: RealRanks, meta: Meta, layout: Layout) -> Callable[[Pieces], Tensor]:
-    """Makes a value from pieces in `layout`, with the type, the layout and the device of `x`."""
+    """Returns a function that makes, of pieces in `layout`, a value with the type and the layout of `x`."""
     if not isinstance(x, DTensor):
-        gather, device = ranks.reshard(meta, layout, replicated(meta.ndim)), x.device
+        gather = ranks.reshard(meta, layout, replicated(meta.ndim))
+        device = x.device
         return lambda pieces: without_base(gather(pieces[0]).to(device))
-    held = layout_of(x, ranks.grid) or replicated(meta.ndim)
-    make = dtensor_maker(meta.shape, meta.dtype, held, x.device_mesh)
-    if held == layout:
+    wanted_layout = layout_of(x, ranks.grid) or replicated(meta.ndim)
+    make = dtensor_maker(meta.shape, meta.dtype, wanted_layout, x.device_mesh)
+    if wanted_layout == layout:
         return make
-    reshard = ranks.reshard(meta, layout, held)
+    reshard = ranks.reshard(meta, layout, wanted_layout)
     return lambda pieces: make([reshard(pieces[0])])
 
 
 def gathered(x: Tensor) -> Tensor:
-    """A DTensor as a whole tensor, in a way that autograd and `torch.func` can follow."""
-    raw: Any = untransformed(x)
-    if not (is_transformed(x) or (x.requires_grad and torch.is_grad_enabled())):
-        return whole(raw)
-    mesh, grid = raw.device_mesh, tuple(raw.device_mesh.shape)
+    """Returns a DTensor as a whole tensor, in a way that autograd and `torch.func` can follow."""
+    dtensor: Any = untransformed(x)
+    needs_autograd = x.requires_grad and torch.is_grad_enabled()
+    if not is_transformed(x) and not needs_autograd:
+        return whole(dtensor)
+    mesh, grid = dtensor.device_mesh, tuple(dtensor.device_mesh.shape)
     if mesh.size() != dist.get_world_size() or not covers_world(mesh, grid):
         return x.full_tensor() if isinstance(x, DTensor) else x
-    dims = list((layout_of(raw, grid) or replicated(raw.ndim)).dims)
+    # Under `vmap`, `x` has fewer dimensions than the DTensor within it.
+    splits_by_dim = list((layout_of(dtensor, grid) or replicated(dtensor.ndim)).dims)
     for dim in reversed(batch_dims(x).values()):
-        del dims[dim]
-    return _Recast.apply(x, mesh, Layout(tuple(dims)), None)
+        del splits_by_dim[dim]
+    return _Redistribute.apply(x, mesh, Layout(tuple(splits_by_dim)), None)
 
 
-class _Recast(torch.autograd.Function):
-    """From `source` to `target`, of which None is the whole tensor."""
+class _Redistribute(torch.autograd.Function):
+    """Moves a value from the layout `source` to `target`. None stands for a plain, whole tensor."""
 
     @staticmethod
     def forward(x: Tensor, mesh: DeviceMesh, source: Layout | None, target: Layout | None) -> Tensor:
         if target is not None:
-            return laid_out(x, target, mesh)
+            return distributed_as(x, target, mesh)
         return (whole(x) if isinstance(x, DTensor) else x).detach()
 
     @staticmethod
@@ -76,16 +85,20 @@ class _Recast(torch.autograd.Function):
     @staticmethod
     @never_compiled
     def backward(ctx: Any, cotangent: Tensor) -> Any:
-        return _Recast.apply(as_dense(cotangent), ctx.mesh, ctx.target, ctx.source), None, None, None
+        return _Redistribute.apply(as_dense(cotangent), ctx.mesh, ctx.target, ctx.source), None, None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
-        return _Recast.apply(tangent, ctx.mesh, ctx.source, ctx.target)
+        return _Redistribute.apply(tangent, ctx.mesh, ctx.source, ctx.target)
 
     @staticmethod
     def vmap(
-        info: Any, dims: Any, x: Tensor, mesh: DeviceMesh, *layouts: Layout | None
+        info: Any, in_dims: Any, x: Tensor, mesh: DeviceMesh, source: Layout | None, target: Layout | None
     ) -> tuple[Tensor, int]:
-        at = dims[0]
-        batched = (each and Layout((*each.dims[:at], (), *each.dims[at:])) for each in layouts)
-        return _Recast.apply(x, mesh, *batched), at
+        batch_dim = in_dims[0]
+        source, target = _with_unsplit_dim(source, batch_dim), _with_unsplit_dim(target, batch_dim)
+        return _Redistribute.apply(x, mesh, source, target), batch_dim
+
+
+def _with_unsplit_dim(layout: Layout | None, dim: int) -> Layout | None:
+    return None if layout is None else Layout((*layout.dims[:dim], (), *layout.dims[dim:]))

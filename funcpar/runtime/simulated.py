@@ -1,12 +1,11 @@
-"""The simulated mesh: every rank's program in this process, in lockstep, with collectives on lists."""
+"""Simulates a mesh: runs every rank's program in this process, each up to the next collective in turn."""
 
 import functools
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -18,33 +17,37 @@ from funcpar.core.transfer import to_device
 from funcpar.errors import ArgumentError
 from funcpar.ir.schedule import SavedSchedule
 from funcpar.rules.reshard import Exchange
-from funcpar.runtime.ranks import CallHeader, Key, Pieces, Program, T, is_dtensor, nothing
+from funcpar.runtime.collectives import COLLECTIVES
+from funcpar.runtime.ranks import CallHeader, Key, Pieces, Program, Search, T, is_dtensor, nothing
+
+NodesWithFrees = list[tuple[fx.Node, list[fx.Node]]]
+"""A program's nodes in order, each with the nodes whose values are not needed after it."""
 
 
-def _total(parts: Sequence[Tensor]) -> Tensor:
-    return functools.reduce(torch.add, parts)
+class _AtCollective(NamedTuple):
+    """A simulated rank waits for a collective."""
+
+    exchange: Exchange
+    buffer: Tensor
 
 
-def _shares(calls: Sequence[Exchange], flats: Sequence[Tensor]) -> "zip[tuple[Tensor, ...]]":
-    """What each rank of a group is sent."""
-    return zip(*(flat.split(call.send) for call, flat in zip(calls, flats)))
+class _AtCommit:
+    """A simulated rank is about to overwrite donated arguments."""
 
 
-def _copies(x: Tensor, count: int) -> list[Tensor]:
-    """Programs write in place, so no two ranks may share a result."""
-    return [x, *(x.clone() for _ in range(count - 1))]
+class _AtEnd(NamedTuple):
+    """A simulated rank has finished its program."""
 
-
-_COLLECTIVES: dict[str, Callable[[Sequence[Exchange], Sequence[Tensor]], list[Tensor]]] = {
-    "all_reduce": lambda calls, flats: [x.copy_(y) for y in [_total(flats)] for x in flats],
-    "all_gather": lambda calls, flats: _copies(torch.cat(list(flats)), len(flats)),
-    "reduce_scatter": lambda calls, flats: [_total(parts) for parts in _shares(calls, flats)],
-    "all_to_all": lambda calls, flats: [torch.cat(parts) for parts in _shares(calls, flats)],
-}
+    outputs: list[Tensor]
 
 
 @dataclass(frozen=True)
 class SimulatedRanks:
+    """Implements `Ranks`, whose methods are documented there, for all of a mesh's ranks in one process.
+
+    Arguments and results are whole tensors. There is one host, so the ranks always agree.
+    """
+
     _grid: Grid
     call_number = 0
 
@@ -55,58 +58,60 @@ class SimulatedRanks:
     def settle(self) -> None:
         pass
 
-    def agree(
-        self, header: CallHeader | Exception, search: Callable[[], SavedSchedule]
-    ) -> tuple[Key, SavedSchedule | None]:
+    def agree(self, header: CallHeader | Exception, search: Search) -> tuple[Key, SavedSchedule | None]:
         if isinstance(header, Exception):
             raise header
         return header.key, None if header.agreed else search()
 
     def call(
-        self,
-        header: CallHeader | Exception,
-        search: Callable[[], SavedSchedule],
-        run: Callable[[Key, SavedSchedule | None], T],
+        self, header: CallHeader | Exception, search: Search, run: Callable[[Key, SavedSchedule | None], T]
     ) -> T:
         return run(*self.agree(header, search))
 
     def load(self, programs: list[fx.Graph]) -> Program:
         if len(programs) > 1:
-            return functools.partial(self._run, [_with_last_uses(program) for program in programs])
+            return functools.partial(self._run_in_lockstep, [_with_frees(program) for program in programs])
+        # A single rank has no collective to stop at, so it runs as generated code, which is faster.
         forward = fx.GraphModule(torch.nn.Module(), programs[0]).forward
 
         def run(inputs: list[Pieces], on_commit: Callable[[], None] = nothing) -> list[Pieces]:
-            box = [pieces[0] for pieces in inputs]
+            local_inputs = [pieces[0] for pieces in inputs]
             inputs.clear()
-            return [[x] for x in forward(SimpleNamespace(commit=on_commit), box)]
+            return [[output] for output in forward(SimpleNamespace(commit=on_commit), local_inputs)]
 
         return run
 
-    def _run(
-        self,
-        programs: list[list[tuple[fx.Node, list[fx.Node]]]],
-        inputs: list[Pieces],
-        on_commit: Callable[[], None] = nothing,
+    def _run_in_lockstep(
+        self, programs: list[NodesWithFrees], inputs: list[Pieces], on_commit: Callable[[], None] = nothing
     ) -> list[Pieces]:
-        running = [_evaluate(steps, [x[rank] for x in inputs]) for rank, steps in enumerate(programs)]
+        ranks = [
+            _interpret(nodes, [pieces[rank] for pieces in inputs]) for rank, nodes in enumerate(programs)
+        ]
         inputs.clear()
-        replies: list[Any] = [None] * len(running)
+        results: list[Any] = [None] * len(ranks)
         while True:
-            calls, flats = zip(*(program.send(reply) for program, reply in zip(running, replies)))
-            if calls[0] == "output":
-                return [list(pieces) for pieces in zip(*flats)]
-            if calls[0] == "commit":
+            # All programs have the same collectives in the same order, so all ranks stop at the same point.
+            stops = [rank.send(result) for rank, result in zip(ranks, results)]
+            if isinstance(stops[0], _AtEnd):
+                return [list(pieces) for pieces in zip(*(stop.outputs for stop in stops))]
+            if isinstance(stops[0], _AtCommit):
                 on_commit()
-                continue
-            groups = defaultdict(list)
-            for rank, coordinate in enumerate(self.coordinates):
-                groups[tuple(i for axis, i in enumerate(coordinate) if axis not in calls[0].axes)].append(
-                    rank
-                )
-            for group in groups.values():
-                results = _COLLECTIVES[calls[0].kind]([calls[r] for r in group], [flats[r] for r in group])
-                for rank, result in zip(group, results):
-                    replies[rank] = result
+            else:
+                self._run_collective(stops, results)
+
+    def _run_collective(self, stops: list[_AtCollective], results: list[Any]) -> None:
+        """Runs the collective in each group of ranks, and puts each rank's result in `results`."""
+        first = stops[0].exchange
+        groups = defaultdict(list)
+        for rank, coordinate in enumerate(self.coordinates):
+            on_other_axes = tuple(index for axis, index in enumerate(coordinate) if axis not in first.axes)
+            groups[on_other_axes].append(rank)
+        collective = COLLECTIVES[first.kind].simulated
+        for group in groups.values():
+            exchanges = [stops[rank].exchange for rank in group]
+            buffers = [stops[rank].buffer for rank in group]
+            for rank, result in zip(group, collective(exchanges, buffers)):
+                results[rank] = result
 
     def splitter(self, x: Tensor, meta: Meta, layout: Layout) -> Callable[[Tensor], Pieces]:
         if is_dtensor(x):
@@ -114,9 +119,14 @@ class SimulatedRanks:
                 "A simulated mesh takes whole tensors, not DTensors. Call funcpar.gather first."
             )
         if layout.is_replicated and x.device == meta.device:
-            return lambda x: [x] * len(self.coordinates)
+            return lambda whole: [whole] * len(self.coordinates)
         pieces = [Piece(meta.shape, layout, self._grid, coordinate) for coordinate in self.coordinates]
-        return lambda x: [piece.take(moved) for moved in [to_device(x, meta.device)] for piece in pieces]
+
+        def split(whole: Tensor) -> Pieces:
+            whole = to_device(whole, meta.device)
+            return [piece.take(whole) for piece in pieces]
+
+        return split
 
     def joiner(self, meta: Meta, layout: Layout, strides: Sequence[int] = ()) -> Callable[[Pieces], Tensor]:
         if layout.is_replicated:
@@ -127,35 +137,41 @@ class SimulatedRanks:
         target.copy_(self.joiner(meta, layout)(pieces))
 
 
-def _with_last_uses(program: fx.Graph) -> list[tuple[fx.Node, list[fx.Node]]]:
-    """Each node, with the values that are dead after it."""
-    last = {used: node for node in program.nodes for used in itertools.chain([node], node.all_input_nodes)}
-    dead = defaultdict(list)
-    for used, node in last.items():
-        dead[node].append(used)
-    return [(node, dead[node]) for node in program.nodes]
+def _with_frees(program: fx.Graph) -> NodesWithFrees:
+    last_user = {}
+    for node in program.nodes:
+        for used in (node, *node.all_input_nodes):
+            last_user[used] = node
+    freed_after = defaultdict(list)
+    for used, node in last_user.items():
+        freed_after[node].append(used)
+    return [(node, freed_after[node]) for node in program.nodes]
 
 
-def _evaluate(steps: list[tuple[fx.Node, list[fx.Node]]], inputs: list[Any]) -> Generator[Any, Any, None]:
-    """Runs one rank's program, and yields where the ranks meet. A collective reads its buffer only when it is
-    awaited, the latest that a real one may."""
+def _interpret(nodes: NodesWithFrees, inputs: list[Tensor]) -> Generator[Any, Any, None]:
+    """Runs one rank's program. It yields wherever the ranks meet, and is sent each collective's result.
+
+    A program has two placeholders: the list of inputs, on which it calls `pop`, and the link, on which it
+    calls `start`, `wait` and `commit`. A collective reads its buffer only at `wait`, the latest moment at
+    which a real one may, so that a program that overwrites the buffer too early fails here too.
+    """
     values: dict[fx.Node, Any] = {}
-    for node, dead in steps:
+    for node, freed in nodes:
         args: Any = fx.node.map_arg(node.args, values.__getitem__)
         kwargs: Any = fx.node.map_arg(node.kwargs, values.__getitem__)
         if node.op == "placeholder":
             values[node] = None
         elif node.op == "output":
-            yield "output", args[0]
+            yield _AtEnd(args[0])
         elif node.target == "pop":
             values[node] = inputs.pop()
         elif node.target == "start":
-            values[node] = Exchange(*args[1]), args[2]
+            values[node] = _AtCollective(exchange=Exchange(*args[1]), buffer=args[2])
         elif node.target == "wait":
-            values[node] = yield args[1]
+            values[node] = yield args[1]  # the value of the `start` node
         elif node.target == "commit":
-            values[node] = yield "commit", None
+            values[node] = yield _AtCommit()
         else:
             values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-        for used in dead:
+        for used in freed:
             del values[used]

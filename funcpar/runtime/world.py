@@ -1,4 +1,4 @@
-"""The one agreement of a process group, which the calls on all of its meshes share."""
+"""Holds the one `Agreement` and `Handshake` of the process group, which calls on all of its meshes share."""
 
 import weakref
 from typing import Any
@@ -7,20 +7,34 @@ import torch.distributed as dist
 
 from funcpar.runtime.agreement import Agreement
 from funcpar.runtime.connections import Connections
+from funcpar.runtime.handshake import Handshake
 
-_made: weakref.WeakKeyDictionary[dist.ProcessGroup, Agreement] = weakref.WeakKeyDictionary()
+_agreements: weakref.WeakKeyDictionary[dist.ProcessGroup, Agreement] = weakref.WeakKeyDictionary()
+_handshakes: weakref.WeakKeyDictionary[dist.ProcessGroup, Handshake] = weakref.WeakKeyDictionary()
 
 
 def world_agreement() -> Agreement:
-    """If the world takes no CPU tensors, the first call makes a gloo group. That comes first in whichever
-    call a rank makes, so ranks that make different calls still meet."""
+    """Returns the agreement of the default process group.
+
+    If that group takes no CPU tensors, the first call makes a gloo group. Whichever of funcpar's functions a
+    rank calls, this comes first, so ranks that make different calls still meet here.
+    """
     world = dist.group.WORLD
     assert world is not None
-    if world not in _made:
+    if world not in _agreements:
         group: Any = world
         if "cpu:" not in dist.get_backend_config():
             from funcpar._torch.dtensor import world_timeout  # imports DTensor
 
             group = dist.new_group(timeout=world_timeout(), backend="gloo")
-        _made[world] = Agreement(Connections(group))
-    return _made[world]
+        _agreements[world] = Agreement(Connections(group))
+    return _agreements[world]
+
+
+def world_handshake() -> Handshake:
+    """Returns the handshake of the default process group."""
+    world = dist.group.WORLD
+    assert world is not None
+    if world not in _handshakes:
+        _handshakes[world] = Handshake(world_agreement())
+    return _handshakes[world]

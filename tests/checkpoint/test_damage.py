@@ -16,7 +16,8 @@ import torch.distributed as dist
 
 import funcpar
 from funcpar import Mesh, P
-from funcpar.checkpoint import folder, saving
+from funcpar.checkpoint import saving
+from funcpar.checkpoint.format import folder, writer
 from tests.checkpoint.samples import assert_same, error_of, placed
 from tests.ranks import run_on_ranks
 
@@ -104,7 +105,7 @@ def test_a_save_may_stop_at_any_line(path, first):
     states = []
 
     def note(frame, event, arg):
-        if frame.f_code.co_filename not in (folder.__file__, saving.__file__):
+        if frame.f_code.co_filename not in (folder.__file__, saving.__file__, writer.__file__):
             return None
         state = {file.name: file.read_bytes() for file in path.glob("*")} if path.exists() else {}
         states.extend([state] * (state not in states))

@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 import funcpar
-from funcpar.checkpoint import boxes
+from funcpar.checkpoint import chunks
 from tests.checkpoint.samples import assert_same, error_of
 
 SMALL = {"n_layer": 1, "n_embd": 12, "n_head": 3, "vocab_size": 31, "n_positions": 8}
@@ -57,7 +57,7 @@ def test_many_files_with_and_without_an_index(tmp_path):
 
 
 def test_without_like_it_is_what_safetensors_loads(tmp_path, monkeypatch):
-    monkeypatch.setattr(boxes, "CHUNK_BYTES", 8)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 8)
     dtypes = torch.bool, torch.uint8, torch.int64, torch.float16, torch.bfloat16, torch.float8_e4m3fn
     path = written(tmp_path, {str(d): W.to(d) for d in dtypes} | {"scalar": W[1, 1], "empty": W[:0]})
     expected = safetensors.torch.load_file(path)

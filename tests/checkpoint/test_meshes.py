@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import funcpar
 from funcpar import Mesh, P, Strided
-from funcpar.checkpoint import boxes
+from funcpar.checkpoint import chunks
 from tests.checkpoint.samples import assert_same, error_of
 from tests.ranks import run_on_ranks
 
@@ -43,7 +43,7 @@ def laid_out(grid, change):
 
 
 def _save_and_load(folder, grid):
-    boxes.CHUNK_BYTES = 100
+    chunks.CHUNK_BYTES = 100
     values, like = laid_out(grid, torch.clone), laid_out(grid, torch.zeros_like)
     tied = {name: x.detach() for name, x in values[1].items()}
     funcpar.save(values | {"tied": tied, "count": torch.tensor(7)}, folder / str(len(grid)))
@@ -94,7 +94,7 @@ def make_model():
 
 
 def _planned_initialised_and_loaded(file, ids):
-    boxes.CHUNK_BYTES = 100
+    chunks.CHUNK_BYTES = 100
     with torch.device("meta"):
         model = make_model()
     mesh, shapes = Mesh(a=2), dict(model.named_parameters())

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.optim import lr_scheduler
 
 import funcpar
-from funcpar.checkpoint import boxes
+from funcpar.checkpoint import chunks
 from tests.checkpoint.samples import Moments, assert_same, error_of, fixture_tree
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
@@ -57,7 +57,7 @@ def test_any_tree_comes_back_and_converts(tree, path):
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_every_dtype_keeps_every_bit(path, monkeypatch):
-    monkeypatch.setattr(boxes, "CHUNK_BYTES", 32)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 32)
     names = (
         "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex32"
     )

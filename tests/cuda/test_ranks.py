@@ -30,7 +30,7 @@ DTYPES = (torch.bool, torch.int16, torch.int64, torch.bfloat16, torch.float32, t
 def collectives(mesh, dtypes):
     """All four, on equal, unequal and empty shares, against what each rank can work out alone."""
     rank, size, axes = dist.get_rank(), mesh.size, tuple(range(len(mesh.shape)))
-    group = ranks_of(mesh).group(axes, "cuda")
+    group = ranks_of(mesh).communicator.group(axes, "cuda")
 
     def run(kind, flat, send=(), receive=()):
         call = Exchange(kind, axes, tuple(send), tuple(receive))

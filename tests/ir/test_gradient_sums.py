@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import funcpar
 from funcpar import Mesh, P, load_plan, shard, shard_module
 from funcpar.core.hardware import PRESETS
-from funcpar.runtime import simulated
+from funcpar.runtime.collectives import COLLECTIVES
 
 SLOW_LINKS = dataclasses.replace(PRESETS["h100"], link_bandwidth=1e6)
 """Over these, summing small gradients always beats moving the batch."""
@@ -23,14 +23,14 @@ ROWS, WIDTH = 1 << 10, 8
 def sent(monkeypatch):
     """The kind, dtype and bytes of each collective that really runs, with the larger of its two buffers."""
     found = []
-    for kind, run in list(simulated._COLLECTIVES.items()):
+    for kind, code in list(COLLECTIVES.items()):
 
-        def spy(calls, flats, kind=kind, run=run):
+        def spy(calls, flats, kind=kind, run=code.simulated):
             results = run(calls, flats)
             found.append((kind, flats[0].dtype, max(flats[0].nbytes, results[0].nbytes)))
             return results
 
-        monkeypatch.setitem(simulated._COLLECTIVES, kind, spy)
+        monkeypatch.setitem(COLLECTIVES, kind, code._replace(simulated=spy))
     return found
 
 

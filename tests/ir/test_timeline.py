@@ -134,11 +134,12 @@ EVERY_KIND = {
 
 
 def with_each_backends_code(grid):
-    from funcpar.runtime.collectives import BY_DEVICE
+    from funcpar.runtime.collectives import COLLECTIVES
 
     torch.manual_seed(0)
     assert many_reshards(grid, 12) >= EVERY_KIND
-    BY_DEVICE["cpu"] = BY_DEVICE["cuda"]  # NCCL's code, which gloo can run too
+    for kind, code in COLLECTIVES.items():
+        COLLECTIVES[kind] = code._replace(gloo=code.nccl)  # gloo can run NCCL's code too
     many_reshards(grid, 12)
     step, arguments = training()
     assert_close(trained(shard(step, Mesh(a=2, b=2), in_specs=FSDP), arguments), trained(step, arguments))

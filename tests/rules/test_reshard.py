@@ -62,10 +62,11 @@ def test_any_layout_reaches_any_other(grid):
 
 
 def with_each_backends_code(grid):
-    from funcpar.runtime.collectives import BY_DEVICE
+    from funcpar.runtime.collectives import COLLECTIVES
 
     kinds = check_random_reshards(grid, 70)
-    BY_DEVICE["cpu"] = BY_DEVICE["cuda"]  # NCCL's code, which gloo can run too
+    for kind, code in COLLECTIVES.items():
+        COLLECTIVES[kind] = code._replace(gloo=code.nccl)  # gloo can run NCCL's code too
     return kinds & check_random_reshards(grid, 70)
 
 

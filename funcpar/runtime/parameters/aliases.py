@@ -12,76 +12,91 @@ from funcpar._torch.tracing import is_transformed
 
 
 class Aliases(NamedTuple):
+    """The parameters of a module that share memory, by name."""
+
     same_as: dict[str, str]
-    """For a parameter that has the very elements of an earlier one, that one's name. Their pieces can share
-    memory in turn. `a.weight.data = b.weight.data` and `load_state_dict(assign=True)` make these."""
+    """Maps a parameter that has exactly the elements of an earlier one to that one. Their pieces can share
+    memory too. `a.weight.data = b.weight.data` and `load_state_dict(assign=True)` make such pairs."""
     overlapping: set[str]
-    """The parameters that share memory in another way, such as with `self.top = self.weight[:2]`. Only a
-    whole tensor can."""
+    """The parameters that share memory in any other way, such as with `self.top = self.weight[:2]`. They
+    must stay whole."""
 
 
 def find_aliases(module: nn.Module) -> Aliases:
-    names = {id(x): name for name, x in module.named_parameters()}
+    """Compares the module's parameters with each other, and with the other tensors that it holds."""
+    names = {id(parameter): name for name, parameter in module.named_parameters()}
     tensors = {id(x): x for x in (*module.parameters(), *_attributes(module)) if _has_memory(x)}
-    by_storage = defaultdict(list)
-    for x in tensors.values():
-        by_storage[x.device, x.untyped_storage().data_ptr()].append(x)
+    tensors_by_storage = defaultdict(list)
+    for tensor in tensors.values():
+        tensors_by_storage[tensor.device, tensor.untyped_storage().data_ptr()].append(tensor)
 
-    aliases = Aliases({}, set())
-    for group in by_storage.values():
-        # Parameters come first. Many may lie side by side in one storage, such as a file's.
-        for at, x in enumerate(each for each in group if id(each) in names):
-            for other in (each for each in group[at + 1 :] if _overlap(x, each)):
-                if id(other) in names and _elements(x) == _elements(other):
-                    aliases.same_as.setdefault(names[id(other)], names[id(x)])
+    aliases = Aliases(same_as={}, overlapping=set())
+    for group in tensors_by_storage.values():
+        for position, parameter in enumerate(group):
+            if id(parameter) not in names:  # the parameters come first in each group
+                break
+            for other in group[position + 1 :]:
+                if not _overlap(
+                    parameter, other
+                ):  # many may lie side by side in one storage, such as a file's
+                    continue
+                if id(other) not in names:
+                    aliases.overlapping.add(names[id(parameter)])
+                elif _elements_key(parameter) == _elements_key(other):
+                    aliases.same_as.setdefault(names[id(other)], names[id(parameter)])
                 else:
-                    aliases.overlapping.update(names[id(each)] for each in (x, other) if id(each) in names)
+                    aliases.overlapping.update([names[id(parameter)], names[id(other)]])
     return aliases
 
 
-def twins_elsewhere(module: nn.Module) -> dict[str, list[weakref.ref[nn.Parameter]]]:
-    """For parameters of the module, by name, those outside it that have the very same elements."""
-    own = {id(x) for x in module.parameters()}
-    names = {_elements(x): name for name, x in module.named_parameters() if _has_memory(x)}
-    twins = defaultdict(list)
-    for x in gc.get_objects():
-        if type(x) is nn.Parameter and id(x) not in own and _has_memory(x) and _elements(x) in names:
-            twins[names[_elements(x)]].append(weakref.ref(x))
-    return twins
+def aliases_outside(module: nn.Module) -> dict[str, list[weakref.ref[nn.Parameter]]]:
+    """Returns, for each of the module's parameters by name, those outside it with exactly its elements."""
+    ids_inside = {id(parameter) for parameter in module.parameters()}
+    names = {_elements_key(x): name for name, x in module.named_parameters() if _has_memory(x)}
+    found = defaultdict(list)
+    for candidate in gc.get_objects():
+        if type(candidate) is nn.Parameter and id(candidate) not in ids_inside and _has_memory(candidate):
+            key = _elements_key(candidate)
+            if key in names:
+                found[names[key]].append(weakref.ref(candidate))
+    return found
 
 
 def _attributes(module: nn.Module) -> list[Any]:
-    """All that the module and its submodules hold, also within lists, tuples and dicts."""
-    found: list[Any] = [vars(each) for each in module.modules()]
-    opened = set()
-    for x in found:
-        if isinstance(x, dict | list | tuple) and id(x) not in opened:
-            opened.add(id(x))
-            found += x.values() if isinstance(x, dict) else x
+    """Returns all that the module and its submodules hold, also within lists, tuples and dicts."""
+    found: list[Any] = [vars(submodule) for submodule in module.modules()]
+    opened_ids = set()
+    for value in found:  # the list grows as containers are opened
+        if isinstance(value, dict | list | tuple) and id(value) not in opened_ids:
+            opened_ids.add(id(value))
+            found.extend(value.values() if isinstance(value, dict) else value)
     return found
 
 
 def _has_memory(x: object) -> bool:
+    """Returns whether `x` is an ordinary dense tensor with at least one element at a real address."""
     if not isinstance(x, Tensor) or type(x) not in (Tensor, nn.Parameter):
         return False
     return x.layout == torch.strided and not (x.is_meta or x.is_nested or is_transformed(x)) and x.numel() > 0
 
 
-def _elements(x: Tensor) -> tuple[object, ...]:
+def _elements_key(x: Tensor) -> tuple[object, ...]:
+    """Returns a key that is equal for two tensors that show the same memory in the same way."""
     return x.device, x.data_ptr(), x.dtype, x.shape, x.stride()
 
 
-def _overlap(a: Tensor, b: Tensor) -> bool:
-    if a.data_ptr() >= _end(b) or b.data_ptr() >= _end(a):
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    """Returns whether two tensors on one storage have an element in common."""
+    if first.data_ptr() >= _end_address(second) or second.data_ptr() >= _end_address(first):
         return False
-    if a.dtype != b.dtype or (a.is_contiguous() and b.is_contiguous()):
+    if first.dtype != second.dtype or (first.is_contiguous() and second.is_contiguous()):
         return True
     # Blocks of columns of one matrix interleave without sharing an element.
-    marks = torch.zeros(a.untyped_storage().nbytes() // a.itemsize, dtype=torch.bool, device="cpu")
-    marks.as_strided(a.shape, a.stride(), a.storage_offset()).fill_(True)
-    return bool(marks.as_strided(b.shape, b.stride(), b.storage_offset()).any())
+    marks = torch.zeros(first.untyped_storage().nbytes() // first.itemsize, dtype=torch.bool, device="cpu")
+    marks.as_strided(first.shape, first.stride(), first.storage_offset()).fill_(True)
+    return bool(marks.as_strided(second.shape, second.stride(), second.storage_offset()).any())
 
 
-def _end(x: Tensor) -> int:
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
-    return x.data_ptr() + (last + 1) * x.itemsize
+def _end_address(x: Tensor) -> int:
+    last_offset = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
+    return x.data_ptr() + (last_offset + 1) * x.itemsize

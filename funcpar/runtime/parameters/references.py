@@ -1,4 +1,4 @@
-"""Points every Python reference to an object at its successor.
+"""Points every Python reference to an old object at the new one that replaces it.
 
 A Parameter cannot become a DTensor in place, as `torch.utils.swap_tensors` would have it: the two classes'
 instances differ in size. So the lists, attributes and variables that held the one are given the other.
@@ -13,114 +13,136 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-Pair = tuple[Callable[[], Any], Any]
-"""A reference to an old object, weak if possible, and its successor."""
-Successors = dict[int, Any]
-"""Each new object, under the `id` of the old."""
+NewById = dict[int, Any]
+"""Each new object, under the `id` of the old one."""
 
 
-def repoint(pairs: Sequence[Pair]) -> None:
-    """References that Python cannot change, such as a bound method's, stay."""
-    old, successors = _still_held(pairs)
-    if old:
-        _repoint_variables(successors)
-        old.clear()  # what only a variable held is gone now, which often spares the search of the heap
-        old, successors = _still_held(pairs)
-    while old:
-        old, successors = _repoint_holders(old, successors)
-        if old:
-            _repoint_variables(successors)
+class Replacement(NamedTuple):
+    """An old object, and the new one that takes its place."""
+
+    get_old: Callable[[], Any]
+    """A reference to the old object, which is weak if that is possible."""
+    new: Any
 
 
-def _still_held(pairs: Sequence[Pair]) -> tuple[list[Any], Successors]:
-    alive = [(x, new) for reference, new in pairs if (x := reference()) is not None]
-    return [x for x, _ in alive], {id(x): new for x, new in alive}
+def repoint(replacements: Sequence[Replacement]) -> None:
+    """Replaces the objects everywhere, but for references that Python cannot change, such as a method's."""
+    old_objects, new_by_id = _still_alive(replacements)
+    if old_objects:
+        _repoint_variables(new_by_id)
+        # An object that only variables held is freed now, which often spares the search of the heap.
+        old_objects.clear()
+        old_objects, new_by_id = _still_alive(replacements)
+    while old_objects:
+        old_objects, new_by_id = _repoint_holders(old_objects, new_by_id)
+        if old_objects:
+            _repoint_variables(new_by_id)
 
 
-def _repoint_variables(successors: Successors) -> None:
-    """Assigns to the local variables of the callers, as a debugger does."""
+def _still_alive(replacements: Sequence[Replacement]) -> tuple[list[Any], NewById]:
+    old_objects, new_by_id = [], {}
+    for get_old, new in replacements:
+        old = get_old()
+        if old is not None:
+            old_objects.append(old)
+            new_by_id[id(old)] = new
+    return old_objects, new_by_id
+
+
+def _repoint_variables(new_by_id: NewById) -> None:
+    """Assigns to the local variables of all callers, as a debugger does."""
     frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
+    while frame is not None and frame.f_back is not None:
+        frame = frame.f_back
         code = frame.f_code
         if not code.co_flags & inspect.CO_OPTIMIZED:
-            continue  # its variables are in a dict like any other
+            continue  # it is a module's or a class's, whose variables are in an ordinary dict
         variables = frame.f_locals
-        found = {name: successors[id(x)] for name, x in variables.items() if id(x) in successors}
-        variables.update(found)
-        if sys.version_info < (3, 13):  # `f_locals` is a copy that the frame keeps
-            if found:
+        changes = {name: new_by_id[id(value)] for name, value in variables.items() if id(value) in new_by_id}
+        variables.update(changes)
+        if sys.version_info < (3, 13):  # there `f_locals` is a copy, which the frame keeps
+            if changes:
                 ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
-            # The copy would keep alive what the caller deletes later. More users mean that `locals()` has it.
+            # The copy would keep alive what the caller deletes later, so it is emptied. Its three references
+            # are the frame's, ours and the argument; with more, the caller holds it through `locals()`.
             if sys.getrefcount(variables) == 3:
                 for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
                     variables.pop(name, None)
 
 
-def _repoint_holders(old: list[Any], successors: Successors) -> tuple[list[Any], Successors]:
-    """Returns the holders that cannot change, and the copies that must take their places in turn."""
-    frozen, copies = [], {}
-    arguments = tuple(old)  # since Python 3.13, the tuple of this very call is among the holders
+def _repoint_holders(old_objects: list[Any], new_by_id: NewById) -> tuple[list[Any], NewById]:
+    """Changes every container and object that holds one of the old objects.
+
+    Tuples and frozensets cannot change, so it copies them. It returns those holders and their copies, to be
+    replaced in the next round. That round also mends a copy that holds another such holder.
+    """
+    immutable_holders, copies = [], {}
+    arguments = tuple(old_objects)  # since Python 3.13, the tuple of this very call is among the holders
     for holder in gc.get_referrers(*arguments):
-        if holder is old or holder is arguments:
+        if holder is old_objects or holder is arguments:
             continue
         if not isinstance(holder, tuple | frozenset):
-            _repoint_in(holder, successors)
+            _repoint_in(holder, new_by_id)
             continue
         base: Any = tuple if isinstance(holder, tuple) else frozenset
-        with contextlib.suppress(TypeError):  # a tuple type of C's, such as `torch.return_types`'
-            copies[id(holder)] = base.__new__(type(holder), [successors.get(id(x), x) for x in holder])
-            frozen.append(holder)
-    # A copy may hold another of these holders, which the next round finds there.
-    return frozen, copies
+        with contextlib.suppress(TypeError):  # for a tuple type written in C, such as `torch.return_types`'
+            copies[id(holder)] = base.__new__(type(holder), [new_by_id.get(id(x), x) for x in holder])
+            immutable_holders.append(holder)
+    return immutable_holders, copies
 
 
-def _repoint_in(holder: Any, successors: Successors) -> None:
-    def new(x: Any) -> Any:
-        return successors.get(id(x), x)
+def _repoint_in(holder: Any, new_by_id: NewById) -> None:
+    def replaced(value: Any) -> Any:
+        return new_by_id.get(id(value), value)
 
     if isinstance(holder, dict):
-        _repoint_in_dict(holder, successors)
+        _repoint_in_dict(holder, new_by_id)
     elif isinstance(holder, list | collections.deque):
-        for at in [at for at, x in enumerate(holder) if id(x) in successors]:
-            holder[at] = new(holder[at])
+        positions = [position for position, item in enumerate(holder) if id(item) in new_by_id]
+        for position in positions:
+            holder[position] = replaced(holder[position])
     elif isinstance(holder, set):
-        found = [x for x in holder if id(x) in successors]
-        holder.difference_update(found)
-        holder.update(map(new, found))
+        old_items = [item for item in holder if id(item) in new_by_id]
+        holder.difference_update(old_items)
+        holder.update(map(replaced, old_items))
     elif isinstance(holder, types.CellType):
-        holder.cell_contents = new(holder.cell_contents)
+        holder.cell_contents = replaced(holder.cell_contents)
     elif isinstance(holder, types.FunctionType):
-        holder.__defaults__ = new(holder.__defaults__)
+        holder.__defaults__ = replaced(holder.__defaults__)
     elif isinstance(holder, functools.partial):
-        holder.__setstate__((holder.func, new(holder.args), holder.keywords, vars(holder)))  # type: ignore[attr-defined]
+        state = holder.func, replaced(holder.args), holder.keywords, vars(holder)
+        holder.__setstate__(state)  # type: ignore[attr-defined]
     if not isinstance(holder, type):
-        _repoint_attributes(holder, successors)
+        _repoint_attributes(holder, new_by_id)
 
 
-def _repoint_in_dict(holder: dict[Any, Any], successors: Successors) -> None:
-    found = {key: successors[id(x)] for key, x in dict.items(holder) if id(x) in successors}
+def _repoint_in_dict(holder: dict[Any, Any], new_by_id: NewById) -> None:
+    changes = {key: new_by_id[id(value)] for key, value in dict.items(holder) if id(value) in new_by_id}
     owners = gc.get_referrers(holder) if "__module__" in holder else ()
-    a_class = next((owner for owner in owners if isinstance(owner, type)), None)
-    for key, x in found.items():
-        if a_class is None:
-            dict.__setitem__(holder, key, x)
+    owning_class = next((owner for owner in owners if isinstance(owner, type)), None)
+    for key, value in changes.items():
+        if owning_class is None:
+            dict.__setitem__(holder, key, value)
         else:  # Python caches a class's attributes, and must hear of the change
-            type.__setattr__(a_class, key, x)
-    if any(id(key) in successors for key in holder):
-        items = [(successors.get(id(key), key), x) for key, x in holder.items()]
+            type.__setattr__(owning_class, key, value)
+    if any(id(key) in new_by_id for key in holder):  # all items are put in again, to keep their order
+        items = [(new_by_id.get(id(key), key), value) for key, value in holder.items()]
         holder.clear()
-        for key, x in items:
-            holder[key] = x
+        for key, value in items:
+            holder[key] = value
 
 
-def _repoint_attributes(holder: Any, successors: Successors) -> None:
-    """An object holds its slots itself, and its attributes too until someone asks for `__dict__`."""
+def _repoint_attributes(holder: Any, new_by_id: NewById) -> None:
+    """Changes an object's slots and attributes. It holds those directly until its `__dict__` is asked for."""
     with contextlib.suppress(AttributeError):
-        _repoint_in_dict(object.__getattribute__(holder, "__dict__"), successors)
-    members = (x for cls in type(holder).__mro__ if "__slots__" in vars(cls) for x in vars(cls).values())
-    for slot in members:
-        if isinstance(slot, types.MemberDescriptorType):
-            with contextlib.suppress(AttributeError):  # an empty one
-                slot.__set__(holder, successors.get(id(x := slot.__get__(holder)), x))
+        _repoint_in_dict(object.__getattribute__(holder, "__dict__"), new_by_id)
+    for cls in type(holder).__mro__:
+        if "__slots__" not in vars(cls):
+            continue
+        for slot in vars(cls).values():
+            if isinstance(slot, types.MemberDescriptorType):
+                with contextlib.suppress(AttributeError):  # the slot may be empty
+                    value = slot.__get__(holder)
+                    slot.__set__(holder, new_by_id.get(id(value), value))

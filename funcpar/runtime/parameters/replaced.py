@@ -11,24 +11,28 @@ from torch.autograd.graph import get_gradient_edge
 
 from funcpar._torch.parameters import has_accumulator, move_hooks, without_overrides
 from funcpar.errors import ArgumentError
-from funcpar.runtime.parameters.references import Pair
+from funcpar.runtime.parameters.references import Replacement
 
-_DESCRIBING = {
+_METADATA_GETTERS = {
     getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad", "is_leaf")
 }
+"""What may still be read of a parameter that has been replaced."""
 
 
-def succeed(old: Tensor, new: Tensor, name: str) -> list[Pair]:
-    """Returns what belonged to `old`, each with what belongs to `new` in its place."""
-    pairs: list[Pair] = []
+def hand_over(old: Tensor, new: Tensor, name: str) -> list[Replacement]:
+    """Moves a parameter's hooks and attributes to its replacement, and makes any use of the old one raise.
+
+    Returns the old gradient and autograd node, each with the new one, since the user may hold those too.
+    """
+    replacements = []
     if old.grad is not None and new.grad is not None:
-        pairs.append((weakref.ref(old.grad), new.grad))
+        replacements.append(Replacement(weakref.ref(old.grad), new.grad))
     old.grad = None
     if has_accumulator(old):  # `register_multi_grad_hook` holds these nodes, and some libraries hook them
         node, new_node = get_gradient_edge(old).node, get_gradient_edge(new).node
         _forward_hooks(node.register_prehook, new_node.register_prehook)
         _forward_hooks(node.register_hook, new_node.register_hook)
-        pairs.append((lambda: node, new_node))
+        replacements.append(Replacement(lambda: node, new_node))
     vars(new).update(vars(old) | vars(new))  # libraries mark parameters with attributes
     move_hooks(old, new)
     if old.requires_grad:
@@ -36,11 +40,12 @@ def succeed(old: Tensor, new: Tensor, name: str) -> list[Pair]:
     with contextlib.suppress(TypeError):  # a DTensor cannot change its class
         old.__class__ = ReplacedParameter
         vars(old)["_replaced_name"] = name
-    return pairs
+    return replacements
 
 
 def _forward_hooks(register_on_old: Callable[..., Any], register_on_new: Callable[..., Any]) -> None:
-    """A node shows its hooks only through the handle of another."""
+    """Makes a new autograd node run the hooks of an old one, for as long as the user does not remove them."""
+    # The only way to a node's hooks is through the handle of one, so this adds one for a moment.
     with register_on_old(lambda *_: None) as handle:
         hooks = handle.hooks_dict_ref()
 
@@ -59,7 +64,7 @@ def _refuse_gradient(name: str, gradient: Tensor) -> NoReturn:
 
 
 class ReplacedParameter(nn.Parameter):
-    """An old parameter, to which a reference remains that could not be pointed at the new one."""
+    """The class that a replaced parameter gets, so that a reference that could not be repointed raises."""
 
     _replaced_name: str
 
@@ -68,10 +73,10 @@ class ReplacedParameter(nn.Parameter):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _DESCRIBING:
+        if func in _METADATA_GETTERS:
             with without_overrides():
                 return func(*args)
-        name = next((f" '{x._replaced_name}'" for x in args if isinstance(x, cls)), "")
+        name = next((f" '{arg._replaced_name}'" for arg in args if isinstance(arg, cls)), "")
         raise ArgumentError(
             f"This is the parameter{name} from before shard_module, which replaced it with a DTensor. Take "
             "it from the module again, after shard_module."

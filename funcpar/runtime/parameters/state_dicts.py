@@ -1,4 +1,4 @@
-"""Lets a sharded module load any state dict that all ranks agree on. This module imports DTensor."""
+"""Lets a sharded module load any state dict that is the same on all ranks. This module imports DTensor."""
 
 import threading
 from collections.abc import Hashable, Mapping
@@ -14,67 +14,70 @@ from funcpar.core.layout import replicated
 from funcpar.errors import RankError
 from funcpar.runtime.checksums import checksum
 from funcpar.runtime.distributed import whole
-from funcpar.runtime.dtensors import covers_world, layout_of
-from funcpar.runtime.redistribute import laid_out
+from funcpar.runtime.dtensors import covers_world, is_replicated, layout_of
+from funcpar.runtime.redistribute import distributed_as
 from funcpar.runtime.world import world_agreement
 
 _last_load = threading.local()
-"""The `missing_keys` and the `prefix` of the last state dict that was prepared."""
+"""Holds the `missing_keys` and the `prefix` of the last state dict that this thread prepared."""
 
 
 def watch_loads(module: nn.Module) -> None:
-    """A submodule may be loaded by itself, so each gets the hook."""
-    for each in module.modules():
-        has_parameters = next(each.parameters(), None) is not None
-        takes_hooks = not isinstance(each, torch.jit.ScriptModule)
-        if has_parameters and takes_hooks and not has_load_hook(each, _prepare):
-            each.register_load_state_dict_pre_hook(_prepare)
+    """Hooks `load_state_dict` of the module and of each submodule, which may be loaded by itself."""
+    for submodule in module.modules():
+        has_parameters = next(submodule.parameters(), None) is not None
+        takes_hooks = not isinstance(submodule, torch.jit.ScriptModule)
+        if has_parameters and takes_hooks and not has_load_hook(submodule, _prepare):
+            submodule.register_load_state_dict_pre_hook(_prepare)
 
 
 def check_same_on_all_ranks(values: Mapping[str, Any], subject: str) -> None:
     """Raises on every rank unless all have these names, and the same tensors under them.
 
-    `subject` is what they are, such as "a state dict".
+    `subject` says what the values are, such as "a state dict".
     """
     agreement = world_agreement()
-    with agreement.together(None):
-        entries = frozenset((name, _summary(x)) for name, x in values.items())
-        versions = agreement.pool(f"loading {subject}", [("entries", entries)])["entries"]
-    differing = [name for name, _ in frozenset.union(*versions) - frozenset.intersection(*versions)]
-    if differing:
+    with agreement.together(last_activity=None):
+        entries = frozenset((name, _summary(value)) for name, value in values.items())
+        variants = agreement.pool(f"loading {subject}", [("entries", entries)])["entries"]
+    not_on_all_ranks = frozenset.union(*variants) - frozenset.intersection(*variants)
+    if not_on_all_ranks:
+        name = min(name for name, _ in not_on_all_ranks)
         raise RankError(
-            f"The ranks were given different values for '{min(differing)}' in {subject}, but a plain "
-            "tensor is one global value. Load the same file on every rank, or use funcpar.load."
+            f"The ranks were given different values for '{name}' in {subject}, but a plain tensor is one "
+            "global value. Load the same file on every rank, or use funcpar.load."
         )
 
 
-def _summary(x: Any) -> Hashable:
-    if not isinstance(x, Tensor):
+def _summary(value: Any) -> Hashable:
+    """Returns what must be equal on all ranks about a value."""
+    if not isinstance(value, Tensor):
         return None
-    if isinstance(x, DTensor):
-        is_whole = all(placement.is_replicate() for placement in x.placements)
-        return tuple(x.shape), repr(x.placements), _summary(local_of(x)) if is_whole else None
-    has_bytes = not x.is_meta and x.layout == torch.strided and not x.is_quantized
-    return tuple(x.shape), str(x.dtype), checksum(x.detach()) if has_bytes else None
+    if isinstance(value, DTensor):
+        contents = _summary(local_of(value)) if is_replicated(value) else None
+        return tuple(value.shape), repr(value.placements), contents
+    has_bytes = not value.is_meta and value.layout == torch.strided and not value.is_quantized
+    return tuple(value.shape), str(value.dtype), checksum(value.detach()) if has_bytes else None
 
 
-def laid_out_like(x: Tensor, held: Tensor) -> Tensor:
-    """`x` as a whole tensor if `held` is one, and otherwise in its layout."""
-    if has_form_of(x, held):
+def laid_out_like(x: Tensor, target: Tensor) -> Tensor:
+    """Returns `x` as a plain tensor if `target` is one, and otherwise as a DTensor in its layout."""
+    if has_same_layout(x, target):
         return x
-    new: Any = x.detach()
-    if not isinstance(held, DTensor):
-        return whole(new)
-    grid = tuple(held.device_mesh.shape)
-    if isinstance(new, DTensor) and not covers_world(new.device_mesh, grid):
-        new = whole(new)
-    return laid_out(new, layout_of(held, grid) or replicated(held.ndim), held.device_mesh)
+    value: Any = x.detach()
+    if not isinstance(target, DTensor):
+        return whole(value)
+    grid = tuple(target.device_mesh.shape)
+    if isinstance(value, DTensor) and not covers_world(value.device_mesh, grid):
+        value = whole(value)
+    return distributed_as(value, layout_of(target, grid) or replicated(target.ndim), target.device_mesh)
 
 
-def has_form_of(x: Tensor, held: Tensor) -> bool:
-    if isinstance(x, DTensor) and isinstance(held, DTensor):
-        return x.placements == held.placements and x.device_mesh == held.device_mesh
-    return not isinstance(x, DTensor) and not isinstance(held, DTensor)
+def has_same_layout(x: Tensor, target: Tensor) -> bool:
+    """Returns whether both are plain tensors, or both are DTensors with one mesh and equal placements."""
+    if isinstance(x, DTensor) and isinstance(target, DTensor):
+        return x.placements == target.placements and x.device_mesh == target.device_mesh
+    return not isinstance(x, DTensor) and not isinstance(target, DTensor)
 
 
 def _prepare(
@@ -86,23 +89,34 @@ def _prepare(
     missing_keys: Any,
     *_: Any,
 ) -> None:
-    """Compares the ranks' state dicts, and gives each tensor the form of the one that it is for."""
-    # One `load_state_dict` passes one list to all submodules, of which the outermost has done the work.
+    """Compares the ranks' state dicts, and gives each tensor the layout of the one that it is loaded into."""
+    # One `load_state_dict` passes the same list to every submodule's hook. The outermost does all the work.
     if getattr(_last_load, "missing_keys", None) is missing_keys and prefix.startswith(_last_load.prefix):
         return
-    _last_load.missing_keys, _last_load.prefix = missing_keys, prefix
-    held: dict[str, Tensor] = dict(module.named_parameters(prefix[:-1], remove_duplicate=False))
-    held.update(module.named_buffers(prefix[:-1], remove_duplicate=False))
-    given = {name: state[name] for name in held if isinstance(state.get(name), Tensor)}
-    if any(isinstance(x, DTensor) for x in held.values()):
+    _last_load.missing_keys = missing_keys
+    _last_load.prefix = prefix
+
+    module_name = prefix.removesuffix(".")
+    targets: dict[str, Tensor] = dict(module.named_parameters(module_name, remove_duplicate=False))
+    targets.update(module.named_buffers(module_name, remove_duplicate=False))
+    given = {name: state[name] for name in targets if isinstance(state.get(name), Tensor)}
+    if any(isinstance(target, DTensor) for target in targets.values()):
         check_same_on_all_ranks(given, "a state dict")
 
-    made: dict[Hashable, Tensor] = {}  # with assign=True, entries that share memory must go on sharing it
-    for name, x in given.items():
-        if x.shape != held[name].shape or has_form_of(x, held[name]):
+    converted: dict[
+        Hashable, Tensor
+    ] = {}  # with assign=True, entries that share memory must go on sharing it
+    for name, value in given.items():
+        target = targets[name]
+        if value.shape != target.shape or has_same_layout(value, target):
             continue
-        is_plain = type(x) in (Tensor, nn.Parameter) and not x.is_meta and x.layout == torch.strided
-        key = (x.data_ptr(), x.shape, x.stride(), x.dtype) if is_plain else id(x)
-        if key not in made or not has_form_of(made[key], held[name]):
-            made[key] = laid_out_like(x, held[name])
-        state[name] = made[key]
+        key = _memory_key(value)
+        if key not in converted or not has_same_layout(converted[key], target):
+            converted[key] = laid_out_like(value, target)
+        state[name] = converted[key]
+
+
+def _memory_key(x: Tensor) -> Hashable:
+    """Returns a key that is equal for tensors that show the same memory in the same way."""
+    has_address = type(x) in (Tensor, nn.Parameter) and not x.is_meta and x.layout == torch.strided
+    return (x.data_ptr(), x.shape, x.stride(), x.dtype) if has_address else id(x)

@@ -1,4 +1,4 @@
-"""The NumPy array of a gathered tensor. A write to it could not reach the pieces, so it is refused."""
+"""Makes the NumPy array of a gathered tensor read-only, since a write to it could not reach the pieces."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from funcpar.errors import ArgumentError
 
 
 class GatheredArray(np.ndarray):
-    """A read-only array that says why it is. What is computed from it is an ordinary array."""
+    """A read-only array whose error on a write says why. What is computed from it is an ordinary array."""
 
     def __setitem__(self, index: Any, value: Any) -> None:
         _check_writeable(self)

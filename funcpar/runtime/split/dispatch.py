@@ -1,8 +1,9 @@
-"""Runs an op that meets one of our DTensors: on the pieces where that gives the whole's answer, or else on
-the whole value. DTensor's own rules are never used, since they communicate without the ranks' agreement."""
+"""Picks the way to run an op on split tensors: on the pieces where that is exact, or else on the whole.
+
+DTensor's own rules are not used. They start collectives without checking that all ranks make the same call.
+"""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,111 +12,108 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from funcpar._torch import subclass
-from funcpar._torch.dtensor import local_of, new_dtensor
+from funcpar._torch.dtensor import local_of
 from funcpar._torch.ops import Op, written_parameters
-from funcpar.capture.tape import map_tensors
 from funcpar.core.layout import replicated
 from funcpar.errors import ArgumentError
-from funcpar.runtime.split import by_rule, elementwise, gradients, on_whole, reductions, tensor
-from funcpar.runtime.split.calls import Args, Kwargs, operands_of, written_by
-from funcpar.runtime.split.forms import UnreadableError, dense_strides, form_of, is_split, make_form
-from funcpar.runtime.split.mirrors import mirror_of
+from funcpar.runtime.split import by_rule, elementwise, on_whole, reductions
+from funcpar.runtime.split.calls import Handler, SplitCall
+from funcpar.runtime.split.info import info_of, is_split, make_info
+from funcpar.runtime.split.mirrors import mirror_of, rebind
+from funcpar.runtime.split.strides import dense_strides
 from funcpar.runtime.world import world_agreement
 
 aten = torch.ops.aten
-Handler = Callable[[Op, Args, Kwargs], Any]
 
 
-def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    try:
-        if torch.is_grad_enabled() and op is not aten.detach.default:
-            for x in operands_of(args, kwargs):
-                if x.requires_grad:
-                    gradients.keep_form(x)
-        result = _handler(op)(op, args, kwargs)
-        if written_parameters(op) and dist.is_initialized():
-            split = filter(is_split, written_by(op, args, kwargs))
-            world_agreement().edits.note(op.overloadpacket.__name__, split, (*args, *kwargs.values()))
-        return result
-    except UnreadableError:
-        args, kwargs = map_tensors(_as_base_class, (args, kwargs))
-        return op(*args, **kwargs)
-
-
-def _as_base_class(x: Tensor) -> Tensor:
-    if not isinstance(x, tensor.SplitTensor):
-        return x
-    return new_dtensor(DTensor, local_of(x), form_of(x).spec, requires_grad=False)
+def run(call: SplitCall) -> Any:
+    """Runs the op. If it writes to a split parameter, that is recorded for the ranks to compare."""
+    op = call.op
+    handler = _handler_for(op)
+    result = handler(call)
+    if written_parameters(op) and dist.is_initialized():
+        written = filter(is_split, call.written())
+        arguments = (*call.args, *call.kwargs.values())
+        world_agreement().edits.record(op.overloadpacket.__name__, written, arguments)
+    return result
 
 
 @functools.cache
-def _handler(op: Op) -> Handler:
-    if handler := _HANDLERS.get(op) or reductions.HANDLERS.get(op) or elementwise.handler(op):
+def _handler_for(op: Op) -> Handler:
+    if handler := _HANDLERS.get(op) or reductions.HANDLERS.get(op) or elementwise.handler_for(op):
         return handler
     if subclass.has_composite_kernel(op):  # autograd takes these apart, but not under inference mode
-        return subclass.decompose
+        return _decompose
     if torch.Tag.inplace_view in op.tags:
-        return _change_view
+        return _change_view_in_place
     return by_rule.run
 
 
-def _alias(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
-    (x,) = args
+def _decompose(call: SplitCall) -> Any:
+    return subclass.decompose(call.op, call.args, call.kwargs)
+
+
+def _alias(call: SplitCall) -> Tensor:
+    (x,) = call.args
     with subclass.viewing(x):
-        return tensor.wrap(op(local_of(x)), form_of(x), mirror_of(x))
+        return call.wrap(call.op(local_of(x)), info_of(x), mirror_of(x))
 
 
-def _new(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
-    """`new_zeros` and its kin, which read no data. A tensor of the same shape gets the same layout."""
-    x, shape, *rest = args
-    form, shape = form_of(x), tuple(shape)
-    strides = tuple(rest[0]) if op is aten.new_empty_strided.default else dense_strides(shape)
-    layout = form.piece.layout
-    if shape != form.piece.whole or strides != dense_strides(shape, strides) or not form.is_split:
-        piece, layout = op(local_of(x), shape, *rest, **kwargs), replicated(len(shape))
-    elif op is aten.new_empty_strided.default:
-        piece = op(local_of(x), form.piece.shape, dense_strides(form.piece.shape, strides), **kwargs)
+def _new_tensor(call: SplitCall) -> Tensor:
+    """Runs `new_zeros` and the like. The result has the operand's layout if it has its shape."""
+    op, (x, shape, *rest), kwargs = call.op, call.args, call.kwargs
+    info, shape = info_of(x), tuple(shape)
+    is_given_strides = op is aten.new_empty_strided.default
+    strides = tuple(rest[0]) if is_given_strides else dense_strides(shape)
+    if info.is_split and shape == info.piece.whole and strides == dense_strides(shape, strides):
+        layout, piece_shape = info.piece.layout, info.piece.shape
+        if is_given_strides:
+            rest = [dense_strides(piece_shape, strides)]
     else:
-        piece = op(local_of(x), form.piece.shape, *rest, **kwargs)
-    return tensor.wrap(piece, make_form(shape, strides, piece.dtype, layout, form.mesh))
+        layout, piece_shape = replicated(len(shape)), shape
+    piece = op(local_of(x), piece_shape, *rest, **kwargs)
+    return call.wrap(piece, make_info(shape, strides, piece.dtype, layout, info.mesh))
 
 
-def _change_view(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
-    """An op such as `t_` or `resize_`, which changes what a tensor shows but not the data."""
-    x, name = args[0], op.overloadpacket.__name__
+def _change_view_in_place(call: SplitCall) -> Tensor:
+    """Runs an op such as `t_` or `resize_`, which changes what a tensor shows but not the data."""
+    x, name = call.args[0], call.op.overloadpacket.__name__
     if name in ("resize_", "resize_as_"):
-        if x.shape == (args[1].shape if name == "resize_as_" else tuple(args[1])) and x.is_contiguous():
+        new_shape = call.args[1].shape if name == "resize_as_" else tuple(call.args[1])
+        if x.shape == new_shape and x.is_contiguous():
             return x
-    elif name != "set_" and isinstance(x, tensor.SplitTensor):
-        view = getattr(aten, name.removesuffix("_"))
-        tensor.become(x, view(*args, **kwargs))
+    elif name != "set_" and isinstance(x, DTensor):
+        view_op = getattr(aten, name.removesuffix("_"))
+        rebind(x, view_op(*call.args, **call.kwargs))
         return x
-    if any(
-        isinstance(y, DTensor) and (form_of(y).is_split or mirror_of(y)) for y in operands_of(args, kwargs)
-    ):
-        raise ArgumentError(
-            f"{name} works on a tensor's memory, of which each rank holds only a piece. Make a new tensor, "
-            "or apply it to funcpar.gather of this one."
-        )
-    return on_whole.run(op, args, kwargs)
+    for operand in call.operands():
+        if isinstance(operand, DTensor) and (info_of(operand).is_split or mirror_of(operand)):
+            raise ArgumentError(
+                f"{name} works on a tensor's memory, of which each rank holds only a piece. Make a new "
+                "tensor, or apply it to funcpar.gather of this one."
+            )
+    return on_whole.run(call)
 
 
-def _on_piece(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    return op(local_of(args[0]), *args[1:], **kwargs)
+def _on_local_tensor(call: SplitCall) -> Any:
+    x, *rest = call.args
+    return call.op(local_of(x), *rest, **call.kwargs)
+
+
+def _is_same_size(call: SplitCall) -> bool:
+    first, second = call.args
+    return first.shape == second.shape
 
 
 _HANDLERS: dict[Op, Handler] = {
-    **dict.fromkeys([aten.detach.default, aten.alias.default], _alias),
-    **dict.fromkeys(
-        [
-            aten.new_empty.default,
-            aten.new_empty_strided.default,
-            aten.new_full.default,
-            aten.new_ones.default,
-            aten.new_zeros.default,
-        ],
-        _new,
-    ),
-    **dict.fromkeys([aten.is_pinned.default, aten.record_stream.default], _on_piece),
-    aten.is_same_size.default: lambda op, args, kwargs: args[0].shape == args[1].shape,
+    aten.alias.default: _alias,
+    aten.detach.default: _alias,
+    aten.new_empty.default: _new_tensor,
+    aten.new_empty_strided.default: _new_tensor,
+    aten.new_full.default: _new_tensor,
+    aten.new_ones.default: _new_tensor,
+    aten.new_zeros.default: _new_tensor,
+    aten.is_pinned.default: _on_local_tensor,
+    aten.record_stream.default: _on_local_tensor,
+    aten.is_same_size.default: _is_same_size,
 }

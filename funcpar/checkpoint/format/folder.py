@@ -1,4 +1,4 @@
-"""A checkpoint's folder, and the order of writes that keeps it whole.
+"""Manages a checkpoint's folder, and the order of writes that keeps it whole.
 
 Every file of a save has that save's id in its name, so it overwrites nothing. Renaming `.metadata` into place
 is the one step that switches from the old checkpoint to the new. Only then are the old files removed.
@@ -13,21 +13,23 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from funcpar.checkpoint.metadata import METADATA, unpickled
+from funcpar.checkpoint.format.metadata import METADATA, file_names_in, recorded_save_id, unpickle_metadata
 from funcpar.errors import FileError
 
-_OURS = re.compile(r"(funcpar-[0-9a-f]{16})(-\d+\.distcp|\.json|\.tmp)")
-_PYTORCHS = re.compile(r"__\d+_\d+\.distcp")
+_FUNCPAR_FILE = re.compile(r"(funcpar-[0-9a-f]{16})(-\d+\.distcp|\.json|\.tmp)")
+_DCP_FILE = re.compile(r"__\d+_\d+\.distcp")
 _CLUTTER = {"lost+found", ".DS_Store", ".gitignore", ".gitkeep"}
-"""A folder with only these counts as empty."""
+"""A folder that holds only these files counts as empty."""
 
 
 def new_save_id() -> str:
     return f"funcpar-{uuid.uuid4().hex[-16:]}"
 
 
-def save_id_of(file: str) -> str | None:
-    return match[1] if (match := _OURS.fullmatch(file)) else None
+def save_id_of(file_name: str) -> str | None:
+    """Returns the id of the save that wrote this file, or None if `funcpar.save` did not write it."""
+    match = _FUNCPAR_FILE.fullmatch(file_name)
+    return match[1] if match else None
 
 
 def data_file(folder: Path, save_id: str, rank: int) -> Path:
@@ -39,18 +41,23 @@ def manifest_file(folder: Path, save_id: str) -> Path:
 
 
 def is_checkpoint(names: list[str]) -> bool:
-    """Whether a folder with these files holds a checkpoint, or what is left of one."""
-    return any(save_id_of(name) or _PYTORCHS.fullmatch(name) for name in names)
+    """Returns whether a folder with these files holds a checkpoint, or what is left of one."""
+    return any(save_id_of(name) or _DCP_FILE.fullmatch(name) for name in names)
 
 
 def was_committed(names: list[str]) -> bool:
-    """False for what a first save leaves if it is killed. A manifest is written after its draft."""
+    """Returns whether a save ever finished in a folder with these files, even if `.metadata` was lost since.
+
+    A save writes a draft of `.metadata`, then its manifest, and then renames the draft. So a manifest without
+    a draft is that of a finished save.
+    """
     manifests = (name for name in names if save_id_of(name) and name.endswith(".json"))
     return METADATA in names or any(f"{save_id_of(name)}.tmp" not in names for name in manifests)
 
 
 @contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _explaining_writes(path: Path) -> Iterator[None]:
+    """Turns the system's errors in the block into a `FileError` about this path."""
     try:
         yield
     except OSError as error:
@@ -62,8 +69,8 @@ def _explained(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[BinaryIO]:
-    """A new file, which is on the disk once the block ends."""
-    with _explained(path), path.open("xb") as file:
+    """Opens a new file, whose contents are on the disk once the block ends."""
+    with _explaining_writes(path), path.open("xb") as file:
         yield file
         file.flush()
         os.fsync(file.fileno())
@@ -71,8 +78,8 @@ def writing(path: Path) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Holds the folder for one save, and clears what failed saves left in it, before and after."""
-    with _explained(folder):
+    """Locks the folder for one save. Before and after it, removes the files of old and of failed saves."""
+    with _explaining_writes(folder):
         if folder.exists() and not folder.is_dir():
             raise FileError(f"{folder} is a file, but a checkpoint is a folder. Choose another path.")
         folder.mkdir(parents=True, exist_ok=True)
@@ -83,15 +90,15 @@ def claimed(folder: Path) -> Iterator[None]:
             f"folder, such as {folder / 'checkpoint'}."
         )
     with _locked(folder):
-        _sweep(folder)
+        _remove_unused_files(folder)
         try:
             yield
         finally:
-            _sweep(folder)
+            _remove_unused_files(folder)
 
 
 @contextlib.contextmanager
-def _opened(folder: Path) -> Iterator[int]:
+def _folder_descriptor(folder: Path) -> Iterator[int]:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         yield descriptor
@@ -101,13 +108,13 @@ def _opened(folder: Path) -> Iterator[int]:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Two jobs would sweep away each other's files. The lock ends with the process that holds it."""
+    """Keeps out a second job, which would remove this one's files. The lock ends with its process."""
     if sys.platform == "win32":
         yield
         return
     import fcntl
 
-    with _opened(folder) as descriptor:
+    with _folder_descriptor(folder) as descriptor:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -117,33 +124,38 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def _sweep(folder: Path) -> None:
-    """Removes the files of every save but the one that `.metadata` names; none if it cannot be read."""
+def _remove_unused_files(folder: Path) -> None:
+    """Removes the files of every save but the one that `.metadata` names. If that is damaged, all stay."""
     with contextlib.suppress(OSError, FileError):
-        names = sorted(os.listdir(folder))  # a manifest goes before its draft, as `was_committed` needs
-        kept = set()
+        # In this order a manifest is removed before its draft, as `was_committed` needs.
+        names = sorted(os.listdir(folder))
+        ids_in_use = set()
         if METADATA in names:
-            contents = unpickled((folder / METADATA).read_bytes(), folder)
-            kept = {contents.save_id, *map(save_id_of, contents.file_names)}
-        replaced = any(save_id and save_id.startswith("funcpar-") for save_id in kept)
+            metadata = unpickle_metadata((folder / METADATA).read_bytes(), folder)
+            ids_in_use = {recorded_save_id(metadata), *map(save_id_of, file_names_in(metadata))}
+        was_saved_by_funcpar = any(save_id and save_id.startswith("funcpar-") for save_id in ids_in_use)
         for name in names:
             save_id = save_id_of(name)
-            if (save_id and save_id not in kept) or (replaced and _PYTORCHS.fullmatch(name)):
+            is_of_another_save = save_id is not None and save_id not in ids_in_use
+            if is_of_another_save or (was_saved_by_funcpar and _DCP_FILE.fullmatch(name)):
                 (folder / name).unlink()
 
 
 def _sync(folder: Path) -> None:
-    with contextlib.suppress(OSError), _opened(folder) as descriptor:  # not every file system can
+    """Writes the folder's list of files to the disk, on the file systems that can."""
+    with contextlib.suppress(OSError), _folder_descriptor(folder) as descriptor:
         os.fsync(descriptor)
 
 
 def commit(folder: Path, save_id: str, metadata: bytes, manifest: str) -> None:
+    """Makes a save, whose data files are written, the folder's checkpoint."""
     draft = folder / f"{save_id}.tmp"
-    for path, data in (draft, metadata), (manifest_file(folder, save_id), manifest.encode()):
-        with writing(path) as file:
-            file.write(data)
+    with writing(draft) as file:
+        file.write(metadata)
+    with writing(manifest_file(folder, save_id)) as file:
+        file.write(manifest.encode())
     _sync(folder)
-    with _explained(folder / METADATA):
+    with _explaining_writes(folder / METADATA):
         draft.replace(folder / METADATA)
     _sync(folder)
     _sync(folder.parent)

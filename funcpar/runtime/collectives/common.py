@@ -1,0 +1,77 @@
+"""The collectives whose code suits both gloo and NCCL, and the helpers that the others share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from funcpar.rules.reshard import Exchange
+
+Pending = Callable[[], Tensor]
+"""Waits for a collective that has started, and returns its result.
+
+Until then it keeps the buffers alive, and nobody may write to them. With NCCL the host never blocks: the
+collective's stream waits for the work that is queued on the current one, and this makes the current stream
+wait in turn.
+"""
+StartCollective = Callable[[Exchange, Tensor, dist.ProcessGroup], Pending]
+"""Starts a collective, given this rank's counts of elements to send and to receive, and its flat buffer."""
+
+_SUMMED_AS = {
+    torch.int16: torch.int32,
+    torch.uint16: torch.int32,
+    torch.uint32: torch.int64,
+    torch.uint64: torch.int64,
+}
+
+
+def as_bytes(buffer: Tensor) -> Tensor:
+    """Views a flat buffer as bytes, which every backend can move whatever their dtype."""
+    # An empty or one-element tensor may have any stride, which `view` would refuse.
+    return buffer.as_strided(buffer.shape, (1,)).view(torch.uint8)
+
+
+def after(works: list[Any], finish: Callable[[], Tensor]) -> Pending:
+    """Returns a function that waits for these `Work` handles, and then returns `finish()`."""
+
+    def wait() -> Tensor:
+        while works:
+            works.pop().wait()
+        return finish()
+
+    return wait
+
+
+def summing_any_dtype(start: StartCollective) -> StartCollective:
+    """Extends a collective that sums to the dtypes that NCCL or gloo cannot add."""
+
+    def start_any_dtype(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> Pending:
+        dtype = buffer.dtype
+        if dtype.is_complex:
+            in_reals = exchange._replace(send=tuple(2 * count for count in exchange.send))
+            wait = start(in_reals, as_bytes(buffer).view(dtype.to_real()), group)
+            return lambda: as_bytes(wait()).view(dtype)
+        if dtype in _SUMMED_AS:
+            wait = start(exchange, buffer.to(_SUMMED_AS[dtype]), group)
+            return lambda: wait().to(dtype)
+        return start(exchange, buffer, group)
+
+    return start_any_dtype
+
+
+@summing_any_dtype
+def all_reduce(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> Pending:
+    work = dist.all_reduce(buffer, group=group, async_op=True)
+    return after([work], lambda: buffer)
+
+
+def all_to_all(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> Pending:
+    result = buffer.new_empty(sum(exchange.receive))
+    received_bytes = [count * buffer.itemsize for count in exchange.receive]
+    sent_bytes = [count * buffer.itemsize for count in exchange.send]
+    work = dist.all_to_all_single(
+        as_bytes(result), as_bytes(buffer), received_bytes, sent_bytes, group, async_op=True
+    )
+    return after([work], lambda: result)

@@ -1,0 +1,75 @@
+"""The collectives for CPU tensors, built from messages between pairs of ranks.
+
+gloo's own all-gather and reduce-scatter take twice as long as messages do, and its all-reduce of a small
+tensor several times as long. Messages also skip the worker threads that its collectives queue for.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from funcpar.rules.reshard import Exchange, sums_by_gathering
+from funcpar.runtime.collectives import common
+from funcpar.runtime.collectives.common import Pending, after
+
+_TAG = 0x46500
+"""Keeps these messages apart from the user's own. Those between two ranks arrive in order."""
+
+
+def all_gather(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> Pending:
+    result = buffer.new_empty(sum(exchange.receive))
+    local_share, peers_shares = _split_shares(result, exchange.receive, group)
+    works = _start_messages(group, sent=[buffer] * len(peers_shares), received=peers_shares)
+    local_share.copy_(buffer)
+    return after(works, lambda: result)
+
+
+def all_reduce(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> Pending:
+    ranks, count = group.size(), buffer.numel()
+    if not sums_by_gathering(buffer.nbytes, ranks):
+        return common.all_reduce(exchange, buffer, group)
+    wait_for_terms = all_gather(exchange._replace(receive=(count,) * ranks), buffer, group)
+
+    def finish() -> Tensor:
+        # Every rank adds the terms in the same order, so all get the same bits.
+        first, second, *rest = wait_for_terms().view(ranks, count).unbind()
+        torch.add(first, second, out=buffer)
+        for term in rest:
+            buffer.add_(term)
+        return buffer
+
+    return finish
+
+
+def reduce_scatter(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> Pending:
+    local_term, peers_shares = _split_shares(buffer, exchange.send, group)
+    received_terms = [local_term.new_empty(local_term.shape) for _ in peers_shares]
+    works = _start_messages(group, sent=peers_shares, received=received_terms)
+
+    def finish() -> Tensor:
+        total, *rest = received_terms
+        for term in (local_term, *rest):
+            total.add_(term)
+        return total
+
+    return after(works, finish)
+
+
+def _split_shares(
+    buffer: Tensor, counts: Sequence[int], group: dist.ProcessGroup
+) -> tuple[Tensor, list[Tensor]]:
+    """Returns this rank's share of the buffer, and the other ranks' in their order."""
+    shares = list(buffer.split_with_sizes(counts))
+    local_share = shares.pop(group.rank())
+    return local_share, shares
+
+
+def _start_messages(group: dist.ProcessGroup, sent: list[Tensor], received: list[Tensor]) -> list[Any]:
+    """Starts to send one tensor to each other rank, and to receive one from each. Empty ones are skipped."""
+    peers = [peer for peer in range(group.size()) if peer != group.rank()]
+    receives = [group.recv([tensor], peer, _TAG) for peer, tensor in zip(peers, received) if tensor.numel()]
+    sends = [group.send([tensor], peer, _TAG) for peer, tensor in zip(peers, sent) if tensor.numel()]
+    return receives + sends
