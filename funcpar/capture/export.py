@@ -23,7 +23,7 @@ from funcpar.capture.tape import Record, map_tensors
 
 
 class Buffer(NamedTuple):
-    """An input that the caller does not pass."""
+    """An input of the program that the caller does not pass, such as a closed-over tensor."""
 
     name: str
     fake: Tensor
@@ -38,9 +38,16 @@ def export_tape(
     results: Sequence[Any],
     trees: tuple[TreeSpec, TreeSpec],
 ) -> ExportedProgram:
-    """`arguments` are named leaves, and `updates` pair each mutated input with its new value."""
+    """Returns the recorded ops as a program. Each node's `meta["custom"]` has its phase and origin.
+
+    Args:
+        arguments: The name and the value of each leaf of the function's arguments.
+        updates: Each input that the function changes in place, with its new value.
+        results: The leaves of the function's result.
+        trees: The structures of the arguments and of the result.
+    """
     graph = fx.Graph()
-    nodes: dict[int, fx.Node] = {}
+    nodes: dict[int, fx.Node] = {}  # by the `id` of the tensor that each one gives
 
     def define(node: fx.Node, value: Any, record: Record | None = None) -> fx.Node:
         node.meta["val"] = value
@@ -49,35 +56,36 @@ def export_tape(
         if isinstance(value, Tensor):
             nodes.setdefault(id(value), node)
         elif isinstance(value, list | tuple):
-            for i, item in enumerate(value):
+            for index, item in enumerate(value):
                 if isinstance(item, Tensor | list | tuple):
-                    define(graph.call_function(operator.getitem, (node, i)), item, record)
+                    define(graph.call_function(operator.getitem, (node, index)), item, record)
         return node
 
     def placeholder(name: str, value: Any) -> Any:
         node = graph.placeholder(re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_") or "argument")
         node.target = node.name
-        return _argument(define(node, value if isinstance(value, Tensor) else _literal(value)), node.name)
+        define(node, value if isinstance(value, Tensor) else _literal(value))
+        return _argument(node, node.name)
 
-    inputs = [
-        InputSpec(InputKind.BUFFER, placeholder(b.name, b.fake), b.name, persistent=False) for b in buffers
-    ]
-    inputs += [InputSpec(InputKind.USER_INPUT, placeholder(*argument), None) for argument in arguments]
+    inputs = []
+    for name, fake, _ in buffers:
+        inputs.append(InputSpec(InputKind.BUFFER, placeholder(name, fake), name, persistent=False))
+    for name, value in arguments:
+        inputs.append(InputSpec(InputKind.USER_INPUT, placeholder(name, value), None))
     for record in tape:
-        args, kwargs = map_tensors(lambda x: nodes[id(x)], (record.args, record.kwargs))
+        args, kwargs = map_tensors(lambda tensor: nodes[id(tensor)], (record.args, record.kwargs))
         define(graph.call_function(record.op, args, kwargs), record.out, record)
 
-    names = {id(buffer.fake): buffer.name for buffer in buffers}
-    outputs = [
-        OutputSpec(
-            OutputKind.BUFFER_MUTATION if id(old) in names else OutputKind.USER_INPUT_MUTATION,
-            TensorArgument(nodes[id(new)].name),
-            names.get(id(old), nodes[id(old)].name),
-        )
-        for old, new in updates
-    ]
-    returned = [nodes[id(x)] if isinstance(x, Tensor) else _literal(x) for x in results]
-    outputs += [OutputSpec(OutputKind.USER_OUTPUT, _argument(x, ""), None) for x in returned]
+    buffer_names = {id(buffer.fake): buffer.name for buffer in buffers}
+    outputs = []
+    for old, new in updates:
+        new_value = TensorArgument(nodes[id(new)].name)
+        if id(old) in buffer_names:
+            outputs.append(OutputSpec(OutputKind.BUFFER_MUTATION, new_value, buffer_names[id(old)]))
+        else:
+            outputs.append(OutputSpec(OutputKind.USER_INPUT_MUTATION, new_value, nodes[id(old)].name))
+    returned = [nodes[id(leaf)] if isinstance(leaf, Tensor) else _literal(leaf) for leaf in results]
+    outputs += [OutputSpec(OutputKind.USER_OUTPUT, _argument(leaf, ""), None) for leaf in returned]
     graph.output((*(nodes[id(new)] for _, new in updates), *returned))
     return ExportedProgram(
         root=torch.nn.Module(),
@@ -91,10 +99,11 @@ def export_tape(
 
 
 def _literal(value: Any) -> Any:
-    """Export can state these types only; other static values are part of the graph, and appear as None."""
+    """Returns a static value if export can state its type, and otherwise None. The ops have it built in."""
     return value if type(value) in (bool, int, float, str) else None
 
 
 def _argument(item: Any, name: str) -> TensorArgument | ConstantArgument:
+    """Describes a node or a literal for the program's signature."""
     value = item.meta["val"] if isinstance(item, fx.Node) else item
     return TensorArgument(item.name) if isinstance(value, Tensor) else ConstantArgument(name, value)

@@ -1,1 +1,1 @@
-"""The program between capture and lowering: its graph, the passes over it, its schedule and its timeline."""
+"""The program between capture and lowering: its graph, regions, liveness, schedule and timeline."""

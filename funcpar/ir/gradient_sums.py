@@ -7,7 +7,7 @@ the planner may complete a gradient's sum at any of several values. All of those
 import dataclasses
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import torch
 
@@ -20,105 +20,129 @@ REDUCE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 aten = torch.ops.aten
 _PLAIN_SUMS = (aten.sum.default, aten.sum.dim_IntList)
 
+Dtypes = dict[int, torch.dtype]
+"""The dtype in which to sum each of some values."""
+
 
 def with_gradient_sums(
     graph: Graph, reduce_dtype: torch.dtype | None, of_data: Collection[int] = ()
 ) -> Graph:
-    """The graph with a `sum_dtype` on each part of a gradient that is not summed in its own dtype.
+    """Returns the graph with a `sum_dtype` on each part of a gradient that is not summed in its own dtype.
 
-    Without a `reduce_dtype`, that is a part which is narrower than its parameter. The gradients `of_data`, by
-    their positions among the outputs, are known to be no parameter's.
+    Args:
+        reduce_dtype: The dtype of all the sums. Without one, a part that is narrower than its parameter is
+            summed in the parameter's dtype.
+        of_data: The positions of the outputs that are known to be gradients of data, not of parameters.
     """
-    parameter_dtypes = _parameter_dtypes(graph)
-    excluded = {graph.outputs[at] for at in of_data}
-    dtypes = {
-        value: reduce_dtype or dtype for value, dtype in parameter_dtypes.items() if value not in excluded
+    data_gradients = {graph.outputs[position] for position in of_data}
+    dtypes: Dtypes = {}
+    for gradient, parameter_dtype in _parameter_dtypes(graph).items():
+        if gradient not in data_gradients:
+            dtypes[gradient] = reduce_dtype or parameter_dtype
+    dtypes = _with_linear_uses(_with_terms(dtypes, graph), graph)
+
+    cast = {
+        value
+        for value, dtype in dtypes.items()
+        if _needs_cast(graph.values[value], dtype, is_requested=reduce_dtype is not None)
     }
-    dtypes |= _terms_of(dtypes, graph)
-    dtypes |= _linear_uses_of(dtypes, graph)
-
-    def needs_cast(meta: Meta, dtype: torch.dtype) -> bool:
-        if meta.dtype == torch.float16:  # its partial sums are held in float32
-            return dtype != torch.float32 and (reduce_dtype is not None or dtype.itemsize > 4)
-        return dtype != meta.dtype if reduce_dtype else dtype.itemsize > meta.dtype.itemsize
-
-    cast = {value for value, dtype in dtypes.items() if needs_cast(graph.values[value], dtype)}
     if not cast:
         return graph
-    values = tuple(
-        dataclasses.replace(meta, sum_dtype=dtypes[value]) if value in cast else meta
-        for value, meta in enumerate(graph.values)
-    )
+    values = list(graph.values)
+    for value in cast:
+        values[value] = dataclasses.replace(values[value], sum_dtype=dtypes[value])
+
     # A partial sum must not pass on into other values, such as a new parameter, to be completed there.
-    without_passing, nodes = functools.cache(_without_passing), []
+    without_linearity = functools.cache(_without_linearity)
+    nodes = []
     for node in graph.nodes:
-        stopped = frozenset(at for at, value in enumerate(node.operands) if value in cast)
-        if stopped and node.bound.linear and not all(value in dtypes for value in node.results):
-            node = node._replace(bound=without_passing(node.bound, stopped))
+        cast_operands = frozenset(index for index, value in enumerate(node.operands) if value in cast)
+        if cast_operands and node.bound.linear and not all(value in dtypes for value in node.results):
+            node = node._replace(bound=without_linearity(node.bound, cast_operands))
         nodes.append(node)
-    return dataclasses.replace(graph, values=values, nodes=tuple(nodes))
+    return dataclasses.replace(graph, values=tuple(values), nodes=tuple(nodes))
 
 
-def _without_passing(bound: Bound, operands: frozenset[int]) -> Bound:
-    return dataclasses.replace(bound, linear=tuple(x for x in bound.linear if x.isdisjoint(operands)))
+def _needs_cast(meta: Meta, sum_dtype: torch.dtype, is_requested: bool) -> bool:
+    """Returns whether a value is cast before it is summed. Only the caller's request can narrow a sum."""
+    held_dtype = torch.float32 if meta.dtype == torch.float16 else meta.dtype  # that of its partial sums
+    if is_requested:
+        return sum_dtype != held_dtype
+    return sum_dtype.itemsize > held_dtype.itemsize
 
 
-def _parameter_dtypes(graph: Graph) -> dict[int, torch.dtype]:
-    """The gradients, which are the values that leave a backward pass, each with its parameter's dtype."""
-    made = {value for node in graph.nodes if node.phase == BACKWARD for value in node.results}
-    read = [value for node in graph.nodes if node.phase != BACKWARD for value in node.operands]
+def _without_linearity(bound: Bound, operands: frozenset[int]) -> Bound:
+    """Returns the op's rule without the strategies that take a partial sum at any of these operands."""
+    linear = tuple(group for group in bound.linear if group.isdisjoint(operands))
+    return dataclasses.replace(bound, linear=linear)
+
+
+def _parameter_dtypes(graph: Graph) -> Dtypes:
+    """Returns the dtype of each gradient's parameter. A gradient is a value that leaves a backward pass."""
+    made_in_backward = {value for node in graph.nodes if node.phase == BACKWARD for value in node.results}
+    read_elsewhere = [value for node in graph.nodes if node.phase != BACKWARD for value in node.operands]
     dtypes_by_shape = defaultdict(list)
     for meta in graph.values[: graph.inputs]:
         if meta.dtype.is_floating_point:
             dtypes_by_shape[meta.shape].append(meta.dtype)
     dtypes = {}
-    for value in made.intersection([*read, *graph.outputs]):
+    for value in made_in_backward.intersection([*read_elsewhere, *graph.outputs]):
         meta = graph.values[value]
-        if meta.dtype.is_floating_point:
-            # If no input looks like it, the step has cast a parameter and taken the gradient of the copy.
-            alike = dtypes_by_shape[meta.shape]
-            dtypes[value] = meta.dtype if meta.dtype in alike else _widest([meta.dtype, *alike])
+        if not meta.dtype.is_floating_point:
+            continue
+        candidates = dtypes_by_shape[meta.shape]
+        if meta.dtype in candidates:
+            dtypes[value] = meta.dtype
+        else:  # the step has cast a parameter, and taken the gradient of the copy
+            dtypes[value] = _widest([meta.dtype, *candidates])
     return dtypes
 
 
-def _terms_of(gradients: dict[int, torch.dtype], graph: Graph) -> dict[int, torch.dtype]:
-    """The values that go into these gradients alone, back to the op that sums over the batch.
+def _with_terms(gradients: Dtypes, graph: Graph) -> Dtypes:
+    """Adds the values that go into nothing but these gradients, back to the op that sums over the batch.
 
     That op's operands are activations and their gradients, which keep their dtypes.
     """
-    readers = Counter(value for node in graph.nodes for value in node.operands)
-    asked: dict[int, list[torch.dtype]] = defaultdict(list)
-    """By each reader that is itself part of a gradient."""
-    found = dict(gradients)
+    reader_counts = Counter(value for node in graph.nodes for value in node.operands)
+    # For each value, one dtype from each of its readers that is itself part of a gradient.
+    wanted_dtypes: dict[int, list[torch.dtype]] = defaultdict(list)
+    dtypes = dict(gradients)
     for node in reversed(graph.nodes):
         if node.phase != BACKWARD:
             continue
         for value in node.results:
-            if 0 < len(asked[value]) == readers[value] and graph.values[value].dtype.is_floating_point:
-                found.setdefault(value, _widest(asked[value]))
-        used = [value for value in node.results if readers[value] or value in found]
-        if used and all(value in found for value in used) and not _contracts(node):
+            only_feeds_gradients = 0 < len(wanted_dtypes[value]) == reader_counts[value]
+            if only_feeds_gradients and graph.values[value].dtype.is_floating_point:
+                dtypes.setdefault(value, _widest(wanted_dtypes[value]))
+        used = [value for value in node.results if reader_counts[value] or value in dtypes]
+        if used and all(value in dtypes for value in used) and not _contracts(node):
             for value in node.operands:
-                asked[value].append(_widest([found[result] for result in used]))
-    return found
+                wanted_dtypes[value].append(_widest(dtypes[result] for result in used))
+    return dtypes
 
 
 def _contracts(node: Node) -> bool:
-    """A plain sum does not count, for it may follow the product, as it does if a weight is broadcast."""
+    """Returns whether the op sums products over a dimension, as a matmul does.
+
+    A plain sum does not count, for it may follow the product, as it does if a weight is broadcast.
+    """
     return "sum" in node.bound.splittable.values() and node.call.op not in _PLAIN_SUMS
 
 
-def _linear_uses_of(gradients: dict[int, torch.dtype], graph: Graph) -> dict[int, torch.dtype]:
-    """What the function makes of these gradients by adding and scaling them, as when it accumulates."""
-    found = dict(gradients)
+def _with_linear_uses(gradients: Dtypes, graph: Graph) -> Dtypes:
+    """Adds what the function makes of these gradients by adding and scaling them, as when it accumulates."""
+    dtypes = dict(gradients)
     constants = {value for node in graph.nodes if not node.operands for value in node.results}
     for node in graph.nodes:
-        dtypes = [found.get(value) for value in node.operands if value not in constants]
+        variables = [value for value in node.operands if value not in constants]
+        if node.phase == BACKWARD or not variables or not all(value in dtypes for value in variables):
+            continue
         is_linear = any(len(group) == len(node.operands) for group in node.bound.linear)
-        if node.phase != BACKWARD and is_linear and dtypes and None not in dtypes:
-            found.update(dict.fromkeys(node.results, _widest(list(filter(None, dtypes)))))
-    return found
+        if is_linear:
+            widest = _widest(dtypes[value] for value in variables)
+            dtypes.update(dict.fromkeys(node.results, widest))
+    return dtypes
 
 
-def _widest(dtypes: list[torch.dtype]) -> torch.dtype:
+def _widest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
     return max(dtypes, key=lambda dtype: dtype.itemsize)

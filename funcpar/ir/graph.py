@@ -1,32 +1,38 @@
-"""The captured program as the planner reads it: numbered values, and the ops between them."""
+"""Defines the graph that the planner reads, of numbered values and ops, and reads it from a capture."""
 
+import functools
 import hashlib
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from funcpar._torch.ops import Op, argument_values, draws, result_count
+from funcpar._torch.ops import Op, argument_values, draws, may_alias, result_count
 from funcpar.core.meta import Meta
-from funcpar.rules.binding import Bound
-from funcpar.rules.notation import Call
+from funcpar.core.spec import P
+from funcpar.ops.constraint import constrain_op, decode, encode
+from funcpar.rules.binding import Bound, bind
+from funcpar.rules.notation import Call, Rule
 from funcpar.rules.tables import bind_call
 
 FORWARD, RECOMPUTE, BACKWARD, UPDATE = "forward", "recompute", "backward", "update"
+"""The phases: which part of a training step an op belongs to. A graph may go through each many times."""
 
 CAPTURE_REVISION = 2
 """Raise this in any release that captures some function as another graph than the last release did. A plan
 file names its revision, and one from another is searched again where its graph's fingerprint differs."""
 
+_IDENTITY = Rule("... -> ...", view=True)
+_may_alias = functools.cache(may_alias)
+
 
 class Origin(NamedTuple):
-    """Where in the user's code an op comes from. It is no part of a graph's fingerprint."""
+    """Says where in the user's code an op comes from. It is no part of a graph's fingerprint."""
 
     module: str = ""
     """The innermost running module's path; empty for the traced module itself, and outside all modules."""
@@ -37,52 +43,89 @@ class Origin(NamedTuple):
 
 
 class Node(NamedTuple):
+    """One op of a graph. Its operands and results are the numbers of the graph's values."""
+
     bound: Bound
-    """Shared by all nodes that make the same call, so that work on one serves the others."""
+    """The op's sharding rule, applied to its shapes. All nodes that make an equal call share this object, so
+    that work on one serves the others."""
     call: Call
     operands: tuple[int, ...]
     results: tuple[int, ...]
     phase: str
     origin: Origin = Origin()
+    pin: P | None = None
+    """The layout that the result must have. A node with a pin hands its one operand on unchanged."""
 
     @property
     def is_view(self) -> bool:
-        return self.bound.rule is not None and self.bound.rule.view
+        return is_view(self.bound)
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether the result is the operand itself, so that there is nothing to run."""
+        return self.bound.rule is _IDENTITY
 
     @property
     def draws(self) -> bool:
-        """Whether the op uses PyTorch's generator, for want of a counter-based form."""
+        """Whether the op draws from PyTorch's generator, because it has no counter-based form."""
         return draws(self.call.op, self.call.values, {})
+
+
+def is_view(bound: Bound) -> bool:
+    """Returns whether an op's results share its first operand's memory, by its rule or by its schema."""
+    if bound.rule is not None and bound.rule.view:
+        return True
+    return _may_alias(bound.call.op) and bool(bound.operands)
+
+
+def identity_node(meta: Meta, operand: int, result: int, phase: str, pin: P | None = None) -> Node:
+    """Returns a node that hands on a value like `meta` unchanged, in the layout `pin` if there is one."""
+    bound = _bind_identity(meta)
+    return Node(bound, bound.call, (operand,), (result,), phase, pin=pin)
+
+
+@functools.lru_cache(maxsize=1024)
+def _bind_identity(meta: Meta) -> Bound:
+    return bind(_IDENTITY, Call(torch.ops.aten.alias.default, (meta,), (meta,)))
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """The first `inputs` values are the program's inputs."""
+    """A straight-line program on whole tensors. Each value is written once, and is known by its number."""
 
     values: tuple[Meta, ...]
     strides: tuple[tuple[int, ...], ...]
-    """What each value had when it was captured."""
+    """The strides that each value had when it was captured."""
     inputs: int
+    """How many of the first values are the program's inputs."""
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
 
-    def phase_at(self, number: int) -> str:
-        """The phase of a node; past the end, the last one's."""
-        return self.nodes[min(number, len(self.nodes) - 1)].phase if self.nodes else FORWARD
-
-    @cached_property
+    @functools.cached_property
     def fingerprint(self) -> str:
-        """Equal for equal programs, in any process and on any GPU's index."""
-        calls = {id(node.bound.call): node.bound.call for node in self.nodes}
-        numbers = {key: number for number, key in enumerate(calls)}
-        nodes: list[Any] = [(numbers[id(node.bound.call)], node.operands) for node in self.nodes]
-        nodes += [(str(call.op), call.values, call.returns) for call in calls.values()]
-        text = re.sub(r", index=\d+\)", ")", repr((self.values[: self.inputs], nodes, self.outputs)))
-        return hashlib.sha256(text.encode()).hexdigest()
+        """A hash that is equal for equal programs, in any process and on any GPU's index.
+
+        Plan files store it, so the text that is hashed must not change.
+        """
+        call_numbers: dict[Hashable, int] = {}
+        calls: list[Any] = []
+        nodes: list[Any] = []
+        for node in self.nodes:
+            call = node.bound.call
+            key: Hashable = id(call)
+            if node.pin is not None:  # it is hashed as the op that capture recorded for it
+                key = call = Call(constrain_op, (call.out, encode(node.pin)), call.returns)
+            if key not in call_numbers:
+                call_numbers[key] = len(calls)
+                calls.append((str(call.op), call.values, call.returns))
+            nodes.append((call_numbers[key], node.operands))
+        text = repr((self.values[: self.inputs], nodes + calls, self.outputs))
+        without_gpu_indices = re.sub(r", index=\d+\)", ")", text)
+        return hashlib.sha256(without_gpu_indices.encode()).hexdigest()
 
 
 def freeze(value: Any) -> Any:
-    """An argument or a result with `Meta`s for its tensors and tuples for its lists."""
+    """Returns a hashable form of an op's argument or result: `Meta`s for tensors, and tuples for lists."""
     if isinstance(value, fx.Node):
         value = value.meta["val"]
     if isinstance(value, list | tuple):
@@ -91,13 +134,15 @@ def freeze(value: Any) -> Any:
 
 
 def make_call(op: Op, args: Any, kwargs: Any, result: Any) -> Call:
+    """Describes one use of an op by its arguments and its result, without their data."""
     returns = freeze(result)
-    return Call(
-        op, freeze(argument_values(op, args, kwargs)), (returns,) if result_count(op) == 1 else returns or ()
-    )
+    if result_count(op) == 1:
+        returns = (returns,)
+    return Call(op, freeze(argument_values(op, args, kwargs)), returns or ())
 
 
 def leaves(value: Any) -> Iterator[Any]:
+    """Yields all that is no list or tuple, from within nested lists and tuples."""
     if isinstance(value, list | tuple):
         for item in value:
             yield from leaves(item)
@@ -106,37 +151,47 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def read_graph(program: ExportedProgram) -> Graph:
+    """Converts a captured program to a graph. Each call of `funcpar::constrain` becomes a node with a pin."""
     values: list[Meta] = []
     strides: list[tuple[int, ...]] = []
     nodes: list[Node] = []
-    numbers: dict[fx.Node, Any] = {}
+    numbers: dict[fx.Node, Any] = {}  # a value's number, a list of those, or None for what is no tensor
     bounds: dict[Call, Bound] = {}
 
-    def number(value: Any) -> Any:
+    def add_values(value: Any) -> Any:
         if isinstance(value, list | tuple):
-            return [number(item) for item in value]
+            return [add_values(item) for item in value]
         if not isinstance(value, torch.Tensor):
             return None
         values.append(Meta.of(value))
         strides.append(value.stride())
         return len(values) - 1
 
+    def read_node(fx_node: fx.Node, results: tuple[int, ...]) -> Node:
+        op: Any = fx_node.target
+        phase, origin = fx_node.meta["custom"]["phase"], fx_node.meta["custom"]["origin"]
+        call = make_call(op, fx_node.args, fx_node.kwargs, fx_node.meta["val"])
+        arguments = leaves(argument_values(op, fx_node.args, fx_node.kwargs))
+        operands = tuple(numbers[item] for item in arguments if isinstance(item, fx.Node))
+        if op is constrain_op:
+            pinned = identity_node(call.out, operands[0], results[0], phase, decode(call.spec))
+            return pinned._replace(origin=origin)
+        if call not in bounds:
+            bounds[call] = bind_call(call)
+        return Node(bounds[call], call, operands, results, phase, origin)
+
+    input_count = 0
     *body, output = program.graph.nodes
-    for node in body:
-        if node.target is operator.getitem:
-            numbers[node] = numbers[node.args[0]][node.args[1]]
+    for fx_node in body:
+        if fx_node.target is operator.getitem:
+            source, index = fx_node.args
+            numbers[fx_node] = numbers[source][index]
             continue
-        first = len(values)
-        numbers[node] = number(node.meta["val"])
-        if node.op == "call_function":
-            call = make_call(node.target, node.args, node.kwargs, node.meta["val"])
-            if call not in bounds:
-                bounds[call] = bind_call(call)
-            arguments = leaves(argument_values(node.target, node.args, node.kwargs))
-            operands = tuple(numbers[item] for item in arguments if isinstance(item, fx.Node))
-            results = tuple(range(first, len(values)))
-            custom = node.meta["custom"]
-            nodes.append(Node(bounds[call], call, operands, results, custom["phase"], custom["origin"]))
-    inputs = sum(node.op == "placeholder" and numbers[node] is not None for node in body)
+        first_result = len(values)
+        numbers[fx_node] = add_values(fx_node.meta["val"])
+        if fx_node.op == "call_function":
+            nodes.append(read_node(fx_node, tuple(range(first_result, len(values)))))
+        elif fx_node.op == "placeholder" and numbers[fx_node] is not None:
+            input_count += 1
     outputs = tuple(numbers[item] for item in output.args[0] if isinstance(item, fx.Node))
-    return Graph(tuple(values), tuple(strides), inputs, tuple(nodes), outputs)
+    return Graph(tuple(values), tuple(strides), input_count, tuple(nodes), outputs)

@@ -1,82 +1,114 @@
-"""Passes from graph to graph. They add nodes and values; the inputs and the outputs keep their positions."""
+"""Passes that add nodes to a graph. The graph's inputs and outputs keep their positions."""
 
-from collections.abc import Collection, Sequence
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from funcpar.ir.graph import BACKWARD, FORWARD, RECOMPUTE, UPDATE, Graph, Node
-from funcpar.ops.constraint import constrain_op
-from funcpar.rules.notation import Call
-from funcpar.rules.tables import bind_call
+from funcpar.core.spec import P
+from funcpar.ir.graph import BACKWARD, FORWARD, RECOMPUTE, UPDATE, Graph, Node, identity_node
+from funcpar.ir.regions import regions_of
 
 
 class BoundaryConstraint(NamedTuple):
-    """A `constrain` on an input before its uses, or on an output after its last op."""
+    """Pins an input before its first use, or an output after its last op, to a layout inside the graph.
+
+    This serves a layout that the caller asked for, but that no DTensor can hold at the boundary itself.
+    """
 
     is_output: bool
     position: int
-    spec: str
+    """Its position among the graph's inputs, or among its outputs."""
+    spec: P
 
 
-class _Copy:
+class _GraphBuilder:
+    """Collects new nodes for a graph, and the values that they add to its own."""
+
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._origins = graph, list(range(len(graph.values)))
+        self._graph = graph
+        self._values, self._strides = list(graph.values), list(graph.strides)
         self.nodes: list[Node] = []
 
-    def like(self, value: int) -> int:
-        self._origins.append(self._origins[value])
-        return len(self._origins) - 1
+    def add_value_like(self, value: int) -> int:
+        self._values.append(self._values[value])
+        self._strides.append(self._strides[value])
+        return len(self._values) - 1
+
+    def add_pin(self, value: int, spec: P, phase: str) -> int:
+        """Adds a node that pins the value, and returns its result."""
+        result = self.add_value_like(value)
+        self.nodes.append(identity_node(self._values[value], value, result, phase, spec))
+        return result
 
     def finish(self, outputs: Sequence[int]) -> Graph:
-        graph = self._graph
-        values, strides = (tuple(each[i] for i in self._origins) for each in (graph.values, graph.strides))
-        return Graph(values, strides, graph.inputs, tuple(self.nodes), tuple(outputs))  # type: ignore[arg-type]
+        return dataclasses.replace(
+            self._graph,
+            values=tuple(self._values),
+            strides=tuple(self._strides),
+            nodes=tuple(self.nodes),
+            outputs=tuple(outputs),
+        )
 
 
-def with_detours(graph: Graph, detours: Sequence[BoundaryConstraint]) -> Graph:
-    if not detours:
+def with_detours(graph: Graph, constraints: Sequence[BoundaryConstraint]) -> Graph:
+    """Returns the graph with one pinned node for each constraint on its inputs and outputs."""
+    if not constraints:
         return graph
-    copy = _Copy(graph)
-
-    def constrained(value: int, original: int, spec: str, phase: str) -> int:
-        call = Call(constrain_op, (graph.values[original], spec), (graph.values[original],))
-        copy.nodes.append(Node(bind_call(call), call, (value,), (copy.like(value),), phase))
-        return copy.nodes[-1].results[0]
-
-    renamed = {at: constrained(at, at, spec, FORWARD) for is_output, at, spec in detours if not is_output}
-    copy.nodes += (
-        node._replace(operands=tuple(renamed.get(v, v) for v in node.operands)) for node in graph.nodes
-    )
-    outputs = [renamed.get(value, value) for value in graph.outputs]
-    for at, spec in (detour[1:] for detour in detours if detour.is_output):
-        outputs[at] = constrained(outputs[at], graph.outputs[at], spec, UPDATE)
-    return copy.finish(outputs)
+    builder = _GraphBuilder(graph)
+    pinned_inputs = {}
+    for is_output, position, spec in constraints:
+        if not is_output:
+            pinned_inputs[position] = builder.add_pin(position, spec, FORWARD)
+    builder.nodes += [_reading(node, pinned_inputs) for node in graph.nodes]
+    outputs = [pinned_inputs.get(value, value) for value in graph.outputs]
+    for is_output, position, spec in constraints:
+        if is_output:
+            outputs[position] = builder.add_pin(outputs[position], spec, UPDATE)
+    return builder.finish(outputs)
 
 
 def with_recomputation(graph: Graph, recomputed: Collection[int]) -> Graph:
-    """Backward runs these forward nodes again, each just before it first needs their results.
+    """Returns the graph in which backward runs these forward nodes again, instead of keeping their results.
 
-    A random op gets the same key and stream again, so it draws the same numbers.
+    Each backward region makes its own copies, just before it first needs them. A random op gets the same key
+    and stream again, so it draws the same numbers.
     """
     if not recomputed:
         return graph
     makers = {value: graph.nodes[number] for number in recomputed for value in graph.nodes[number].results}
-    copy, again = _Copy(graph), dict[int, int]()
-    for node in graph.nodes:
-        if node.phase == BACKWARD:
-            wanted = [value for value in reversed(node.operands) if value in makers]
-            while wanted:
-                maker = makers[wanted[-1]]
-                if wanted[-1] in again:
-                    wanted.pop()
-                elif missing := [
-                    value for value in reversed(maker.operands) if value in makers and value not in again
-                ]:
-                    wanted += missing
-                else:
-                    operands = tuple(again.get(value, value) for value in maker.operands)
-                    again.update((value, copy.like(value)) for value in maker.results)
-                    results = tuple(again[value] for value in maker.results)
-                    copy.nodes.append(maker._replace(operands=operands, results=results, phase=RECOMPUTE))
-            node = node._replace(operands=tuple(again.get(value, value) for value in node.operands))
-        copy.nodes.append(node)
-    return copy.finish(graph.outputs)
+    builder = _GraphBuilder(graph)
+    for region in regions_of(graph):
+        copies: dict[int, int] = {}
+        for number in region.nodes:
+            node = graph.nodes[number]
+            if region.kind == BACKWARD:
+                _recompute(node.operands, makers, copies, builder)
+                node = _reading(node, copies)
+            builder.nodes.append(node)
+    return builder.finish(graph.outputs)
+
+
+def _recompute(
+    values: Sequence[int], makers: Mapping[int, Node], copies: dict[int, int], builder: _GraphBuilder
+) -> None:
+    """Adds nodes that make these values again, if they have `makers`, and notes the results in `copies`."""
+
+    def missing_of(needed: Sequence[int]) -> list[int]:
+        return [value for value in reversed(needed) if value in makers and value not in copies]
+
+    stack = missing_of(values)  # a chain of ops can be too long for recursion
+    while stack:
+        maker = makers[stack[-1]]
+        if stack[-1] in copies:
+            stack.pop()
+        elif missing := missing_of(maker.operands):
+            stack += missing
+        else:
+            results = tuple(builder.add_value_like(value) for value in maker.results)
+            builder.nodes.append(_reading(maker, copies)._replace(results=results, phase=RECOMPUTE))
+            copies.update(zip(maker.results, results))
+
+
+def _reading(node: Node, replacements: Mapping[int, int]) -> Node:
+    """Returns the node with these values in place of some of its operands."""
+    return node._replace(operands=tuple(replacements.get(value, value) for value in node.operands))

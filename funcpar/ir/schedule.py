@@ -1,4 +1,4 @@
-"""The schedule: each op's strategy and each reshard, in the graph's order."""
+"""Defines the planner's answer, a schedule: each op's strategy and each reshard, in the graph's order."""
 
 from typing import NamedTuple
 
@@ -9,75 +9,91 @@ from funcpar.core.layout import Layout
 from funcpar.ir.graph import CAPTURE_REVISION, Graph
 from funcpar.ir.passes import BoundaryConstraint, with_detours, with_recomputation
 from funcpar.rules.interpreter import Strategy
-from funcpar.rules.reshard import RESHARDS, Step
+from funcpar.rules.reshard import ReshardStep, row_of
 
 
 class Slot(NamedTuple):
-    """A value in one layout."""
+    """One of a graph's values, in one layout."""
 
     value: int
     layout: Layout
 
 
-class Run(NamedTuple):
+class RunOp(NamedTuple):
+    """The instruction to run one of a graph's nodes, with its tensors in the layouts of `strategy`."""
+
     node: int
     strategy: Strategy
 
 
 class Move(NamedTuple):
+    """The instruction to make a copy of a value in another layout, by one reshard step."""
+
     value: int
-    step: Step
+    step: ReshardStep
     phase: str
 
     @property
     def collective(self) -> str | None:
-        return RESHARDS[self.step.kind].collective
+        return row_of(self.step).collective
+
+
+Instruction = RunOp | Move
 
 
 class Schedule(NamedTuple):
-    """Refers to its graph by numbers alone, so that it can be sent to other ranks, or saved. A slot that is
-    written again replaces the earlier copy."""
+    """Lists the instructions that run a graph on a mesh. A slot that is written again replaces its old copy.
+
+    It refers to the graph by numbers alone, so that it can be saved, or sent to other ranks.
+    """
 
     inputs: tuple[Slot, ...]
-    instructions: tuple[Run | Move, ...]
+    instructions: tuple[Instruction, ...]
     outputs: tuple[Slot, ...]
     cost: float
+    """The seconds that the search estimated for it."""
     bound: float
-    """The search's cost of this schedule, and its lower bound for any."""
+    """The search's lower bound on the cost of any schedule."""
     recomputed: tuple[int, ...] = ()
-    """The graph is the planner's with these nodes recomputed."""
+    """The nodes that backward runs again. The instructions refer to the graph that has those copies."""
     donated: tuple[int, ...] = ()
     """The inputs whose memory the program may reuse."""
 
     @property
     def gap(self) -> float:
+        """The share of its cost by which the schedule may at most be worse than the best."""
         return (self.cost - self.bound) / self.cost if self.cost else 0.0
 
 
 class SavedSchedule(NamedTuple):
-    """A schedule, and how to get the graph that it refers to from the captured one."""
+    """A schedule, with all that another process needs to run it on its own capture of the function."""
 
     fingerprint: str
+    """The fingerprint of the captured graph."""
     device: str
-    """The captured graph's fingerprint, and the type of device on which it was traced."""
+    """The type of device on which that graph was traced."""
     detours: tuple[BoundaryConstraint, ...]
     schedule: Schedule
     hardware: Hardware
     memory_limit: int
-    """What the timeline is arranged for. They travel with the schedule, since hosts may differ."""
+    """The order of collectives depends on the hardware and this limit, and hosts may differ in both."""
     reduce_dtype: torch.dtype | None = None
     revision: int = CAPTURE_REVISION
     """The revision of capture that made the graph."""
 
     def graph(self, captured: Graph) -> Graph:
+        """Returns the graph that the schedule refers to: the captured one, with the nodes that were added."""
         return with_recomputation(with_detours(captured, self.detours), self.schedule.recomputed)
 
 
-def slots(instruction: Run | Move, graph: Graph) -> tuple[list[Slot], list[Slot]]:
-    """What an instruction reads, and what it writes."""
+def slots(instruction: Instruction, graph: Graph) -> tuple[list[Slot], list[Slot]]:
+    """Returns the slots that an instruction reads, and those that it writes."""
     if isinstance(instruction, Move):
-        return [Slot(instruction.value, instruction.step.source)], [
-            Slot(instruction.value, instruction.step.target)
-        ]
+        value, step = instruction.value, instruction.step
+        return [Slot(value, step.source)], [Slot(value, step.target)]
     node, strategy = graph.nodes[instruction.node], instruction.strategy
     return list(map(Slot, node.operands, strategy.operands)), list(map(Slot, node.results, strategy.results))
+
+
+def phase_of(instruction: Instruction, graph: Graph) -> str:
+    return instruction.phase if isinstance(instruction, Move) else graph.nodes[instruction.node].phase

@@ -1,4 +1,4 @@
-"""Has a rank's program call common ops through `torch.mm` and its kin, not through `torch.ops`.
+"""Makes a rank's program call common ops as `torch.mm` and the like, not through `torch.ops`.
 
 Both reach the same kernel by way of the dispatcher. `torch.ops` first boxes the arguments and checks them
 against the schema, which takes longer than a view does.
@@ -21,14 +21,18 @@ _OVERLOADS = """
     rsqrt.default select.int sub.Tensor sub.out t.default transpose.int unsqueeze.default
 """
 
-BINDINGS: dict[Op, Callable[..., Any]] = {
-    getattr(getattr(aten, name), overload): getattr(torch, name)
-    for name, overload in (each.split(".") for each in _OVERLOADS.split())
-}
+
+def _binding(qualified_name: str) -> tuple[Op, Callable[..., Any]]:
+    name, overload = qualified_name.split(".")
+    return getattr(getattr(aten, name), overload), getattr(torch, name)
+
+
+BINDINGS = dict(map(_binding, _OVERLOADS.split()))
+"""The `torch` function to call in place of each of these ops."""
 
 
 def with_bindings(program: fx.Graph) -> fx.Graph:
-    """Changes the program in place, and returns it."""
+    """Replaces ops by their `torch` functions. It changes the program in place, and returns it."""
     for node in program.nodes:
         # With a Python number in first place, the function may pick another overload.
         if node.target in BINDINGS and isinstance(node.args[0], fx.Node | list):

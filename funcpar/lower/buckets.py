@@ -1,4 +1,4 @@
-"""The code around a collective: from a bucket's pieces to one flat buffer, and back."""
+"""Builds the code around a collective, which turns a bucket's pieces into one flat buffer and back."""
 
 import itertools
 import math
@@ -8,122 +8,150 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from funcpar.core.layout import Coordinate, EqualShares, Grid, local_shape, memory_order
+from funcpar.core.layout import Coordinate, EqualShares, Grid, Layout, local_shape, memory_order
 from funcpar.core.meta import Meta
-from funcpar.rules.joined import is_joined, joined_code
-from funcpar.rules.reshard import Code, Exchange, Step, flatten, step_code, step_dtypes
+from funcpar.rules.reshard import Code, Exchange, ReshardStep, flatten, row_of, step_code, step_dtypes
 
 
 class Member(NamedTuple):
-    step: Step
+    """One tensor in a bucket, and the step that it takes."""
+
+    step: ReshardStep
     meta: Meta
     strides: Sequence[int] = ()
 
 
 class Packing(NamedTuple):
+    """One rank's code for a bucket: `pack` makes the buffer to send, and `unpack` reads the one received."""
+
     pack: Callable[..., Tensor]
     exchange: Exchange
     unpack: Callable[[Tensor], list[Tensor]]
     sent: Meta
+    """Describes the buffer that `pack` returns."""
 
 
-def packing(members: Sequence[Member], grid: Grid, coordinate: Coordinate, spent: bool = False) -> Packing:
-    """An all-reduce overwrites its buffer, so that is a copy unless the one member's piece is `spent`.
+def packing(
+    members: Sequence[Member], grid: Grid, coordinate: Coordinate, may_overwrite: bool = False
+) -> Packing:
+    """Returns the code for a bucket whose members share the kind of step, the axes and the dtypes.
 
-    The members have the same dtypes, so one cast on each side serves them all, where any is needed.
+    A collective that works in place is given a copy of its operand, unless it `may_overwrite` that.
     """
-    dtypes = step_dtypes(members[0].step, members[0].meta)
-    pack, exchange, unpack, sent = _packing(members, grid, coordinate, spent or dtypes.source != dtypes.sent)
-    if not dtypes.casts:
-        return Packing(pack, exchange, unpack, sent)
+    first = members[0]
+    dtypes = step_dtypes(first.step, first.meta)
+    is_copied_anyway = dtypes.casts_operand or len(members) > 1
+    codes = [_code(member, grid, coordinate, may_overwrite or is_copied_anyway) for member in members]
+
+    def piece_size(member: Member, layout: Layout) -> int:
+        return math.prod(local_shape(member.meta.shape, layout, grid, coordinate))
+
+    sent_size = sum(piece_size(member, member.step.source) for member in members)
+    sent = Meta((sent_size,), dtypes.sent, first.meta.device)
+    if len(members) == 1:
+        plain = _alone(codes[0], sent)
+    else:
+        plain = _together(codes, sent, [piece_size(member, member.step.target) for member in members])
+    if not dtypes.casts_operand and not dtypes.casts_result:
+        return plain
+
+    reduces_locally = row_of(first.step).reduces_locally
 
     def pack_and_cast(*pieces: Tensor) -> Tensor:
-        return pack(*pieces).to(dtypes.sent)
+        return plain.pack(*pieces).to(dtypes.sent)
 
     def cast_and_unpack(flat: Tensor) -> list[Tensor]:
-        if members[0].step.kind == "fold":  # it has gathered the terms, and combines them as it unpacks
-            return [x.to(dtypes.target) for x in unpack(flat)]
-        return unpack(flat.to(dtypes.target))
+        if reduces_locally:
+            return [result.to(dtypes.target) for result in plain.unpack(flat)]
+        return plain.unpack(flat.to(dtypes.target))
 
-    return Packing(pack_and_cast, exchange, cast_and_unpack, sent)
+    return plain._replace(pack=pack_and_cast, unpack=cast_and_unpack)
 
 
-def _packing(members: Sequence[Member], grid: Grid, coordinate: Coordinate, spent: bool) -> Packing:
-    codes = [_code(member, grid, coordinate, spent or len(members) > 1) for member in members]
-    sizes = [math.prod(local_shape(m.meta.shape, m.step.source, grid, coordinate)) for m in members]
-    first = members[0]
-    sent = Meta((sum(sizes),), step_dtypes(first.step, first.meta).sent, first.meta.device)
-    calls = [code.exchange for code in codes if code.exchange]
+def _alone(code: Code, sent: Meta) -> Packing:
+    before, exchange, after = code
+    assert exchange is not None and after is not None
+    return Packing(before, exchange, lambda flat: [after(flat)], sent)
+
+
+def _together(codes: Sequence[Code], sent: Meta, result_sizes: list[int]) -> Packing:
+    """The buffers hold every member's share for the first rank, then for the second, and so on."""
+    exchanges = [code.exchange for code in codes if code.exchange]
     afters = [code.after for code in codes if code.after]
-    if len(members) == 1:
-        return Packing(codes[0].before, calls[0], lambda flat: [afters[0](flat)], sent)
-
-    # The buffer holds every member's share for the first rank, then for the second, and so on.
-    kind, axes = calls[0][:2]
-    own = [math.prod(local_shape(m.meta.shape, m.step.target, grid, coordinate)) for m in members]
-    sent_blocks, received_blocks = _blocks([c.send for c in calls]), _blocks([c.receive for c in calls])
-    gathered = [sum(call.receive) for call in calls]
+    send_counts = [exchange.send for exchange in exchanges]
+    receive_counts = [exchange.receive for exchange in exchanges]
+    exchange = exchanges[0]._replace(
+        send=tuple(map(sum, zip(*send_counts))), receive=tuple(map(sum, zip(*receive_counts)))
+    )
+    sent_blocks, received_blocks = _rank_blocks(send_counts), _rank_blocks(receive_counts)
+    received_sizes = [sum(counts) for counts in receive_counts]
 
     def pack(*pieces: Tensor) -> Tensor:
         flats = [code.before(piece) for code, piece in zip(codes, pieces)]
-        if not calls[0].send:
+        if not exchange.send:  # all ranks get the whole buffer
             return torch.cat(flats)
-        packed = flats[0].new_empty(sum(sizes))
-        for whole, parts in sent_blocks:
-            torch.cat([shares.of(flats[at]) for at, shares in parts.items()], 1, out=whole.of(packed))
+        packed = flats[0].new_empty(sent.shape)
+        for in_bucket, in_members in sent_blocks:
+            columns = [shares.of(flats[member]) for member, shares in in_members.items()]
+            torch.cat(columns, 1, out=in_bucket.of(packed))
         return packed
 
     def unpack(flat: Tensor) -> list[Tensor]:
         """Each result gets its own memory, so that it does not keep the others alive."""
-        if not calls[0].receive:
-            flats = torch.ops.aten.split_with_sizes_copy.default(flat, own)
+        if not exchange.receive:  # the buffer is one sum, not a share from each rank
+            flats = torch.ops.aten.split_with_sizes_copy.default(flat, result_sizes)
         else:
-            flats = [flat.new_empty(count) for count in gathered]
-            for whole, parts in received_blocks:
-                widths = [shares.length for shares in parts.values()]
-                targets = [shares.of(flats[at]) for at, shares in parts.items()]
-                torch.split_with_sizes_copy(whole.of(flat), widths, 1, out=targets)
+            flats = [flat.new_empty(size) for size in received_sizes]
+            for in_bucket, in_members in received_blocks:
+                widths = [shares.length for shares in in_members.values()]
+                columns = [shares.of(flats[member]) for member, shares in in_members.items()]
+                torch.split_with_sizes_copy(in_bucket.of(flat), widths, 1, out=columns)
         return [after(part) for after, part in zip(afters, flats)]
 
-    send, receive = (tuple(map(sum, zip(*counts))) for counts in zip(*(call[2:] for call in calls)))
-    return Packing(pack, Exchange(kind, axes, send, receive), unpack, sent)
+    return Packing(pack, exchange, unpack, sent)
 
 
-class _Block(NamedTuple):
+class _RankBlock(NamedTuple):
     """Consecutive ranks that get equal shares of each member. Their shares are the rows of a matrix."""
 
-    whole: EqualShares
-    """In the bucket's buffer."""
-    parts: dict[int, EqualShares]
-    """In each member's own buffer, by the member's number. Empty ones are left out."""
+    in_bucket: EqualShares
+    """Where those shares lie in the bucket's buffer."""
+    in_members: dict[int, EqualShares]
+    """Where they lie in each member's own buffer, by the member's index. Empty shares are left out."""
 
 
-def _blocks(counts: Sequence[tuple[int, ...]]) -> list[_Block]:
-    """Takes each member's count for each rank. One op moves a block, however many ranks it has."""
-    blocks, first, starts = [], 0, [0] * len(counts)
-    for lengths, equal in itertools.groupby(zip(*counts)):
-        ranks = len(list(equal))
-        parts = {at: EqualShares(first, ranks, n, starts[at]) for at, n in enumerate(lengths) if n}
-        if parts:
-            blocks.append(_Block(EqualShares(first, ranks, sum(lengths), sum(starts)), parts))
-        first, starts = first + ranks, [start + ranks * n for start, n in zip(starts, lengths)]
+def _rank_blocks(counts: Sequence[tuple[int, ...]]) -> list[_RankBlock]:
+    """Groups the ranks, given each member's count for each rank. One op moves a block of any size."""
+    blocks = []
+    first_rank = 0
+    offsets = [0] * len(counts)
+    for lengths, group in itertools.groupby(zip(*counts)):
+        ranks = len(list(group))
+        in_members = {
+            member: EqualShares(first_rank, ranks, length, offsets[member])
+            for member, length in enumerate(lengths)
+            if length
+        }
+        if in_members:
+            blocks.append(_RankBlock(EqualShares(first_rank, ranks, sum(lengths), sum(offsets)), in_members))
+        first_rank += ranks
+        offsets = [offset + ranks * length for offset, length in zip(offsets, lengths)]
     return blocks
 
 
-def _code(member: Member, grid: Grid, coordinate: Coordinate, spent: bool) -> Code:
+def _code(member: Member, grid: Grid, coordinate: Coordinate, skips_copy: bool) -> Code:
     step, meta, strides = member
-    code = (joined_code if is_joined(step) else step_code)(step, meta, grid, coordinate)
-    if step.kind != "all_reduce":
+    code = step_code(step, meta, grid, coordinate)
+    if not row_of(step).in_place:
         return code
-    # A sum does not care for the order of its elements, so they stay in memory's.
-    order, shape = (
-        memory_order(strides) or list(range(meta.ndim)),
-        local_shape(meta.shape, step.target, grid, coordinate),
-    )
-    permuted, back = [shape[dim] for dim in order], [order.index(dim) for dim in range(meta.ndim)]
+    # The order of the elements does not matter to this collective, so they stay as they lie in memory.
+    order = memory_order(strides) or list(range(meta.ndim))
+    inverse_order = [order.index(dim) for dim in range(meta.ndim)]
+    shape = local_shape(meta.shape, step.target, grid, coordinate)
+    shape_in_memory = [shape[dim] for dim in order]
 
-    def before(x: Tensor) -> Tensor:
-        x = x.permute(order)
-        return flatten(x if spent else x.clone(memory_format=torch.contiguous_format))
+    def before(piece: Tensor) -> Tensor:
+        piece = piece.permute(order)
+        return flatten(piece if skips_copy else piece.clone(memory_format=torch.contiguous_format))
 
-    return Code(before, code.exchange, lambda flat: flat.view(permuted).permute(back))
+    return Code(before, code.exchange, lambda flat: flat.view(shape_in_memory).permute(inverse_order))

@@ -18,23 +18,26 @@ from funcpar.lower.program import EAGER, VIEW
 
 
 def compiled(program: fx.Graph) -> fx.Graph:
+    """Returns a copy of the program in which each stretch of local ops is one call of compiled code."""
     result = fx.Graph()
-    nodes: dict[fx.Node, fx.Node] = {}
-    for is_eager, group in itertools.groupby(list(program.nodes), _is_eager):  # its iterator wraps round
+    nodes: dict[fx.Node, fx.Node] = {}  # from the program's to the copy's
+    # fx's own iterator starts over when `groupby` reads it past its end.
+    for is_eager, group in itertools.groupby(list(program.nodes), _is_eager):
         stretch = list(group)
         if is_eager or all(node.meta.get(VIEW) or node.target is operator.getitem for node in stretch):
             for node in stretch:
                 nodes[node] = result.node_copy(node, nodes.__getitem__)
             continue
         inside = set(stretch)
-        reads = list({x: None for node in stretch for x in node.all_input_nodes if x not in inside})
+        operands = [operand for node in stretch for operand in node.all_input_nodes]
+        reads = [operand for operand in dict.fromkeys(operands) if operand not in inside]
         writes = [node for node in stretch if not inside.issuperset(node.users)]
-        # In two calls, so that no frame holds the operands while the compiled code frees them.
-        box = result.call_function(_boxed, tuple(nodes[x] for x in reads))
-        call = result.call_function(_when_first_run(_module(stretch, reads, writes)), (box,))
-        nodes.update(
-            (node, result.call_function(operator.getitem, (call, i))) for i, node in enumerate(writes)
-        )
+        # The operands are put in a list by a call of its own, so that no frame holds them while the
+        # compiled code frees them.
+        box = result.call_function(_boxed, tuple(nodes[operand] for operand in reads))
+        call = result.call_function(_compiled_on_first_call(_module(stretch, reads, writes)), (box,))
+        for index, node in enumerate(writes):
+            nodes[node] = result.call_function(operator.getitem, (call, index))
     return result
 
 
@@ -49,26 +52,28 @@ def _boxed(*operands: Tensor) -> list[Tensor]:
 
 
 def _module(stretch: list[fx.Node], reads: list[fx.Node], writes: list[fx.Node]) -> fx.GraphModule:
+    """Returns a module that runs these nodes, from the values that they read to those that others need."""
     graph = fx.Graph()
-    nodes = {x: graph.placeholder(f"operand_{i}") for i, x in enumerate(reads)}
+    nodes = {operand: graph.placeholder(f"operand_{index}") for index, operand in enumerate(reads)}
     for node in stretch:
         nodes[node] = graph.node_copy(node, nodes.__getitem__)
     graph.output([nodes[node] for node in writes])
     return fx.GraphModule(torch.nn.Module(), graph)
 
 
-def _when_first_run(module: fx.GraphModule) -> Callable[[list[Tensor]], Any]:
-    """Only then are the operands' strides known."""
-    code: list[Callable[[list[Tensor]], Any]] = []
+def _compiled_on_first_call(module: fx.GraphModule) -> Callable[[list[Tensor]], Any]:
+    """Returns a function that runs the module. It compiles at its first call, when the strides are known."""
+    code: Callable[[list[Tensor]], Any] | None = None
 
     def stretch(operands: list[Tensor]) -> Any:
-        if not code:
+        nonlocal code
+        if code is None:
             try:
-                code.append(compile_boxed(lambda *xs: module.forward(*xs), operands))
+                code = compile_boxed(lambda *tensors: module.forward(*tensors), operands)
             except Exception as error:
                 raise BackendError(
                     f"Inductor could not compile the function. Leave out compile=True to run it. {error}"
                 ) from error
-        return code[0](operands)
+        return code(operands)
 
     return stretch

@@ -1,4 +1,7 @@
-"""Cuts the schedule of forward and backward in two. What is alive across the cut is saved between them."""
+"""Cuts the schedule of a forward and a backward pass in two, so that the caller's code can run in between.
+
+What backward needs of forward's values is returned by the first half, saved, and passed to the second.
+"""
 
 import dataclasses
 from collections.abc import Collection, Iterable, Sequence
@@ -7,134 +10,164 @@ from typing import NamedTuple
 import torch
 
 from funcpar.capture import Captured
-from funcpar.core.spec import P
-from funcpar.ir.graph import FORWARD, Graph, Node
-from funcpar.ir.schedule import Move, Run, Schedule, Slot, slots
-from funcpar.ops.constraint import constrain_op, encode
-from funcpar.planner.recompute import owners
+from funcpar.ir.graph import FORWARD, Graph, Node, identity_node
+from funcpar.ir.liveness import liveness_of
+from funcpar.ir.schedule import Instruction, RunOp, Schedule, Slot, phase_of, slots
 from funcpar.rules.interpreter import Strategy
-from funcpar.rules.notation import Call
-from funcpar.rules.tables import bind_call
-
-Instruction = Run | Move
 
 
 class Halves(NamedTuple):
+    """The schedules of forward and of backward, and what passes from one to the other."""
+
     forward: Schedule
     """Its outputs are the function's, then the saved slots."""
     backward: Schedule
     """Its inputs are the saved slots, then the cotangents."""
     saved: int
+    """The number of saved slots."""
     held: frozenset[Slot]
-    """What the caller keeps through backward."""
+    """The inputs and results that the caller keeps through backward."""
     copied: tuple[int, ...]
-    """The saved slots that show an input which the function changes in place."""
+    """The positions of the saved slots that must be copied, because the function changes their memory."""
     read_inputs: tuple[int, ...]
+    """The positions of the program's inputs that backward reads, and that must not change until then."""
     read_results: tuple[int, ...]
-    """Backward needs these as they were, by their positions in the program's inputs and in the result."""
+    """The same, among the result's tensors."""
 
 
 class Pass(NamedTuple):
-    """A backward pass for some of the cotangents and some of the gradients."""
+    """A backward pass from some of the cotangents to some of the gradients."""
 
     graph: Graph
     schedule: Schedule
-    """Its inputs are the saved slots, the cotangents that there are, then `zeros`."""
+    """Its inputs are the saved slots, the cotangents that are given, then `zeros`."""
     zeros: tuple[Slot, ...]
+    """The slots that depend on missing cotangents alone, but that some op reads."""
     gradients: tuple[int, ...]
-    """Which of the pullback's gradients its outputs are."""
+    """The position of each of its outputs among all the gradients."""
     shared: tuple[int, ...]
-    """The outputs that may show the memory of an input or of an earlier output."""
+    """The positions of the outputs that may share memory with an input or with an earlier output."""
 
 
 def cut(schedule: Schedule, graph: Graph, captured: Captured) -> Halves:
-    inputs, cotangents = (
-        schedule.inputs[: captured.arguments.stop],
-        schedule.inputs[captured.arguments.stop :],
-    )
-    outputs, gradients = schedule.outputs[: captured.results.stop], schedule.outputs[captured.results.stop :]
-    early: list[Instruction] = []
-    late: list[Instruction] = []
-    for each in schedule.instructions:
-        phase = each.phase if isinstance(each, Move) else graph.nodes[each.node].phase
-        (early if phase == FORWARD else late).append(each)
-    made = {slot for each in early for slot in slots(each, graph)[1]}.union(inputs)
-    last_steps, _ = _needed(late, graph, (slot for slot in outputs if slot not in made))
+    """Cuts the schedule of a function and its backward pass where the function returns."""
+    inputs = schedule.inputs[: captured.arguments.stop]
+    cotangents = schedule.inputs[captured.arguments.stop :]
+    outputs = schedule.outputs[: captured.results.stop]
+    gradients = schedule.outputs[captured.results.stop :]
+    forward = [each for each in schedule.instructions if phase_of(each, graph) == FORWARD]
+    later = [each for each in schedule.instructions if phase_of(each, graph) != FORWARD]
 
-    # Views are taken again, since a program makes each of its inputs dense.
-    views = [each for each in early if isinstance(each, Run) and graph.nodes[each.node].is_view]
-    late, read = _needed([*views, *late], graph, gradients)
-    saved = [slot for slot in read if slot not in cotangents]
-    if captured.random and (key := inputs[len(captured.hidden)]) not in saved:
-        saved.append(key)
+    # An output may reach its last layout only at the end of the whole schedule.
+    made_in_forward = set(inputs)
+    for instruction in forward:
+        _, writes = slots(instruction, graph)
+        made_in_forward.update(writes)
+    last_steps, _ = _needed_for([slot for slot in outputs if slot not in made_in_forward], later, graph)
 
-    owner = owners(graph)
-    shown = {owner[slot.value] for slot in saved}
-    kept = shown - set(captured.mutated)
+    # Backward takes forward's views again, since a program makes each of its inputs dense.
+    views = [each for each in forward if isinstance(each, RunOp) and graph.nodes[each.node].is_view]
+    backward, read_by_backward = _needed_for(gradients, [*views, *later], graph)
+    saved = [slot for slot in read_by_backward if slot not in cotangents]
+    if captured.random:
+        key = inputs[len(captured.hidden)]
+        if key not in saved:
+            saved.append(key)
+
+    owner = liveness_of(graph).owner
+    must_not_change = {owner[slot.value] for slot in saved} - set(captured.mutated)
+    results = outputs[captured.results]
     return Halves(
-        schedule._replace(inputs=inputs, instructions=(*early, *last_steps), outputs=(*outputs, *saved)),
-        schedule._replace(inputs=(*saved, *cotangents), instructions=tuple(late), outputs=gradients),
-        len(saved),
-        frozenset((*schedule.inputs, *outputs)),
-        tuple(at for at, slot in enumerate(saved) if owner[slot.value] in captured.mutated),
-        tuple(value for value in range(len(inputs)) if value in kept),
-        tuple(at for at, slot in enumerate(outputs[captured.results]) if owner[slot.value] in kept),
+        forward=schedule._replace(
+            inputs=inputs, instructions=(*forward, *last_steps), outputs=(*outputs, *saved)
+        ),
+        backward=schedule._replace(
+            inputs=(*saved, *cotangents), instructions=tuple(backward), outputs=gradients
+        ),
+        saved=len(saved),
+        held=frozenset((*schedule.inputs, *outputs)),
+        copied=tuple(index for index, slot in enumerate(saved) if owner[slot.value] in captured.mutated),
+        read_inputs=tuple(value for value in range(len(inputs)) if value in must_not_change),
+        read_results=tuple(
+            index for index, slot in enumerate(results) if owner[slot.value] in must_not_change
+        ),
     )
 
 
 def specialised(halves: Halves, graph: Graph, given: Sequence[bool], wanted: Collection[int]) -> Pass:
-    """Backward is linear in the cotangents, so what comes from the missing ones alone is zero. It is not
-    computed: a sum skips it, a gradient is None as in eager PyTorch, and any other op is handed zeros."""
+    """Returns the backward pass from the cotangents that are `given` to the gradients that are `wanted`.
+
+    Backward is linear in the cotangents, so what comes from the missing ones alone is zero. It is not
+    computed: a sum skips it, a gradient is None as in eager PyTorch, and any other op is handed zeros.
+    """
     schedule, nodes = halves.backward, list(graph.nodes)
     saved, cotangents = schedule.inputs[: halves.saved], schedule.inputs[halves.saved :]
-    present = [slot for slot, flag in zip(cotangents, given) if flag]
-    flowing = {slot.value for slot in present}
-    absent = {slot.value for slot in cotangents} - flowing
-    kept: list[Instruction] = []
-    for each in schedule.instructions:
-        reads, writes = slots(each, graph)
-        live = [slot for slot in reads if slot.value in flowing]
-        lacks = any(slot.value in absent for slot in reads)
-        (flowing if live else absent if lacks else set()).update(slot.value for slot in writes)
-        if live and lacks and isinstance(each, Run) and _passes_on(nodes[each.node], live[0], writes, graph):
-            nodes[each.node] = _identity(nodes[each.node], live[0].value, graph)
-            each = Run(each.node, Strategy((live[0].layout,), (live[0].layout,)))
-        if live or not lacks:
-            kept.append(each)
+    given_cotangents = [slot for slot, is_given in zip(cotangents, given) if is_given]
+    from_given = {slot.value for slot in given_cotangents}  # the values that depend on a given cotangent
+    zero = {slot.value for slot in cotangents} - from_given
+    instructions: list[Instruction] = []
+    for instruction in schedule.instructions:
+        reads, writes = slots(instruction, graph)
+        terms = [slot for slot in reads if slot.value in from_given]
+        reads_zero = any(slot.value in zero for slot in reads)
+        if reads_zero and not terms:
+            zero.update(slot.value for slot in writes)
+            continue
+        if terms:
+            from_given.update(slot.value for slot in writes)
+        if reads_zero and isinstance(instruction, RunOp):
+            node, term = nodes[instruction.node], terms[0]
+            if _can_stand_for_sum(term, node, writes, graph):
+                meta = graph.values[term.value]
+                nodes[instruction.node] = identity_node(meta, term.value, node.results[0], node.phase)
+                instruction = RunOp(instruction.node, Strategy((term.layout,), (term.layout,)))
+        instructions.append(instruction)
 
     graph = dataclasses.replace(graph, nodes=tuple(nodes))
-    gradients = tuple(at for at in wanted if schedule.outputs[at].value not in absent)
-    outputs = tuple(schedule.outputs[at] for at in gradients)
-    kept, read = _needed(kept, graph, outputs)
-    zeros = tuple(slot for slot in read if slot.value in absent)
-    schedule = schedule._replace(inputs=(*saved, *present, *zeros), instructions=tuple(kept), outputs=outputs)
-    owner = owners(graph)
-    first = {owner[slot.value]: -1 for slot in schedule.inputs}
-    shared = tuple(at for at, slot in enumerate(outputs) if first.setdefault(owner[slot.value], at) != at)
-    return Pass(graph, schedule, zeros, gradients, shared)
+    gradients = tuple(position for position in wanted if schedule.outputs[position].value not in zero)
+    outputs = tuple(schedule.outputs[position] for position in gradients)
+    instructions, read = _needed_for(outputs, instructions, graph)
+    zeros = tuple(slot for slot in read if slot.value in zero)
+    schedule = schedule._replace(
+        inputs=(*saved, *given_cotangents, *zeros), instructions=tuple(instructions), outputs=outputs
+    )
+    return Pass(graph, schedule, zeros, gradients, _outputs_sharing_memory(schedule, graph))
 
 
-def _needed(
-    instructions: Sequence[Instruction], graph: Graph, outputs: Iterable[Slot]
+def _needed_for(
+    outputs: Iterable[Slot], instructions: Sequence[Instruction], graph: Graph
 ) -> tuple[list[Instruction], list[Slot]]:
-    """The instructions that these slots depend on, and the slots that must be there before them."""
-    wanted, kept = dict.fromkeys(outputs), []
-    for each in reversed(instructions):
-        reads, writes = slots(each, graph)
-        if [wanted.pop(slot) for slot in writes if slot in wanted]:
-            wanted.update(dict.fromkeys(reads))
-            kept.append(each)
-    return kept[::-1], list(wanted)
+    """Returns the instructions that these slots depend on, and the slots that must exist before those run."""
+    missing = dict.fromkeys(outputs)  # an ordered set
+    last_first = []
+    for instruction in reversed(instructions):
+        reads, writes = slots(instruction, graph)
+        if any(slot in missing for slot in writes):
+            for slot in writes:
+                missing.pop(slot, None)
+            missing.update(dict.fromkeys(reads))
+            last_first.append(instruction)
+    return last_first[::-1], list(missing)
 
 
-def _passes_on(node: Node, term: Slot, writes: list[Slot], graph: Graph) -> bool:
-    """Whether the node adds something to `term`, which could stand for the sum."""
+def _can_stand_for_sum(term: Slot, node: Node, writes: list[Slot], graph: Graph) -> bool:
+    """Returns whether the node is a plain sum whose result is laid out exactly like this term."""
     if node.call.op is not torch.ops.aten.add.Tensor or node.call.alpha != 1:
         return False
-    a, b = ((graph.values[value], graph.strides[value], layout) for value, layout in (term, *writes))
-    return a == b
+    (result,) = writes
+    return (
+        graph.values[term.value] == graph.values[result.value]
+        and graph.strides[term.value] == graph.strides[result.value]
+        and term.layout == result.layout
+    )
 
 
-def _identity(node: Node, operand: int, graph: Graph) -> Node:
-    call = Call(constrain_op, (graph.values[operand], encode(P())), (graph.values[operand],))
-    return node._replace(bound=bind_call(call), call=call, operands=(operand,))
+def _outputs_sharing_memory(schedule: Schedule, graph: Graph) -> tuple[int, ...]:
+    owner = liveness_of(graph).owner
+    taken = {owner[slot.value] for slot in schedule.inputs}
+    sharing = []
+    for position, slot in enumerate(schedule.outputs):
+        if owner[slot.value] in taken:
+            sharing.append(position)
+        taken.add(owner[slot.value])
+    return tuple(sharing)

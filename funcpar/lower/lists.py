@@ -5,6 +5,7 @@ Clipping gradients makes two such runs: it sums each tensor's squares, and then 
 
 import operator
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -22,51 +23,61 @@ def _sums_of_squares(tensors: list[Tensor]) -> tuple[Tensor, ...]:
 
 
 def _scaled(tensors: list[Tensor], scale: Tensor) -> list[Tensor]:
-    """A product on a GPU also rounds a 0-dim operand to the other's dtype."""
+    """Scales the tensors in place. The scale is rounded to their dtype, as a product on a GPU would do."""
     _multiply_each(tensors, scale.to(tensors[0].dtype))
     return tensors
 
 
-def _kind(node: fx.Node) -> tuple[Callable[..., object], object] | None:
-    """The function on lists that can stand for this node, and what all the nodes of its run must share."""
+class _ListForm(NamedTuple):
+    """The function on lists that can stand for a node, and what all the nodes of one call must share."""
+
+    function: Callable[..., object]
+    dtype: torch.dtype
+    scale: object = None
+
+
+def _list_form(node: fx.Node) -> _ListForm | None:
     call = node.meta.get(CALL)
-    if call is None or not node.args or any(x.device.type != "cuda" for x in call.operands):
+    if call is None or not node.args or any(meta.device.type != "cuda" for meta in call.operands):
         return None
     if call.op is sum_of_squares:
-        return _sums_of_squares, call.operands[0].dtype
-    in_place = node.kwargs.get("out") is node.args[0]
-    if (
-        call.op is torch.ops.aten.mul.Tensor
-        and in_place
-        and [x.ndim > 0 for x in call.operands] == [True, False]
-    ):
-        return _scaled, (call.out.dtype, node.args[1])
+        return _ListForm(_sums_of_squares, call.operands[0].dtype)
+    if call.op is torch.ops.aten.mul.Tensor and len(call.operands) == 2:
+        tensor, scale = call.operands
+        is_in_place = node.kwargs.get("out") is node.args[0]
+        if is_in_place and tensor.ndim > 0 and scale.ndim == 0:
+            return _ListForm(_scaled, call.out.dtype, node.args[1])
     return None
 
 
-def _runs(program: fx.Graph) -> Iterator[list[fx.Node]]:
-    """Only views may stand between a run's nodes, and nothing there may read one of their results."""
-    run: dict[fx.Node, None] = {}
-    run_kind = None
+def _runs(program: fx.Graph) -> Iterator[tuple[_ListForm, list[fx.Node]]]:
+    """Yields the runs of nodes that have one list form.
+
+    Only views may stand between a run's nodes, and nothing there may read one of their results.
+    """
+    run: dict[fx.Node, None] = {}  # an ordered set
+    form_of_run = None
     for node in program.nodes:
-        kind = _kind(node)
-        continues = kind == run_kind if kind else node.meta.get(VIEW)
-        if run and not (continues and run.keys().isdisjoint(node.all_input_nodes)):
-            yield list(run)
-            run = {}
-        if kind:
-            run[node], run_kind = None, kind
+        form = _list_form(node)
+        fits_run = form == form_of_run if form else node.meta.get(VIEW)
+        if form_of_run and not (fits_run and run.keys().isdisjoint(node.all_input_nodes)):
+            yield form_of_run, list(run)
+            run, form_of_run = {}, None
+        if form:
+            run[node] = None
+            form_of_run = form
 
 
 def with_lists(program: fx.Graph) -> fx.Graph:
-    """Changes the program in place, and returns it."""
-    for run in [run for run in _runs(program) if len(run) > 1]:
-        kind = _kind(run[0])
-        assert kind is not None
+    """Replaces each run by one call on a list. It changes the program in place, and returns it."""
+    for form, run in list(_runs(program)):
+        if len(run) < 2:
+            continue
         with program.inserting_before(run[-1]):
-            merged = program.call_function(kind[0], ([node.args[0] for node in run], *run[0].args[1:]))
-            for at, node in enumerate(run):
-                node.replace_all_uses_with(program.call_function(operator.getitem, (merged, at)))
+            tensors = [node.args[0] for node in run]
+            merged = program.call_function(form.function, (tensors, *run[0].args[1:]))
+            for index, node in enumerate(run):
+                node.replace_all_uses_with(program.call_function(operator.getitem, (merged, index)))
         for node in run:
             program.erase_node(node)
     return program

@@ -1,282 +1,329 @@
 """Writes a timeline as one rank's `torch.fx` graph.
 
-The program takes a link and a list of inputs, which it empties so that each can be freed after its last use.
-`link.start(description, flat)` begins a collective, and its node's `meta["sent"]` describes `flat`.
-`link.wait(started)` gives the result. `link.commit()` comes before any donated input is overwritten.
+The program takes a link, which carries out its collectives, and a list of inputs. It empties the list, so
+that each input can be freed after its last use. It calls three methods of the link:
+
+- `start(exchange, flat)` begins a collective. That node's `meta["sent"]` describes the buffer `flat`.
+- `wait(started)` returns the buffer that was received.
+- `commit()` comes before any donated input is overwritten.
 """
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from funcpar._torch.memory import share_memory
-from funcpar._torch.ops import Op, parameters_of
+from funcpar._torch.ops import parameters_of
 from funcpar.core.layout import Coordinate, Grid, conform
 from funcpar.core.meta import Meta
-from funcpar.core.transfer import to_device
-from funcpar.ir.graph import Node, leaves
-from funcpar.ir.schedule import Run
+from funcpar.ir.graph import Node
+from funcpar.ir.schedule import RunOp
 from funcpar.ir.timeline import COMMIT, START, WAIT, Task, Timeline
 from funcpar.lower.buckets import Member, packing
 from funcpar.lower.seeding import seeded
-from funcpar.ops.constraint import constrain_op
-from funcpar.ops.prepared import KERNELS, CallSite
+from funcpar.lower.wrappers import Function, named, upload, with_fresh_results, with_prepared_launches
+from funcpar.ops.prepared import KERNELS
 from funcpar.rules.in_place import IN_PLACE
 from funcpar.rules.interpreter import LocalOp, local_op
-from funcpar.rules.notation import Call
-from funcpar.rules.reshard import RESHARDS, Step, step_code
+from funcpar.rules.reshard import ReshardStep, row_of, step_code
 
-EAGER, VIEW = "eager", "view"
-"""Flags in a node's `meta`: it must not be compiled; it is not worth compiling."""
+EAGER = "eager"
+"""The key in an fx node's `meta` that says whether the node must not be compiled."""
+VIEW = "view"
+"""The key that says whether the node is too cheap to be worth compiling."""
 CALL = "call"
-"""The key in a node's `meta` of the graph's call, of which the node runs this rank's piece."""
+"""The key of the graph's call, of which the node runs this rank's piece."""
 
 
 def lower(timeline: Timeline, coordinate: Coordinate, compiling: bool = False) -> fx.Graph:
-    """The program of the rank at `coordinate`. If `compiling`, the compiler reuses temporaries."""
-    return _Lowering(timeline, coordinate, compiling).program
+    """Returns the program of the rank at `coordinate`.
+
+    If `compiling`, only donated memory is overwritten, because the compiler reuses temporaries itself.
+    """
+    return _ProgramWriter(timeline, coordinate, compiling).write()
 
 
-def lower_route(steps: Sequence[Step], meta: Meta, grid: Grid, coordinate: Coordinate) -> fx.Graph:
-    """The program that reshards one value."""
+def lower_route(steps: Sequence[ReshardStep], meta: Meta, grid: Grid, coordinate: Coordinate) -> fx.Graph:
+    """Returns the program with which the rank at `coordinate` reshards one tensor by these steps."""
     program = fx.Graph()
     link = program.placeholder("link")
-    x = program.call_method("pop", (program.placeholder("inputs"),))
+    piece = program.call_method("pop", (program.placeholder("inputs"),))
     for step in steps:
-        if RESHARDS[step.kind].collective:
-            (x,) = _start(link, [Member(step, meta)], [x], grid, coordinate)()
+        if row_of(step).collective:
+            write_wait = _write_start(link, [Member(step, meta)], [piece], grid, coordinate)
+            (piece,) = write_wait()
         else:
-            x = _call(program, step_code(step, meta, grid, coordinate).before, step.kind, x)
-    program.output([x])
+            piece = _write_eager_call(
+                program, step_code(step, meta, grid, coordinate).before, step.kind, piece
+            )
+    program.output([piece])
     return program
 
 
-def _call(program: fx.Graph, function: Callable[..., Any], name: str, *args: Any) -> fx.Node:
-    def call(*args: Any) -> Any:
-        return function(*args)
-
-    call.__name__ = call.__qualname__ = name
-    return _eager(program.call_function(call, args))
-
-
-def _eager(node: fx.Node) -> fx.Node:
-    node.meta[EAGER] = True
-    return node
-
-
-def _items(node: fx.Node, count: int) -> list[fx.Node]:
-    return [node.graph.call_function(operator.getitem, (node, i)) for i in range(count)]
-
-
-def _start(
+def _write_start(
     link: fx.Node,
     members: Sequence[Member],
     pieces: Sequence[fx.Node],
     grid: Grid,
     coordinate: Coordinate,
-    spent: bool = False,
+    may_overwrite: bool = False,
 ) -> Callable[[], list[fx.Node]]:
-    """Starts a collective, and returns the function that awaits it."""
-    program, (pack, exchange, unpack, sent) = link.graph, packing(members, grid, coordinate, spent)
-    started = program.call_method("start", (link, tuple(exchange), _call(program, pack, "pack", *pieces)))
+    """Writes the start of a bucket. Returns a function that writes its wait and gives its results."""
+    program = link.graph
+    pack, exchange, unpack, sent = packing(members, grid, coordinate, may_overwrite)
+    packed = _write_eager_call(program, pack, "pack", *pieces)
+    started = program.call_method("start", (link, tuple(exchange), packed))
     started.meta["sent"] = sent
-    return lambda: _items(
-        _call(program, unpack, "unpack", program.call_method("wait", (link, started))), len(members)
-    )
+
+    def write_wait() -> list[fx.Node]:
+        received = program.call_method("wait", (link, started))
+        results = _write_eager_call(program, unpack, "unpack", received)
+        return [program.call_function(operator.getitem, (results, index)) for index in range(len(members))]
+
+    return write_wait
 
 
-class _Update(NamedTuple):
-    """Calls of one op in a row, each in place, that become one call on lists."""
-
-    function: Callable[..., Any]
-    options: Any
-    """All that the calls share: the arguments that are no tensors."""
-    rows: list[tuple[Any, ...]]
-    results: set[int]
-    read: set[int]
-    """The tensors that the calls write, and the owners of those that they read."""
+def _write_eager_call(program: fx.Graph, function: Function, name: str, *args: Any) -> fx.Node:
+    return _mark_eager(program.call_function(named(function, name), args))
 
 
-class _Lowering:
+def _mark_eager(node: fx.Node) -> fx.Node:
+    node.meta[EAGER] = True
+    return node
+
+
+@dataclass
+class _ForeachCall:
+    """Collects consecutive in-place calls of one op, which are written as one call on lists of tensors."""
+
+    function: Function
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    """The arguments that are no tensors, which all the calls share."""
+    dtype: torch.dtype
+    device: torch.device
+    operands: list[tuple[fx.Node, ...]] = field(default_factory=list)
+    """The tensors of each call."""
+    written: set[int] = field(default_factory=set)
+    read_owners: set[int] = field(default_factory=set)
+    """The tensors whose memory the calls read."""
+
+    def can_merge_with(self, other: "_ForeachCall") -> bool:
+        # Arguments are compared as text, because 1, 1.0 and True are equal but do not compute alike.
+        same_arguments = repr((self.args, self.kwargs)) == repr((other.args, other.kwargs))
+        return same_arguments and (self.function, self.dtype, self.device) == (
+            other.function,
+            other.dtype,
+            other.device,
+        )
+
+
+class _ProgramWriter:
+    """Writes one rank's program, action by action. Tensors go by their numbers in the timeline."""
+
     def __init__(self, timeline: Timeline, coordinate: Coordinate, compiling: bool) -> None:
-        self._tasks = tasks = timeline.tasks
-        self._grid, self._coordinate = tasks.setting.grid, coordinate
-        self._overwrites, self._in_donated = timeline.ledger.overwrites, timeline.ledger.in_donated
-        self._owner = timeline.ledger.owner
-        self._compiling = compiling
-        self.program = program = fx.Graph()
-        link, inputs = program.placeholder("link"), program.placeholder("inputs")
-        self._nodes = {i: program.call_method("pop", (inputs,)) for i in reversed(range(tasks.inputs))}
-        self._loose = set(self._nodes)
-        """The tensors whose strides may not be the captured ones."""
-        self._update: _Update | None = None
-        for tensor in range(tasks.inputs * compiling):  # compiled code is made for one set of strides
-            _eager(self._conformed(tensor))
+        self._timeline, self._tasks, self._ledger = timeline, timeline.tasks, timeline.ledger
+        self._grid, self._coordinate, self._compiling = timeline.tasks.setting.grid, coordinate, compiling
+        self._program = fx.Graph()
+        self._link = self._program.placeholder("link")
+        self._nodes: dict[int, fx.Node] = {}
+        """The fx node that gives each tensor."""
+        self._unknown_strides: set[int] = set()
+        """The tensors whose strides may differ from the captured ones."""
+        self._waits: dict[tuple[int, ...], Callable[[], list[fx.Node]]] = {}
+        self._pending_foreach: _ForeachCall | None = None
 
-        waits = {}
-        for kind, bucket in (event.act for event in timeline.events):
+    def write(self) -> fx.Graph:
+        self._take_inputs()
+        for event in self._timeline.events:
+            kind, tasks = event.action
             if kind == COMMIT:
-                program.call_method("commit", (link,))
+                self._program.call_method("commit", (self._link,))
             elif kind == START:
-                self._flush()
-                members = [Member(t.step, tasks.meta(t.reads[0]), tasks.strides(t.reads[0])) for t in bucket]
-                pieces, spent = (
-                    [self._nodes[t.reads[0]] for t in bucket],
-                    bucket[0].writes[0] in self._overwrites,
-                )
-                waits[bucket[0].writes] = _start(link, members, pieces, self._grid, coordinate, spent)
+                self._start(tasks)
             elif kind == WAIT:
-                self._flush()
-                results = [task.writes[0] for task in bucket]
-                self._nodes.update(zip(results, waits.pop(bucket[0].writes)()))
-                self._loose.update(results)
+                self._wait(tasks)
             else:
-                self._nodes.update(zip(bucket[0].writes, self._local(bucket[0]), strict=True))
-        self._flush()
-        program.output([self._nodes[tensor] for tensor in tasks.outputs])
+                (task,) = tasks
+                self._nodes.update(zip(task.writes, self._run(task), strict=True))
+        self._flush_foreach()
+        self._program.output([self._nodes[tensor] for tensor in self._tasks.outputs])
+        return self._program
 
-    def _conformed(self, tensor: int) -> fx.Node:
-        if tensor in self._loose:
-            self._loose.remove(tensor)
-            arguments = self._nodes[tensor], self._tasks.strides(tensor)
-            self._nodes[tensor] = self.program.call_function(conform, arguments)
-            self._nodes[tensor].meta[VIEW] = True
+    def _take_inputs(self) -> None:
+        inputs, tensors = self._program.placeholder("inputs"), range(self._tasks.inputs)
+        for tensor in reversed(tensors):
+            self._nodes[tensor] = self._program.call_method("pop", (inputs,))
+        self._unknown_strides.update(tensors)
+        if self._compiling:  # compiled code is made for one set of strides
+            for tensor in tensors:
+                _mark_eager(self._with_captured_strides(tensor))
+
+    def _start(self, bucket: Sequence[Task]) -> None:
+        self._flush_foreach()
+        members, pieces = [], []
+        for task in bucket:
+            (operand,) = task.reads
+            members.append(Member(task.step, self._tasks.meta(operand), self._tasks.strides(operand)))
+            pieces.append(self._nodes[operand])
+        may_overwrite = bucket[0].writes[0] in self._ledger.overwrites
+        write_wait = _write_start(self._link, members, pieces, self._grid, self._coordinate, may_overwrite)
+        self._waits[bucket[0].writes] = write_wait
+
+    def _wait(self, bucket: Sequence[Task]) -> None:
+        self._flush_foreach()
+        write_wait = self._waits.pop(bucket[0].writes)
+        results = [task.writes[0] for task in bucket]
+        self._nodes.update(zip(results, write_wait()))
+        self._unknown_strides.update(results)
+
+    def _with_captured_strides(self, tensor: int) -> fx.Node:
+        if tensor in self._unknown_strides:
+            self._unknown_strides.remove(tensor)
+            conformed = self._program.call_function(
+                conform, (self._nodes[tensor], self._tasks.strides(tensor))
+            )
+            conformed.meta[VIEW] = True
+            self._nodes[tensor] = conformed
         return self._nodes[tensor]
 
-    def _local(self, task: Task) -> Sequence[fx.Node]:
-        if self._update and not self._update.results.isdisjoint(task.reads):
-            self._flush()
-        if not isinstance(run := task.instruction, Run):
-            return [self._slice(task)]
-        node = self._tasks.graph.nodes[run.node]
-        operands = [self._conformed(tensor) for tensor in task.reads]
-        if node.call.op is constrain_op:
+    def _run(self, task: Task) -> Sequence[fx.Node]:
+        """Writes a task that needs no other rank, and returns its results."""
+        if self._pending_foreach and not self._pending_foreach.written.isdisjoint(task.reads):
+            self._flush_foreach()
+        instruction = task.instruction
+        if not isinstance(instruction, RunOp):
+            return [self._reshard_locally(task)]
+        node = self._tasks.graph.nodes[instruction.node]
+        operands = [self._with_captured_strides(tensor) for tensor in task.reads]
+        if node.is_identity:
             return operands
-        call = local_op(node.bound, node.call, run.strategy, self._grid, self._coordinate, operands)
-        replaced = [
-            task.reads.index(self._overwrites[new])
-            for new in task.writes
-            if new in self._overwrites and (new in self._in_donated or not self._compiling)
-        ]
-        if replaced and call.function is node.call.op:
-            return self._in_place(task, node, call, operands, replaced)
+        call = local_op(node.bound, node.call, instruction.strategy, self._grid, self._coordinate, operands)
+        overwritten = self._overwritten_operands(task)
+        if overwritten and call.function is node.call.op:
+            return self._run_in_place(task, node, call, operands, overwritten)
         if not task.is_view:
-            self._flush()
-        function, args, kwargs = call
-        uploads = function is torch.ops.aten._to_copy.default and _is_upload(node.call)
-        if node.draws:
-            function = seeded(function, run.node, node.call.out.device)
-        elif uploads:
-            function = _uploaded
-        elif not (task.is_view or self._compiling or getattr(function, "namespace", None) == "aten"):
-            function = _unshared(function)
-            if node.call.op in KERNELS and node.call.out.device.type == "cuda" and args and not kwargs:
-                function = _prepared(node.call.op, function, args)
-        result = self.program.call_function(function, args, kwargs)
-        result.meta |= {EAGER: node.draws or uploads or not task.writes, VIEW: task.is_view, CALL: node.call}
+            self._flush_foreach()
+        function = self._wrapped(call, node, instruction.node)
+        result = self._program.call_function(function, call.args, call.kwargs)
+        is_check = not task.writes  # the compiler would drop it
+        result.meta[EAGER] = node.draws or function is upload or is_check
+        result.meta[VIEW] = task.is_view
+        result.meta[CALL] = node.call
         returns = node.call.returns
-        return list(_results(result, returns[0] if len(returns) == 1 else returns))
+        return list(_tensor_results(result, returns[0] if len(returns) == 1 else returns))
 
-    def _slice(self, task: Task) -> fx.Node:
-        (old,), (new,), tasks = task.reads, task.writes, self._tasks
-        take = step_code(task.step, tasks.meta(old), self._grid, self._coordinate).before
+    def _overwritten_operands(self, task: Task) -> list[int]:
+        """Returns the indices of the operands that the task's results are written over."""
+        overwritten = []
+        for result in task.writes:
+            if result in self._ledger.overwrites and (
+                result in self._ledger.in_donated or not self._compiling
+            ):
+                overwritten.append(task.reads.index(self._ledger.overwrites[result]))
+        return overwritten
+
+    def _wrapped(self, call: LocalOp, node: Node, number: int) -> Function:
+        """Returns the function to call for an op that does not work in place."""
+        function = call.function
+        if node.draws:
+            return seeded(function, number, node.call.out.device)
+        if function is torch.ops.aten._to_copy.default:
+            source, target = node.call.operands[0].device, node.call.out.device
+            if source.type == "cpu" and target.type == "cuda":
+                return upload
+        if node.is_view or self._compiling or getattr(function, "namespace", None) == "aten":
+            return function
+        function = with_fresh_results(function)
+        if node.call.op in KERNELS and node.call.out.device.type == "cuda" and call.args and not call.kwargs:
+            return with_prepared_launches(node.call.op, function, call.args)
+        return function
+
+    def _reshard_locally(self, task: Task) -> fx.Node:
+        (operand,), (result,) = task.reads, task.writes
+        reshard = step_code(task.step, self._tasks.meta(operand), self._grid, self._coordinate).before
+        function: Function = reshard
         if task.is_view:
-            self._loose.add(new)
+            self._unknown_strides.add(result)
         else:
-            self._flush()
-            strides, view = tasks.strides(new), take
-            take = _unshared(lambda x: conform(view(x), strides))
-        node = _call(self.program, take, task.step.kind, self._nodes[old])
-        node.meta |= {EAGER: False, VIEW: True}
+            self._flush_foreach()
+            strides = self._tasks.strides(result)
+
+            def reshard_with_strides(piece: Tensor) -> Tensor:
+                return conform(reshard(piece), strides)
+
+            function = with_fresh_results(reshard_with_strides)
+        node = self._program.call_function(named(function, task.step.kind), (self._nodes[operand],))
+        node.meta[VIEW] = True
         return node
 
-    def _in_place(
-        self, task: Task, node: Node, call: LocalOp, operands: list[fx.Node], replaced: list[int]
+    def _run_in_place(
+        self, task: Task, node: Node, call: LocalOp, operands: list[fx.Node], overwritten: list[int]
     ) -> Sequence[fx.Node]:
-        row, (_, args, kwargs) = IN_PLACE[node.call.op], call
-        # The op on lists takes no Python number, and no broadcast, in a tensor's place.
-        tensors = [p for p in parameters_of(node.call.op) if p.takes_tensors]
-        alike = list(node.call.operands) == [node.call.out] * len(tensors)
-        if row.into and not (row.each and alike and replaced == [0] and task.writes[0] in self._in_donated):
-            self._flush()
-            kwargs = {**kwargs, parameters_of(row.into)[-1].name: operands[replaced[0]]}
-            result = _eager(self.program.call_function(row.into, args, kwargs))
-            result.meta[CALL] = node.call
-            return [result]
+        row = IN_PLACE[node.call.op]
+        # An op on lists takes no Python number, and no broadcast, in a tensor's place.
+        tensor_count = len([each for each in parameters_of(node.call.op) if each.takes_tensors])
+        operands_are_alike = list(node.call.operands) == [node.call.out] * tensor_count
+        updates_donated = overwritten == [0] and task.writes[0] in self._ledger.in_donated
+        if row.into is None or (row.each and operands_are_alike and updates_donated):
+            return self._add_to_foreach(task, node, call, operands, overwritten)
+        self._flush_foreach()
+        kwargs = {**call.kwargs, parameters_of(row.into)[-1].name: operands[overwritten[0]]}
+        result = _mark_eager(self._program.call_function(row.into, call.args, kwargs))
+        result.meta[CALL] = node.call
+        return [result]
+
+    def _add_to_foreach(
+        self, task: Task, node: Node, call: LocalOp, operands: list[fx.Node], overwritten: list[int]
+    ) -> Sequence[fx.Node]:
+        row = IN_PLACE[node.call.op]
         assert row.each is not None
-        written = [places[0] for places in row.targets] if row.targets else [0]
-        if copied := [at for at in written if at not in replaced]:
-            self._flush()
-        for at in copied:
-            operands[at] = _eager(self.program.call_function(torch.clone, (operands[at],)))
-        options = args[len(operands) :], kwargs, node.call.out.dtype, node.call.out.device
-        if self._update and (
-            (self._update.function, repr(self._update.options)) != (row.each, repr(options))
-            or any(self._owner[task.reads[at]] in self._update.read for at in replaced)
-        ):
-            self._flush()
-        self._update = self._update or _Update(row.each, options, [], set(), set())
-        self._update.read.update(self._owner[tensor] for tensor in task.reads)
-        self._update.rows.append(tuple(operands))
-        self._update.results.update(task.writes)
+        targets = [indices[0] for indices in row.targets] if row.targets else [0]
+        # The op on lists overwrites all its targets, so it gets a copy of any that is still needed.
+        copied = [index for index in targets if index not in overwritten]
         if copied:
-            self._flush()
-        return [operands[at] for at in written]
+            self._flush_foreach()
+        for index in copied:
+            operands[index] = _mark_eager(self._program.call_function(torch.clone, (operands[index],)))
 
-    def _flush(self) -> None:
-        """Writes the pending update. Only views may pass it: an op could read what it writes, or need the
-        memory that it frees."""
-        if self._update:
-            function, (args, kwargs, *_), rows, *_ = self._update
-            _eager(self.program.call_function(function, (*map(list, zip(*rows)), *args), kwargs))
-            self._update = None
+        result = node.call.out
+        foreach = _ForeachCall(row.each, call.args[len(operands) :], call.kwargs, result.dtype, result.device)
+        owners = [self._ledger.owner[tensor] for tensor in task.reads]
+        if pending := self._pending_foreach:
+            overwrites_what_it_reads = any(owners[index] in pending.read_owners for index in overwritten)
+            if pending.can_merge_with(foreach) and not overwrites_what_it_reads:
+                foreach = pending
+            else:
+                self._flush_foreach()
+        foreach.operands.append(tuple(operands))
+        foreach.written.update(task.writes)
+        foreach.read_owners.update(owners)
+        self._pending_foreach = foreach
+        if copied:
+            self._flush_foreach()
+        return [operands[index] for index in targets]
+
+    def _flush_foreach(self) -> None:
+        """Writes the pending call on lists, if there is one.
+
+        Only views may go ahead of it: an op could read what it writes, or need the memory that it frees.
+        """
+        if pending := self._pending_foreach:
+            lists = [list(tensors) for tensors in zip(*pending.operands)]
+            _mark_eager(
+                self._program.call_function(pending.function, (*lists, *pending.args), pending.kwargs)
+            )
+            self._pending_foreach = None
 
 
-def _results(node: fx.Node, returned: Any) -> Iterator[fx.Node]:
+def _tensor_results(node: fx.Node, returned: Any) -> Iterator[fx.Node]:
+    """Yields a node for each tensor in what `node` returns, which `returned` describes."""
     if isinstance(returned, Meta):
         yield node
     elif isinstance(returned, tuple):
-        for i, item in enumerate(returned):
+        for index, item in enumerate(returned):
             if isinstance(item, Meta | tuple):
-                yield from _results(node.graph.call_function(operator.getitem, (node, i)), item)
-
-
-def _unshared(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Results may be overwritten, and only ATen's ops are trusted never to return an operand's memory."""
-
-    def own(x: Any, others: list[Tensor]) -> Any:
-        if isinstance(x, tuple | list):
-            return tuple(own(item, others) for item in x)
-        if isinstance(x, Tensor):
-            others.append(x := x.clone() if any(share_memory(x, other) for other in others) else x)
-        return x
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        operands = [x for x in leaves((args, tuple(kwargs.values()))) if isinstance(x, Tensor)]
-        return own(function(*args, **kwargs), operands)
-
-    call.__name__ = call.__qualname__ = function.__name__.replace(".", "_").strip("<>") + "_"
-    return call
-
-
-def _prepared(op: Op, function: Callable[..., Any], args: Sequence[Any]) -> Callable[..., Any]:
-    """A fused op's call, with its launches prepared for this place in the program."""
-    site = CallSite(op, function, [at for at, arg in enumerate(args) if isinstance(arg, fx.Node)])
-
-    def call(*args: Any) -> Any:  # fx can name a function, but not a bound method
-        return site.call(*args)
-
-    call.__name__ = call.__qualname__ = function.__name__
-    return call
-
-
-def _is_upload(copy: Call) -> bool:
-    return (copy.operands[0].device.type, copy.out.device.type) == ("cpu", "cuda")
-
-
-def _uploaded(x: Tensor, *, device: torch.device, **options: Any) -> Tensor:
-    """`aten._to_copy` from the host to a GPU, which does not wait for the GPU."""
-    return to_device(torch.ops.aten._to_copy.default(x, **options), device)
+                yield from _tensor_results(node.graph.call_function(operator.getitem, (node, index)), item)

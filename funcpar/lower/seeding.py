@@ -27,13 +27,13 @@ def drawing_from(key: tuple[int, int]) -> Iterator[None]:
 
 
 def seeded(op: Callable[..., Any], number: int, device: torch.device) -> Callable[..., Any]:
-    """`op`, drawing the same on every rank. `number` tells it from the graph's other random ops."""
+    """Wraps `op` to draw the same on every rank. `number` tells it from the graph's other random ops."""
 
     def seeded_op(*args: Any, **kwargs: Any) -> Any:
         low, high = fold_in_words(_key.get(), number)
-        generator = (
-            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        )
+        generator = torch.default_generator
+        if device.type == "cuda":
+            generator = torch.cuda.default_generators[device.index]
         state = generator.get_state()
         generator.manual_seed(high << 32 | low)
         try:

@@ -1,4 +1,8 @@
-"""`funcpar::constrain`: the identity, as a node that carries a spec through the graph."""
+"""Defines `funcpar::constrain`, the op that marks a tensor with a spec while a function is traced.
+
+The op is the identity. PyTorch's dispatcher and an `ExportedProgram` take no Python objects, so its spec is
+text. Reading the program into a graph replaces the op by a node whose `pin` is the spec itself.
+"""
 
 import json
 from typing import Any
@@ -11,12 +15,18 @@ from funcpar.ops.autograd import define, differentiable
 
 
 def encode(spec: P) -> str:
-    return json.dumps([[[[p.axis, p.outer, p.inner] for p in parts(entry)] for entry in spec], spec.free])
+    """Returns a spec as JSON. Plan files store this text, and graphs' fingerprints depend on it."""
+    dims = []
+    for entry in spec:
+        dims.append([[part.axis, part.outer, part.inner] for part in parts(entry)])
+    return json.dumps([dims, spec.free])
 
 
 def decode(text: str) -> P:
+    """Returns the spec that `encode` made this text from."""
     dims, free = json.loads(text)
-    return P(*(tuple(Strided(*part) for part in entry) for entry in dims), free=free)
+    entries = [tuple(Strided(*part) for part in entry) for entry in dims]
+    return P(*entries, free=free)
 
 
 def _vmap(info: Any, in_dims: Any, x: Tensor, spec: str) -> tuple[Tensor, int]:

@@ -1,6 +1,10 @@
-"""The planner: one strategy for each op, in the least time that fits in memory."""
+"""The planner picks one strategy for each op, so that a call takes the least time that fits in memory.
 
-from funcpar.planner.request import Output, Request, check_size
+`search.py` drives it. For each amount of recomputation that `recompute.py` proposes, `choices.py` states a
+problem in arrays, `solver/` solves that, and `writer.py` writes the answer as a schedule.
+"""
+
+from funcpar.planner.request import Output, Request, check_size, resolve_pins
 from funcpar.planner.search import search
 
-__all__ = ["Output", "Request", "check_size", "search"]
+__all__ = ["Output", "Request", "check_size", "resolve_pins", "search"]

@@ -1,147 +1,181 @@
-"""Builds the choice problem: a node for each op, boundary value and hub, and reshard costs on the edges."""
+"""States a request as the solver's problem: nodes that each take one state, and costs on nodes and edges.
+
+There is a node for each op, for each input and output, and for each hub of a value's tree (see `ports.py`).
+An op's states are its strategies, and cost their compute time. An edge costs the reshard between two layouts.
+"""
 
 import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from funcpar.core.meta import Meta
 from funcpar.ir.graph import RECOMPUTE
-from funcpar.planner.memory import Holds, lifetimes
-from funcpar.planner.menus import Menu, Menus, Shared
-from funcpar.planner.ports import Branch, Layouts, Port, grow, legs
+from funcpar.ir.regions import region_of_each_node
+from funcpar.planner.memory import Lifetimes, MemoryEstimate
+from funcpar.planner.options import OpOptions, OptionFinder
+from funcpar.planner.overlap import OverlapBudget, overlap_budgets
+from funcpar.planner.ports import Branch, Layouts, Port, Reader, build_tree, tree_edges
 from funcpar.planner.request import Request
-from funcpar.planner.slack import Slack, slacks
 from funcpar.planner.solver import Hold, Problem
-from funcpar.rules.reshard import Routes, Step
+from funcpar.planner.tables import TableCache
+from funcpar.rules.reshard import ReshardStep, Routes
+
+_PROHIBITIVE_SECONDS = 1e3
+
+
+class OpChoice(NamedTuple):
+    """The node of the problem that stands for one op, and the options that its states stand for."""
+
+    node: int
+    options: OpOptions
 
 
 class Choices:
-    """The problem, and what its nodes and states stand for. Its nodes are in the order of the program."""
+    """Holds the solver's problem, and what its nodes and states stand for in the graph."""
 
-    def __init__(self, request: Request, shared: Shared | None = None) -> None:
-        self.request, self._graph, self._shared = request, request.graph, shared or Shared()
-        self.limited = request.memory_limit < math.inf
-        self._menus = Menus(request, self._shared)
-        self._costs: dict[int, np.ndarray] = {}
-        self._edges: dict[tuple[int, int], np.ndarray] = {}
+    def __init__(self, request: Request, tables: TableCache) -> None:
+        self.request, self._graph, self._tables = request, request.graph, tables
+        self.is_limited = request.memory_limit < math.inf
+        self._finder = OptionFinder(request, tables)
+        self._lifetimes = Lifetimes(request)
+        self._node_costs: dict[int, np.ndarray] = {}
+        self._edge_costs: dict[tuple[int, int], np.ndarray] = {}
         self.sources: dict[int, Port] = {}
-        self.ops: list[tuple[int, Menu]] = []
+        """Where each value is made."""
+        self.ops: list[OpChoice] = []
         self.outputs: list[Port] = []
         self.trees: dict[int, list[Branch]] = {}
-        self.routes: dict[int, Routes] = {}
-        self._connect(self._add_users())
-        self.problem = Problem(self._costs, self._edges, holds=self._holds(), limit=request.memory_limit)
+        """For each value that is read, the branches that lead from its source to its readers."""
 
-    def _add(self, costs: np.ndarray) -> int:
-        self._costs[len(self._costs)] = costs
-        return len(self._costs) - 1
+        readers = self._add_ops_and_boundary()
+        self.routes = self._find_routes(readers)
+        """For each value that is read, the reshards between the layouts that it may have."""
+        for value, its_readers in readers.items():
+            self._add_tree(value, its_readers)
+        holds = self._memory_holds() if self.is_limited else []
+        self.problem = Problem(self._node_costs, self._edge_costs, holds=holds, limit=request.memory_limit)
 
-    def _port(self, layouts: Layouts) -> Port:
-        return Port(self._add(self._shared.get(len(layouts), lambda: np.zeros(len(layouts)))), layouts)
-
-    def _source(self, value: int) -> Port:
-        if value not in self.sources:
-            self.sources[value] = self._port(self._menus.of_value(value, self.request.inputs[value]))
-        return self.sources[value]
-
-    def _add_users(self) -> dict[int, list[tuple[str, Branch]]]:
-        graph, partial = self._graph, set[int]()
-        users: dict[int, list[tuple[str, Branch]]] = defaultdict(list)
-        born, _, reads = lifetimes(graph)
+    def _add_ops_and_boundary(self) -> dict[int, list[Reader]]:
+        """Adds their nodes in the order of the program, and returns the readers of each value."""
+        graph = self._graph
+        regions = region_of_each_node(graph)
+        readers: dict[int, list[Reader]] = defaultdict(list)
+        may_be_partial: set[int] = set()
         for number, node in enumerate(graph.nodes):
             for value in node.operands:
-                self._source(value)
-            menu = self._menus.of_node(
-                number, frozenset(i for i, v in enumerate(node.operands) if v in partial)
-            )
-            self.ops.append((at := self._add(menu.costs), menu))
-            for value, layouts in zip(node.operands, menu.operands):
-                users[value].append((node.phase, Branch(Port(at, layouts), number, reads[number])))
-            self.sources.update(
-                (value, Port(at, layouts)) for value, layouts in zip(node.results, menu.results)
-            )
-            partial.update(itertools.compress(node.results, menu.sums))
+                self._add_input_if_new(value)
+            partial = frozenset(index for index, value in enumerate(node.operands) if value in may_be_partial)
+            options = self._finder.of_node(number, partial)
+            op_node = self._add_node(options.costs)
+            self.ops.append(OpChoice(op_node, options))
+            end = self._lifetimes.end_of_reading(number)
+            for value, layouts in zip(node.operands, options.operands):
+                readers[value].append(Reader(regions[number], Branch(Port(op_node, layouts), number, end)))
+            for value, layouts in zip(node.results, options.results):
+                self.sources[value] = Port(op_node, layouts)
+            may_be_partial.update(itertools.compress(node.results, options.may_be_partial_sum))
         for value in range(graph.inputs):
-            self._source(value)
+            self._add_input_if_new(value)
         for value, (pin, like) in zip(graph.outputs, self.request.outputs, strict=True):
-            port = self._port(self._menus.of_value(value, pin)) if pin or like is None else self.sources[like]
+            if pin is None and like is not None:
+                port = self.sources[like]
+            else:
+                port = self._add_port(self._finder.of_value(value, pin))
             self.outputs.append(port)
-            at = born[value] if value >= graph.inputs else len(graph.nodes)
-            users[value].append((graph.phase_at(at), Branch(port, at, at + 1)))
-        return users
+            # An output goes to its last layout as soon as it is made.
+            time = self._lifetimes.starts[value] if value >= graph.inputs else len(graph.nodes)
+            readers[value].append(Reader(regions[time], Branch(port, time, time + 1)))
+        return readers
 
-    def _hub(self, source: Port, branches: Sequence[Branch]) -> Port:
-        menus = {id(port.layouts): port.layouts for port in (source, *(branch.port for branch in branches))}
-        intern = self._shared.intern
-        return self._port(
-            self._shared.get(("hub", *menus), lambda: intern(dict.fromkeys(itertools.chain(*menus.values()))))
+    def _add_node(self, costs: np.ndarray) -> int:
+        node = len(self._node_costs)
+        self._node_costs[node] = costs
+        return node
+
+    def _add_port(self, layouts: Layouts) -> Port:
+        """Adds a node whose states are these layouts, and cost nothing."""
+        costs = self._tables.get(("zeros", len(layouts)), lambda: np.zeros(len(layouts)))
+        return Port(self._add_node(costs), layouts)
+
+    def _add_input_if_new(self, value: int) -> None:
+        if value not in self.sources:
+            self.sources[value] = self._add_port(self._finder.of_value(value, self.request.inputs[value]))
+
+    def _add_hub(self, source: Port, branches: Sequence[Branch]) -> Port:
+        """Adds a node that may take any layout that the source or one of the branches may."""
+        ports = [source, *(branch.port for branch in branches)]
+        layouts_by_id = {id(port.layouts): port.layouts for port in ports}
+
+        def union() -> Layouts:
+            return self._tables.intern(dict.fromkeys(itertools.chain(*layouts_by_id.values())))
+
+        return self._add_port(self._tables.get(("hub", *layouts_by_id), union))
+
+    def _find_routes(self, readers: Mapping[int, list[Reader]]) -> dict[int, Routes]:
+        """Returns each value's routes. Values of one shape, dtype and overlap budget share theirs."""
+        request, graph = self.request, self._graph
+        compute_time = sum(
+            op.options.least_cost for node, op in zip(graph.nodes, self.ops) if node.phase != RECOMPUTE
         )
+        budgets = overlap_budgets(request, compute_time)
+        group_of = {value: (graph.values[value], budgets.get(value)) for value in readers}
+        endpoints: dict[tuple[Meta, OverlapBudget | None], dict[int, Layouts]] = defaultdict(dict)
+        for value, its_readers in readers.items():
+            ports = [self.sources[value], *(reader.branch.port for reader in its_readers)]
+            endpoints[group_of[value]].update((id(port.layouts), port.layouts) for port in ports)
+        routes = {}
+        for (meta, budget), layouts_by_id in endpoints.items():
+            layouts = itertools.chain(*layouts_by_id.values())
+            price = functools.partial(self._price, budget)
+            make = functools.partial(Routes, meta, layouts, request.grid, request.hardware, price)
+            routes[meta, budget] = self._tables.get((meta, budget, frozenset(layouts_by_id)), make)
+        return {value: routes[group] for value, group in group_of.items()}
 
-    def _connect(self, users: dict[int, list[tuple[str, Branch]]]) -> None:
-        values = self._graph.values
-        once = (menu for node, (_, menu) in zip(self._graph.nodes, self.ops) if node.phase != RECOMPUTE)
-        slack = slacks(self.request, sum(menu.quickest for menu in once))
-        ends: dict[tuple[Meta, Slack | None], dict[int, Layouts]] = defaultdict(dict)
-        for value, its_users in users.items():
-            ports = self.sources[value], *(user.port for _, user in its_users)
-            ends[values[value], slack.get(value)].update((id(port.layouts), port.layouts) for port in ports)
-        shared = {}
-        for (meta, its_slack), menus in ends.items():
-            make = functools.partial(
-                Routes,
-                meta,
-                itertools.chain(*menus.values()),
-                self.request.grid,
-                self.request.hardware,
-                functools.partial(self._price, its_slack),
-            )
-            shared[meta, its_slack] = self._shared.get((meta, its_slack, frozenset(menus)), make)
-        for value, its_users in users.items():
-            source = self.sources[value]
-            routes = self.routes[value] = shared[values[value], slack.get(value)]
-            self.trees[value] = grow(
-                its_users, functools.partial(self._hub, source), self.limited, value < self._graph.inputs
-            )
-            for before, after in legs(source, self.trees[value]):
-                costs = functools.partial(routes.costs, before.layouts, after.layouts)
-                self._join(
-                    before.node,
-                    after.node,
-                    self._shared.get((routes, id(before.layouts), id(after.layouts)), costs),
-                )
+    def _price(self, budget: OverlapBudget | None, step: ReshardStep, time: float) -> float:
+        if budget is not None:
+            time = budget.price(step, time, self.request)
+        if self.request.stay and step.joins:
+            time += _PROHIBITIVE_SECONDS
+        return time
 
-    def _join(self, u: int, v: int, costs: np.ndarray) -> None:
-        if u == v:  # an input that comes back as its own result
-            self._costs[u] = self._costs[u] + costs.diagonal()
+    def _add_tree(self, value: int, readers: Sequence[Reader]) -> None:
+        source, routes = self.sources[value], self.routes[value]
+        add_hub = functools.partial(self._add_hub, source)
+        self.trees[value] = build_tree(readers, add_hub, self.is_limited, value < self._graph.inputs)
+        for parent, child in tree_edges(source, self.trees[value]):
+            make = functools.partial(routes.costs, parent.layouts, child.layouts)
+            costs = self._tables.get((routes, id(parent.layouts), id(child.layouts)), make)
+            self._add_edge(parent.node, child.node, costs)
+
+    def _add_edge(self, first: int, second: int, costs: np.ndarray) -> None:
+        if first == second:  # an input that comes back as its own result
+            self._node_costs[first] = self._node_costs[first] + costs.diagonal()
             return
-        pair, table = (
-            ((u, v), costs) if u < v else ((v, u), self._shared.get(("T", id(costs)), lambda: costs.T))
-        )
-        if (other := self._edges.get(pair)) is not None:
-            table = self._shared.get(("+", id(other), id(table)), functools.partial(np.add, other, table))
-        self._edges[pair] = table
+        if first > second:
+            first, second = second, first
+            costs = self._tables.get(("transposed", id(costs)), costs.transpose)
+        earlier = self._edge_costs.get((first, second))
+        if earlier is not None:
+            costs = self._tables.get(
+                ("sum", id(earlier), id(costs)), functools.partial(np.add, earlier, costs)
+            )
+        self._edge_costs[first, second] = costs
 
-    def _price(self, slack: Slack | None, step: Step, time: float) -> float:
-        time = time if slack is None else slack.price(step, time, self.request)
-        return time + 1e3 if self.request.stay and step.joins else time
-
-    def _holds(self) -> list[Hold]:
-        if not self.limited:
-            return []
-        holds = Holds(self.request, self._shared)
-        values = (
-            holds.of_value(value, port, self.trees.get(value, [])) for value, port in self.sources.items()
-        )
-        outputs = map(holds.of_output, self._graph.outputs, self.outputs)
-        copies = [
-            holds.of_callers_copies(value, self.sources[value], count)
-            for value, count in self.request.copies_of_inputs.items()
-        ] + [
-            holds.of_callers_copies(self._graph.outputs[at], self.outputs[at], count)
-            for at, count in self.request.copies_of_outputs.items()
-        ]
-        return list(itertools.chain(*values, *outputs, copies))
+    def _memory_holds(self) -> list[Hold]:
+        request, graph = self.request, self._graph
+        estimate = MemoryEstimate(request, self._lifetimes, self._tables)
+        holds: list[Hold] = []
+        for value, source in self.sources.items():
+            holds += estimate.of_value(value, source, self.trees.get(value, []))
+        for value, port in zip(graph.outputs, self.outputs):
+            holds += estimate.of_output(value, port)
+        for value, count in request.copies_of_inputs.items():
+            holds.append(estimate.of_callers_copies(value, self.sources[value], count))
+        for position, count in request.copies_of_outputs.items():
+            holds.append(estimate.of_callers_copies(graph.outputs[position], self.outputs[position], count))
+        return holds

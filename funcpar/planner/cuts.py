@@ -1,84 +1,128 @@
-"""Finds the `outer` and `inner` with which each factor is worth splitting.
+"""Finds the cuts that are worth trying for each dimension. A cut is a split's `outer` and `inner`.
 
 A matmul cannot know that its columns are three projections of twelve heads; the `split` and `view` that
-follow it do. Dimensions that share a factor form a class, and cuts flow between classes wherever a
-dimension merges several factors.
+follow it do. So dimensions that share a factor of some op's rule are put in one class, and cuts flow between
+classes wherever a dimension merges several factors.
 """
 
 import math
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
 
 from funcpar.core.layout import Grid, Layout
-from funcpar.ir.graph import Graph
+from funcpar.ir.graph import Graph, Node
 from funcpar.rules.interpreter import Cut, widen
 
-_MOST = 8
-"""Cuts per class. Reshapes that feed each other could otherwise produce every pair of divisors."""
-
-Seed = tuple[int, int, Cut]
-"""A value, one of its dimensions, and a cut that someone asked for."""
+_MAX_CUTS_PER_CLASS = 8
+"""Reshapes that feed each other could otherwise produce every pair of divisors."""
+_PLAIN: Cut = (1, 1)
 
 
-class Classes:
-    """The classes of a graph's dimensions, `(value, dim)`, and of its factors, `(node, name)`."""
+class PinnedCut(NamedTuple):
+    """A cut that the caller asked for, of one dimension of one value."""
+
+    value: int
+    dim: int
+    cut: Cut
+
+
+class _Merge(NamedTuple):
+    """Says that the dimension `whole` is a product of factors of these lengths, one of which is `part`."""
+
+    whole: Hashable
+    part: Hashable
+    lengths: tuple[int, ...]
+    part_index: int
+
+
+class DimensionClasses:
+    """Groups a graph's dimensions, `(value, dim)`, and its ops' factors, `(node, name)`, by union-find."""
 
     def __init__(self, graph: Graph, grid: Grid) -> None:
         self._ranks = math.prod(grid)
         self._parent: dict[Hashable, Hashable] = {}
-        merges: list[tuple[Hashable, Hashable, list[int], int]] = []
-        sizes: dict[Hashable, int] = {
-            (v, d): n for v, meta in enumerate(graph.values) for d, n in enumerate(meta.shape)
-        }
+        sizes: dict[Hashable, int] = {}
+        for value, meta in enumerate(graph.values):
+            for dim, size in enumerate(meta.shape):
+                sizes[value, dim] = size
+        merges: list[_Merge] = []
         for number, node in enumerate(graph.nodes):
-            bound = node.bound
-            sizes.update(((number, factor), bound.sizes[factor]) for factor in bound.splittable)
-            for value, term in zip(node.operands + node.results, bound.operands + bound.results):
-                for dim, factors in enumerate(term):
-                    lengths = [bound.sizes[factor] for factor in factors]
-                    for at, factor in enumerate(factors):
-                        if factor not in bound.splittable:
-                            continue
-                        if lengths[at] == math.prod(lengths):
-                            self._parent[self.find((number, factor))] = self.find((value, dim))
-                        else:
-                            merges.append(((value, dim), (number, factor), lengths, at))
+            for factor in node.bound.splittable:
+                sizes[number, factor] = node.bound.sizes[factor]
+            merges += self._unite(number, node)
         self._sizes = {self.find(member): size for member, size in sizes.items()}
-        self._wider: dict[Hashable, dict[tuple[Hashable, tuple[int, ...], int], None]] = defaultdict(dict)
-        self._narrower: dict[Hashable, dict[tuple[Hashable, tuple[int, ...], int], None]] = defaultdict(dict)
-        for merged, part, lengths, at in merges:
-            self._wider[self.find(part)][self.find(merged), tuple(lengths), at] = None
-            self._narrower[self.find(merged)][self.find(part), tuple(lengths), at] = None
+
+        self._merges_by_part: dict[Hashable, list[_Merge]] = defaultdict(list)
+        self._merges_by_whole: dict[Hashable, list[_Merge]] = defaultdict(list)
+        of_classes = (
+            _Merge(self.find(whole), self.find(part), lengths, index)
+            for whole, part, lengths, index in merges
+        )
+        for merge in dict.fromkeys(of_classes):
+            self._merges_by_part[merge.part].append(merge)
+            self._merges_by_whole[merge.whole].append(merge)
 
     def find(self, member: Hashable) -> Hashable:
+        """Returns the member that stands for this one's class."""
         while (parent := self._parent.get(member, member)) != member:
-            self._parent[member] = member = self._parent.get(parent, parent)
+            grandparent = self._parent.get(parent, parent)
+            self._parent[member] = grandparent
+            member = grandparent
         return member
 
-    def cuts(self, seeds: Iterable[Seed], plain: bool) -> dict[Hashable, tuple[Cut, ...]]:
-        """Each class's cuts: what follows from the seeds and, if `plain`, from splitting any class
-        plainly."""
+    def cuts(self, pinned: Iterable[PinnedCut], with_plain_splits: bool) -> dict[Hashable, tuple[Cut, ...]]:
+        """Returns each class's cuts: all that follow from the pinned ones, and from plain splits if asked."""
+        queue: deque[tuple[Hashable, Cut]] = deque()
+        if with_plain_splits:
+            queue.extend((root, _PLAIN) for root in self._sizes)
+        queue.extend((self.find((value, dim)), cut) for value, dim, cut in pinned)
         found: dict[Hashable, list[Cut]] = defaultdict(list)
-        queue = deque((root, (1, 1)) for root in self._sizes if plain)
-        queue.extend((self.find((value, dim)), cut) for value, dim, cut in seeds)
         while queue:
             root, (outer, inner) = queue.popleft()
-            n, rest = divmod(self._sizes[root], outer * inner)
-            cut = (outer, 1 if n % self._ranks == 0 else inner)  # `inner` matters only for uneven pieces
-            if rest or n < 2 or cut in found[root] or len(found[root]) >= _MOST:
+            chunked_length, remainder = divmod(self._sizes[root], outer * inner)
+            if chunked_length % self._ranks == 0:
+                inner = 1  # it matters only for uneven pieces
+            cut = (outer, inner)
+            if (
+                remainder
+                or chunked_length < 2
+                or cut in found[root]
+                or len(found[root]) >= _MAX_CUTS_PER_CLASS
+            ):
                 continue
             found[root].append(cut)
-            queue.extend((merged, widen(lengths, at, cut)) for merged, lengths, at in self._wider[root])
-            for part, lengths, at in self._narrower[root]:
-                before, after = widen(lengths, at, (1, 1))
-                if outer % before == 0:
-                    queue.append((part, (outer // before, cut[1] // after if cut[1] % after == 0 else 1)))
+            for merge in self._merges_by_part[root]:
+                queue.append((merge.whole, widen(merge.lengths, merge.part_index, cut)))
+            for merge in self._merges_by_whole[root]:
+                size_before, size_after = widen(merge.lengths, merge.part_index, _PLAIN)
+                if outer % size_before == 0:
+                    part_inner = inner // size_after if inner % size_after == 0 else 1
+                    queue.append((merge.part, (outer // size_before, part_inner)))
         return {root: tuple(sorted(cuts)) for root, cuts in found.items()}
 
+    def _unite(self, number: int, node: Node) -> list[_Merge]:
+        """Unites each factor of a node with the dimensions that it fills, and returns the other cases."""
+        bound = node.bound
+        merges = []
+        for value, term in zip(node.operands + node.results, bound.operands + bound.results):
+            for dim, factors in enumerate(term):
+                lengths = [bound.sizes[factor] for factor in factors]
+                for index, factor in enumerate(factors):
+                    if factor not in bound.splittable:
+                        continue
+                    if lengths[index] == math.prod(lengths):
+                        self._parent[self.find((number, factor))] = self.find((value, dim))
+                    else:
+                        merges.append(_Merge((value, dim), (number, factor), tuple(lengths), index))
+        return merges
 
-def seeds_of(value: int, layout: Layout, grid: Grid) -> Iterator[tuple[int, Seed]]:
-    """Each axis of a layout, with its split restated as a cut of the whole dimension."""
+
+def pinned_cuts(value: int, layout: Layout, grid: Grid) -> Iterator[tuple[int, PinnedCut]]:
+    """Yields each axis that splits a pinned value, with its split as a cut of the whole dimension."""
     for dim, splits in enumerate(layout.dims):
-        for at, split in enumerate(splits):
-            coarser = math.prod(grid[earlier.axis] for earlier in splits[:at] if earlier.outer < split.outer)
-            yield split.axis, (value, dim, (split.outer * coarser, split.inner))
+        for index, split in enumerate(splits):
+            coarser = math.prod(
+                grid[earlier.axis] for earlier in splits[:index] if earlier.outer < split.outer
+            )
+            yield split.axis, PinnedCut(value, dim, (split.outer * coarser, split.inner))

@@ -1,76 +1,88 @@
-"""How a value gets from the node that makes it to the nodes that use it.
+"""Builds the tree along which a value gets from the op that makes it to the ops that read it.
 
-A value with several users gets one more node of the problem, its hub: the value goes to the hub's layout
-once, and each user is served from there. So an all-reduce that three ops need is paid for, and run, once.
+The tree's vertices are nodes of the solver's problem, and each of its edges costs a reshard. A value with
+several readers gets an extra node, a hub: the value goes to the hub's layout once, and each reader is served
+from there. So an all-reduce that three ops need is paid for, and run, once.
 
-Where memory is short, the users of each phase get a hub of their own below that. The upper hub is then the
-layout that is kept between phases: a weight's is gathered under ZeRO, and still split under FSDP.
+Where memory is short, the readers in each region get a hub of their own below that. The upper hub's layout is
+then the one that is kept between regions: a weight is gathered there under ZeRO, and still split under FSDP.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from funcpar.core.layout import Layout
-from funcpar.ir.graph import BACKWARD, RECOMPUTE, UPDATE
+from funcpar.ir.graph import UPDATE
+from funcpar.ir.regions import Region
 
 Layouts = tuple[Layout, ...]
 
 
 class Port(NamedTuple):
-    """Where a value meets a node of the problem: the value's layout in each of that node's states."""
+    """A node of the solver's problem, with the layout that one value has in each of that node's states."""
 
     node: int
     layouts: Layouts
 
 
 class Branch(NamedTuple):
-    """A user or a hub, the times at which it needs the value, and what a hub serves."""
+    """A reader or a hub in a value's tree. It needs the value from the op `start` to the op `end - 1`."""
 
     port: Port
     start: int
     end: int
     branches: tuple["Branch", ...] = ()
+    """What a hub serves. A reader has none."""
 
 
-def stage(phase: str) -> str:
-    return BACKWARD if phase == RECOMPUTE else phase
+class Reader(NamedTuple):
+    """An op or an output that needs a value, and the region in which it does."""
+
+    region: Region
+    branch: Branch
 
 
-def grow(
-    users: Sequence[tuple[str, Branch]],
-    make_hub: Callable[[Sequence[Branch]], Port],
-    by_phase: bool,
-    is_input: bool,
+def build_tree(
+    readers: Sequence[Reader], add_hub: Callable[[Sequence[Branch]], Port], by_region: bool, is_input: bool
 ) -> list[Branch]:
-    """The branches at a value's source, for its users and their phases."""
+    """Returns the branches that leave a value's source. `add_hub` adds a node that serves some branches."""
 
-    def joined(branches: Sequence[Branch]) -> list[Branch]:
+    def under_one_hub(branches: Sequence[Branch]) -> list[Branch]:
         if len(branches) < 2:
             return list(branches)
-        span = min(branch.start for branch in branches), max(branch.end for branch in branches)
-        return [Branch(make_hub(branches), *span, tuple(branches))]
+        start = min(branch.start for branch in branches)
+        end = max(branch.end for branch in branches)
+        return [Branch(add_hub(branches), start, end, tuple(branches))]
 
-    if not by_phase or len(users) < 2:
-        return joined([user for _, user in users])
-    groups: dict[str, list[Branch]] = {}
-    for phase, user in users:
-        groups.setdefault(stage(phase), []).append(user)
-    # The caller keeps an input anyway, so the update reads it directly.
-    direct = joined(groups.pop(UPDATE, [])) if is_input else []
-    return joined([branch for group in groups.values() for branch in joined(group)]) + direct
+    if not by_region or len(readers) < 2:
+        return under_one_hub([reader.branch for reader in readers])
+    groups: dict[Region, list[Branch]] = defaultdict(list)
+    for region, branch in readers:
+        groups[region].append(branch)
+    from_source: list[Branch] = []
+    if is_input:  # the caller keeps it anyway, so an update reads it directly
+        for region in [region for region in groups if region.kind == UPDATE]:
+            from_source += under_one_hub(groups.pop(region))
+    from_kept_copy: list[Branch] = []
+    for branches in groups.values():
+        from_kept_copy += under_one_hub(branches)
+    return under_one_hub(from_kept_copy) + from_source
 
 
-def legs(source: Port, branches: Sequence[Branch]) -> Iterator[tuple[Port, Port]]:
+def tree_edges(source: Port, branches: Sequence[Branch]) -> Iterator[tuple[Port, Port]]:
+    """Yields each edge of a value's tree, as the ports at its two ends."""
     for branch in branches:
         yield source, branch.port
-        yield from legs(branch.port, branch.branches)
+        yield from tree_edges(branch.port, branch.branches)
 
 
-def paths(
-    branches: Sequence[Branch], above: tuple[Port, ...] = ()
+def tree_paths(
+    branches: Sequence[Branch], hubs: tuple[Port, ...] = ()
 ) -> Iterator[tuple[Port, tuple[Port, ...]]]:
-    """Each user, with the hubs on the way to it."""
+    """Yields each reader in a value's tree, with the hubs on the way to it."""
     for branch in branches:
-        yield from (
-            paths(branch.branches, (*above, branch.port)) if branch.branches else [(branch.port, above)]
-        )
+        if branch.branches:
+            yield from tree_paths(branch.branches, (*hubs, branch.port))
+        else:
+            yield branch.port, hubs

@@ -1,7 +1,8 @@
-"""Proposes what to recompute, from nothing to nearly everything.
+"""Proposes sets of forward ops for backward to run again, from nearly none to nearly all.
 
-Forward is cut into segments where little crosses, as between a transformer's blocks. A segment is left alone,
-or only its cheap ops are recomputed, or all of it. The first segments go first: they hold memory the longest.
+Each forward region is cut into segments where few bytes cross, as between a transformer's blocks. A segment
+is left alone, or only its cheap ops are recomputed, or all of it is. The first segments of each region go
+first, because their results are held the longest.
 """
 
 import bisect
@@ -10,90 +11,129 @@ import itertools
 import math
 from collections.abc import Iterator
 
-import numpy as np
-
 from funcpar.core.layout import replicated
-from funcpar.ir.graph import BACKWARD, FORWARD, Graph
+from funcpar.ir.graph import FORWARD, Graph
+from funcpar.ir.liveness import Allocation, bytes_in_use, liveness_of
+from funcpar.ir.regions import Region, backward_regions, regions_of
 from funcpar.planner.request import Request
 from funcpar.rules.binding import Bound
 from funcpar.rules.interpreter import Strategy, work
 
-_CHEAP = 8
-"""FLOPs per byte moved, below which an op is limited by memory and cheap to run again."""
-_WORTH = (4, 16, 64)
-"""How many times the bytes that cross a cut must be saved on each side of it. Larger gives longer
-segments."""
-_RUNGS = 4
+_CHEAP_FLOPS_PER_BYTE = 8
+"""Below this, an op is limited by memory and cheap to run again."""
+_SHORT_SEGMENTS, _LONGER_SEGMENTS = 4, (16, 64)
+"""How many times the bytes that cross a cut must be saved on each side of it."""
+_SHARES = (0.25, 0.5, 0.75, 1.0)
+"""The shares of a region's segments that are tried in turn."""
+
+Segment = list[int]
+"""The numbers of the nodes in one stretch of forward whose results no later forward op reads."""
 
 
-def owners(graph: Graph) -> list[int]:
-    """For each value, the one whose memory it uses: itself, unless it is a view."""
-    owner = list(range(len(graph.values)))
-    for node in graph.nodes:
-        for value in node.results if node.is_view else ():
-            owner[value] = owner[node.operands[0]]
-    return owner
+def recomputation_levels(request: Request) -> Iterator[frozenset[int]]:
+    """Yields sets of forward nodes to recompute, each of which saves more memory for more time.
 
-
-def ladder(request: Request) -> Iterator[frozenset[int]]:
-    """Sets of forward nodes, each saving more memory for more time.
-
-    Views are in all of them. They cost nothing to take again, and backward may then keep what they show in
-    any layout, such as a weight before it was gathered.
+    Views are in all of them. They cost nothing to take again, and backward may then keep their operand in any
+    layout, such as a weight before it was gathered.
     """
     graph = request.graph
-    forward = [
-        i for i, node in enumerate(graph.nodes) if node.phase == FORWARD and node.results and not node.draws
-    ]
-    yield (views := frozenset(i for i in forward if graph.nodes[i].is_view))
-    if all(node.phase != BACKWARD for node in graph.nodes):
+    forwards = [region for region in regions_of(graph) if region.kind == FORWARD]
+    views = frozenset(
+        number for region in forwards for number in _repeatable(graph, region) if graph.nodes[number].is_view
+    )
+    yield views
+    if not backward_regions(graph):
         return
+    seen = {views}
+    for nodes in _levels(request, [_Segmenter(graph, region) for region in forwards]):
+        level = views | nodes
+        if level not in seen:
+            seen.add(level)
+            yield level
 
+
+def _levels(request: Request, segmenters: list["_Segmenter"]) -> Iterator[set[int]]:
     @functools.cache
     def is_cheap(bound: Bound) -> bool:
-        operands, results = (
-            tuple(replicated(m.ndim) for m in metas) for metas in (bound.call.operands, bound.call.results)
-        )
-        flops, moved, _ = work(bound, Strategy(operands, results), request.grid, request.hardware)
-        return flops <= _CHEAP * moved
+        operands = tuple(replicated(meta.ndim) for meta in bound.call.operands)
+        results = tuple(replicated(meta.ndim) for meta in bound.call.results)
+        flops, moved_bytes, _ = work(bound, Strategy(operands, results), request.grid, request.hardware)
+        return flops <= _CHEAP_FLOPS_PER_BYTE * moved_bytes
 
-    seen = {views}
-    for worth in _WORTH:
-        segments = _segments(graph, forward, worth)
-        counts = sorted({math.ceil(len(segments) * (i + 1) / _RUNGS) for i in range(_RUNGS)})
-        cheap = [[i for i in segment if is_cheap(graph.nodes[i].bound)] for segment in segments]
-        rungs = [cheap[:count] for count in counts] + [segments[:count] + cheap[count:] for count in counts]
-        for rung in rungs if worth == _WORTH[0] else rungs[-1:]:
-            if (chosen := views.union(*rung)) not in seen:
-                seen.add(chosen)
-                yield chosen
+    short = [segmenter.segments(_SHORT_SEGMENTS) for segmenter in segmenters]
+    cheap = {number for number in _first_segments(short, 1.0) if is_cheap(request.graph.nodes[number].bound)}
+    for share in _SHARES:
+        yield cheap & _first_segments(short, share)
+    for share in _SHARES:
+        yield cheap | _first_segments(short, share)
+    for saving_ratio in _LONGER_SEGMENTS:
+        yield _first_segments([segmenter.segments(saving_ratio) for segmenter in segmenters], 1.0)
 
 
-def _segments(graph: Graph, forward: list[int], worth: int) -> list[list[int]]:
-    """The nodes of each segment whose results stay within it."""
-    owner, count = owners(graph), len(graph.nodes)
-    born = {value: i for i in forward for value in graph.nodes[i].results if owner[value] == value}
-    last, saved = dict(born), set()
-    for i, node in enumerate(graph.nodes):
-        for value in filter(born.__contains__, map(owner.__getitem__, node.operands)):
-            last.update({value: i}) if node.phase == FORWARD else saved.add(value)
-    crossing, kept = np.zeros(count + 2), np.zeros(count + 2)
-    for value, at in born.items():
-        size = graph.values[value].nbytes
-        crossing[at + 1] += size
-        crossing[last[value] + 1] -= size
-        kept[at + 1] += size * (value in saved)
-    crossing, kept = crossing.cumsum(), kept.cumsum()
+def _first_segments(segments_by_region: list[list[Segment]], share: float) -> set[int]:
+    """Returns the nodes in the first `share` of each region's segments."""
+    nodes: set[int] = set()
+    for segments in segments_by_region:
+        nodes.update(*segments[: math.ceil(len(segments) * share)])
+    return nodes
 
-    # A cut at `i` falls just before node `i`. Before any activation exists, nothing crosses.
-    cuts = [0, count]
-    for at in sorted(forward, key=crossing.__getitem__):
-        place = bisect.bisect_left(cuts, at)
-        if min(kept[at] - kept[cuts[place - 1]], kept[cuts[place]] - kept[at]) > worth * crossing[at]:
-            cuts.insert(place, at)
-    segments = []
-    for end, nodes in itertools.groupby(forward, lambda i: cuts[bisect.bisect_right(cuts, i)]):
-        segments.append(
-            [i for i in nodes if all(last.get(value, 0) < end for value in graph.nodes[i].results)]
-        )
-    return segments
+
+def _repeatable(graph: Graph, region: Region) -> list[int]:
+    """Returns the nodes of a region that have results, and would give the same ones again."""
+    return [
+        number for number in region.nodes if graph.nodes[number].results and not graph.nodes[number].draws
+    ]
+
+
+class _Segmenter:
+    """Cuts one forward region into segments. A cut at time `t` falls just before the region's node `t`."""
+
+    def __init__(self, graph: Graph, region: Region) -> None:
+        self._start, self._length = region.nodes.start, len(region.nodes)
+        self._times = [number - self._start for number in _repeatable(graph, region)]
+        liveness = liveness_of(graph, within=region.nodes)
+        saved: set[int] = set()
+        read_in_later_forward: set[int] = set()
+        for node in graph.nodes[region.nodes.stop :]:
+            readers = read_in_later_forward if node.phase == FORWARD else saved
+            readers.update(liveness.owner[value] for value in node.operands)
+
+        self._last_use = dict.fromkeys(self._times, 0)
+        """For the node at each time, the last time at which forward needs the memory of its results."""
+        crossing, kept = [], []
+        for time in self._times:
+            for value in graph.nodes[self._start + time].results:
+                if liveness.owner[value] != value:
+                    continue
+                if value in read_in_later_forward:
+                    # It stays alive wherever the cuts fall, as a running sum of gradients does.
+                    self._last_use[time] = self._length
+                    continue
+                size, last_use = graph.values[value].nbytes, liveness.last_use[value]
+                self._last_use[time] = max(self._last_use[time], last_use)
+                crossing.append(Allocation(size, time + 1, last_use))
+                if value in saved:
+                    kept.append(Allocation(size, time + 1, self._length))
+        self._crossing_bytes = bytes_in_use(crossing, self._length + 1)
+        """For a cut at each time, the bytes that are made before it and read by forward after it."""
+        self._saved_bytes = bytes_in_use(kept, self._length + 1)
+        """For a cut at each time, the bytes that are made before it and kept for backward."""
+
+    def segments(self, saving_ratio: int) -> list[Segment]:
+        """Cuts wherever each side saves more than `saving_ratio` times the bytes that cross the cut."""
+        crossing, saved = self._crossing_bytes, self._saved_bytes
+        cuts = [0, self._length]
+        for time in sorted(self._times, key=crossing.__getitem__):
+            index = bisect.bisect_right(cuts, time)
+            saved_before = saved[time] - saved[cuts[index - 1]]
+            saved_after = saved[cuts[index]] - saved[time]
+            if min(saved_before, saved_after) > saving_ratio * crossing[time]:
+                cuts.insert(index, time)
+
+        def next_cut(time: int) -> int:
+            return cuts[bisect.bisect_right(cuts, time)]
+
+        return [
+            [self._start + time for time in times if self._last_use[time] < end]
+            for end, times in itertools.groupby(self._times, next_cut)
+        ]

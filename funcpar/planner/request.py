@@ -1,5 +1,6 @@
-"""What the planner is asked: a graph, a mesh, and the layouts that its boundary may take."""
+"""Defines what the planner is asked: a graph, a mesh, and the layouts of the graph's inputs and outputs."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,17 +8,17 @@ from typing import NamedTuple
 
 from funcpar.core.hardware import Hardware
 from funcpar.core.layout import Grid
-from funcpar.core.spec import Pin
+from funcpar.core.spec import Pin, resolve
 from funcpar.errors import PlanError
-from funcpar.ir.graph import Graph, Node
-from funcpar.ops.constraint import constrain_op
-from funcpar.rules.notation import Call
+from funcpar.ir.graph import Graph
 
 MAX_AXES = 4
 MAX_RANKS = 1 << 20
 
 
 class Output(NamedTuple):
+    """Says which layout an output must have. With neither field set, the planner chooses."""
+
     pin: Pin | None = None
     like: int | None = None
     """The input whose layout it takes, if it has no pin."""
@@ -25,37 +26,56 @@ class Output(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """Where a pin leaves a choice, or there is none, the planner picks a layout that a DTensor can hold."""
+    """Holds all that one search depends on.
+
+    Where the pin of an input or an output leaves a choice, or there is no pin, the planner picks a layout
+    that a DTensor can hold.
+    """
 
     graph: Graph
     grid: Grid
     hardware: Hardware
     inputs: tuple[Pin | None, ...]
     outputs: tuple[Output, ...]
-    constraints: Mapping[Call, Pin] = field(default_factory=dict)
-    """The pin of each call of `constrain`."""
+    axis_names: tuple[str, ...] = ()
+    """The names of the mesh's axes, which the pins of the graph's nodes refer to."""
     memory_limit: float = math.inf
     names: Sequence[str] = ()
-    """The inputs', for errors."""
+    """The names of the inputs, for errors."""
     stay: bool = False
-    """Follow the pinned splits and only reduce, even where moving the values would be quicker."""
+    """Whether ops must follow the pinned splits and only reduce, even where moving values is quicker."""
     donated: tuple[int, ...] = ()
     """The inputs whose memory may be reused once the update begins."""
     may_donate: bool = True
     """Whether the caller has any way to donate inputs, for errors."""
     pauses: bool = False
-    """Whether the caller runs between forward and backward."""
+    """Whether the caller's code runs between forward and backward."""
     copies_of_inputs: Mapping[int, int] = field(default_factory=dict)
     copies_of_outputs: Mapping[int, int] = field(default_factory=dict)
     """By position, how many more tensors of that size and layout the caller holds throughout the call, such
     as an optimizer's moments. They count against the limit, but are no part of the schedule or its peak."""
 
-    def constraint(self, node: Node) -> Pin | None:
-        return self.constraints.get(node.call) if node.call.op is constrain_op else None
+    @functools.cached_property
+    def pins(self) -> dict[int, Pin]:
+        """The pin of each value that a pinned node makes."""
+        return resolve_pins(self.graph, self.axis_names, self.grid)
+
+
+def resolve_pins(graph: Graph, axis_names: Sequence[str], grid: Grid) -> dict[int, Pin]:
+    """Checks each pinned node's spec against the mesh, and returns the pins by the nodes' results."""
+    pins = {}
+    for node in graph.nodes:
+        if node.pin is not None:
+            (value,) = node.results
+            shape = graph.values[value].shape
+            pins[value] = resolve(node.pin, shape, axis_names, grid, "The spec given to constrain")
+    return pins
 
 
 def check_size(grid: Grid) -> None:
-    if (axes := sum(size > 1 for size in grid)) > MAX_AXES:
+    """Raises `PlanError` if the mesh is too large to plan for."""
+    axes = len([size for size in grid if size > 1])
+    if axes > MAX_AXES:
         raise PlanError(
             f"The mesh has {axes} axes larger than 1, but the limit is {MAX_AXES}: an op's strategies grow "
             "exponentially with them. Merge axes that have the same links."

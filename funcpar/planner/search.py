@@ -1,4 +1,4 @@
-"""The search: tries recomputing more and more, and solves the choice problem of each graph that might fit."""
+"""Finds the quickest schedule that fits in memory, by solving the graph with more and more recomputation."""
 
 import dataclasses
 import math
@@ -13,137 +13,171 @@ from funcpar.ir.schedule import Schedule
 from funcpar.ir.timeline import Peak, Setting, find_peak
 from funcpar.planner.choices import Choices
 from funcpar.planner.memory import peak_if_divided, reserved_bytes
-from funcpar.planner.menus import Shared
-from funcpar.planner.recompute import ladder
+from funcpar.planner.recompute import recomputation_levels
 from funcpar.planner.request import Request
 from funcpar.planner.solver import solve
+from funcpar.planner.tables import TableCache
 from funcpar.planner.writer import write_schedule
 
 _FEW_OPS = 1000
+"""A graph of up to so many ops is solved quickly enough to try what will probably fail."""
 _TIGHTENINGS = 3
-_BARELY = 0.95
-"""Recomputation that leaves less room than this for gathered copies is not worth a large search."""
-_PRESSED = 0.8
+_BARELY_FITS = 0.95
+"""Recomputation that fills more of the limit, before any value is gathered, is not worth a large search."""
+_NEAR_LIMIT = 0.8
 """A plan that fills this share of the limit may be paying for it, so recomputing more is worth a try."""
-_WORTH_TRYING = 0.02
-"""But only if this share of its time is spent on more than computing."""
+_NOTABLE_OVERHEAD = 0.02
+"""Recomputing more is not tried if less than this share of a plan's time goes to anything but computing."""
 
 
 class NoPlanFitsError(PlanError):
-    """It carries the schedule that came nearest to the limit, and that schedule's peak."""
+    """Says that no schedule fits in the memory limit. It carries the one that came nearest, and its peak."""
 
     schedule: Schedule
     peak: int
 
 
-class _Found(NamedTuple):
+class _Variant(NamedTuple):
+    """A request whose graph has these forward nodes recomputed."""
+
+    request: Request
+    recomputed: frozenset[int] = frozenset()
+
+    def limited_to(self, limit: float) -> "_Variant":
+        return self._replace(request=dataclasses.replace(self.request, memory_limit=limit))
+
+
+class _Solution(NamedTuple):
+    """A schedule that the solver found, whether or not it fits, with the graph that it refers to."""
+
     graph: Graph
     schedule: Schedule
     peak: Peak
-    needed: int
+    needed_bytes: int
     """The peak, and the caller's copies of inputs and outputs."""
-    computing: float
+    compute_time: float
     """The sum of each op's quickest strategy."""
 
 
 def search(request: Request) -> Schedule:
-    limit, shared, ranks = request.memory_limit, Shared(), math.prod(request.grid)
+    """Returns the best schedule that is found within the request's limit, or raises `NoPlanFitsError`."""
+    limit, ranks, tables = request.memory_limit, math.prod(request.grid), TableCache()
+    is_small = len(request.graph.nodes) <= _FEW_OPS
     # The limit is ignored at first where it is sure not to bind, or where finding out costs little.
-    if peak_if_divided(request, ranks if len(request.graph.nodes) <= _FEW_OPS else 1) <= limit:
-        found = _solve(dataclasses.replace(request, memory_limit=math.inf), shared)
-        if found.needed <= limit:
-            return found.schedule
+    if peak_if_divided(request, ranks if is_small else 1) <= limit:
+        solution = _solve(_Variant(request).limited_to(math.inf), tables)
+        if solution.needed_bytes <= limit:
+            return solution.schedule
 
-    best: _Found | None = None
-    failed: list[_Found] = []
-    leanest: tuple[float, Request, frozenset[int]] = math.inf, request, frozenset()
-    overhead = 0.0  # what the last failure needed beyond a perfect division
-    for rung, recomputed in enumerate(ladder(request)):
-        variant = dataclasses.replace(request, graph=with_recomputation(request.graph, recomputed))
-        room = limit * (_BARELY if rung and len(request.graph.nodes) > _FEW_OPS else 1)
-        ideal = peak_if_divided(variant, ranks)
-        leanest = min(leanest, (ideal, variant, recomputed), key=lambda each: each[0])
-        if ideal + overhead > room:
+    best: _Solution | None = None
+    too_large: list[_Solution] = []
+    leanest, leanest_peak = _Variant(request), math.inf
+    expected_excess = 0.0  # half of what the last failure needed beyond a perfect division
+    for level, recomputed in enumerate(recomputation_levels(request)):
+        graph = with_recomputation(request.graph, recomputed)
+        variant = _Variant(dataclasses.replace(request, graph=graph), recomputed)
+        ideal_peak = peak_if_divided(variant.request, ranks)
+        if ideal_peak < leanest_peak:
+            leanest, leanest_peak = variant, ideal_peak
+        room = limit if level == 0 or is_small else _BARELY_FITS * limit
+        if ideal_peak + expected_excess > room:
             continue
-        found = _solve(variant, shared, recomputed)
-        if found.needed > limit:
-            failed.append(found)
-            overhead = (found.needed - ideal) / 2
+        solution = _solve(variant, tables)
+        if solution.needed_bytes > limit:
+            too_large.append(solution)
+            expected_excess = (solution.needed_bytes - ideal_peak) / 2
             continue
-        if best and best.schedule.cost <= found.schedule.cost:
+        if best and best.schedule.cost <= solution.schedule.cost:
             break
-        best = found
-        if found.needed < _PRESSED * limit or found.computing > (1 - _WORTH_TRYING) * found.schedule.cost:
+        best = solution
+        if not _may_gain_from_more_room(solution, limit):
             break
     if best:
         return best.schedule
-    # The last try is the same under every limit, so the peak that its error names can be asked for.
-    _, variant, recomputed = leanest
-    for last in dict.fromkeys([limit, 1]):
-        failed.append(_solve(dataclasses.replace(variant, memory_limit=last), shared, recomputed))
-        if failed[-1].needed <= limit:
-            break
-    smallest = min(failed, key=lambda found: found.needed)
-    if smallest.needed <= limit:
+    return _search_for_least_memory(request, leanest, too_large, tables)
+
+
+def _may_gain_from_more_room(solution: _Solution, limit: float) -> bool:
+    is_near_limit = solution.needed_bytes >= _NEAR_LIMIT * limit
+    return is_near_limit and solution.compute_time <= (1 - _NOTABLE_OVERHEAD) * solution.schedule.cost
+
+
+def _search_for_least_memory(
+    request: Request, leanest: _Variant, too_large: list[_Solution], tables: TableCache
+) -> Schedule:
+    """Solves the variant that should need the least memory, and raises if even that does not fit.
+
+    The last attempt is under a limit of one byte, whatever the request's. Its answer is therefore found again
+    by a caller who raises the limit to the peak that the error names.
+    """
+    limit = request.memory_limit
+    solutions = [*too_large, _solve(leanest, tables)]
+    if solutions[-1].needed_bytes > limit and limit != 1:
+        solutions.append(_solve(leanest.limited_to(1), tables))
+    smallest = min(solutions, key=lambda solution: solution.needed_bytes)
+    if smallest.needed_bytes <= limit:
         return smallest.schedule
     error = NoPlanFitsError(_nothing_fits(request, smallest))
     error.schedule, error.peak = smallest.schedule, smallest.peak.bytes
     raise error
 
 
-def _solve(request: Request, shared: Shared, recomputed: frozenset[int] = frozenset()) -> _Found:
-    """The holds only approximate the schedule's memory. Where that is over the limit, the solver gets
-    less."""
+def _solve(variant: _Variant, tables: TableCache) -> _Solution:
+    """Solves one graph. If the exact peak is over the limit, the solver tries again under a lower one."""
+    request = variant.request
     report(f"listing the strategies of {len(request.graph.nodes):,} ops")
-    choices = Choices(request, shared)
+    choices = Choices(request, tables)
+    setting = Setting(request.grid, request.hardware, pauses=request.pauses)
     problem, bound = choices.problem, 0.0
-    computing = sum(menu.quickest for _, menu in choices.ops)
     for attempt in range(_TIGHTENINGS + 1):
         answer = solve(problem, lambda done: report(f"searching, {done:.0%}"))
-        bound = bound if attempt else answer.bound  # the later ones are for lower limits
-        schedule = write_schedule(choices, answer._replace(bound=bound))._replace(
-            recomputed=tuple(sorted(recomputed)), donated=request.donated
-        )
-        peak = find_peak(
-            schedule, request.graph, Setting(request.grid, request.hardware, pauses=request.pauses)
-        )
-        needed = peak.bytes + reserved_bytes(request, schedule)
-        if needed <= request.memory_limit or answer.peak > problem.limit:
+        if attempt == 0:  # later bounds hold only under the lowered limits
+            bound = answer.bound
+        schedule = write_schedule(choices, answer._replace(bound=bound))
+        schedule = schedule._replace(recomputed=tuple(sorted(variant.recomputed)), donated=request.donated)
+        peak = find_peak(schedule, request.graph, setting)
+        needed_bytes = peak.bytes + reserved_bytes(request, schedule)
+        excess = needed_bytes - request.memory_limit
+        solver_found_no_fit = answer.peak > problem.limit
+        if excess <= 0 or solver_found_no_fit:
             break
-        lower = answer.peak - (needed - request.memory_limit) * 2**attempt
-        problem = dataclasses.replace(problem, limit=max(lower, 0) if attempt < _TIGHTENINGS - 1 else 0)
-    return _Found(request.graph, schedule, peak, needed, computing)
+        is_last_tightening = attempt >= _TIGHTENINGS - 1
+        lowered = 0 if is_last_tightening else max(answer.peak - excess * 2**attempt, 0)
+        problem = dataclasses.replace(problem, limit=lowered)
+    compute_time = sum(op.options.least_cost for op in choices.ops)
+    return _Solution(request.graph, schedule, peak, needed_bytes, compute_time)
 
 
-def _nothing_fits(request: Request, smallest: _Found) -> str:
+def _nothing_fits(request: Request, smallest: _Solution) -> str:
+    """Returns the error message that names the smallest peak, its largest tensors, and the remedies."""
     graph, peak = smallest.graph, smallest.peak
-    replaces = any(output.like is not None for output in request.outputs)
-    should_donate = replaces and request.may_donate and not request.donated
     makers = {value: node for node in graph.nodes for value in node.results}
 
     def describe(value: int) -> str:
         if value < graph.inputs:
             name = request.names[value] if request.names else f"input {value}"
         else:
-            phase = "recomputation" if makers[value].phase == RECOMPUTE else makers[value].phase
-            name = f"the result of {makers[value].call.op} in {phase}"
+            maker = makers[value]
+            op = "constrain" if maker.pin is not None else maker.call.op
+            name = f"the result of {op} in {'recomputation' if maker.phase == RECOMPUTE else maker.phase}"
         return f"{name}, {graph.values[value]}"
 
-    largest = "".join(
-        f"\n  {show_bytes(size):>9}  {describe(value)}"
-        for size, value in sorted(peak.buffers, reverse=True)[:6]
-    )
-    arguments = sum(size for size, value in peak.buffers if value < graph.inputs)
-    beside = ""
-    if reserved := smallest.needed - peak.bytes:
-        beside = (
+    by_size = sorted(peak.allocations, key=lambda each: (each.size, each.value), reverse=True)
+    largest = "".join(f"\n  {show_bytes(each.size):>9}  {describe(each.value)}" for each in by_size[:6])
+    argument_bytes = sum(each.size for each in peak.allocations if each.value < graph.inputs)
+    reserve = ""
+    if reserved := smallest.needed_bytes - peak.bytes:
+        reserve = (
             f", less the {show_bytes(reserved)} that the default leaves for the optimizer's state and for "
             "the last call's gradients and results"
         )
+    advice = "Raise memory_limit, use more devices, a smaller batch or a narrower dtype, or pin fewer layouts"
+    replaces_arguments = any(output.like is not None for output in request.outputs)
+    if replaces_arguments and request.may_donate and not request.donated:
+        advice += ", and donate the arguments that the step replaces (donate_argnums)"
     return (
-        f"No plan fits in the memory limit of {show_bytes(request.memory_limit)} for each device{beside}. "
+        f"No plan fits in the memory limit of {show_bytes(request.memory_limit)} for each device{reserve}. "
         f"The smallest peak found is {show_bytes(peak.bytes)} ({peak.bytes} bytes), of which the arguments "
-        f"take {show_bytes(arguments)}. Its largest tensors, with their bytes on one device:{largest}\nRaise "
-        "memory_limit, use more devices, a smaller batch or a narrower dtype, or pin fewer layouts"
-        + (", and donate the arguments that the step replaces (donate_argnums)." if should_donate else ".")
+        f"take {show_bytes(argument_bytes)}. Its largest tensors, with their bytes on one device:{largest}\n"
+        f"{advice}."
     )

@@ -2,75 +2,88 @@
 
 import functools
 
-from funcpar.core.layout import Grid, Split, fits, make_layout, storable
+from funcpar.core.layout import Grid, Layout, Shape, Split, fits, make_layout, storable
 from funcpar.errors import PlanError
-from funcpar.ir.schedule import Move, Run, Schedule, Slot, slots
+from funcpar.ir.schedule import Instruction, Move, RunOp, Schedule, Slot, slots
 from funcpar.planner.request import Request
 from funcpar.rules.binding import Bound
-from funcpar.rules.interpreter import Strategy, expand
+from funcpar.rules.interpreter import Cut, Strategy, expand
 from funcpar.rules.reshard import is_step
 
 
 def verified(schedule: Schedule, request: Request) -> Schedule:
-    """The schedule with this release's own strategies. `request` has the graph that the schedule refers
-    to."""
+    """Returns the schedule with this release's own strategies, or raises `PlanError` if it breaks a rule.
+
+    The request's graph must be the one that the schedule refers to, with its recomputed nodes.
+    """
     graph, grid = request.graph, request.grid
-    find, is_known_step = functools.cache(_find_strategy), functools.cache(is_step)
+    find_strategy, is_known_step = functools.cache(_find_strategy), functools.cache(is_step)
 
-    def require(condition: object, what: str) -> None:
-        if not condition:
-            raise PlanError(f"The plan does not fit this release's rules: {what}. Make a new plan.")
-
-    require([slot.value for slot in schedule.inputs] == list(range(graph.inputs)), "its inputs differ")
-    require(tuple(slot.value for slot in schedule.outputs) == graph.outputs, "its results differ")
+    _require([slot.value for slot in schedule.inputs] == list(range(graph.inputs)), "its inputs differ")
+    _require(tuple(slot.value for slot in schedule.outputs) == graph.outputs, "its results differ")
     for value, layout in schedule.inputs + schedule.outputs:
         shape = graph.values[value].shape
-        valid = len(layout.dims) == len(shape) and all(
-            fits(n, splits, grid) for n, splits in zip(shape, layout.dims)
-        )
-        require(
-            valid and make_layout(shape, layout.dims, grid) == layout,
-            f"{layout} is no layout of {list(shape)}",
-        )
-    runs = [each.node for each in schedule.instructions if isinstance(each, Run)]
-    require(runs == list(range(len(graph.nodes))), "its ops differ")
+        _require(_is_layout_of(shape, layout, grid), f"{layout} is no layout of {list(shape)}")
+    node_numbers = [each.node for each in schedule.instructions if isinstance(each, RunOp)]
+    _require(node_numbers == list(range(len(graph.nodes))), "its ops differ")
 
     made: set[Slot] = set(schedule.inputs)
-    instructions: list[Run | Move] = []
-    for each in schedule.instructions:
-        if isinstance(each, Move):
-            require(Slot(each.value, each.step.source) in made, "it reshards a value that it has not made")
-            require(
-                is_known_step(each.step, graph.values[each.value], grid),
-                f"it has an unknown {each.step.kind}",
+    instructions: list[Instruction] = []
+    for instruction in schedule.instructions:
+        if isinstance(instruction, Move):
+            value, step = instruction.value, instruction.step
+            _require(Slot(value, step.source) in made, "it reshards a value that it has not made")
+            _require(is_known_step(step, graph.values[value], grid), f"it has an unknown {step.kind}")
+        elif graph.nodes[instruction.node].pin is not None:
+            _require(
+                instruction.strategy.operands == instruction.strategy.results, "a constraint changes a layout"
             )
-        elif request.constraint(node := graph.nodes[each.node]):
-            require(each.strategy.operands == each.strategy.results, "a constraint changes a layout")
         else:
-            strategy = find(node.bound, each.strategy, grid)
-            require(strategy, f"no rule gives its strategy for {node.call.op}")
-            each = Run(each.node, strategy or each.strategy)
-        reads, writes = slots(each, graph)
-        require(made.issuperset(reads), "an op reads a layout that it has not made")
+            node = graph.nodes[instruction.node]
+            strategy = find_strategy(node.bound, instruction.strategy, grid)
+            if strategy is None:
+                raise _refusal(f"no rule gives its strategy for {node.call.op}")
+            instruction = RunOp(instruction.node, strategy)
+        reads, writes = slots(instruction, graph)
+        _require(made.issuperset(reads), "an op reads a layout that it has not made")
         made.update(writes)
-        instructions.append(each)
-    held = all(
-        storable(graph.values[value].shape, layout, grid) == layout for value, layout in schedule.outputs
-    )
-    require(
-        held and made.issuperset(schedule.outputs),
-        "it returns a layout that it has not made, or cannot return",
-    )
+        instructions.append(instruction)
+    for slot in schedule.outputs:
+        is_storable = storable(graph.values[slot.value].shape, slot.layout, grid) == slot.layout
+        _require(is_storable and slot in made, "it returns a layout that it has not made, or cannot return")
     return schedule._replace(instructions=tuple(instructions), donated=request.donated)
 
 
+def _require(condition: bool, fault: str) -> None:
+    if not condition:
+        raise _refusal(fault)
+
+
+def _refusal(fault: str) -> PlanError:
+    return PlanError(f"The plan does not fit this release's rules: {fault}. Make a new plan.")
+
+
+def _is_layout_of(shape: Shape, layout: Layout, grid: Grid) -> bool:
+    if len(layout.dims) != len(shape):
+        return False
+    if not all(fits(size, splits, grid) for size, splits in zip(shape, layout.dims)):
+        return False
+    return make_layout(shape, layout.dims, grid) == layout
+
+
 def _find_strategy(bound: Bound, stored: Strategy, grid: Grid) -> Strategy | None:
-    """Factors' names may change between releases, so a file keeps only how each axis cuts its factor."""
-    cuts: list[dict[str, list[tuple[int, int]]]] = [{} for _ in grid]
+    """Returns the op's strategy that has the same layouts as the stored one, if its rule gives one.
+
+    Factors' names may change between releases, so a file keeps only how each axis cuts its factor.
+    """
+    cuts: list[dict[str, list[Cut]]] = [{} for _ in grid]
     for _, (axis, outer, inner) in stored.splits:
         cuts[axis] = {
-            f: [(outer, inner)]
-            for f in bound.splittable
-            if fits(bound.sizes[f], (Split(axis, outer, inner),), grid)
+            factor: [(outer, inner)]
+            for factor in bound.splittable
+            if fits(bound.sizes[factor], (Split(axis, outer, inner),), grid)
         }
-    return next((strategy for strategy in expand(bound, grid, cuts) if strategy[:2] == stored[:2]), None)
+    for strategy in expand(bound, grid, cuts):
+        if strategy.operands == stored.operands and strategy.results == stored.results:
+            return strategy
+    return None

@@ -5,7 +5,7 @@ import linecache
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -13,7 +13,6 @@ import torch
 from funcpar.core.layout import Layout
 from funcpar.core.spec import spec_of
 from funcpar.ir.graph import BACKWARD, UPDATE, Graph, Node, Origin
-from funcpar.ir.schedule import Run
 from funcpar.ir.timeline.tasks import Task, Tasks
 from funcpar.report.course import Cause, Site
 from funcpar.rules.reshard import step_bytes
@@ -21,102 +20,141 @@ from funcpar.rules.reshard import step_bytes
 aten = torch.ops.aten
 _COPIES = (aten._to_copy.default, aten.clone.default)
 _LONGEST_LINE = 240
+_NOUN_FOR_PHASE = {BACKWARD: "gradient", UPDATE: "update"}
 
 
 def site_of(origin: Origin) -> Site:
+    """Returns an op's origin with the text of its line of source."""
     code = linecache.getline(origin.file, origin.line).strip()[:_LONGEST_LINE]
     return Site(origin.module, origin.type, _as_imported(origin.file), origin.line, code)
 
 
 def _as_imported(file: str) -> str:
-    """Pages and plan files are passed around, so they say nothing of this machine's directories."""
+    """Returns a path from its import root. Pages and plans are passed around, and must not show the rest."""
     path = Path(file)
     roots = [root for root in map(os.path.abspath, sys.path) if path.is_relative_to(root)]
     return path.relative_to(max(roots, key=len)).as_posix() if roots else path.name
 
 
 def op_name(node: Node) -> str:
-    return node.call.op.overloadpacket.__name__
+    """Returns the short name by which reports call a node's op, such as `mm`."""
+    return "constrain" if node.pin is not None else node.call.op.overloadpacket.__name__
 
 
 def causes_of(
-    tasks: Tasks, axes: Mapping[str, int], given: Mapping[int, str], sites: Callable[[Origin], Site]
+    tasks: Tasks,
+    axes: Mapping[str, int],
+    boundary_names: Mapping[int, str],
+    site_at: Callable[[Origin], Site],
 ) -> dict[Task, Cause]:
-    """The cause of each collective. `given` names the graph's inputs and outputs."""
-    names, grid = _names(tasks.graph, given), tuple(axes.values())
-    words = functools.cache(lambda layout: _in_words(layout, list(axes)))
+    """Returns the cause of each collective. `boundary_names` names the graph's inputs and outputs."""
+    names, grid = _value_names(tasks.graph, boundary_names), tuple(axes.values())
+    in_words = functools.cache(lambda layout: _in_words(layout, list(axes)))
     causes = {}
-    for task, reason, node in _culprits(tasks):
-        meta, step = tasks.meta(task.reads[0]), task.step
+    for task, reason, node in _reasons(tasks):
+        (operand,) = task.reads
+        meta = tasks.meta(operand)
         causes[task] = Cause(
-            names[tasks.slots[task.reads[0]].value],
-            str(meta),
-            words(step.source),
-            words(step.target),
-            step_bytes(step, meta, grid),
-            reason.format(op_name(node) if node else ""),
-            sites(node.origin if node else Origin()),
+            tensor=names[tasks.slots[operand].value],
+            shape=str(meta),
+            source=in_words(task.step.source),
+            target=in_words(task.step.target),
+            bytes=step_bytes(task.step, meta, grid),
+            reason=reason.format(op_name(node) if node else ""),
+            site=site_at(node.origin if node else Origin()),
         )
     return causes
 
 
-def _culprits(tasks: Tasks) -> Iterator[tuple[Task, str, Node | None]]:
-    """A reduction is due to the op that first left partial values, however many ops have passed them on.
-    Any other collective is due to the first op that reads its result."""
-    nodes = [
-        tasks.graph.nodes[task.instruction.node] if isinstance(task.instruction, Run) else None
-        for task in tasks.tasks
-    ]
-    makers: dict[int, Node | None] = {}
-    for task, node in zip(tasks.tasks, nodes):
-        passed = (x for x in task.reads if not node or tasks.slots[x].layout.partial)
-        first = next(filter(None, map(makers.get, passed)), node)
-        makers.update((x, first if tasks.slots[x].layout.partial else node or first) for x in task.writes)
+def _reasons(tasks: Tasks) -> Iterator[tuple[Task, str, Node | None]]:
+    """Yields each collective with its reason, which has a gap for an op's name, and the node to blame.
 
-    readers: dict[int, Node] = {}
-    for task, node in zip(reversed(tasks.tasks), reversed(nodes)):
-        # A view or a cast needs no layout for its own sake.
-        passes = not node or node.is_view or node.call.op in _COPIES
-        reader = next(filter(None, map(readers.get, task.writes if passes else ())), node)
-        readers.update(dict.fromkeys(task.reads, reader) if reader else {})
+    A reduction is due to the op that first left partial values, however many ops have passed them on. Any
+    other collective is due to the first op that reads its result.
+    """
+    makers = _makers(tasks)
+    first_readers: dict[int, Node] = {}
+    for task in reversed(tasks.tasks):
+        reader = node = tasks.node(task)
+        if node is None or _only_passes_on(node):  # such a task needs no layout for its own sake
+            reader = _first_known(first_readers, task.writes) or node
+        if reader:
+            first_readers.update(dict.fromkeys(task.reads, reader))
         if not task.is_collective:
             continue
         if len(task.step.target.partial) < len(task.step.source.partial):
-            yield task, "{} leaves partial results", makers[task.reads[0]]
+            yield task, "{} leaves partial results", makers.get(task.reads[0])
         elif reader:
             yield task, "{} reads another layout", reader
         else:
             yield task, "the result has another layout", makers.get(task.reads[0])
 
 
-def _names(graph: Graph, given: Mapping[int, str]) -> list[str]:
-    """A view or a cast of an input has the input's name, and a gradient that of the result it goes into."""
-    names = [given[value] for value in range(graph.inputs)]
-    names += [""] * (len(graph.values) - graph.inputs)
-    goals = {
-        value: re.sub(r'^.*\["(.*)"\]$', r"\1", given[value]) for value in graph.outputs if value in given
-    }
-    for node in reversed(graph.nodes):
-        passes = node.phase == UPDATE or node.is_view or node.call.op in (*_COPIES, aten.add.Tensor)
-        for result in node.results if passes else ():
-            for value in node.operands if result in goals else ():
-                if graph.values[value].numel == graph.values[result].numel:
-                    goals[value] = goals[result]
+def _makers(tasks: Tasks) -> dict[int, Node]:
+    """Returns the node that made each tensor's value or, if the tensor is partial, that first made it so."""
+
+    def is_partial(tensor: int) -> bool:
+        return bool(tasks.slots[tensor].layout.partial)
+
+    makers: dict[int, Node] = {}
+    for task in tasks.tasks:
+        node = tasks.node(task)
+        passed_on = [tensor for tensor in task.reads if node is None or is_partial(tensor)]
+        earlier = _first_known(makers, passed_on)
+        for tensor in task.writes:
+            maker = (earlier or node) if is_partial(tensor) else (node or earlier)
+            if maker:
+                makers[tensor] = maker
+    return makers
+
+
+def _first_known(nodes: Mapping[int, Node], tensors: Iterable[int]) -> Node | None:
+    return next((nodes[tensor] for tensor in tensors if tensor in nodes), None)
+
+
+def _only_passes_on(node: Node) -> bool:
+    """Returns whether the node is a view, a copy or a cast."""
+    return node.is_view or node.call.op in _COPIES
+
+
+def _value_names(graph: Graph, boundary_names: Mapping[int, str]) -> dict[int, str]:
+    """Names each value. A view or a cast keeps its operand's name, and a gradient is named for its output."""
+    outputs = _outputs_fed(graph, boundary_names)
+    names = {value: boundary_names[value] for value in range(graph.inputs)}
     for node in graph.nodes:
-        kind = {BACKWARD: "gradient", UPDATE: "update"}.get(node.phase)
+        noun = _NOUN_FOR_PHASE.get(node.phase)
         for value in node.results:
-            same = node.operands and (node.is_view or node.call.op in _COPIES)
-            if same and (value not in goals or not kind):
+            if noun and value in outputs:
+                names[value] = f"{noun} for {outputs[value]}"
+            elif _only_passes_on(node):
                 names[value] = names[node.operands[0]]
-            elif kind:
-                names[value] = f"{kind} for {goals[value]}" if value in goals else kind
             else:
-                names[value] = given.get(value, "activation")
+                names[value] = noun or boundary_names.get(value, "activation")
     return names
 
 
-def _in_words(layout: Layout, axes: Sequence[str]) -> str:
-    spec = repr(spec_of(layout, axes)) if any(layout.dims) else ""
-    over = ", ".join(axes[i] for i in layout.partial)
-    partial = over and f"partial {layout.monoid} over {over}"
-    return ", ".join(filter(None, (spec, partial))) or "replicated"
+def _outputs_fed(graph: Graph, boundary_names: Mapping[int, str]) -> dict[int, str]:
+    """Returns the name of the output that each value goes into by views, sums and the update, if it does."""
+    outputs = {}
+    for value in graph.outputs:
+        if value in boundary_names:  # of `result[0]["bias"]`, only `bias` is kept
+            outputs[value] = re.sub(r'^.*\["(.*)"\]$', r"\1", boundary_names[value])
+    for node in reversed(graph.nodes):
+        if not (node.phase == UPDATE or _only_passes_on(node) or node.call.op is aten.add.Tensor):
+            continue
+        for result in node.results:
+            for operand in node.operands:
+                if result in outputs and graph.values[operand].numel == graph.values[result].numel:
+                    outputs[operand] = outputs[result]
+    return outputs
+
+
+def _in_words(layout: Layout, axis_names: Sequence[str]) -> str:
+    phrases = []
+    if any(layout.dims):
+        phrases.append(repr(spec_of(layout, axis_names)))
+    if layout.partial:
+        phrases.append(
+            f"partial {layout.monoid} over {', '.join(axis_names[axis] for axis in layout.partial)}"
+        )
+    return ", ".join(phrases) or "replicated"

@@ -1,22 +1,28 @@
-"""The course of one call, as plain data: what runs when, why each collective is there, and what is held."""
+"""Defines the predicted events of one call as plain data: its ops, its collectives and its memory.
+
+They need no graph to be read, so a plan file can store them and the plan's page can draw them. Times are in
+seconds from the start of the call.
+"""
 
 from typing import NamedTuple
 
 RESHARD = "reshard"
+"""The name that stands in for an op's on a reshard that needs no other device."""
 
 
 class Site(NamedTuple):
-    """A place in the user's model and code. What is unknown is empty."""
+    """A place in the user's model and code. A field that is unknown is empty."""
 
     module: str
     type: str
+    """The module's class."""
     file: str
     line: int
     code: str
 
 
-class Work(NamedTuple):
-    """An op, or a `RESHARD` that needs no other device. Times are in seconds from the start of the call."""
+class OpEvent(NamedTuple):
+    """One run of an op, or of a reshard that needs no other device."""
 
     name: str
     phase: str
@@ -26,21 +32,21 @@ class Work(NamedTuple):
 
 
 class Cause(NamedTuple):
-    """One tensor that a collective carries."""
+    """Says which tensor a collective carries, and why."""
 
     tensor: str
     shape: str
     source: str
     target: str
-    """Its layouts before and after."""
+    """The tensor's layouts before and after, in words."""
     bytes: int
     reason: str
     """What the op at `site` does to make the collective necessary."""
     site: Site
 
 
-class Transfer(NamedTuple):
-    """A collective. One with several causes is a bucket."""
+class CollectiveEvent(NamedTuple):
+    """One run of a collective. One with several causes is a bucket."""
 
     kind: str
     axes: tuple[str, ...]
@@ -53,10 +59,12 @@ class Transfer(NamedTuple):
     causes: tuple[Cause, ...]
 
 
-class Course(NamedTuple):
-    work: tuple[Work, ...]
-    transfers: tuple[Transfer, ...]
+class CallEvents(NamedTuple):
+    """All the events of one call, in order."""
+
+    work: tuple[OpEvent, ...]
+    transfers: tuple[CollectiveEvent, ...]
     memory: tuple[tuple[float, int], ...]
-    """From each time on, the bytes on the fullest device."""
+    """Pairs of a time and the bytes in use on the fullest device from then on."""
     at_peak: tuple[tuple[str, int], ...]
-    """What the most of those bytes are: each argument, and what each phase made."""
+    """Pairs of a name and its bytes at the peak. A name is an argument's, or that of what a phase makes."""

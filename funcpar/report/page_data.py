@@ -1,148 +1,186 @@
-"""All that the page shows, as JSON: folded, and with each repeated item stated once."""
+"""Prepares the JSON that a plan's page draws from. `page.js` reads it, and fixes the order of each list.
+
+Repeats are folded, and each repeated item is stated once, so that a large model's page stays small.
+"""
 
 import itertools
 import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from funcpar.core.spec import P, splits_of
-from funcpar.report.course import Course, Transfer
-from funcpar.report.folding import Tree, blocks_of, fold_names, fold_tree, folds_of, trees_of
+from funcpar.report.course import CallEvents, Cause, CollectiveEvent, Site
+from funcpar.report.folding import NamedTree, Tree, blocks_of, fold_tree, folds_of, joint_names, trees_of
+from funcpar.report.numbering import Numbering
 from funcpar.report.pieces import runs_of
 from funcpar.report.summary import Labelled, Summary
-from funcpar.report.text import nearness
-
-
-class _Numbering(dict[Any, int]):
-    """Gives each new key the next number."""
-
-    def __missing__(self, key: Any) -> int:
-        return self.setdefault(key, len(self))
+from funcpar.report.text import describe_gap
 
 
 def page_data(plan: Summary) -> dict[str, Any]:
-    grid, shown = tuple(plan.axes.values()), dict[str, Tree]()
+    """Returns all that the page shows. Its times are whole nanoseconds."""
+    grid = tuple(plan.axes.values())
+    axes = [
+        [name, size, plan.hardware.within_node(grid, (axis,))]
+        for axis, (name, size) in enumerate(plan.axes.items())
+    ]
+    shown: dict[str, Tree] = {}
     return {
         "title": plan.title,
         "hardware": plan.hardware.name,
-        "axes": [[*axis, plan.hardware.within_node(grid, (i,))] for i, axis in enumerate(plan.axes.items())],
-        "time": _ticks(plan.time),
-        "recomputation": _ticks(plan.recomputation),
+        "axes": axes,
+        "time": _nanoseconds(plan.time),
+        "recomputation": _nanoseconds(plan.recomputation),
         "peak": plan.peak_memory,
         "limit": plan.memory_limit,
-        "nearness": nearness(plan.gap),
+        "nearness": describe_gap(plan.gap),
         "kernels": list(plan.kernels.items()),
         "fallbacks": plan.fallbacks,
         "arguments": _trees(plan.arguments + plan.closed_over, plan.axes, shown),
         "results": _trees(plan.results, plan.axes, shown),
-        **_course(plan.course),
+        **_events(plan.course),
     }
 
 
-def _ticks(seconds: float) -> int:
-    """The page's times are whole nanoseconds."""
+def _nanoseconds(seconds: float) -> int:
     return round(seconds * 1e9)
 
 
-def _course(course: Course) -> dict[str, Any]:
-    shorten = _without_root(course)
-    sites, ops, causes, lines = (_Numbering() for _ in range(4))
-    work, clock = [], 0
-    for op in course.work:
-        start, end = _ticks(op.start), _ticks(op.end)
-        work += [start - clock, end - start, ops[op.name, op.phase], sites[op.site]]
-        clock = end
-    rows, row_of = _rows(course.transfers, shorten)
+def _events(events: CallEvents) -> dict[str, Any]:
+    shorten = _module_shortener(events)
+    sites, ops, causes, lines = Numbering(), Numbering(), Numbering(), Numbering()
+    work: list[int] = []  # four numbers for each op
+    previous_end = 0
+    for op in events.work:
+        start, end = _nanoseconds(op.start), _nanoseconds(op.end)
+        work += [start - previous_end, end - start, ops[op.name, op.phase], sites[op.site]]
+        previous_end = end
+
+    rows, row_numbers = _table_of_causes(events.transfers, shorten)
     transfers = []
-    for each in course.transfers:
-        carried = [[c.tensor, causes[c[1:-1]], sites[c.site], next(row_of)] for c in each.causes]
-        times = map(_ticks, (each.start, each.end, each.wait))
-        transfers.append([each.kind, each.axes, each.bytes, each.phase, *times, carried])
+    for event in events.transfers:
+        carried = [
+            [cause.tensor, causes[_details(cause)], sites[cause.site], row_numbers[_row_key(event, cause)]]
+            for cause in event.causes
+        ]
+        times = map(_nanoseconds, (event.start, event.end, event.wait))
+        transfers.append([event.kind, event.axes, event.bytes, event.phase, *times, carried])
+
     blocks = blocks_of(shorten(site.module) for site in sites)
+    site_rows = []
+    for site in sites:
+        module = shorten(site.module)
+        site_rows.append([module, blocks.get(module, ""), lines[_source_line(site)]])
     return {
         "work": work,
         "ops": list(ops),
-        "sites": [[name := shorten(site.module), blocks.get(name, ""), lines[site[1:]]] for site in sites],
+        "sites": site_rows,
         "lines": list(lines),
         "transfers": transfers,
         "causes": list(causes),
         "rows": rows,
-        "memory": _changes([(_ticks(time), size) for time, size in course.memory]),
-        "atPeak": course.at_peak,
+        "memory": _differences([(_nanoseconds(time), size) for time, size in events.memory]),
+        "atPeak": events.at_peak,
         "folds": [
-            [_ticks(f.start), _ticks(f.end), shorten(f.label), f.short_label] for f in folds_of(course)
+            [_nanoseconds(fold.start), _nanoseconds(fold.end), shorten(fold.label), fold.short_label]
+            for fold in folds_of(events)
         ],
     }
 
 
-def _changes(points: Sequence[tuple[int, int]]) -> list[int]:
-    """Differences take fewer digits."""
-    return [b - a for pair in itertools.pairwise([(0, 0), *points]) for a, b in zip(*pair)]
+def _details(cause: Cause) -> tuple[str, str, str, int, str]:
+    """Returns what the causes in repeated blocks have in common."""
+    return cause.shape, cause.source, cause.target, cause.bytes, cause.reason
 
 
-def _without_root(course: Course) -> Callable[[str], str]:
-    """If one model holds all modules, they go by their paths in it, without its class's name."""
-    roots = {work.site.module.partition(".")[0] for work in course.work} - {""}
+def _source_line(site: Site) -> tuple[str, str, int, str]:
+    """Returns what the sites in repeated blocks have in common."""
+    return site.type, site.file, site.line, site.code
+
+
+def _differences(points: Sequence[tuple[int, int]]) -> list[int]:
+    """Returns each point's step from the one before, in one flat list. Steps take fewer digits."""
+    steps = []
+    for (time, size), (next_time, next_size) in itertools.pairwise([(0, 0), *points]):
+        steps += [next_time - time, next_size - size]
+    return steps
+
+
+def _module_shortener(events: CallEvents) -> Callable[[str], str]:
+    """Returns a function that drops the model's class from modules' paths, if one model holds them all."""
+    roots = {op.site.module.partition(".")[0] for op in events.work} - {""}
     root = roots.pop() if len(roots) == 1 else ""
-    return lambda module: module.removeprefix(f"{root}.") if root[:1].isupper() else module
+    is_class_name = root[:1].isupper()
+    return lambda module: module.removeprefix(f"{root}.") if is_class_name else module
 
 
-def _rows(transfers: Sequence[Transfer], shorten: Callable[[str], str]) -> tuple[list[Any], Iterator[int]]:
-    """The table of causes, and each cause's row in turn. A bucket's time is shared out by bytes."""
-    carried = [(each, cause) for each in transfers for cause in each.causes]
-    totals = {id(each): sum(cause.bytes for cause in each.causes) for each in transfers}
-    # The module and the tensor mostly hold the same numbers, so each is folded for itself.
-    groups: dict[Hashable, list[int]] = defaultdict(list)
-    for at, (each, cause) in enumerate(carried):
-        outline = re.sub("[0-9]+", "", f"{cause.site.module} {cause.tensor}")
-        groups[each.kind, each.axes, each.phase, outline, cause[1:-1], cause.site[1:]].append(at)
+def _row_key(event: CollectiveEvent, cause: Cause) -> Hashable:
+    """Returns a key that is equal for causes that differ only in the numbers in their names."""
+    without_numbers = re.sub("[0-9]+", "", f"{cause.site.module} {cause.tensor}")
+    return event.kind, event.axes, event.phase, without_numbers, _details(cause), _source_line(cause.site)
 
-    def folded(names: Iterable[str]) -> str:
-        return ", ".join(name for name, _ in fold_names((name, None) for name in names))
 
-    rows, row_of = [], [0] * len(carried)
-    for number, positions in enumerate(groups.values()):
-        time = waited = 0.0
-        for at in positions:
-            each, cause = carried[at]
-            share = cause.bytes / totals[id(each)] if totals[id(each)] else 1 / len(each.causes)
-            time, waited, row_of[at] = (
-                time + share * (each.end - each.start),
-                waited + share * each.wait,
-                number,
-            )
-        causes = [carried[at][1] for at in positions]
-        modules, tensors = folded(shorten(c.site.module) for c in causes), folded(c.tensor for c in causes)
-        rows.append([modules, tensors, _ticks(time), _ticks(waited)])
-    return rows, iter(row_of)
+def _table_of_causes(
+    transfers: Sequence[CollectiveEvent], shorten: Callable[[str], str]
+) -> tuple[list[Any], dict[Hashable, int]]:
+    """Returns the table's rows, and the number of the row for each `_row_key`."""
+    causes: dict[Hashable, list[Cause]] = defaultdict(list)
+    times: dict[Hashable, float] = defaultdict(float)
+    waits: dict[Hashable, float] = defaultdict(float)
+    for event in transfers:
+        total_bytes = sum(cause.bytes for cause in event.causes)
+        for cause in event.causes:  # a bucket's time is shared out by bytes
+            share = cause.bytes / total_bytes if total_bytes else 1 / len(event.causes)
+            key = _row_key(event, cause)
+            causes[key].append(cause)
+            times[key] += share * (event.end - event.start)
+            waits[key] += share * event.wait
+    rows = []
+    for key, group in causes.items():
+        # The module and the tensor mostly hold the same numbers, so each is folded for itself.
+        modules = joint_names(shorten(cause.site.module) for cause in group)
+        tensors = joint_names(cause.tensor for cause in group)
+        rows.append([modules, tensors, _nanoseconds(times[key]), _nanoseconds(waits[key])])
+    return rows, {key: number for number, key in enumerate(causes)}
 
 
 def _trees(tensors: Sequence[Labelled], axes: Mapping[str, int], shown: dict[str, Tree]) -> list[Any]:
-    """Each dict of tensors with its pictures, or with the name of an earlier one that is laid out alike.
-    Tensors outside such dicts make up one more, which has no name."""
-    found = list(trees_of(tensors, shown))
-    loose = {root + key: each for root, tree, _ in found if len(tree) == 1 for key, each in tree.items()}
+    """Describes each dict of tensors by their pictures, or by the name of an earlier dict that is equal.
+
+    Tensors outside such dicts make up one more, which has no name.
+    """
     trees = []
-    for root, tree, twin in [each for each in found if len(each[1]) > 1] + [("", loose, "")] * bool(loose):
-        pictures = [_picture(key, count, *each, axes) for key, each, count in fold_tree({} if twin else tree)]
-        trees.append({"root": root, "like": twin, "count": len(tree), "tensors": pictures})
-    return trees
+    single_tensors: Tree = {}
+    for named in trees_of(tensors, shown):
+        if len(named.tree) > 1:
+            trees.append(named)
+        else:
+            single_tensors.update((named.root + key, tensor) for key, tensor in named.tree.items())
+    if single_tensors:
+        trees.append(NamedTree("", single_tensors, same_as=""))
+    described = []
+    for root, tree, same_as in trees:
+        folded = [] if same_as else fold_tree(tree)
+        pictures = [_picture(key, count, shape, spec, axes) for key, (shape, spec), count in folded]
+        described.append({"root": root, "like": same_as, "count": len(tree), "tensors": pictures})
+    return described
 
 
-def _picture(name: str, count: int, meta: str, spec: P, axes: Mapping[str, int]) -> dict[str, Any]:
-    dtype, _, sizes = meta.partition("[")
-    grid, shape = tuple(axes.values()), json.loads(f"[{sizes}")
+def _picture(name: str, count: int, dtype_and_shape: str, spec: P, axes: Mapping[str, int]) -> dict[str, Any]:
+    """Returns what the page needs to draw how `count` tensors, such as `float32[8, 16]`, are split."""
+    dtype, bracket, sizes = dtype_and_shape.partition("[")
+    grid, shape = tuple(axes.values()), json.loads(bracket + sizes)
     dims = splits_of(spec, len(shape), list(axes), "A plan's spec")
     dims = [tuple(split for split in splits if grid[split.axis] > 1) for splits in dims]
     return {
         "name": name,
         "count": count,
-        "shape": meta,
+        "shape": dtype_and_shape,
         "bytes": math.prod(shape) * getattr(torch, dtype).itemsize,
         "spec": repr(spec) if any(dims) else "replicated",
         "dims": [

@@ -1,8 +1,8 @@
-"""Plan files, version 2: a plan's fields as plain JSON. docs/planning.md describes the format."""
+"""Writes and reads plan files, which hold a plan's fields as plain JSON. docs/planning.md has the format."""
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -16,12 +16,13 @@ from funcpar.core.spec import P
 from funcpar.errors import FileError
 from funcpar.ir.gradient_sums import REDUCE_DTYPES
 from funcpar.ir.passes import BoundaryConstraint
-from funcpar.ir.schedule import Move, Run, SavedSchedule, Schedule, Slot
+from funcpar.ir.schedule import Instruction, Move, RunOp, SavedSchedule, Schedule, Slot
 from funcpar.ops.constraint import decode, encode
-from funcpar.report.course import Cause, Course, Site, Transfer, Work
+from funcpar.report.course import CallEvents, Cause, CollectiveEvent, OpEvent, Site
+from funcpar.report.numbering import Numbering
 from funcpar.report.summary import Labelled, Summary
 from funcpar.rules.interpreter import Strategy
-from funcpar.rules.reshard import Place, Step
+from funcpar.rules.reshard import Place, ReshardStep
 
 VERSION = 2
 MAX_BYTES = 256 << 20
@@ -29,65 +30,33 @@ _DTYPE_NAMES = {None: None} | {dtype: str(dtype).removeprefix("torch.") for dtyp
 _DTYPES: dict[str | None, torch.dtype | None] = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 _IMPLIED_BY_VERSION_1 = {"capture": 1, "reduce_dtype": None}
 
+Body = dict[str, Any]
+"""The fields of a file, apart from its format, version and checksum."""
 
-def write_plan(path: PathLike, summary: Summary, recipe: SavedSchedule, specs: tuple[Any, Any]) -> None:
-    layouts: dict[Layout, int] = {}
 
-    def number(layout: Layout) -> int:
-        return layouts.setdefault(layout, len(layouts))
-
-    def instruction(each: Run | Move) -> list[Any]:
-        if isinstance(each, Run):
-            operands, results, splits = each.strategy
-            return [
-                "run",
-                each.node,
-                list(map(number, operands)),
-                list(map(number, results)),
-                [s for _, s in splits],
-            ]
-        kind, axes, source, target, joins, splits_off = each.step
-        return [kind, each.value, each.phase, axes, number(source), number(target), joins, splits_off]
-
-    schedule = recipe.schedule
+def write_plan(path: PathLike, summary: Summary, saved: SavedSchedule, specs: tuple[Any, Any]) -> None:
+    """Writes a plan's summary, its schedule, and the pair of its `in_specs` and `out_specs`."""
+    in_specs, out_specs = specs
     body = {
-        "title": summary.title,
-        "mesh": list(summary.axes.items()),
-        "hardware": asdict(summary.hardware),
-        "memory_limit": summary.memory_limit,
-        "time": summary.time,
-        "peak_memory": summary.peak_memory,
-        "recomputation_time": summary.recomputation,
-        "cost": schedule.cost,
-        "bound": schedule.bound,
-        "kernels": dict(summary.kernels),
-        "fallbacks": summary.fallbacks,
-        **_write_course(summary.course),
-        "arguments": [[name, shape, encode(spec)] for name, shape, spec in summary.arguments],
-        "results": [[name, shape, encode(spec)] for name, shape, spec in summary.results],
-        "closed_over": [[name, shape, encode(spec)] for name, shape, spec in summary.closed_over],
-        "in_specs": _write_tree(specs[0]),
-        "out_specs": _write_tree(specs[1]),
-        "graph": recipe.fingerprint,
-        "device": recipe.device,
-        "capture": recipe.revision,
-        "reduce_dtype": _DTYPE_NAMES[recipe.reduce_dtype],
-        "detours": recipe.detours,
-        "recomputed": schedule.recomputed,
-        "donated": schedule.donated,
-        "inputs": [[value, number(layout)] for value, layout in schedule.inputs],
-        "outputs": [[value, number(layout)] for value, layout in schedule.outputs],
-        "instructions": list(map(instruction, schedule.instructions)),
-        "layouts": list(layouts),
+        **_write_summary(summary),
+        "in_specs": _write_tree(in_specs),
+        "out_specs": _write_tree(out_specs),
+        "graph": saved.fingerprint,
+        "device": saved.device,
+        "capture": saved.revision,
+        "reduce_dtype": _DTYPE_NAMES[saved.reduce_dtype],
+        "detours": [[is_output, position, encode(spec)] for is_output, position, spec in saved.detours],
+        **_write_schedule(saved.schedule),
     }
     write_file(path, "plan", VERSION, {"checksum": _checksum(body), **body})
 
 
 def read_plan(path: PathLike) -> tuple[Summary, SavedSchedule, tuple[Any, Any]]:
+    """Returns what `write_plan` was given, from a file of this version or an earlier one."""
     body = read_file(path, "plan", VERSION, MAX_BYTES)
     try:
         if body.pop("checksum") == _checksum(body):
-            return _read(_IMPLIED_BY_VERSION_1 | body)
+            return _read_body(_IMPLIED_BY_VERSION_1 | body)
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError, ArithmeticError):
         pass
     raise FileError(
@@ -95,42 +64,56 @@ def read_plan(path: PathLike) -> tuple[Summary, SavedSchedule, tuple[Any, Any]]:
     )
 
 
-def _checksum(body: dict[str, Any]) -> str:
-    """Of the content, so that reformatting a file does no harm."""
+def _checksum(body: Body) -> str:
+    """Hashes the content and not the text, so that reformatting a file does no harm."""
     return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
 
 
-def _read(body: dict[str, Any]) -> tuple[Summary, SavedSchedule, tuple[Any, Any]]:
-    layouts = [
-        Layout(tuple(tuple(Split(*split) for split in splits) for splits in dims), tuple(partial), monoid)
-        for dims, partial, monoid in body["layouts"]
+def _read_body(body: Body) -> tuple[Summary, SavedSchedule, tuple[Any, Any]]:
+    schedule = _read_schedule(body)
+    summary = _read_summary(body, schedule.gap)
+    constraints = [
+        BoundaryConstraint(is_output, position, decode(spec)) for is_output, position, spec in body["detours"]
     ]
-
-    def place(stored: Any) -> Place | None:
-        return stored and (stored[0], Split(*stored[1]))
-
-    def instruction(kind: str, number: int, *rest: Any) -> Run | Move:
-        if kind == "run":
-            operands, results = (tuple(layouts[i] for i in numbers) for numbers in rest[:2])
-            return Run(number, Strategy(operands, results, tuple(("", Split(*split)) for split in rest[2])))
-        phase, axes, source, target, joins, splits = rest
-        return Move(
-            number,
-            Step(kind, tuple(axes), layouts[source], layouts[target], place(joins), place(splits)),
-            phase,
-        )
-
-    inputs, outputs = (
-        tuple(Slot(value, layouts[i]) for value, i in body[key]) for key in ("inputs", "outputs")
+    saved = SavedSchedule(
+        fingerprint=body["graph"],
+        device=body["device"],
+        detours=tuple(constraints),
+        schedule=schedule,
+        hardware=summary.hardware,
+        memory_limit=summary.memory_limit,
+        reduce_dtype=_DTYPES[body["reduce_dtype"]],
+        revision=body["capture"],
     )
-    instructions = tuple(instruction(*each) for each in body["instructions"])
-    recomputed, donated = tuple(body["recomputed"]), tuple(body.get("donated", ()))
-    schedule = Schedule(inputs, instructions, outputs, body["cost"], body["bound"], recomputed, donated)
-    arguments, results, closed_over = (
-        tuple(Labelled(name, shape, decode(spec)) for name, shape, spec in body[key])
-        for key in ("arguments", "results", "closed_over")
-    )
-    summary = Summary(
+    return summary, saved, (_read_tree(body["in_specs"]), _read_tree(body["out_specs"]))
+
+
+def _write_summary(summary: Summary) -> Body:
+    def write_tensors(tensors: Sequence[Labelled]) -> list[Any]:
+        return [[name, shape, encode(spec)] for name, shape, spec in tensors]
+
+    return {
+        "title": summary.title,
+        "mesh": list(summary.axes.items()),
+        "hardware": asdict(summary.hardware),
+        "memory_limit": summary.memory_limit,
+        "time": summary.time,
+        "peak_memory": summary.peak_memory,
+        "recomputation_time": summary.recomputation,
+        "kernels": dict(summary.kernels),
+        "fallbacks": summary.fallbacks,
+        **_write_events(summary.course),
+        "arguments": write_tensors(summary.arguments),
+        "results": write_tensors(summary.results),
+        "closed_over": write_tensors(summary.closed_over),
+    }
+
+
+def _read_summary(body: Body, gap: float) -> Summary:
+    def read_tensors(key: str) -> tuple[Labelled, ...]:
+        return tuple(Labelled(name, shape, decode(spec)) for name, shape, spec in body[key])
+
+    return Summary(
         title=body["title"],
         axes=dict(body["mesh"]),
         hardware=Hardware(**body["hardware"]),
@@ -138,82 +121,138 @@ def _read(body: dict[str, Any]) -> tuple[Summary, SavedSchedule, tuple[Any, Any]
         time=body["time"],
         peak_memory=body["peak_memory"],
         recomputation=body["recomputation_time"],
-        gap=schedule.gap,
+        gap=gap,
         kernels=body["kernels"],
         fallbacks=tuple(body["fallbacks"]),
-        arguments=arguments,
-        results=results,
-        closed_over=closed_over,
-        course=_read_course(body),
+        arguments=read_tensors("arguments"),
+        results=read_tensors("results"),
+        closed_over=read_tensors("closed_over"),
+        course=_read_events(body),
     )
-    detours = tuple(BoundaryConstraint(*each) for each in body["detours"])
-    recipe = SavedSchedule(
-        body["graph"],
-        body["device"],
-        detours,
-        schedule,
-        summary.hardware,
-        summary.memory_limit,
-        _DTYPES[body["reduce_dtype"]],
-        body["capture"],
-    )
-    return summary, recipe, (_read_tree(body["in_specs"]), _read_tree(body["out_specs"]))
 
 
-def _write_course(course: Course) -> dict[str, Any]:
-    sites: dict[Site, int] = {}
-
-    def number(site: Site) -> int:
-        return sites.setdefault(site, len(sites))
-
+def _write_schedule(schedule: Schedule) -> Body:
+    layouts = Numbering()
+    inputs = [[value, layouts[layout]] for value, layout in schedule.inputs]
+    outputs = [[value, layouts[layout]] for value, layout in schedule.outputs]
+    instructions = [_write_instruction(instruction, layouts) for instruction in schedule.instructions]
     return {
-        "collectives": [
-            [*each[:-1], [[*cause[:-1], number(cause.site)] for cause in each.causes]]
-            for each in course.transfers
-        ],
-        "work": [[name, phase, number(site), start, end] for name, phase, site, start, end in course.work],
-        "memory": course.memory,
-        "at_peak": course.at_peak,
+        "cost": schedule.cost,
+        "bound": schedule.bound,
+        "recomputed": schedule.recomputed,
+        "donated": schedule.donated,
+        "inputs": inputs,
+        "outputs": outputs,
+        "instructions": instructions,
+        "layouts": list(layouts),
+    }
+
+
+def _read_schedule(body: Body) -> Schedule:
+    layouts = []
+    for stored_dims, partial, monoid in body["layouts"]:
+        dims = [tuple(Split(*split) for split in splits) for splits in stored_dims]
+        layouts.append(Layout(tuple(dims), tuple(partial), monoid))
+    return Schedule(
+        inputs=tuple(Slot(value, layouts[index]) for value, index in body["inputs"]),
+        instructions=tuple(_read_instruction(stored, layouts) for stored in body["instructions"]),
+        outputs=tuple(Slot(value, layouts[index]) for value, index in body["outputs"]),
+        cost=body["cost"],
+        bound=body["bound"],
+        recomputed=tuple(body["recomputed"]),
+        donated=tuple(body.get("donated", ())),
+    )
+
+
+def _write_instruction(instruction: Instruction, layouts: Numbering) -> list[Any]:
+    if isinstance(instruction, RunOp):
+        strategy = instruction.strategy
+        operands = [layouts[layout] for layout in strategy.operands]
+        results = [layouts[layout] for layout in strategy.results]
+        return ["run", instruction.node, operands, results, [split for _, split in strategy.splits]]
+    value, step, phase = instruction
+    source, target = layouts[step.source], layouts[step.target]
+    return [step.kind, value, phase, step.axes, source, target, step.joins, step.splits]
+
+
+def _read_instruction(stored: Sequence[Any], layouts: Sequence[Layout]) -> Instruction:
+    kind, *fields = stored
+    if kind == "run":
+        node, operands, results, splits = fields
+        strategy = Strategy(
+            tuple(layouts[index] for index in operands),
+            tuple(layouts[index] for index in results),
+            tuple(("", Split(*split)) for split in splits),  # factors' names are not stored
+        )
+        return RunOp(node, strategy)
+    value, phase, axes, source, target, joins, splits = fields
+    step = ReshardStep(
+        kind, tuple(axes), layouts[source], layouts[target], _read_place(joins), _read_place(splits)
+    )
+    return Move(value, step, phase)
+
+
+def _read_place(stored: Any) -> Place | None:
+    if stored is None:
+        return None
+    dim, split = stored
+    return dim, Split(*split)
+
+
+def _write_events(events: CallEvents) -> Body:
+    sites = Numbering()
+    collectives = []
+    for *fields, causes in events.transfers:
+        collectives.append([*fields, [[*details, sites[site]] for *details, site in causes]])
+    work = [[name, phase, sites[site], start, end] for name, phase, site, start, end in events.work]
+    return {
+        "collectives": collectives,
+        "work": work,
+        "memory": events.memory,
+        "at_peak": events.at_peak,
         "sites": list(sites),
     }
 
 
-def _read_course(body: dict[str, Any]) -> Course:
+def _read_events(body: Body) -> CallEvents:
     sites = [Site(*site) for site in body["sites"]]
-    return Course(
-        tuple(Work(name, phase, sites[site], *times) for name, phase, site, *times in body["work"]),
-        tuple(
-            Transfer._make(
-                [kind, tuple(axes), *rest, tuple(Cause._make([*x[:-1], sites[x[-1]]]) for x in causes)]
-            )
-            for kind, axes, *rest, causes in body["collectives"]
-        ),
-        tuple((time, size) for time, size in body["memory"]),
-        tuple((kind, size) for kind, size in body["at_peak"]),
-    )
+    work = [OpEvent(name, phase, sites[site], start, end) for name, phase, site, start, end in body["work"]]
+    transfers = []
+    for kind, axes, size, phase, start, end, wait, stored_causes in body["collectives"]:
+        causes = tuple(Cause._make([*details, sites[site]]) for *details, site in stored_causes)
+        transfers.append(CollectiveEvent(kind, tuple(axes), size, phase, start, end, wait, causes))
+    memory = tuple((time, size) for time, size in body["memory"])
+    at_peak = tuple((name, size) for name, size in body["at_peak"])
+    return CallEvents(tuple(work), tuple(transfers), memory, at_peak)
 
 
 def _write_tree(tree: Any) -> Any:
-    """Classes cannot come back without running code, so other containers become dicts and tuples."""
-    if tree is None or isinstance(tree, P):
-        return tree if tree is None else encode(tree)
+    """Writes a pytree of specs. A class cannot be read back without running code, so it becomes a dict."""
+    if tree is None:
+        return None
+    if isinstance(tree, P):
+        return encode(tree)
     if isinstance(tree, tuple | list):
-        return {"list" if isinstance(tree, list) else "tuple": list(map(_write_tree, tree))}
-    items = tree.items() if isinstance(tree, Mapping) else _fields(tree)
-    return {
-        "dict": [[key if isinstance(key, int | str) else repr(key), _write_tree(item)] for key, item in items]
-    }
+        return {"list" if isinstance(tree, list) else "tuple": [_write_tree(item) for item in tree]}
+    items = []
+    for key, item in tree.items() if isinstance(tree, Mapping) else _fields(tree):
+        items.append([key if isinstance(key, int | str) else repr(key), _write_tree(item)])
+    return {"dict": items}
 
 
 def _fields(tree: Any) -> list[tuple[str, Any]]:
-    children = tree_flatten_with_path(tree, lambda x: x is not tree)[0]
+    """Returns the name and the value of each direct child of a pytree."""
+    children, _ = tree_flatten_with_path(tree, lambda node: node is not tree)
     return [(str(path[0]).lstrip("."), child) for path, child in children]
 
 
 def _read_tree(stored: Any) -> Any:
-    if stored is None or isinstance(stored, str):
-        return stored and decode(stored)
+    if stored is None:
+        return None
+    if isinstance(stored, str):
+        return decode(stored)
     ((kind, items),) = stored.items()
     if kind == "dict":
         return {key: _read_tree(item) for key, item in items}
-    return {"list": list, "tuple": tuple}[kind](map(_read_tree, items))
+    container = {"list": list, "tuple": tuple}[kind]
+    return container(map(_read_tree, items))

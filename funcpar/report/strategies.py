@@ -1,4 +1,4 @@
-"""`strategies`: every way to run one op on a mesh, with its costs."""
+"""Implements `funcpar.strategies`, which lists every way to run one op on a mesh, with its costs."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -11,36 +11,39 @@ from torch.distributed.device_mesh import DeviceMesh
 from funcpar._torch.ops import argument_values, is_composite, is_mutable, overload_for, split_arguments
 from funcpar.capture import capture
 from funcpar.capture.tape import Recorder, map_tensors, tensors_in
+from funcpar.core.layout import Layout
 from funcpar.core.mesh import Mesh, as_mesh
 from funcpar.core.meta import Meta
 from funcpar.core.spec import P, Pin, listed, resolve, spec_of
 from funcpar.errors import ArgumentError, Error
 from funcpar.ir.graph import FORWARD, Graph, make_call
-from funcpar.ir.schedule import Move, Run
+from funcpar.ir.schedule import Move, phase_of
 from funcpar.planner import Output, Request, search
 from funcpar.report.costs import Directions, Memory, both_ways
 from funcpar.report.summary import Collective, collective_of
 from funcpar.rules.binding import Bound
 from funcpar.rules.interpreter import Strategy, expand, strategy_name, work
 from funcpar.rules.notation import Call, replace_metas
-from funcpar.rules.reshard import Step, local_bytes, route, step_time
+from funcpar.rules.reshard import ReshardStep, local_bytes, route, row_of, step_time
 from funcpar.rules.tables import bind_call
 
 T = TypeVar("T")
 
 
-class _Pass(NamedTuple):
-    """One direction's ops and reshards."""
+class _Direction(NamedTuple):
+    """The ops and the reshards that an op's forward pass, or its backward pass, consists of."""
 
     ops: list[tuple[Bound, Strategy]]
-    steps: list[tuple[Meta, Step]]
+    steps: list[tuple[Meta, ReshardStep]]
 
 
 class _Vjp(NamedTuple):
+    """The traced backward pass of one op."""
+
     graph: Graph
-    """From the operands and a cotangent for each floating result, to the gradients."""
-    wanted: list[int]
-    """The operands that have gradients."""
+    """It takes the operands and a cotangent for each floating result, and returns the gradients."""
+    differentiable: list[int]
+    """The indices of the operands that have gradients."""
 
 
 class OpStrategy:
@@ -55,11 +58,11 @@ class OpStrategy:
         bound: Bound,
         strategy: Strategy,
         mesh: Mesh,
-        weights: Sequence[bool],
+        is_parameter: Sequence[bool],
         vjp: Callable[[], _Vjp | None],
     ) -> None:
         self._bound, self._strategy, self._mesh = bound, strategy, mesh
-        self._weights, self._vjp = weights, vjp
+        self._is_parameter, self._vjp = is_parameter, vjp
         self.name = strategy_name(bound, strategy)
         """Such as `RRS1 = RR x S0S1`: the reduced results, then the operands."""
         self.operands, self.results = strategy.operands, strategy.results
@@ -71,76 +74,83 @@ class OpStrategy:
         return f"<Strategy {self.name}>"
 
     @functools.cached_property
-    def _passes(self) -> tuple[_Pass, _Pass]:
-        grid, hardware, call = self._mesh.grid, self._mesh.hardware, self._bound.call
-        reductions = [
-            (m, s)
-            for m, x in zip(call.results, self.results)
-            for s in route(m, x, x.reduced(), grid, hardware)
-        ]
-        forward = _Pass([(self._bound, self._strategy)], reductions)
-        if (vjp := self._vjp()) is None:
-            return forward, _Pass([], [])
-        graph = vjp.graph
-        pins = [Pin(layout.reduced()) for layout in (*self.operands, *_floating(call.results, self.results))]
-        outputs = tuple(Output(pins[i]) for i in vjp.wanted)
-        inputs = (*[None] * (graph.inputs - len(pins)), *pins)
-        schedule = search(Request(graph, grid, hardware, inputs, outputs, stay=True))
-        runs = [(graph.nodes[x.node], x.strategy) for x in schedule.instructions if isinstance(x, Run)]
-        moves = [
-            (graph.values[x.value], x.step)
-            for x in schedule.instructions
-            if isinstance(x, Move) and x.phase != FORWARD
-        ]
-        return forward, _Pass(
-            [(node.bound, strategy) for node, strategy in runs if node.phase != FORWARD], moves
-        )
+    def _forward(self) -> _Direction:
+        reductions = []
+        for meta, layout in zip(self._bound.call.results, self.results):
+            reductions += self._route(meta, layout, layout.reduced())
+        return _Direction([(self._bound, self._strategy)], reductions)
 
-    def _summed(self, cost: Callable[[_Pass], Any]) -> Directions[Any]:
-        forward, backward = map(cost, self._passes)
+    @functools.cached_property
+    def _backward(self) -> _Direction:
+        backward = _Direction([], [])
+        vjp = self._vjp()
+        if vjp is None:
+            return backward
+        graph = vjp.graph
+        cotangent_layouts = _floating(self._bound.call.results, self.results)
+        pins = [Pin(layout.reduced()) for layout in (*self.operands, *cotangent_layouts)]
+        hidden_inputs = [None] * (graph.inputs - len(pins))
+        outputs = tuple(Output(pins[index]) for index in vjp.differentiable)
+        request = Request(
+            graph, self._mesh.grid, self._mesh.hardware, (*hidden_inputs, *pins), outputs, stay=True
+        )
+        for instruction in search(request).instructions:
+            if phase_of(instruction, graph) == FORWARD:
+                continue
+            if isinstance(instruction, Move):
+                backward.steps.append((graph.values[instruction.value], instruction.step))
+            else:
+                backward.ops.append((graph.nodes[instruction.node].bound, instruction.strategy))
+        return backward
+
+    def _in_both_directions(self, cost: Callable[[_Direction], Any]) -> Directions[Any]:
+        forward, backward = cost(self._forward), cost(self._backward)
         return Directions(forward, backward, forward + backward)
 
     @property
     def flops(self) -> Directions[float]:
-        return self._summed(
-            lambda p: sum(work(*op, self._mesh.grid, self._mesh.hardware).flops for op in p.ops)
+        grid, hardware = self._mesh.grid, self._mesh.hardware
+        return self._in_both_directions(
+            lambda direction: sum(work(*op, grid, hardware).flops for op in direction.ops)
         )
 
     @property
     def compute(self) -> Directions[float]:
-        return self._summed(
-            lambda p: sum(work(*op, self._mesh.grid, self._mesh.hardware).time for op in p.ops)
+        grid, hardware = self._mesh.grid, self._mesh.hardware
+        return self._in_both_directions(
+            lambda direction: sum(work(*op, grid, hardware).time for op in direction.ops)
         )
 
     @property
     def collectives(self) -> Directions[tuple[Collective, ...]]:
-        return self._summed(
-            lambda p: tuple(filter(None, (collective_of(s, m, self._mesh.shape) for m, s in p.steps)))
-        )
+        def collectives_in(direction: _Direction) -> tuple[Collective, ...]:
+            found = [collective_of(step, meta, self._mesh.shape) for meta, step in direction.steps]
+            return tuple(collective for collective in found if collective is not None)
+
+        return self._in_both_directions(collectives_in)
 
     @property
     def communication(self) -> Directions[float]:
-        return self._summed(
-            lambda p: self._time([(m, s) for m, s in p.steps if collective_of(s, m, self._mesh.shape)])
-        )
+        return self._in_both_directions(lambda direction: self._time_in_collectives(direction.steps))
 
     @property
     def memory(self) -> Directions[Memory]:
         """Forward holds the operands and the results, and backward the operands' gradients."""
         call, grid = self._bound.call, self._mesh.grid
-        held = [
-            (local_bytes(m, x, grid), weight)
-            for m, x, weight in zip(call.operands, self.operands, self._weights)
-        ]
-        made = sum(local_bytes(meta, layout, grid) for meta, layout in zip(call.results, self.results))
+        sizes = [local_bytes(meta, layout, grid) for meta, layout in zip(call.operands, self.operands)]
+        result_bytes = sum(
+            local_bytes(meta, layout, grid) for meta, layout in zip(call.results, self.results)
+        )
 
-        def by_kind(sizes: list[tuple[int, bool]], more: int) -> Memory:
-            return Memory(
-                more + sum(n for n, weight in sizes if not weight), sum(n for n, weight in sizes if weight)
-            )
+        def memory_of(operands: Sequence[int], more_activations: int = 0) -> Memory:
+            parameters = sum(sizes[index] for index in operands if self._is_parameter[index])
+            activations = sum(sizes[index] for index in operands if not self._is_parameter[index])
+            return Memory(activations + more_activations, parameters)
 
-        gradients = [held[i] for i in vjp.wanted] if (vjp := self._vjp()) else []
-        return both_ways(by_kind(held, made), by_kind(gradients, 0))
+        vjp = self._vjp()
+        return both_ways(
+            memory_of(range(len(sizes)), result_bytes), memory_of(vjp.differentiable if vjp else [])
+        )
 
     def reshard_cost(self, specs: Sequence[P]) -> float:
         """Seconds to bring the operands from these specs, one for each tensor in the arguments' order."""
@@ -150,16 +160,23 @@ class OpStrategy:
                 f"reshard_cost takes a list of {len(metas)} specs, one for each tensor, but got {specs!r}."
             )
         steps = []
-        for i, (meta, spec, target) in enumerate(zip(metas, specs, self.operands)):
-            source = resolve(spec, meta.shape, mesh.axis_names, mesh.grid, f"The spec of operand {i}").layout
-            steps += [(meta, step) for step in route(meta, source, target, mesh.grid, mesh.hardware)]
-        return self._time([(meta, step) for meta, step in steps if collective_of(step, meta, mesh.shape)])
+        for index, (meta, spec, target) in enumerate(zip(metas, specs, self.operands)):
+            pin = resolve(spec, meta.shape, mesh.axis_names, mesh.grid, f"The spec of operand {index}")
+            steps += self._route(meta, pin.layout, target)
+        return self._time_in_collectives(steps)
 
-    def _time(self, steps: list[tuple[Meta, Step]]) -> float:
-        return float(sum(step_time(step, meta, self._mesh.grid, self._mesh.hardware) for meta, step in steps))
+    def _route(self, meta: Meta, source: Layout, target: Layout) -> list[tuple[Meta, ReshardStep]]:
+        return [(meta, step) for step in route(meta, source, target, self._mesh.grid, self._mesh.hardware)]
+
+    def _time_in_collectives(self, steps: list[tuple[Meta, ReshardStep]]) -> float:
+        grid, hardware = self._mesh.grid, self._mesh.hardware
+        return float(
+            sum(step_time(step, meta, grid, hardware) for meta, step in steps if row_of(step).collective)
+        )
 
 
 def _floating(metas: Sequence[Meta], items: Sequence[T]) -> list[T]:
+    """Returns the items that belong to tensors of a floating dtype."""
     return [item for meta, item in zip(metas, items) if meta.dtype.is_floating_point]
 
 
@@ -170,19 +187,18 @@ def strategies(op: Any, mesh: Mesh | DeviceMesh, /, *args: Any, **kwargs: Any) -
     if the op calls it `weight` or `bias`.
     """
     mesh, call = as_mesh(mesh), _call_of(op, args, kwargs)
-    named = zip(call.arguments, argument_values(call.op, args, kwargs))
-    weights = [
-        isinstance(x, torch.nn.Parameter) or name in ("weight", "bias")
-        for name, value in named
-        for x in tensors_in(value)
-    ]
+    is_parameter = []
+    for name, value in zip(call.arguments, argument_values(call.op, args, kwargs)):
+        for tensor in tensors_in(value):
+            is_parameter.append(isinstance(tensor, torch.nn.Parameter) or name in ("weight", "bias"))
     bound, vjp = bind_call(call), functools.cache(lambda: _find_vjp(call))
-    return [OpStrategy(bound, strategy, mesh, weights, vjp) for strategy in expand(bound, mesh.grid)]
+    return [OpStrategy(bound, strategy, mesh, is_parameter, vjp) for strategy in expand(bound, mesh.grid)]
 
 
 def _call_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+    """Runs the op on tensors without data, to find its overload and the shapes of its results."""
     with Recorder() as recorder, torch.no_grad():
-        args, kwargs = map_tensors(lambda x: recorder.like(x, torch.device("cpu")), (args, kwargs))
+        args, kwargs = map_tensors(lambda tensor: recorder.like(tensor, torch.device("cpu")), (args, kwargs))
         op = overload_for(op, args, kwargs)
         if is_mutable(op):
             raise ArgumentError(
@@ -195,25 +211,34 @@ def _call_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
 
 
 def _find_vjp(call: Call) -> _Vjp | None:
-    """Only trying tells which floating operands PyTorch can differentiate: not a mask, for example."""
+    """Returns the op's backward pass, or None if it has none.
+
+    Only trying tells which floating operands PyTorch can differentiate: not a mask, for example.
+    """
     floating = _floating(call.operands, range(len(call.operands)))
     if vjp := _trace_vjp(call, floating):
         return vjp
-    return _trace_vjp(call, [i for i in floating if len(floating) > 1 and _trace_vjp(call, [i])])
+    differentiable = [index for index in floating if len(floating) > 1 and _trace_vjp(call, [index])]
+    return _trace_vjp(call, differentiable)
 
 
 def _trace_vjp(call: Call, wanted: list[int]) -> _Vjp | None:
-    operands = [_empty(meta).requires_grad_(i in wanted) for i, meta in enumerate(call.operands)]
+    """Traces the gradients of these operands. Returns None if PyTorch lacks a derivative for one."""
+    operands = [_empty(meta).requires_grad_(index in wanted) for index, meta in enumerate(call.operands)]
     cotangents = [_empty(meta) for meta in _floating(call.results, call.results)]
 
     def vjp(operands: list[Tensor], cotangents: list[Tensor]) -> Sequence[Tensor]:
-        given = iter(operands)
-        args, kwargs = split_arguments(call.op, [replace_metas(value, given) for value in call.values])
-        pairs = zip(_floating(call.results, tensors_in(call.op(*args, **kwargs))), cotangents)
-        if not (live := [(y, cotangent) for y, cotangent in pairs if y.requires_grad]):
+        remaining = iter(operands)
+        args, kwargs = split_arguments(call.op, [replace_metas(value, remaining) for value in call.values])
+        floating = _floating(call.results, tensors_in(call.op(*args, **kwargs)))
+        pairs = [
+            (result, cotangent) for result, cotangent in zip(floating, cotangents) if result.requires_grad
+        ]
+        if not pairs:
             return []
-        results, used = zip(*live)
-        return torch.autograd.grad(results, [operands[i] for i in wanted], used, materialize_grads=True)
+        results, their_cotangents = zip(*pairs)
+        inputs = [operands[index] for index in wanted]
+        return torch.autograd.grad(results, inputs, their_cotangents, materialize_grads=True)
 
     try:
         with torch.enable_grad():

@@ -1,4 +1,4 @@
-"""All that a plan tells its reader, as plain data."""
+"""Gathers all that a plan tells its reader into plain data, from which the text and the page are made."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,9 +12,9 @@ from funcpar.core.spec import P, spec_of
 from funcpar.ir.graph import RECOMPUTE, Node
 from funcpar.ir.timeline import RUN, Timeline
 from funcpar.ir.timeline.tasks import Tasks
-from funcpar.report.course import Course
-from funcpar.report.retelling import course_of
-from funcpar.rules.reshard import RESHARDS, Step, step_bytes
+from funcpar.report.course import CallEvents
+from funcpar.report.trace_events import events_of
+from funcpar.rules.reshard import ReshardStep, row_of, step_bytes
 
 fused = torch.ops.funcpar
 _KERNELS = {
@@ -33,7 +33,9 @@ class Collective(NamedTuple):
     """The larger of one device's input and output."""
 
 
-class Exchange(NamedTuple):
+class TimedCollective(NamedTuple):
+    """A collective, with the phase in which it runs and its predicted seconds."""
+
     phase: str
     collective: Collective
     time: float
@@ -44,10 +46,13 @@ class Labelled(NamedTuple):
 
     name: str
     shape: str
+    """Its dtype and shape, as in `float32[8, 16]`."""
     spec: P
 
 
 class Summary(NamedTuple):
+    """Holds what was planned for, the predictions, the boundary's layouts and the events of a call."""
+
     title: str
     axes: Mapping[str, int]
     hardware: Hardware
@@ -62,18 +67,20 @@ class Summary(NamedTuple):
     arguments: tuple[Labelled, ...]
     results: tuple[Labelled, ...]
     closed_over: tuple[Labelled, ...]
-    course: Course
+    course: CallEvents
 
     @property
-    def exchanges(self) -> tuple[Exchange, ...]:
+    def exchanges(self) -> tuple[TimedCollective, ...]:
         return tuple(
-            Exchange(x.phase, Collective(x.kind, x.axes, x.bytes), x.end - x.start)
-            for x in self.course.transfers
+            TimedCollective(
+                event.phase, Collective(event.kind, event.axes, event.bytes), event.end - event.start
+            )
+            for event in self.course.transfers
         )
 
 
 class Places(NamedTuple):
-    """Where the caller's tensors stand among a program's inputs and outputs."""
+    """Says where the caller's tensors stand among a program's inputs and outputs."""
 
     first_argument: int
     first_result: int
@@ -81,12 +88,13 @@ class Places(NamedTuple):
     """The inputs whose gradients follow the results. Cotangents then follow the arguments."""
 
 
-def collective_of(step: Step, meta: Meta, axes: Mapping[str, int]) -> Collective | None:
-    if (kind := RESHARDS[step.kind].collective) is None:
+def collective_of(step: ReshardStep, meta: Meta, axes: Mapping[str, int]) -> Collective | None:
+    """Returns the collective that a step runs on a tensor like `meta`, or None if it runs none."""
+    kind = row_of(step).collective
+    if kind is None:
         return None
-    return Collective(
-        kind, tuple(list(axes)[i] for i in step.axes), step_bytes(step, meta, tuple(axes.values()))
-    )
+    names, grid = list(axes), tuple(axes.values())
+    return Collective(kind, tuple(names[axis] for axis in step.axes), step_bytes(step, meta, grid))
 
 
 def summarise(
@@ -97,9 +105,15 @@ def summarise(
     boundary: Sequence[tuple[Labelled, ...]],
     places: Places,
 ) -> Summary:
+    """Returns the summary of a timeline. `boundary` is the pair of the call's arguments and its results."""
     tasks, graph = timeline.tasks, timeline.tasks.graph
-    again = (e for e in timeline.events if e.act.kind == RUN and tasks.phase(e.act.tasks[0]) == RECOMPUTE)
+    arguments, results = boundary
     closed_over = _closed_over(tasks, places.first_argument, axes)
+    recomputation = 0.0
+    for action, start, end, _ in timeline.events:
+        if action.kind == RUN and tasks.phase(action.tasks[0]) == RECOMPUTE:
+            recomputation += end - start
+    fallbacks = {str(node.call.op) for node in graph.nodes if node.bound.rule is None and node.results}
     return Summary(
         title=title,
         axes=dict(axes),
@@ -107,45 +121,58 @@ def summarise(
         memory_limit=int(tasks.setting.memory_limit),
         time=timeline.time,
         peak_memory=timeline.ledger.peak.bytes,
-        recomputation=float(sum(event.end - event.start for event in again)),
+        recomputation=recomputation,
         gap=gap,
-        kernels=dict(Counter(filter(None, map(_kernel, graph.nodes)))),
-        fallbacks=tuple(
-            sorted({str(node.call.op) for node in graph.nodes if node.bound.rule is None and node.results})
-        ),
-        arguments=boundary[0],
-        results=boundary[1],
+        kernels=dict(Counter(filter(None, map(_kernel_name, graph.nodes)))),
+        fallbacks=tuple(sorted(fallbacks)),
+        arguments=arguments,
+        results=results,
         closed_over=tuple(closed_over.values()),
-        course=course_of(timeline, axes, _names(tasks, boundary, closed_over, places)),
+        course=events_of(timeline, axes, _boundary_names(tasks, arguments, results, closed_over, places)),
     )
 
 
-def _names(
-    tasks: Tasks, boundary: Sequence[Sequence[Labelled]], closed_over: Mapping[int, Labelled], places: Places
+def _boundary_names(
+    tasks: Tasks,
+    arguments: Sequence[Labelled],
+    results: Sequence[Labelled],
+    closed_over: Mapping[int, Labelled],
+    places: Places,
 ) -> dict[int, str]:
-    """The names of the graph's inputs and outputs, by value. A gradient goes by its input's."""
-    first, (arguments, results) = places.first_argument, ([x.name for x in each] for each in boundary)
-    inputs = [closed_over[at].name if at in closed_over else "closed over" for at in range(first)] + arguments
-    inputs += ["cotangents"] * (tasks.inputs - len(inputs))
-    outputs = results + [inputs[at] for at in places.differentiated]
-    values = (tasks.slots[tensor].value for tensor in tasks.outputs[places.first_result :])
-    return dict(zip(values, outputs)) | dict(enumerate(inputs))
+    """Returns the names of the graph's inputs and outputs, by value. A gradient goes by its input's name."""
+    input_names = [
+        closed_over[value].name if value in closed_over else "closed over"
+        for value in range(places.first_argument)
+    ]
+    input_names += [argument.name for argument in arguments]
+    input_names += ["cotangents"] * (tasks.inputs - len(input_names))
+    output_names = [result.name for result in results]
+    output_names += [input_names[value] for value in places.differentiated]
+    output_values = [tasks.slots[tensor].value for tensor in tasks.outputs[places.first_result :]]
+    return dict(zip(output_values, output_names)) | dict(enumerate(input_names))
 
 
 def _closed_over(tasks: Tasks, count: int, axes: Mapping[str, int]) -> dict[int, Labelled]:
-    """Those of the first inputs that a module reads, by value. They have no names, so they go by its name."""
-    readers = {value: node.origin for node in reversed(tasks.graph.nodes) for value in node.operands}
-    found, seen = {}, Counter[str]()
+    """Returns those of the first `count` inputs that a module reads. Each is named for its first reader."""
+    first_readers = {value: node.origin for node in reversed(tasks.graph.nodes) for value in node.operands}
+    labelled = {}
+    counts: Counter[str] = Counter()
     for value, layout in tasks.slots[:count]:
-        if (origin := readers.get(value)) and origin.type:
-            seen[module := origin.module or origin.type] += 1
-            key = f"{module} #{seen[module]}" if seen[module] > 1 else module
-            meta = str(tasks.graph.values[value])
-            found[value] = Labelled(f'closed over["{key}"]', meta, spec_of(layout, list(axes)))
-    return found
+        origin = first_readers.get(value)
+        if origin is None or not origin.type:
+            continue
+        module = origin.module or origin.type
+        counts[module] += 1
+        key = f"{module} #{counts[module]}" if counts[module] > 1 else module
+        shape = str(tasks.graph.values[value])
+        labelled[value] = Labelled(f'closed over["{key}"]', shape, spec_of(layout, list(axes)))
+    return labelled
 
 
-def _kernel(node: Node) -> str | None:
-    """Plain dropout shares `bias_dropout_add`'s op, but is no use of the fusion."""
-    plain = node.call.op is fused.bias_dropout_add.default and not node.call.residual
-    return None if plain or node.phase == RECOMPUTE else _KERNELS.get(node.call.op)
+def _kernel_name(node: Node) -> str | None:
+    """Returns the name under which a node counts as a use of a fused op, if it does."""
+    if node.phase == RECOMPUTE:
+        return None
+    if node.call.op is fused.bias_dropout_add.default and not node.call.residual:
+        return None  # plain dropout shares this op, but is no use of the fusion
+    return _KERNELS.get(node.call.op)

@@ -1,65 +1,78 @@
-"""The summary of a plan for a terminal."""
+"""Writes the summary of a plan as text for a terminal."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
 from funcpar.core.units import show_bytes, show_seconds
 from funcpar.report.folding import Tree, fold_tree, trees_of
-from funcpar.report.summary import Exchange, Labelled, Summary
+from funcpar.report.summary import Labelled, Summary, TimedCollective
+
+Rows = list[list[str]]
 
 
 def describe(plan: Summary) -> str:
-    parts = f"{show_seconds(sum(exchange.time for exchange in plan.exchanges))} in collectives"
-    parts += f" and {show_seconds(plan.recomputation)} in recomputation" if plan.recomputation else ""
-    summary = [
-        ["predicted time", f"{show_seconds(plan.time)} per call, with {parts}"],
-        [
-            "predicted memory",
-            f"{show_bytes(plan.peak_memory)} of {show_bytes(plan.memory_limit)} on the fullest device",
-        ],
-        ["search", nearness(plan.gap)],
-        ["fused kernels", ", ".join(f"{count} {name}" for name, count in plan.kernels.items()) or "none"],
-        ["fallbacks", f"{', '.join(plan.fallbacks)} (no rule: run replicated)" if plan.fallbacks else "none"],
-    ]
+    """Returns what `print(plan)` shows."""
     mesh = ", ".join(f"{name}={size}" for name, size in plan.axes.items())
-    trees: dict[str, Tree] = {}
+    shown: dict[str, Tree] = {}
     sections = {
-        f"Plan for {plan.title} on Mesh({mesh}), {plan.hardware.name}": summary,
-        "Arguments": _layouts(plan.arguments, trees),
-        "Results": _layouts(plan.results, trees),
+        f"Plan for {plan.title} on Mesh({mesh}), {plan.hardware.name}": _overview(plan),
+        "Arguments": _layouts(plan.arguments, shown),
+        "Results": _layouts(plan.results, shown),
         "Collectives": _collectives(plan.exchanges),
     }
     return "\n\n".join(f"{title}\n{_table(rows)}" for title, rows in sections.items())
 
 
-def _collectives(exchanges: Sequence[Exchange]) -> list[list[str]]:
-    groups: dict[tuple[str, str, tuple[str, ...]], list[tuple[int, float]]] = defaultdict(list)
-    for phase, (kind, axes, size), time in exchanges:
-        groups[phase, kind, axes].append((size, time))
+def describe_gap(gap: float) -> str:
+    """Says how near a plan is to the best, given the gap between its cost and the search's lower bound."""
+    if not gap:
+        return "optimal for the cost model"
+    return f"within {max(gap, 1e-4):.2%} of optimal for the cost model"
+
+
+def _overview(plan: Summary) -> Rows:
+    overheads = f"{show_seconds(sum(exchange.time for exchange in plan.exchanges))} in collectives"
+    if plan.recomputation:
+        overheads += f" and {show_seconds(plan.recomputation)} in recomputation"
+    memory = f"{show_bytes(plan.peak_memory)} of {show_bytes(plan.memory_limit)} on the fullest device"
+    return [
+        ["predicted time", f"{show_seconds(plan.time)} per call, with {overheads}"],
+        ["predicted memory", memory],
+        ["search", describe_gap(plan.gap)],
+        ["fused kernels", ", ".join(f"{count} {name}" for name, count in plan.kernels.items()) or "none"],
+        ["fallbacks", f"{', '.join(plan.fallbacks)} (no rule: run replicated)" if plan.fallbacks else "none"],
+    ]
+
+
+def _collectives(exchanges: Sequence[TimedCollective]) -> Rows:
+    """Returns one row for all the collectives of one kind, in one phase, over the same axes."""
+    groups: dict[tuple[str, str, tuple[str, ...]], list[TimedCollective]] = defaultdict(list)
+    for exchange in exchanges:
+        groups[exchange.phase, exchange.collective.kind, exchange.collective.axes].append(exchange)
     rows = []
-    for (phase, kind, axes), each in groups.items():
-        size, time = map(sum, zip(*each))
-        rows.append(
-            [phase, f"{len(each)} x {kind}", f"over {', '.join(axes)}", show_bytes(size), show_seconds(time)]
-        )
+    for (phase, kind, axes), group in groups.items():
+        size = show_bytes(sum(exchange.collective.bytes for exchange in group))
+        time = show_seconds(sum(exchange.time for exchange in group))
+        rows.append([phase, f"{len(group)} x {kind}", f"over {', '.join(axes)}", size, time])
     return rows
 
 
-def nearness(gap: float) -> str:
-    near = f"within {gap:.2%} of " if gap >= 5e-5 else "within 0.01% of " if gap else ""
-    return f"{near}optimal for the cost model"
-
-
-def _layouts(tensors: Sequence[Labelled], shown: dict[str, Tree]) -> list[list[str]]:
-    """One row for tensors that differ only in a layer's number, and one for a tree like one already shown."""
+def _layouts(tensors: Sequence[Labelled], shown: dict[str, Tree]) -> Rows:
+    """Returns one row for tensors that differ only in a layer's number, or for a tree already `shown`."""
     rows = []
-    for root, tree, twin in trees_of(tensors, shown):
-        rows += [[root, "", f"as {twin}"]] if twin else []
-        for key, (shape, spec), _ in () if twin else fold_tree(tree):
+    for root, tree, same_as in trees_of(tensors, shown):
+        if same_as:
+            rows.append([root, "", f"as {same_as}"])
+            continue
+        for key, (shape, spec), _ in fold_tree(tree):
             rows.append([root + key, shape, repr(spec) if any(spec) else "replicated"])
     return rows
 
 
-def _table(rows: list[list[str]]) -> str:
+def _table(rows: Rows) -> str:
     widths = [max(map(len, column)) for column in zip(*rows)]
-    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows) or "  none"
+    lines = []
+    for row in rows:
+        cells = [cell.ljust(width) for cell, width in zip(row, widths)]
+        lines.append("  " + "  ".join(cells).rstrip())
+    return "\n".join(lines) or "  none"

@@ -1,4 +1,4 @@
-"""The ops that can write a result over an operand, and the calls with which they do it."""
+"""Lists the ops that can write a result over an operand, and the calls with which they do it."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -13,19 +13,22 @@ aten = torch.ops.aten
 
 
 class InPlace(NamedTuple):
+    """Says how one op is called so that it writes its results over its operands."""
+
     targets: tuple[tuple[int, ...], ...] | None
-    """For each result, the operands that it may replace. None is any."""
+    """For each result, the indices of the operands that it may replace. None allows any."""
     into: Op | None = None
-    """The overload whose last parameter takes the one result."""
+    """The overload that writes the op's one result to its last parameter, such as `out`."""
     each: Callable[..., Any] | None = None
-    """The op on lists of tensors. It replaces each result's first target."""
+    """The function that does the same to lists of tensors. It writes each result over its first target."""
 
 
-def _pointwise(into: Op, listed: str | None = None) -> InPlace:
-    return InPlace(None, into, foreach_form(listed) if listed else None)
+def _pointwise(into: Op, foreach_name: str | None = None) -> InPlace:
+    return InPlace(None, into, foreach_form(foreach_name) if foreach_name else None)
 
 
-# Each of these reads an element and writes it in one pass. Ops that take several are left out.
+# Each of these reads an element and writes it in one pass. An op that takes several passes could read
+# what it has already overwritten, and is left out.
 IN_PLACE: Mapping[Op, InPlace] = {
     aten.add.Tensor: _pointwise(aten.add.out, "add"),
     aten.sub.Tensor: _pointwise(aten.sub.out, "sub"),
@@ -45,11 +48,16 @@ IN_PLACE: Mapping[Op, InPlace] = {
 }
 
 
-def targets(call: Call) -> tuple[tuple[int, ...], ...]:
-    """For each result, the operands of its shape and dtype that the op may overwrite."""
-    if (row := IN_PLACE.get(call.op)) is None or call.out.dtype.is_complex:
-        return ()
-    allowed = row.targets or (tuple(range(len(call.operands))),)
-    return tuple(
-        tuple(i for i in some if call.operands[i] == out) for some, out in zip(allowed, call.results)
-    )
+def overwritable_operands(call: Call) -> list[list[int]]:
+    """Returns, for each result, the indices of the operands of its shape and dtype that it may replace.
+
+    The list is empty for an op that cannot work in place.
+    """
+    row = IN_PLACE.get(call.op)
+    if row is None or call.out.dtype.is_complex:
+        return []
+    targets = row.targets or [range(len(call.operands))]
+    return [
+        [index for index in indices if call.operands[index] == result]
+        for indices, result in zip(targets, call.results)
+    ]

@@ -1,4 +1,4 @@
-"""The memory that CUDA kernels take while they run, beside their operands and results."""
+"""Lists the memory that CUDA kernels take while they run, beside their operands and results."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -13,10 +13,10 @@ from funcpar.ops.softmax import GPU_BLOCK, cross_entropy_backward, sum_exp
 aten = torch.ops.aten
 _FLOAT32_BYTES = 4
 _ROWS_PER_PARTIAL_SUM = 10
-"""Of the embedding's backward kernel."""
+"""The embedding's backward kernel adds at most this many rows into each of its partial sums."""
 
 Scratch = Callable[[Sequence[Meta], Sequence[Meta]], int]
-"""Bytes, from one rank's pieces of the operands and of the results."""
+"""A function that gives a kernel's scratch bytes, from one rank's pieces of its operands and results."""
 
 
 def _attention_backward(operands: Sequence[Meta], results: Sequence[Meta]) -> int:
@@ -29,22 +29,25 @@ def _attention_backward(operands: Sequence[Meta], results: Sequence[Meta]) -> in
 
 
 def _embedding_backward(operands: Sequence[Meta], results: Sequence[Meta]) -> int:
-    """Partial sums in float32: one for each row that may be picked, and more for rows picked often."""
-    picks, (rows, width) = math.prod(operands[1].shape), results[0].shape
+    """Its partial sums are float32: one for each row that may be picked, and more for frequent rows."""
+    _, indices = operands
+    rows, width = results[0].shape
+    picks = math.prod(indices.shape)
     return (min(picks, rows) + picks // _ROWS_PER_PARTIAL_SUM) * width * _FLOAT32_BYTES
 
 
 def _block_of_logits(operands: Sequence[Meta], results: Sequence[Meta]) -> int:
-    logits, peak = operands[:2]
-    return min(math.prod(logits.shape), GPU_BLOCK) * peak.dtype.itemsize
+    """The exponentials are taken block by block, in the dtype of the rows' maxima."""
+    logits, maxima = operands[:2]
+    return min(math.prod(logits.shape), GPU_BLOCK) * maxima.dtype.itemsize
 
 
 def _cross_entropy_backward(operands: Sequence[Meta], results: Sequence[Meta]) -> int:
     """Narrow logits are widened block by block, and a block is still held while the next one is made."""
-    logits, peak = operands[:2]
-    return (
-        0 if logits.dtype == peak.dtype else min(math.prod(logits.shape), 2 * GPU_BLOCK) * peak.dtype.itemsize
-    )
+    logits, maxima = operands[:2]
+    if logits.dtype == maxima.dtype:
+        return 0
+    return min(math.prod(logits.shape), 2 * GPU_BLOCK) * maxima.dtype.itemsize
 
 
 CUDA_SCRATCH: Mapping[Op, Scratch] = {

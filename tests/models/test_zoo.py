@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import funcpar
 from funcpar import Mesh, P, Strided
-from funcpar.ir.schedule import Run
+from funcpar.ir.schedule import RunOp
 from funcpar.rules.interpreter import work
 from tests.layouts import axes_of
 from tests.models import zoo
@@ -52,7 +52,7 @@ def test_a_training_step_has_eagers_numbers(make, grid):
 def share_of_products(plan):
     """Of the FLOPs of matmuls, convolutions and attention, the fullest device's part."""
     ours = whole = 0
-    for run in filter(lambda each: isinstance(each, Run), plan._schedule.instructions):
+    for run in filter(lambda each: isinstance(each, RunOp), plan._schedule.instructions):
         bound = plan._timeline.tasks.graph.nodes[run.node].bound
         if any(word in bound.call.op.name() for word in ("mm", "convolution", "attention")):
             ours += work(bound, run.strategy, (2, 2), FAST_LINKS).flops

@@ -1,6 +1,6 @@
 import pytest
 
-from funcpar.report.course import Course, Site, Work
+from funcpar.report.course import CallEvents, OpEvent, Site
 from funcpar.report.folding import blocks_of, fold_names, folds_of
 
 
@@ -25,10 +25,10 @@ def test_a_block_is_the_outermost_of_many_siblings():
 def course(*turns):
     """Each op takes one second."""
     work = [
-        Work(name, phase, Site(module, "", "", 0, ""), at, at + 1)
+        OpEvent(name, phase, Site(module, "", "", 0, ""), at, at + 1)
         for at, (module, name, phase) in enumerate(turns)
     ]
-    return Course(tuple(work), (), (), ())
+    return CallEvents(tuple(work), (), (), ())
 
 
 def test_only_blocks_like_an_earlier_one_are_folded():

@@ -1,19 +1,24 @@
-"""Puts a schedule in the order in which it runs, and predicts the time and memory that follow."""
+"""Puts a schedule in the order in which it runs, and predicts the time and memory that follow.
 
-from funcpar.ir.timeline.arrange import Event, Timeline, arrange, find_peak
+`tasks.py` turns the schedule's instructions into tasks that can be moved. `placement.py` chooses when each
+collective starts and is awaited, and `order.py` turns that choice into a list of actions. `ledger.py` follows
+memory through the list. `arrange.py` composes these.
+"""
+
+from funcpar.ir.timeline.arrange import TimedAction, Timeline, arrange, find_peak
 from funcpar.ir.timeline.ledger import Peak
-from funcpar.ir.timeline.tasks import COMMIT, RUN, START, WAIT, Act, Setting, Task
+from funcpar.ir.timeline.tasks import COMMIT, RUN, START, WAIT, Action, Setting, Task
 
 __all__ = [
     "COMMIT",
     "RUN",
     "START",
     "WAIT",
-    "Act",
-    "Event",
+    "Action",
     "Peak",
     "Setting",
     "Task",
+    "TimedAction",
     "Timeline",
     "arrange",
     "find_peak",

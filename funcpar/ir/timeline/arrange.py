@@ -1,4 +1,4 @@
-"""The timeline: a schedule's acts in the order that the runtime follows, with their times and memory."""
+"""Makes a schedule's timeline: its actions in the order that the runtime follows, with times and memory."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,79 +8,105 @@ import numpy as np
 
 from funcpar.ir.graph import Graph
 from funcpar.ir.schedule import Schedule
-from funcpar.ir.timeline.ledger import Ledger, Peak
-from funcpar.ir.timeline.order import Dependencies
-from funcpar.ir.timeline.placement import Placement, bucket_time
-from funcpar.ir.timeline.tasks import RUN, START, WAIT, Act, Setting, Tasks
+from funcpar.ir.timeline.ledger import MemoryLedger, Peak
+from funcpar.ir.timeline.order import Dependencies, Order
+from funcpar.ir.timeline.placement import BucketPlacer, bucket_time
+from funcpar.ir.timeline.tasks import RUN, START, WAIT, Action, Setting, Tasks
 
 _ATTEMPTS = 3
 
 
-class Event(NamedTuple):
-    act: Act
+class TimedAction(NamedTuple):
+    """An action, with the seconds from the start of the call at which it is predicted to start and to end.
+
+    A `START` spans its collective's time on the link, and a `WAIT` spans the stall for it.
+    """
+
+    action: Action
     start: float
     end: float
-    """Predicted seconds. A START spans its collective's time on the link, and a WAIT the stall for it."""
     live: int
-    """The bytes on the fullest device."""
+    """The bytes in use on the fullest device meanwhile."""
 
 
 class Timeline(NamedTuple):
+    """What every rank does in one call, in order. Both the predictions and the program are made from it."""
+
     tasks: Tasks
-    events: list[Event]
+    events: list[TimedAction]
     time: float
-    ledger: Ledger
+    ledger: MemoryLedger
 
 
 def find_peak(schedule: Schedule, graph: Graph, setting: Setting) -> Peak:
-    """With no collective moved. If this is within the limit, so is the timeline's."""
+    """Returns the peak with no collective moved. If this is within the limit, so is the timeline's."""
     tasks = Tasks(schedule, graph, setting)
     dependencies = Dependencies(tasks)
-    return Ledger(dependencies.order(dependencies.unmoved()).acts, tasks).peak
+    return MemoryLedger(dependencies.order(dependencies.unmoved()).actions, tasks).peak
 
 
 def arrange(schedule: Schedule, graph: Graph, setting: Setting) -> Timeline:
+    """Returns the schedule's timeline, with collectives bucketed and overlapped as far as memory allows."""
     tasks = Tasks(schedule, graph, setting)
     dependencies = Dependencies(tasks)
-    acts, positions = dependencies.order(unmoved := dependencies.unmoved())
-    ledger = Ledger(acts, tasks)
-    limit = max(setting.memory_limit, ledger.peak.bytes)
-
-    # A position without an act holds no more than the next one with.
-    used = np.zeros(len(tasks.tasks) + 1)
-    np.maximum.at(used, [*positions, len(tasks.tasks)], ledger.live)
-    occupied = np.flatnonzero(np.bincount([*positions, len(tasks.tasks)]))
-    room = limit - used[occupied[np.searchsorted(occupied, np.arange(len(used)))]]
-    # The placement only estimates what moving costs. Where the ledger finds more, it gets less room.
-    for attempt in range(_ATTEMPTS if unmoved else 0):
-        moved = dependencies.order(Placement(dependencies, room.copy(), ledger.overwrites).buckets()).acts
-        if (excess := (checked := Ledger(moved, tasks)).peak.bytes - limit) <= 0:
-            acts, ledger = moved, checked
-            break
-        room -= excess * 4**attempt
-    events, time = _timed(acts, tasks, ledger.live)
+    order = dependencies.order(dependencies.unmoved())
+    ledger = MemoryLedger(order.actions, tasks)
+    if dependencies.collectives:
+        order, ledger = _with_collectives_moved(dependencies, order, ledger)
+    events, time = _timed(order.actions, tasks, ledger.live)
     return Timeline(tasks, events, time, ledger)
 
 
-def _timed(acts: Sequence[Act], tasks: Tasks, live: Sequence[int]) -> tuple[list[Event], float]:
-    """Each axis carries one collective at a time, and ops lose the part of it that does not overlap."""
-    now, overlap = 0.0, tasks.setting.hardware.overlap
-    free: dict[int, float] = defaultdict(float)
-    ends: dict[int, float] = {}
+def _with_collectives_moved(
+    dependencies: Dependencies, unmoved: Order, unmoved_ledger: MemoryLedger
+) -> tuple[Order, MemoryLedger]:
+    tasks = dependencies.tasks
+    limit = max(tasks.setting.memory_limit, unmoved_ledger.peak.bytes)
+    room = limit - _bytes_at_positions(unmoved, unmoved_ledger, len(tasks.tasks))
+    # The placer counts each bucket's own buffers. But a move can also keep some other op from working in
+    # place, which shows only in the ledger of the whole order. The placer then gets less room.
+    for attempt in range(_ATTEMPTS):
+        placer = BucketPlacer(dependencies, room.copy(), unmoved_ledger.overwrites)
+        order = dependencies.order(placer.buckets())
+        ledger = MemoryLedger(order.actions, tasks)
+        excess = ledger.peak.bytes - limit
+        if excess <= 0:
+            return order, ledger
+        room -= excess * 4**attempt
+    return unmoved, unmoved_ledger
+
+
+def _bytes_at_positions(order: Order, ledger: MemoryLedger, task_count: int) -> np.ndarray:
+    """Returns the most bytes in use at each position in the list of tasks, and after the last."""
+    most = np.full(task_count + 1, -1.0)
+    np.maximum.at(most, [*order.positions, task_count], ledger.live)
+    for position in reversed(range(task_count)):
+        if most[position] < 0:  # nothing happens here, so no more is in use than at the next position
+            most[position] = most[position + 1]
+    return most
+
+
+def _timed(actions: Sequence[Action], tasks: Tasks, live: Sequence[int]) -> tuple[list[TimedAction], float]:
+    """Returns the actions with their times, and the time of the whole call.
+
+    Each axis carries one collective at a time. Ops lose the part of a collective that does not overlap.
+    """
+    overlap = tasks.setting.hardware.overlap
+    now = 0.0
+    axis_free_at: dict[int, float] = defaultdict(float)
+    bucket_ends: dict[tuple[int, ...], float] = {}
     events = []
-    for act, held in zip(acts, live):
-        start = now
-        if act.kind == RUN:
-            now += tasks.time(act.tasks[0])
-        elif act.kind == WAIT:
-            now = max(now, ends[act.tasks[0].writes[0]])
-        elif act.kind == START:
-            axes, time = act.tasks[0].step.axes, bucket_time(tasks, act.tasks)
-            start = max(now, *(free[axis] for axis in axes))
-            ends[act.tasks[0].writes[0]] = start + time
-            free.update(dict.fromkeys(axes, start + time))
-            now += (1 - overlap) * time
-            events.append(Event(act, start, start + time, held))
-            continue
-        events.append(Event(act, start, now, held))
+    for action, live_bytes in zip(actions, live):
+        start = end = now
+        if action.kind == RUN:
+            end = now = now + tasks.time(action.tasks[0])
+        elif action.kind == WAIT:
+            end = now = max(now, bucket_ends[action.tasks[0].writes])
+        elif action.kind == START:
+            axes, duration = action.tasks[0].step.axes, bucket_time(tasks, action.tasks)
+            start = max(now, *(axis_free_at[axis] for axis in axes))
+            end = bucket_ends[action.tasks[0].writes] = start + duration
+            axis_free_at.update(dict.fromkeys(axes, end))
+            now += (1 - overlap) * duration
+        events.append(TimedAction(action, start, end, live_bytes))
     return events, now

@@ -1,165 +1,220 @@
-"""Follows memory through an order of acts: which results overwrite an operand, and what is alive when."""
+"""Follows the fullest rank's memory through a timeline. This is the exact answer that limits are held to."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from funcpar.ir.graph import FORWARD
-from funcpar.ir.schedule import Run
-from funcpar.ir.timeline.tasks import COMMIT, RUN, START, WAIT, Act, Task, Tasks, is_permuted
-from funcpar.rules.in_place import targets
+from funcpar.ir.liveness import Access, Allocation, bytes_in_use, find_liveness
+from funcpar.ir.timeline.tasks import COMMIT, RUN, START, WAIT, Action, Task, Tasks
+from funcpar.rules.in_place import overwritable_operands
 
 
 class Peak(NamedTuple):
+    """The most memory that a timeline holds at once, and the allocations that make it up."""
+
     bytes: int
-    buffers: list[tuple[int, int]]
-    """The size and the value of each buffer that is alive then."""
+    allocations: list[Allocation]
 
 
-class Ledger:
-    """What the fullest rank holds. It frees a buffer after its last use. The caller keeps the inputs, except
-    that the donated ones are the program's from the commit on."""
+class CollectiveMemory(NamedTuple):
+    """Says which memory one member of a bucket needs, and when. Sizes are those of temporary buffers."""
 
-    def __init__(self, acts: Sequence[Act], tasks: Tasks) -> None:
-        self._tasks, self._end = tasks, len(acts)
-        self._commit = next((at for at, act in enumerate(acts) if act.kind == COMMIT), self._end)
-        later = (at for at, act in enumerate(acts) if act.tasks and tasks.phase(act.tasks[0]) != FORWARD)
-        self._pause = next(later, self._end) if tasks.setting.pauses else 0
-        self.owner, self._last = self._lifetimes(acts)
-        self._targets = functools.cache(lambda bound: targets(bound.call))
-        self._buffers: list[list[int]] = []  # size, value, first act, last act
-        self._buffer_of: dict[int, list[int]] = {}
+    at_start: int
+    sent: int
+    received: int
+    """These two are held from the bucket's start until it is awaited."""
+    at_wait: int
+    reads_operand_until_wait: bool
+    """Otherwise the operand is copied, or overwritten, at the start."""
+    makes_result_at_wait: bool
+    """Otherwise the result is allocated at the start, and received into."""
+
+
+def collective_memory(tasks: Tasks, task: Task, is_alone: bool) -> CollectiveMemory:
+    """Returns the memory of a collective that is alone in its bucket, or shares it with others."""
+    (operand,), (result,) = task.reads, task.writes
+    sent, received, at_start = tasks.staging(task)
+    dtypes, in_place = tasks.dtypes(task), task.row.in_place
+    if is_alone:
+        # A result that is received in the order of its dimensions is then copied into its own order.
+        needs_final_copy = not received and not in_place and tasks.is_permuted(result)
+    else:
+        # Members are copied into one buffer and out of another. Each of those is cast as a whole.
+        source_bytes, target_bytes = tasks.sent_bytes(task)
+        if not in_place:
+            sent = source_bytes
+        received = max(received, target_bytes)
+        at_start = tasks.sizes[operand] if dtypes.casts_operand else 0
+        needs_final_copy = dtypes.casts_result
+    return CollectiveMemory(
+        at_start,
+        sent,
+        received,
+        at_wait=tasks.sizes[result] if needs_final_copy else 0,
+        reads_operand_until_wait=is_alone and not in_place and not dtypes.casts_operand,
+        makes_result_at_wait=received > 0 or dtypes.casts_result,
+    )
+
+
+class MemoryLedger:
+    """Works out what is allocated during each action, and which results are written over an operand.
+
+    Memory is freed after its last use. The caller keeps the inputs, except that the donated ones are the
+    program's from the commit on. A time is an action's index, and `len(actions)` is the return.
+    """
+
+    def __init__(self, actions: Sequence[Action], tasks: Tasks) -> None:
+        self._tasks, self._end = tasks, len(actions)
+        self._pause = 0
+        if tasks.setting.pauses:
+            pause = tasks.first_after_forward([action.tasks for action in actions])
+            self._pause = self._end if pause is None else pause
+        self._overwritable = functools.cache(lambda bound: overwritable_operands(bound.call))
+        self._collective_memory = functools.cache(functools.partial(collective_memory, tasks))
+        liveness = find_liveness([self._access(action) for action in actions], len(tasks.slots))
+        self.owner = liveness.owner
+        """For each tensor, the one that allocated its memory: itself, unless it is a view."""
+        self._last_use = liveness.last_use
+        self._keep_for_caller(actions)
+
         self.overwrites: dict[int, int] = {}
         """For each result that is written in place, the tensor that it replaces."""
         self.in_donated: set[int] = set(tasks.donated)
         """The tensors whose memory is a donated input's."""
+        self._allocations: list[Allocation] = []
+        self._allocation_of: dict[int, Allocation] = {}
+        self._follow(actions)
+        self.live = bytes_in_use(self._allocations, self._end + 1)
+        """The bytes in use during each action, and after the last."""
 
+    @functools.cached_property
+    def peak(self) -> Peak:
+        most = max(self.live)
+        time = self.live.index(most)
+        return Peak(most, [each for each in self._allocations if each.first <= time <= each.last])
+
+    def _access(self, action: Action) -> Access:
+        if action.kind == RUN:
+            (task,) = action.tasks
+            return Access(task.reads, task.writes, task.is_view)
+        reads = []
+        is_alone = len(action.tasks) == 1
+        for task in action.tasks:
+            if action.kind == START or self._collective_memory(task, is_alone).reads_operand_until_wait:
+                reads += task.reads
+        return Access(reads, [task.writes[0] for task in action.tasks])
+
+    def _keep_for_caller(self, actions: Sequence[Action]) -> None:
+        """Extends the lives of the inputs and outputs that the caller holds."""
+        tasks, last_use = self._tasks, self._last_use
+        commit = next((time for time, action in enumerate(actions) if action.kind == COMMIT), self._end)
+        for tensor in range(tasks.inputs):
+            if tensor in tasks.setting.released:
+                last_use[tensor] = max(last_use[tensor], 0)
+            elif tensor in tasks.donated:
+                last_use[tensor] = max(last_use[tensor], commit)
+            else:
+                last_use[tensor] = self._end
+        for tensor in tasks.setting.forward_only:
+            last_use[tensor] = self._pause - 1
+        for tensor in tasks.outputs:
+            last_use[self.owner[tensor]] = self._end
+
+    def _follow(self, actions: Sequence[Action]) -> None:
+        tasks = self._tasks
         for tensor in range(tasks.inputs):
             self._allocate(tensor, 0)
-        started: dict[int, int] = {}
-        for at, (kind, its) in enumerate(acts):
-            if kind == RUN and not its[0].is_view:
-                self._run(its[0], at)
+        start_times: dict[tuple[int, ...], int] = {}
+        for time, (kind, members) in enumerate(actions):
+            if kind == RUN and not members[0].is_view:
+                self._run(members[0], time)
             elif kind == START:
-                started[its[0].writes[0]] = at
+                start_times[members[0].writes] = time
             elif kind == WAIT:
-                self._exchange(its, started[its[0].writes[0]], at)
-
-        for tensor in tasks.outputs:  # a result that is a part of a buffer, or repeats it, leaves as a copy
-            if tasks.sizes[tensor] != tasks.sizes[self.owner[tensor]]:
-                self._hold(tasks.sizes[tensor], tensor, self._end, self._end)
-
-        changes = [0] * (self._end + 2)
-        for size, _, first, last in self._buffers:
-            changes[first] += size
-            changes[last + 1] -= size
-        self.live = list(itertools.accumulate(changes))[:-1]
-        """The bytes during each act, and after the last."""
-
-    @property
-    def peak(self) -> Peak:
-        at = self.live.index(max(self.live))
-        return Peak(self.live[at], [(size, value) for size, value, a, b in self._buffers if a <= at <= b])
-
-    def _lifetimes(self, acts: Sequence[Act]) -> tuple[list[int], list[int]]:
-        """The tensor whose memory each one shows, and the last act that needs each such owner."""
-        tasks = self._tasks
-        owner, last = list(range(len(tasks.slots))), [0] * len(tasks.slots)
-        for at, (kind, its) in enumerate(acts):
-            for task in its:
-                # A bucket copies what it sends, and an all-reduce works on a copy unless it takes its source.
-                if kind != WAIT or (len(its) == 1 and self._sends_its_source(task)):
-                    for tensor in task.reads:
-                        last[owner[tensor]] = at
-                for tensor in task.writes:
-                    if task.is_view:
-                        owner[tensor] = owner[task.reads[0]]
-                    last[owner[tensor]] = at
-        for tensor in range(tasks.inputs):
-            if tensor not in tasks.setting.released:
-                last[tensor] = max(last[tensor], self._commit) if tensor in tasks.donated else self._end
-        for tensor in tasks.setting.forward_only:
-            last[tensor] = self._pause - 1
+                for task in members:
+                    self._communicate(task, len(members) == 1, start_times[members[0].writes], time)
+        # An output that is a part of its owner, or repeats it, leaves as a copy.
         for tensor in tasks.outputs:
-            last[owner[tensor]] = self._end
-        return owner, last
+            if tasks.sizes[tensor] != tasks.sizes[self.owner[tensor]]:
+                self._add_temporary(tasks.sizes[tensor], tensor, self._end, self._end)
 
-    def _sends_its_source(self, task: Task) -> bool:
-        dtypes = self._tasks.dtypes(task)
-        return task.step.kind != "all_reduce" and dtypes.source == dtypes.sent
+    def _run(self, task: Task, time: int) -> None:
+        tasks = self._tasks
+        node = tasks.node(task)
+        overwritable: Sequence[Sequence[int]] = ()
+        if node is not None:
+            overwritable = self._overwritable(node.bound)
+            if node.bound.rule is not None:
+                for index in node.bound.rule.copies:
+                    self._add_temporary(tasks.sizes[task.reads[index]], task.reads[index], time, time)
+            if scratch := tasks.scratch(task):
+                self._add_temporary(scratch, task.writes[0], time, time)
+        for result, indices in zip(task.writes, overwritable):
+            operands = [task.reads[index] for index in indices]
+            candidates = [operand for operand in operands if self._may_replace(task, operand, result, time)]
+            donated = [operand for operand in candidates if self.owner[operand] in self.in_donated]
+            if candidates:
+                self._overwrite((donated or candidates)[0], result)
+            else:
+                self._allocate(result, time)
+        for result in task.writes[len(overwritable) :]:
+            self._allocate(result, time)
 
-    def _hold(self, size: int, tensor: int, first: int, last: int) -> list[int]:
-        self._buffers.append([size, self._tasks.slots[tensor].value, first, last])
-        return self._buffers[-1]
+    def _communicate(self, task: Task, is_alone: bool, start: int, wait: int) -> None:
+        (operand,), (result,) = task.reads, task.writes
+        memory, dtypes = self._collective_memory(task, is_alone), self._tasks.dtypes(task)
+        works_on_operand = (
+            is_alone
+            and task.row.in_place
+            and not dtypes.casts_operand
+            and self._is_expendable(operand, start)
+        )
+        staged = memory.sent if works_on_operand else memory.sent + memory.received
+        self._add_temporary(memory.at_start, operand, start, start)
+        self._add_temporary(staged, result, start, wait)
+        self._add_temporary(memory.at_wait, result, wait, wait)
+        if not works_on_operand:
+            self._allocate(result, wait if memory.makes_result_at_wait else start)
+        elif dtypes.casts_result:  # the sum lies in the operand's memory until it is cast
+            self.overwrites[result] = operand
+            self._allocation_of[self.owner[operand]].last = wait
+            self._allocate(result, wait)
+        else:
+            self._overwrite(operand, result)
 
-    def _allocate(self, tensor: int, at: int) -> None:
-        self._buffer_of[tensor] = self._hold(self._tasks.sizes[tensor], tensor, at, self._last[tensor])
+    def _may_replace(self, task: Task, operand: int, result: int, time: int) -> bool:
+        """Returns whether an op may write this result over this operand."""
+        tasks = self._tasks
+        if not self._is_expendable(operand, time):
+            return False
+        same_layout = tasks.slots[operand].layout == tasks.slots[result].layout
+        same_strides = tasks.strides(operand) == tasks.strides(result)
+        is_read_once = [self.owner[tensor] for tensor in task.reads].count(self.owner[operand]) == 1
+        return same_layout and same_strides and is_read_once
 
-    def _is_spent(self, tensor: int, at: int) -> bool:
-        """Whether this act is the last to need the tensor's buffer, and the tensor fills it."""
+    def _is_expendable(self, tensor: int, time: int) -> bool:
+        """Returns whether this action is the last to need the tensor's memory, and the tensor fills that."""
         owner = self.owner[tensor]
         if owner in self._tasks.setting.released:
             return False
-        first = self._buffer_of[owner][2]
-        if first < self._pause <= at:  # backward may run twice, so it keeps what forward has saved intact
+        # Backward may run twice, so it leaves what forward has saved intact.
+        if self._allocation_of[owner].first < self._pause <= time:
             return False
-        return self._last[owner] == at and self._tasks.sizes[tensor] == self._tasks.sizes[owner]
+        return self._last_use[owner] == time and self._tasks.sizes[tensor] == self._tasks.sizes[owner]
 
-    def _overwrite(self, old: int, new: int) -> None:
-        self.overwrites[new] = old
-        self._buffer_of[new] = self._buffer_of[self.owner[old]]
-        self._buffer_of[new][3] = self._last[new]
-        if self.owner[old] in self.in_donated:
-            self.in_donated.add(new)
-
-    def _run(self, task: Task, at: int) -> None:
-        tasks, each = self._tasks, task.instruction
-        bound = tasks.graph.nodes[each.node].bound if isinstance(each, Run) else None
-        for copied in bound.rule.copies if bound and bound.rule else ():
-            self._hold(tasks.sizes[task.reads[copied]], task.reads[copied], at, at)
-        if scratch := tasks.scratch(task):
-            self._hold(scratch, task.writes[0], at, at)
-        options = self._targets(bound) if bound else ()
-        for new, places in itertools.zip_longest(task.writes, options, fillvalue=()):
-            assert isinstance(new, int)
-            spent = [
-                old
-                for old in (task.reads[i] for i in places)
-                if self._is_spent(old, at)
-                and (tasks.slots[old].layout, tasks.strides(old))
-                == (tasks.slots[new].layout, tasks.strides(new))
-                and sum(self.owner[other] == self.owner[old] for other in task.reads) == 1
-            ]
-            if spent:
-                self._overwrite(max(spent, key=lambda old: self.owner[old] in self.in_donated), new)
-            else:
-                self._allocate(new, at)
-
-    def _exchange(self, bucket: Sequence[Task], start: int, wait: int) -> None:
+    def _allocate(self, tensor: int, time: int) -> None:
         tasks = self._tasks
-        for task in bucket:
-            (old,), (new,), (sent, received, packed) = task.reads, task.writes, tasks.staging(task)
-            dtypes = tasks.dtypes(task)
-            if len(bucket) > 1:
-                sums = task.step.kind == "all_reduce"
-                source, target = tasks.sent_bytes(task)
-                sent, received = sent if sums else source, max(received, target)
-                # The whole bucket is cast at once, after it is packed and before it is unpacked.
-                packed = tasks.sizes[old] if dtypes.source != dtypes.sent else 0
-                if dtypes.sent != dtypes.target:
-                    self._hold(tasks.sizes[new], new, wait, wait)
-            if packed:
-                self._hold(packed, old, start, start)
-            takes_source = len(bucket) == 1 and task.step.kind == "all_reduce" and self._is_spent(old, start)
-            if takes_source and dtypes.source == dtypes.sent != dtypes.target:  # it is cast once it is summed
-                self.overwrites[new] = old
-                self._buffer_of[self.owner[old]][3], received = wait, 0
-            if sent + received:
-                self._hold(sent + received, new, start, wait)
-            if not received and task.step.kind != "all_reduce" and is_permuted(tasks.strides(new)):
-                self._hold(tasks.sizes[new], new, wait, wait)  # it is copied back into its order in memory
-            if takes_source and not dtypes.casts:
-                self._overwrite(old, new)
-            else:
-                self._allocate(new, wait if received or dtypes.sent != dtypes.target else start)
+        allocation = Allocation(tasks.sizes[tensor], time, self._last_use[tensor], tasks.slots[tensor].value)
+        self._allocations.append(allocation)
+        self._allocation_of[tensor] = allocation
+
+    def _add_temporary(self, size: int, tensor: int, first: int, last: int) -> None:
+        if size:
+            self._allocations.append(Allocation(size, first, last, self._tasks.slots[tensor].value))
+
+    def _overwrite(self, operand: int, result: int) -> None:
+        self.overwrites[result] = operand
+        self._allocation_of[result] = self._allocation_of[self.owner[operand]]
+        self._allocation_of[result].last = self._last_use[result]
+        if self.owner[operand] in self.in_donated:
+            self.in_donated.add(result)

@@ -1,7 +1,7 @@
-"""Turns the positions of buckets into an order of acts.
+"""Turns a choice of when each collective starts and is awaited into the list of actions that a rank runs.
 
-Ops keep the schedule's order, and a position is a task's number in it. A collective floats between the op
-that makes its operand and the op that needs its result. Views float with it.
+Ops keep the schedule's order, and a position is a task's index in it. Collectives and views float: they have
+no fixed position, and run anywhere between the op that makes their operand and the first that needs them.
 """
 
 from collections import defaultdict
@@ -9,84 +9,136 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from funcpar.ir.graph import UPDATE
-from funcpar.ir.timeline.tasks import COMMIT, RUN, START, WAIT, Act, Tasks
+from funcpar.ir.regions import commit_region
+from funcpar.ir.timeline.tasks import COMMIT, RUN, START, WAIT, Action, Tasks
 
 
 class Bucket(NamedTuple):
+    """Collectives that are sent as one. All three fields are positions."""
+
     members: tuple[int, ...]
     start: int
     wait: int
 
 
 class Order(NamedTuple):
-    acts: list[Act]
+    """The actions in the order in which they run, and the position at which each was taken."""
+
+    actions: list[Action]
     positions: list[int]
 
 
 class Dependencies:
+    """Records which task makes each tensor, and which tasks float."""
+
     def __init__(self, tasks: Tasks) -> None:
-        self.tasks, every = tasks, tasks.tasks
-        self.maker = {tensor: at for at, task in enumerate(every) for tensor in task.writes}
-        self.collectives = [at for at, task in enumerate(every) if task.is_collective]
-        self.floats = [task.is_view or task.is_collective for task in every]
-        # A weight's cast goes with the gather that it feeds.
-        used_by_ops = {x for task in every if not task.is_collective for x in task.reads} | set(tasks.outputs)
-        for at in self.collectives:
-            if (feeder := self.maker.get(tensor := every[at].reads[0])) is not None:
-                reads, writes = every[feeder].reads, every[feeder].writes
-                if len(reads) == len(writes) == 1 and reads[0] < tasks.inputs and tensor not in used_by_ops:
-                    self.floats[feeder] = True
+        self.tasks = tasks
+        self.maker = {tensor: position for position, task in enumerate(tasks.tasks) for tensor in task.writes}
+        """The position of the task that writes each tensor. Inputs have none."""
+        self.collectives = [position for position, task in enumerate(tasks.tasks) if task.is_collective]
+        self.floats = [task.is_view or task.is_collective for task in tasks.tasks]
+        self._float_casts_of_inputs()
+        self.commit = self._find_commit()
+        """The position from which donated inputs may be overwritten, or None if there are none."""
 
     def unmoved(self) -> list[Bucket]:
-        """Each collective alone, started and awaited where the schedule has it."""
-        return [Bucket((at,), at, at) for at in self.collectives]
+        """Returns a bucket for each collective, started and awaited where the schedule has it."""
+        return [Bucket((position,), position, position) for position in self.collectives]
 
     def order(self, buckets: Sequence[Bucket]) -> Order:
-        """Whatever an act needs comes before it, so no choice of positions can give a wrong order."""
-        tasks, every = self.tasks, self.tasks.tasks
-        bucket_of = {member: bucket for bucket in buckets for member in bucket.members}
-        due: dict[int, list[tuple[str, Bucket]]] = defaultdict(list)
+        """Lists the actions. All that one needs is put before it, so no buckets can give a wrong order."""
+        due: dict[int, list[_Pending]] = defaultdict(list)
         for bucket in sorted(buckets, key=lambda bucket: bucket.wait):
-            due[bucket.start].append((START, bucket))
-        for bucket in buckets:  # before the other starts, which frees its buffers sooner
-            due[bucket.wait].insert(len(due[bucket.wait]) * (bucket.wait == bucket.start), (WAIT, bucket))
-        acts: list[Act] = []
+            due[bucket.start].append((START, bucket.members))
+        for bucket in buckets:
+            if bucket.wait == bucket.start:
+                due[bucket.wait].append((WAIT, bucket.members))
+            else:  # waiting before other buckets start frees its buffers sooner
+                due[bucket.wait].insert(0, (WAIT, bucket.members))
+
+        writer = _ActionWriter(self, buckets)
         positions: list[int] = []
-        done: set[tuple[str, int]] = set()
+        end = len(self.tasks.tasks)
+        for position in range(end + 1):
+            if position == self.commit:
+                writer.actions.append(Action(COMMIT))
+            for action in due.get(position, ()):
+                writer.write(action)
+            if position == end:
+                for action in writer.makers_of(self.tasks.outputs):
+                    writer.write(action)
+            elif not self.floats[position]:
+                writer.write((RUN, (position,)))
+            positions += [position] * (len(writer.actions) - len(positions))
+        return Order(writer.actions, positions)
 
-        def emit(kind: str, members: tuple[int, ...]) -> None:
-            pending = [(kind, members)]
-            while pending:
-                kind, members = pending[-1]
-                if (kind, members[0]) in done:
-                    pending.pop()
-                elif missing := [each for each in before(kind, members) if (each[0], each[1][0]) not in done]:
-                    pending += reversed(missing)
-                else:
-                    done.add((kind, members[0]))
-                    acts.append(Act(kind, tuple([every[member] for member in members])))
+    def _float_casts_of_inputs(self) -> None:
+        """Lets an op on one input, such as a weight's cast, move with the collectives that alone read it."""
+        tasks = self.tasks
+        read_locally = {tensor for task in tasks.tasks if not task.is_collective for tensor in task.reads}
+        read_locally.update(tasks.outputs)
+        for position in self.collectives:
+            (operand,) = tasks.tasks[position].reads
+            if operand not in self.maker or operand in read_locally:
+                continue
+            maker = tasks.tasks[self.maker[operand]]
+            if len(maker.reads) == len(maker.writes) == 1 and maker.reads[0] < tasks.inputs:
+                self.floats[self.maker[operand]] = True
 
-        def before(kind: str, members: tuple[int, ...]) -> list[tuple[str, tuple[int, ...]]]:
-            return (
-                [(START, members)] if kind == WAIT else makers([x for m in members for x in every[m].reads])
-            )
+    def _find_commit(self) -> int | None:
+        tasks = self.tasks
+        if not tasks.donated:
+            return None
+        region = commit_region(tasks.graph)
+        for position, task in enumerate(tasks.tasks):
+            if (
+                tasks.regions[position] == region
+                and tasks.phase(task) == UPDATE
+                and not self.floats[position]
+            ):
+                return position
+        return 0
 
-        def makers(tensors: Sequence[int]) -> list[tuple[str, tuple[int, ...]]]:
-            found = [self.maker[tensor] for tensor in tensors if tensor >= tasks.inputs]
-            return [(WAIT, bucket_of[at].members) if at in bucket_of else (RUN, (at,)) for at in found]
 
-        # Until the update begins a failure, such as an index out of range, must cost the caller nothing.
-        updates = (at for at, task in enumerate(every) if not self.floats[at] and tasks.phase(task) == UPDATE)
-        commit = next(updates, 0) if tasks.donated else None
-        for at in range(len(every) + 1):
-            if at == commit:
-                acts.append(Act(COMMIT))
-            for kind, bucket in due.get(at, ()):
-                emit(kind, bucket.members)
-            if at == len(every):
-                for each in makers(tasks.outputs):
-                    emit(*each)
-            elif not self.floats[at]:
-                emit(RUN, (at,))
-            positions += [at] * (len(acts) - len(positions))
-        return Order(acts, positions)
+_Pending = tuple[str, tuple[int, ...]]
+"""An action that is yet to be written: its kind, and the positions of its tasks."""
+
+
+class _ActionWriter:
+    """Appends actions to a list, each once, and each after the actions that it depends on."""
+
+    def __init__(self, dependencies: Dependencies, buckets: Sequence[Bucket]) -> None:
+        self._tasks, self._maker = dependencies.tasks.tasks, dependencies.maker
+        self._bucket_of = {member: bucket for bucket in buckets for member in bucket.members}
+        self._written: set[_Pending] = set()
+        self.actions: list[Action] = []
+
+    def write(self, action: _Pending) -> None:
+        stack = [action]  # a chain of views can be too long for recursion
+        while stack:
+            action = stack[-1]
+            if action in self._written:
+                stack.pop()
+            elif missing := [needed for needed in self._needed_by(action) if needed not in self._written]:
+                stack += reversed(missing)
+            else:
+                kind, members = stack.pop()
+                self._written.add(action)
+                self.actions.append(Action(kind, tuple([self._tasks[member] for member in members])))
+
+    def makers_of(self, tensors: Sequence[int]) -> list[_Pending]:
+        """Returns the actions after which these tensors exist."""
+        makers: list[_Pending] = []
+        for tensor in tensors:
+            position = self._maker.get(tensor)
+            if position in self._bucket_of:
+                makers.append((WAIT, self._bucket_of[position].members))
+            elif position is not None:
+                makers.append((RUN, (position,)))
+        return makers
+
+    def _needed_by(self, action: _Pending) -> list[_Pending]:
+        kind, members = action
+        if kind == WAIT:
+            return [(START, members)]
+        return self.makers_of([tensor for member in members for tensor in self._tasks[member].reads])

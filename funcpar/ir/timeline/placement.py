@@ -1,187 +1,271 @@
-"""Decides which collectives share a bucket, and when each bucket is started and awaited."""
+"""Decides which collectives share a bucket, and when each bucket is started and awaited.
+
+Times are positions in the schedule's list of tasks. A collective's home is the position that it has there.
+"""
 
 import bisect
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from funcpar.ir.graph import FORWARD
+from funcpar.ir.liveness import Allocation
+from funcpar.ir.timeline.ledger import collective_memory
 from funcpar.ir.timeline.order import Bucket, Dependencies
 from funcpar.ir.timeline.tasks import Task, Tasks
-from funcpar.rules.reshard import RESHARDS
 
-SMALL, _FULL = 2, 16
-"""The sizes, in bytes that the link carries during one latency, of the largest collective that is worth
-copying into a bucket, and of a full bucket."""
+SMALL_COLLECTIVE = 2
+"""The largest collective that is worth copying into a bucket, in what the link carries during one latency."""
+_FULL_BUCKET = 16
+"""The size of a full bucket, in the same unit."""
 _MARGIN = 2
 """A collective is given this many times its predicted time to finish behind the ops."""
 
 
-class Placement:
-    """`room` is the free memory at each position while no collective is moved. The tensors `in_place` then
-    need no buffer of their own."""
+class BucketPlacer:
+    """Moves collectives into buckets and behind ops, as far as the free memory allows.
+
+    Args:
+        room: The free bytes at each position while no collective is moved. It is used up as they are.
+        in_place: The tensors that are then written over an operand, and so need no memory of their own.
+    """
 
     def __init__(self, dependencies: Dependencies, room: np.ndarray, in_place: Container[int]) -> None:
-        tasks, maker, floats = dependencies.tasks, dependencies.maker, dependencies.floats
-        self._tasks, self._maker, self._floats = tasks, maker, floats
-        self._collectives = dependencies.collectives
+        tasks = self._tasks = dependencies.tasks
+        self._maker, self._floats = dependencies.maker, dependencies.floats
         self._room, self._in_place = room, in_place
-        every = tasks.tasks
-        times = (0.0 if light else tasks.time(task) for task, light in zip(every, floats))
-        self._clock = list(itertools.accumulate(times, initial=0.0))
-        self._waits: dict[int, int] = {}
-        self._floors: dict[int, int] = {}
-
-        later = (at for at, task in enumerate(every) if tasks.phase(task) != FORWARD)
-        self._pause = next(later, 0) if tasks.setting.pauses else 0
-        self._needed = [self._pause] * self._pause + [len(every)] * (len(every) - self._pause)
-        """The position of the first op that depends on each floating task."""
-        self._tail = [0.0] * len(every)
-        """The time of the collectives that must follow it before that op."""
-        for at in reversed(range(len(every))):
-            task = every[at]
-            needed = self._needed[at] if floats[at] else at
-            tail = self._tail[at] + tasks.time(task) if floats[at] else 0.0
-            for source in map(maker.get, task.reads):
-                if source is not None:
-                    self._needed[source] = min(self._needed[source], needed)
-                    self._tail[source] = max(self._tail[source], tail)
-
-    def _origin(self, at: int) -> int | None:
-        """The op or the collective that a collective's operand comes from; None for an input."""
-        every = self._tasks.tasks
-        source = self._maker.get(every[at].reads[0])
-        while source is not None and self._floats[source] and not every[source].is_collective:
-            source = self._maker.get(every[source].reads[0])
-        return source
+        op_times = [0.0 if floats else tasks.time(task) for task, floats in zip(tasks.tasks, self._floats)]
+        self._clock = list(itertools.accumulate(op_times, initial=0.0))
+        """The seconds of computing before each position."""
+        self._pause = 0
+        if tasks.setting.pauses:
+            self._pause = tasks.first_after_forward([(task,) for task in tasks.tasks]) or 0
+        self._needed_at, self._tail_time = self._find_deadlines()
+        self._producers = {position: self._find_producer(position) for position in dependencies.collectives}
+        self._queue_floors = self._find_queue_floors()
+        self._region_floors = self._find_region_floors()
+        self._awaited_at: dict[int, int] = {}
 
     def buckets(self) -> list[Bucket]:
-        """A collective that follows another is placed in a later round, so buckets cannot form a cycle."""
-        origins = {at: self._origin(at) for at in self._collectives}
-        depth: dict[int | None, int] = {}
+        # A collective that reads another's result is placed in a later round, so buckets cannot form a cycle.
+        depths: dict[int | None, int] = {}
         rounds: dict[int, list[int]] = defaultdict(list)
-        for at, origin in origins.items():
-            depth[at] = depth.get(origin, -1) + 1
-            rounds[depth[at]].append(at)
-        self._find_floors(origins)
+        for position, producer in self._producers.items():
+            depths[position] = depths[producer] + 1 if producer in depths else 0
+            rounds[depths[position]].append(position)
         placed: list[Bucket] = []
-        for members in rounds.values():
-            ready = {
-                at: 0 if (x := origins[at]) is None else min(self._waits.get(x, x + 1), self._needed[at])
-                for at in members
-            }
-            ready.update({at: max(ready[at], self._pause) for at in members if at >= self._pause})
-            for wanted in self._timed(self._windows(ready)):
-                for bucket in self._affordable(wanted, ready):
+        for collectives in rounds.values():
+            ready_at = {position: self._earliest_start(position) for position in collectives}
+            for wanted in self._overlapped(self._grouped(ready_at)):
+                for bucket in self._within_memory(wanted, ready_at):
                     placed.append(bucket)
-                    self._waits.update(dict.fromkeys(bucket.members, bucket.wait))
+                    self._awaited_at.update(dict.fromkeys(bucket.members, bucket.wait))
         return placed
 
-    def _find_floors(self, origins: dict[int, int | None]) -> None:
-        """An axis serves its collectives in order. So a gather does not start ahead of one that is needed
-        sooner and that must wait for an op."""
-        waits_for_op: set[int | None] = set()
-        latest: dict[int, int] = defaultdict(int)
-        for at, origin in origins.items():
-            if origin is not None and (origin not in origins or origin in waits_for_op):
-                waits_for_op.add(at)
-        for at in sorted(origins, key=self._needed.__getitem__):
-            axes = self._tasks.tasks[at].step.axes
-            self._floors[at] = max(latest[axis] for axis in axes)
-            if at in waits_for_op:
-                latest.update((axis, max(latest[axis], at + 1)) for axis in axes)
+    def _find_deadlines(self) -> tuple[list[int], list[float]]:
+        """Returns two figures for each floating task.
 
-    def _bytes(self, task: Task) -> int:
-        return max(self._tasks.sent_bytes(task))
+        One is the position of the first op that depends on it. The other is the seconds of the floating tasks
+        that must run between it and that op.
+        """
+        tasks = self._tasks
+        count = len(tasks.tasks)
+        needed_at = [self._pause] * self._pause + [count] * (count - self._pause)
+        tail_time = [0.0] * count
+        for position in reversed(range(count)):
+            task = tasks.tasks[position]
+            if self._floats[position]:
+                deadline, tail = needed_at[position], tail_time[position] + tasks.time(task)
+            else:
+                deadline, tail = position, 0.0
+            for maker in map(self._maker.get, task.reads):
+                if maker is not None:
+                    needed_at[maker] = min(needed_at[maker], deadline)
+                    tail_time[maker] = max(tail_time[maker], tail)
+        return needed_at, tail_time
 
-    def _windows(self, ready: dict[int, int]) -> list[Bucket]:
-        """The buckets, each with the earliest start and the latest wait that its members allow."""
-        tasks, (grid, hardware, *_) = self._tasks, self._tasks.setting
+    def _find_producer(self, position: int) -> int | None:
+        """Returns the fixed op or the collective that makes a collective's operand; None for an input."""
+        tasks = self._tasks.tasks
+        maker = self._maker.get(tasks[position].reads[0])
+        while maker is not None and self._floats[maker] and not tasks[maker].is_collective:
+            maker = self._maker.get(tasks[maker].reads[0])
+        return maker
+
+    def _find_queue_floors(self) -> dict[int, int]:
+        """Returns, for each collective, the earliest position at which prefetching it delays no other.
+
+        An axis serves its collectives in order. So a prefetch must not start ahead of a collective that is
+        needed sooner, and that has to wait for an op.
+        """
+        waits_for_op: set[int] = set()
+        for position, producer in self._producers.items():
+            if producer is not None and (producer not in self._producers or producer in waits_for_op):
+                waits_for_op.add(position)
+        floors = {}
+        floor_of_axis: dict[int, int] = defaultdict(int)
+        for position in sorted(self._producers, key=self._needed_at.__getitem__):
+            axes = self._tasks.tasks[position].step.axes
+            floors[position] = max(floor_of_axis[axis] for axis in axes)
+            if position in waits_for_op:
+                for axis in axes:
+                    floor_of_axis[axis] = max(floor_of_axis[axis], position + 1)
+        return floors
+
+    def _find_region_floors(self) -> list[int]:
+        """Returns, for each position, where the previous region of the same kind ended, or 0.
+
+        Nothing is prefetched from before there, so the copies for later turns of a loop cannot pile up.
+        """
+        floors: list[int] = []
+        end_of_kind: dict[str, int] = defaultdict(int)
+        for region, group in itertools.groupby(self._tasks.regions):
+            floors += [end_of_kind[region.kind]] * len(list(group))
+            end_of_kind[region.kind] = len(floors)
+        return floors
+
+    def _earliest_start(self, position: int) -> int:
+        producer = self._producers[position]
+        earliest = 0
+        if producer is not None:
+            earliest = min(self._awaited_at.get(producer, producer + 1), self._needed_at[position])
+        if position >= self._pause:
+            earliest = max(earliest, self._pause)
+        if self._tasks.tasks[position].row.prefetched:
+            earliest = max(earliest, self._region_floors[position])
+        return earliest
+
+    def _grouped(self, ready_at: Mapping[int, int]) -> list[Bucket]:
+        """Groups small collectives. Each bucket gets its earliest possible start and its latest wait."""
+        tasks, setting = self._tasks, self._tasks.setting
         buckets: list[Bucket] = []
-        filling: dict[object, tuple[int, int]] = {}
-        for at in sorted(ready, key=lambda at: (self._needed[at], ready[at])):
-            task = tasks.tasks[at]
-            meta, size = tasks.meta(task.reads[0]), self._bytes(task)
-            unit = math.prod(hardware.link(grid, task.step.axes))
-            if size <= SMALL * unit:
-                key = task.step.kind, task.step.axes, tasks.dtypes(task), meta.device, at < self._pause
-                number, filled = filling.get(key, (None, 0))
-                if number is not None and ready[at] <= buckets[number].wait and filled + size <= _FULL * unit:
-                    members, start, wait = buckets[number]
-                    buckets[number] = Bucket((*members, at), max(start, ready[at]), wait)
-                    filling[key] = number, filled + size
-                    continue
-                filling[key] = len(buckets), size
-            buckets.append(Bucket((at,), ready[at], self._needed[at]))
+        sizes: list[int] = []
+        open_buckets: dict[Hashable, int] = {}  # the bucket that each sort of collective may still join
+        for position in sorted(ready_at, key=lambda each: (self._needed_at[each], ready_at[each])):
+            task, ready = tasks.tasks[position], ready_at[position]
+            size = max(tasks.sent_bytes(task))
+            latency, bandwidth = setting.hardware.link(setting.grid, task.step.axes)
+            bytes_per_latency = latency * bandwidth
+            if size <= SMALL_COLLECTIVE * bytes_per_latency:
+                device = tasks.meta(task.reads[0]).device
+                sort = (task.step.kind, task.step.axes, tasks.dtypes(task), device, position < self._pause)
+                index = open_buckets.get(sort)
+                if index is not None:
+                    members, start, wait = buckets[index]
+                    if ready <= wait and sizes[index] + size <= _FULL_BUCKET * bytes_per_latency:
+                        buckets[index] = Bucket((*members, position), max(start, ready), wait)
+                        sizes[index] += size
+                        continue
+                open_buckets[sort] = len(buckets)
+            buckets.append(Bucket((position,), ready, self._needed_at[position]))
+            sizes.append(size)
         return buckets
 
-    def _timed(self, windows: list[Bucket]) -> list[Bucket]:
-        """A gather starts just early enough to be hidden, and anything else at once. One that frees memory
-        when it ends, or that another waits for, is awaited once it should be over; the rest when needed."""
-        every, clock = self._tasks.tasks, self._clock
-        spans = {b: _MARGIN * bucket_time(self._tasks, [every[at] for at in b.members]) for b in windows}
-        starts, booked = {}, defaultdict[tuple[int, ...], float](lambda: math.inf)
-        for bucket in sorted(windows, key=lambda bucket: bucket.wait, reverse=True):
-            step, starts[bucket] = every[bucket.members[0]].step, bucket.start
-            if step.kind == "all_gather":
-                deadline = clock[bucket.wait] - _MARGIN * max(self._tail[at] for at in bucket.members)
-                booked[step.axes] = min(deadline, booked[step.axes]) - spans[bucket]
-                in_time = bisect.bisect_right(clock, booked[step.axes]) - 1
-                floor = min(self._floors[at] for at in bucket.members)
-                starts[bucket] = max(bucket.start, min(max(in_time, floor), *bucket.members))
-        timed, free = [], defaultdict[tuple[int, ...], float](float)
-        for bucket in sorted(windows, key=starts.__getitem__):
-            step, start, wait = every[bucket.members[0]].step, starts[bucket], bucket.wait
-            free[step.axes] = max(clock[start], free[step.axes]) + spans[bucket]
-            if step.kind in ("reduce_scatter", "all_to_all") or any(self._tail[at] for at in bucket.members):
-                wait = min(wait, bisect.bisect_left(clock, free[step.axes], start))
-            timed.append(Bucket(bucket.members, start, wait))
-        return timed
+    def _overlapped(self, buckets: list[Bucket]) -> list[Bucket]:
+        """Narrows each bucket's span to what it needs to run behind the ops, where that saves memory."""
+        tasks, clock = self._tasks.tasks, self._clock
+        durations = {
+            bucket: _MARGIN * bucket_time(self._tasks, [tasks[member] for member in bucket.members])
+            for bucket in buckets
+        }
+        starts = self._starts(buckets, durations)
+        narrowed = []
+        link_free_at: dict[tuple[int, ...], float] = defaultdict(float)
+        for bucket in sorted(buckets, key=starts.__getitem__):
+            first = tasks[bucket.members[0]]
+            axes, start, wait = first.step.axes, starts[bucket], bucket.wait
+            link_free_at[axes] = max(clock[start], link_free_at[axes]) + durations[bucket]
+            holds_up_another = any(self._tail_time[member] for member in bucket.members)
+            if first.row.awaited_early or holds_up_another:
+                wait = min(wait, bisect.bisect_left(clock, link_free_at[axes], start))
+            narrowed.append(Bucket(bucket.members, start, wait))
+        return narrowed
 
-    def _affordable(self, bucket: Bucket, ready: dict[int, int]) -> Iterator[Bucket]:
-        """The bucket if its buffers fit; otherwise its members, each as near to that as memory allows."""
-        if self._claim(bucket):
+    def _starts(self, buckets: list[Bucket], durations: Mapping[Bucket, float]) -> dict[Bucket, int]:
+        """Returns each bucket's start: just in time for a prefetch, and otherwise as early as can be."""
+        starts = {}
+        # The link is booked backwards in time, from the bucket that is needed last.
+        link_booked_from: dict[tuple[int, ...], float] = defaultdict(lambda: math.inf)
+        for bucket in sorted(buckets, key=lambda bucket: bucket.wait, reverse=True):
+            first = self._tasks.tasks[bucket.members[0]]
+            if not first.row.prefetched:
+                starts[bucket] = bucket.start
+                continue
+            axes = first.step.axes
+            tail_time = max(self._tail_time[member] for member in bucket.members)
+            deadline = self._clock[bucket.wait] - _MARGIN * tail_time
+            link_booked_from[axes] = min(deadline, link_booked_from[axes]) - durations[bucket]
+            just_in_time = bisect.bisect_right(self._clock, link_booked_from[axes]) - 1
+            queue_floor = min(self._queue_floors[member] for member in bucket.members)
+            no_later_than_home = min(max(just_in_time, queue_floor), min(bucket.members))
+            starts[bucket] = max(bucket.start, no_later_than_home)
+        return starts
+
+    def _within_memory(self, bucket: Bucket, ready_at: Mapping[int, int]) -> Iterator[Bucket]:
+        """Yields the bucket if it fits. Otherwise yields its members alone, each moved as far as fits."""
+        if self._reserve(bucket):
             yield bucket
             return
-        for at in bucket.members:
-            home = max(at, ready[at])
-            start, wait = max(min(bucket.start, home), ready[at]), max(bucket.wait, ready[at])
-            trials = [Bucket((at,), start, wait), Bucket((at,), start, start)]
-            trials += [Bucket((at,), home - (home - start) // k, home) for k in (1, 2, 4, 8)]
-            yield next(filter(self._claim, trials), Bucket((at,), home, home))
+        for member in bucket.members:
+            ready = ready_at[member]
+            home = max(member, ready)
+            start, wait = max(min(bucket.start, home), ready), max(bucket.wait, ready)
+            spans = [(start, wait), (start, start)]
+            spans += [(home - (home - start) // divisor, home) for divisor in (1, 2, 4, 8)]
+            for span in spans:
+                if self._reserve(Bucket((member,), *span)):
+                    break
+            else:
+                span = (home, home)
+            yield Bucket((member,), *span)
 
-    def _claim(self, bucket: Bucket) -> bool:
-        """Takes from the room what the bucket holds beyond what its members held in place, if there is so
-        much."""
-        tasks, (members, start, wait) = self._tasks, bucket
-        first, last = min(start, *members), max(wait, *members)
-        extra = np.zeros(last - first + 1)
-        for at in members:
-            task = tasks.tasks[at]
-            old, new = (tasks.sizes[tensor] for tensor in task.reads + task.writes)
-            if len(members) == 1 and task.writes[0] in self._in_place:
-                old = new = 0
-            held = sum(tasks.staging(task)) + (old + new) * (len(members) > 1)
-            early, ended, home = start - first, wait - first + 1, at - first
-            extra[early:home] += new
-            extra[early:ended] += held
-            extra[home + 1 : ended] += old
-            if ended <= home and RESHARDS[task.step.kind].collective != "all_gather":
-                extra[ended:home] -= min(old, new)  # a reduced value replaces the partial one
+    def _reserve(self, bucket: Bucket) -> bool:
+        """Takes the memory that the bucket adds from the room, and returns True, if there is so much."""
+        first, last = min(bucket.start, *bucket.members), max(bucket.wait, *bucket.members)
+        added = np.zeros(last - first + 1)
+        for member in bucket.members:
+            for allocation in self._added_allocations(member, bucket):
+                if allocation.first <= allocation.last:
+                    added[allocation.first - first : allocation.last - first + 1] += allocation.size
         room = self._room[first : last + 1]
-        if fits := bool(np.all((extra <= room) | (extra <= 0))):
-            room -= extra
-        return fits
+        if np.any((added > room) & (added > 0)):
+            return False
+        room -= added
+        return True
+
+    def _added_allocations(self, home: int, bucket: Bucket) -> Iterator[Allocation]:
+        """Yields what the collective at `home` holds in this bucket, beyond what it held there."""
+        tasks, (members, start, wait) = self._tasks, bucket
+        task, is_alone = tasks.tasks[home], len(members) == 1
+        memory = collective_memory(tasks, task, is_alone)
+        yield Allocation(memory.at_start, start, start)
+        yield Allocation(memory.sent + memory.received, start, wait)
+        yield Allocation(memory.at_wait, wait, wait)
+
+        (operand,), (result,) = task.reads, task.writes
+        if is_alone and result in self._in_place:
+            return
+        operand_size, result_size = tasks.sizes[operand], tasks.sizes[result]
+        operand_freed_after = wait if memory.reads_operand_until_wait else start
+        yield Allocation(result_size, wait if memory.makes_result_at_wait else start, home - 1)
+        yield Allocation(operand_size, home + 1, operand_freed_after)
+        maker = self._maker.get(operand)
+        if maker is not None and self._floats[maker] and not tasks.tasks[maker].is_view:
+            # The operand is now made earlier too.
+            yield Allocation(operand_size, start, min(operand_freed_after, home - 1))
+        elif not task.row.prefetched:
+            # The result replaces the operand. A larger operand frees more, which is not counted on.
+            yield Allocation(-min(operand_size, result_size), wait + 1, home - 1)
 
 
-def bucket_time(tasks: Tasks, bucket: Sequence[Task]) -> float:
-    """Members share one latency, and are copied in and out."""
-    total, (grid, hardware, *_) = sum(map(tasks.time, bucket)), tasks.setting
-    if len(bucket) == 1:
+def bucket_time(tasks: Tasks, members: Sequence[Task]) -> float:
+    """Returns the predicted seconds of a bucket. Its members share one latency, and are copied in and out."""
+    total = sum(map(tasks.time, members))
+    if len(members) == 1:
         return total
-    latency, _ = hardware.link(grid, bucket[0].step.axes)
-    copied = sum(tasks.sizes[tensor] for task in bucket for tensor in task.reads + task.writes)
-    return total - (len(bucket) - 1) * latency + copied / hardware.memory_bandwidth
+    hardware = tasks.setting.hardware
+    latency, _ = hardware.link(tasks.setting.grid, members[0].step.axes)
+    copied = sum(tasks.sizes[tensor] for task in members for tensor in task.reads + task.writes)
+    return total - (len(members) - 1) * latency + copied / hardware.memory_bandwidth

@@ -1,27 +1,30 @@
-"""A schedule as tasks that read and write numbered tensors, each written once, so that they can be moved."""
+"""Restates a schedule as tasks on numbered tensors. Each tensor is written once, so a task can be moved."""
 
 import functools
 import math
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from funcpar._torch.ops import may_alias
 from funcpar.core.hardware import Hardware
-from funcpar.core.layout import Grid, Layout, is_even, local_shape, memory_order
+from funcpar.core.layout import Grid, local_shape, memory_order
 from funcpar.core.meta import Meta
-from funcpar.ir.graph import Graph, Node
-from funcpar.ir.schedule import Move, Run, Schedule, Slot, slots
+from funcpar.ir.graph import FORWARD, Graph, Node
+from funcpar.ir.regions import Region, region_of_each_node
+from funcpar.ir.schedule import Instruction, Move, RunOp, Schedule, Slot, phase_of, slots
 from funcpar.rules.interpreter import float32_copies, work
-from funcpar.rules.joined import in_rank_order, is_joined, join
 from funcpar.rules.reshard import (
-    Place,
-    Step,
+    ReshardRow,
+    ReshardStep,
+    Staging,
     StepDtypes,
+    join,
     local_bytes,
+    row_of,
     sent_bytes,
     step_dtypes,
+    step_staging,
     step_time,
-    sums_by_gathering,
 )
 from funcpar.rules.scratch import CUDA_SCRATCH
 
@@ -29,83 +32,91 @@ RUN, START, WAIT, COMMIT = "run", "start", "wait", "commit"
 
 
 class Setting(NamedTuple):
-    """All that the order depends on beside the schedule. Every rank must use the same."""
+    """Holds all that the order of a timeline depends on beside its schedule. Every rank must use the same."""
 
     grid: Grid
     hardware: Hardware
     memory_limit: float = math.inf
     pauses: bool = False
-    """Whether the caller runs between forward and backward, so that no collective may span the two."""
+    """Whether the caller's code runs between forward and backward. No collective may span that pause."""
     released: frozenset[int] = frozenset()
-    """The inputs, by position, that are freed after their last use but never overwritten."""
+    """The positions of the inputs that are freed after their last use, but never overwritten."""
     forward_only: frozenset[int] = frozenset()
-    """The inputs, by position, whose memory counts only until the pause."""
+    """The positions of the inputs whose memory counts only until the pause."""
 
 
 class Task(NamedTuple):
-    instruction: Run | Move
+    """One instruction of a schedule, with the numbers of the tensors that it reads and writes."""
+
+    instruction: Instruction
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     is_view: bool
-    """Whether it allocates nothing, because what it writes shows what it reads first."""
+    """Whether what it writes shares the memory of the first tensor that it reads."""
 
     @property
-    def step(self) -> Step:
+    def step(self) -> ReshardStep:
         assert isinstance(self.instruction, Move)
         return self.instruction.step
+
+    @property
+    def row(self) -> ReshardRow:
+        """What the table of reshards says about its step."""
+        return row_of(self.step)
 
     @property
     def is_collective(self) -> bool:
         return isinstance(self.instruction, Move) and self.instruction.collective is not None
 
 
-class Act(NamedTuple):
-    """Runs one local task, or starts or awaits a bucket of collectives. At the commit, the ranks check that
-    none has failed, and donated inputs become the program's."""
+class Action(NamedTuple):
+    """One thing that a rank does, in the order in which it runs."""
 
     kind: str
+    """`RUN` runs one local task. `START` and `WAIT` start and await a bucket of collectives. At `COMMIT`, the
+    ranks check that none has failed, and donated inputs become the program's."""
     tasks: tuple[Task, ...] = ()
 
 
-class Staging(NamedTuple):
-    """The bytes of the buffers that a collective holds from its start until it is awaited."""
-
-    sent: int
-    received: int
-    """0 if it receives straight into its result."""
-    packed: int = 0
-    """A copy in the order of the ranks that lives only until it is cast to the dtype that is sent."""
-
-
 class Tasks:
-    """The first tensors are the schedule's inputs."""
+    """Holds the tasks of a schedule, and gives the sizes and times of them and of their tensors.
+
+    A tensor is one copy of a value in one layout. The first tensors are the schedule's inputs. A task's
+    position is its index in `tasks`.
+    """
 
     def __init__(self, schedule: Schedule, graph: Graph, setting: Setting) -> None:
-        self.graph, self.setting, self.inputs = graph, setting, len(schedule.inputs)
+        self.graph, self.setting = graph, setting
+        self.inputs = len(schedule.inputs)
+        donated_values = set(schedule.donated)
         self.donated = frozenset(
-            i for i, slot in enumerate(schedule.inputs) if slot.value in schedule.donated
+            tensor for tensor, slot in enumerate(schedule.inputs) if slot.value in donated_values
         )
         self.slots: list[Slot] = list(schedule.inputs)
+        """The value and the layout of each tensor."""
+
+        # A deep model repeats its ops and its reshards, so each figure is worked out once.
         grid, hardware = setting.grid, setting.hardware
-        self.step_time = functools.cache(lambda step, meta: step_time(step, meta, grid, hardware))
+        self._step_time = functools.cache(lambda step, meta: step_time(step, meta, grid, hardware))
         self._op_time = functools.cache(lambda bound, strategy: work(bound, strategy, grid, hardware).time)
         self._float32_copies = functools.cache(functools.partial(float32_copies, grid=grid))
         self._sent_bytes = functools.cache(functools.partial(sent_bytes, grid=grid))
-        self._staging = functools.cache(functools.partial(_staging, grid=grid))
+        self._staging = functools.cache(functools.partial(step_staging, grid=grid))
+        size_of = functools.cache(functools.partial(local_bytes, grid=grid))
 
-        latest = {slot: i for i, slot in enumerate(schedule.inputs)}
+        latest_tensor = {slot: tensor for tensor, slot in enumerate(schedule.inputs)}
         tasks = []
-        for each in schedule.instructions:
-            reads, writes = slots(each, graph)
-            numbers = range(len(self.slots), len(self.slots) + len(writes))
-            is_view = _takes_rows(each.step) if isinstance(each, Move) else _is_view(graph.nodes[each.node])
-            tasks.append(Task(each, tuple([latest[slot] for slot in reads]), tuple(numbers), is_view))
-            latest.update(zip(writes, numbers))
-            self.slots += writes
-        self.outputs = tuple(latest[slot] for slot in schedule.outputs)
-        self.tasks = self._joined(tasks)
-        size = functools.cache(lambda meta, layout: local_bytes(meta, layout, grid))
-        self.sizes = [size(graph.values[value], layout) for value, layout in self.slots]
+        for instruction in schedule.instructions:
+            read_slots, written_slots = slots(instruction, graph)
+            reads = tuple([latest_tensor[slot] for slot in read_slots])
+            writes = tuple(range(len(self.slots), len(self.slots) + len(written_slots)))
+            tasks.append(Task(instruction, reads, writes, self._is_view(instruction)))
+            latest_tensor.update(zip(written_slots, writes))
+            self.slots += written_slots
+        self.outputs = tuple(latest_tensor[slot] for slot in schedule.outputs)
+        self.tasks = self._with_joined_collectives(tasks)
+        self.sizes = [size_of(graph.values[value], layout) for value, layout in self.slots]
+        """The bytes of each tensor on the fullest device."""
 
     def meta(self, tensor: int) -> Meta:
         return self.graph.values[self.slots[tensor].value]
@@ -113,106 +124,99 @@ class Tasks:
     def strides(self, tensor: int) -> tuple[int, ...]:
         return self.graph.strides[self.slots[tensor].value]
 
+    def is_permuted(self, tensor: int) -> bool:
+        """Returns whether the tensor's dimensions lie in memory in another order than their own."""
+        strides = self.strides(tensor)
+        return memory_order(strides) != list(range(len(strides)))
+
+    def node(self, task: Task) -> Node | None:
+        """Returns the node that a task runs, or None if it is a reshard."""
+        return self.graph.nodes[task.instruction.node] if isinstance(task.instruction, RunOp) else None
+
     def phase(self, task: Task) -> str:
-        each = task.instruction
-        return each.phase if isinstance(each, Move) else self.graph.nodes[each.node].phase
+        return phase_of(task.instruction, self.graph)
+
+    @functools.cached_property
+    def regions(self) -> list[Region]:
+        """The region of the task at each position. A reshard has that of the next op."""
+        by_node = region_of_each_node(self.graph)
+        region = by_node[-1]
+        last_first = []
+        for task in reversed(self.tasks):
+            if isinstance(task.instruction, RunOp):
+                region = by_node[task.instruction.node]
+            last_first.append(region)
+        return last_first[::-1]
+
+    def first_after_forward(self, groups: Sequence[Sequence[Task]]) -> int | None:
+        """Returns the index of the first of these groups of tasks that is no part of forward."""
+        for index, group in enumerate(groups):
+            if group and self.phase(group[0]) != FORWARD:
+                return index
+        return None
 
     def time(self, task: Task) -> float:
-        if isinstance(each := task.instruction, Run):
-            return self._op_time(self.graph.nodes[each.node].bound, each.strategy)
-        return 0.0 if task.is_view else self.step_time(each.step, self.graph.values[each.value])
+        """Returns the predicted seconds of a task that runs alone."""
+        instruction = task.instruction
+        if isinstance(instruction, RunOp):
+            return self._op_time(self.graph.nodes[instruction.node].bound, instruction.strategy)
+        if task.is_view:
+            return 0.0
+        return self._step_time(instruction.step, self.graph.values[instruction.value])
 
     def scratch(self, task: Task) -> int:
-        """The bytes that an op's kernel takes while it runs, beyond the copies that its rule names."""
-        if not isinstance(each := task.instruction, Run):
+        """Returns the bytes that an op's kernel takes as it runs, beyond the copies that its rule names."""
+        instruction = task.instruction
+        if not isinstance(instruction, RunOp):
             return 0
-        node = self.graph.nodes[each.node]
-        widened = sum(self._float32_copies(node.bound, each.strategy))
+        node = self.graph.nodes[instruction.node]
+        size = sum(self._float32_copies(node.bound, instruction.strategy))
         formula = CUDA_SCRATCH.get(node.call.op)
-        if formula is None or self.meta(task.reads[0]).device.type != "cuda":
-            return widened
-        return widened + formula(list(map(self._piece, task.reads)), list(map(self._piece, task.writes)))
+        if formula is not None and self.meta(task.reads[0]).device.type == "cuda":
+            size += formula(list(map(self._piece, task.reads)), list(map(self._piece, task.writes)))
+        return size
+
+    def dtypes(self, collective: Task) -> StepDtypes:
+        return step_dtypes(collective.step, self.meta(collective.reads[0]))
+
+    def sent_bytes(self, collective: Task) -> tuple[int, int]:
+        """Returns the sizes of a collective's input and output, in the dtype that it sends."""
+        return self._sent_bytes(collective.step, self.meta(collective.reads[0]))
+
+    def staging(self, collective: Task) -> Staging:
+        """Returns the temporary buffers of a collective that is alone in its bucket."""
+        (operand,) = collective.reads
+        return self._staging(collective.step, self.meta(operand), self.is_permuted(operand))
+
+    def _is_view(self, instruction: Instruction) -> bool:
+        if isinstance(instruction, Move):
+            return row_of(instruction.step).is_view(instruction.step)
+        return self.graph.nodes[instruction.node].is_view
 
     def _piece(self, tensor: int) -> Meta:
         meta = self.meta(tensor)
-        return Meta(
-            local_shape(meta.shape, self.slots[tensor].layout, self.setting.grid), meta.dtype, meta.device
-        )
+        shape = local_shape(meta.shape, self.slots[tensor].layout, self.setting.grid)
+        return Meta(shape, meta.dtype, meta.device)
 
-    def dtypes(self, task: Task) -> StepDtypes:
-        return step_dtypes(task.step, self.meta(task.reads[0]))
-
-    def sent_bytes(self, task: Task) -> tuple[int, int]:
-        """A collective's input and output, in the dtype that it sends."""
-        return self._sent_bytes(task.step, self.meta(task.reads[0]))
-
-    def staging(self, task: Task) -> Staging:
-        return self._staging(task.step, self.meta(task.reads[0]), self.strides(task.reads[0]))
-
-    def _joined(self, tasks: list[Task]) -> list[Task]:
-        """Two steps in a row become one, unless that would send more over a slower link."""
-        uses = Counter([tensor for task in tasks for tensor in task.reads] + list(self.outputs))
-        joined: list[Task] = []
+    def _with_joined_collectives(self, tasks: list[Task]) -> list[Task]:
+        """Replaces a collective and the next by one over all their axes, if only the next reads the first."""
+        reader_counts = Counter([tensor for task in tasks for tensor in task.reads] + list(self.outputs))
+        result: list[Task] = []
         for task in tasks:
-            last = joined[-1] if joined and task.is_collective else None
-            if last and last.is_collective and last.writes == task.reads and uses[task.reads[0]] == 1:
-                meta = self.meta(task.reads[0])
-                step = join(last.step, task.step, meta.shape, self.setting.grid)
-                if step and self.step_time(step, meta) <= self.time(last) + self.time(task):
-                    move = Move(self.slots[task.reads[0]].value, step, self.phase(task))
-                    joined[-1] = Task(move, last.reads, task.writes, False)
+            if result and task.is_collective and result[-1].is_collective:
+                previous = result[-1]
+                is_only_reader = previous.writes == task.reads and reader_counts[task.reads[0]] == 1
+                if is_only_reader and (joined := self._joined(previous, task)):
+                    result[-1] = joined
                     continue
-            joined.append(task)
-        return joined
+            result.append(task)
+        return result
 
-
-def _is_view(node: Node) -> bool:
-    return node.is_view or (bool(node.operands) and may_alias(node.call.op))
-
-
-def is_permuted(strides: tuple[int, ...]) -> bool:
-    return memory_order(strides) != list(range(len(strides)))
-
-
-def _takes_rows(step: Step) -> bool:
-    """Any other slice has gaps, and is copied."""
-    return (
-        step.kind == "slice" and step.splits is not None and (step.splits[0], step.splits[1].outer) == (0, 1)
-    )
-
-
-def _staging(step: Step, meta: Meta, strides: tuple[int, ...], grid: Grid) -> Staging:
-    """A cast before the collective makes the buffer that is sent, and one after it reads a received one."""
-    dtypes, (source, target) = step_dtypes(step, meta), sent_bytes(step, meta, grid)
-    sent, received, _ = _staging_without_casts(step, meta, strides, grid)
-    if step.kind == "all_reduce":  # one buffer is both
-        return Staging(sent, source if dtypes.sent != dtypes.target else 0)
-    if dtypes.sent != dtypes.target:
-        received = max(received, target)
-    if dtypes.source == dtypes.sent:
-        return Staging(sent, received)
-    return Staging(max(sent, source), received, local_bytes(meta, step.source, grid) if sent else 0)
-
-
-def _staging_without_casts(step: Step, meta: Meta, strides: tuple[int, ...], grid: Grid) -> Staging:
-    source, target = sent_bytes(step, meta, grid)
-    ranks = math.prod(grid[axis] for axis in step.axes)
-    if step.kind == "all_reduce":
-        return Staging(ranks * source * (meta.device.type == "cpu" and sums_by_gathering(source, ranks)), 0)
-
-    def is_shuffled(place: Place | None, layout: Layout) -> bool:
-        if is_joined(step):
-            return not in_rank_order(step, meta.shape, grid)
-        assert place is not None
-        return math.prod(local_shape(meta.shape, layout, grid)[: place[0]]) * place[1].outer > 1
-
-    # NCCL needs equal shares, so uneven ones are padded.
-    dims = (step.source if step.kind == "all_gather" else step.target).dims
-    padded = meta.device.type == "cuda" and not all(is_even(n, x, grid) for n, x in zip(meta.shape, dims))
-    sends = step.kind in ("reduce_scatter", "all_to_all") and is_shuffled(step.splits, step.source)
-    sent = source * (is_permuted(strides) or sends or padded)
-    if step.kind == "reduce_scatter":  # gloo's receives every other rank's share, and adds them to the first
-        return Staging(sent + (meta.device.type == "cpu" and ranks > 2) * (ranks - 2) * target, 0)
-    if step.kind == "fold":
-        return Staging(sent, ranks * source)
-    return Staging(sent, target * (padded or is_shuffled(step.joins, step.target)))
+    def _joined(self, first: Task, second: Task) -> Task | None:
+        """Returns one collective for these two, unless it would send more over a slower link."""
+        value = self.slots[second.reads[0]].value
+        meta = self.graph.values[value]
+        step = join(first.step, second.step, meta.shape, self.setting.grid)
+        if step is None or self._step_time(step, meta) > self.time(first) + self.time(second):
+            return None
+        return Task(Move(value, step, self.phase(second)), first.reads, second.writes, is_view=False)

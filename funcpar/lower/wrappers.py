@@ -1,0 +1,59 @@
+"""Wraps the functions that a rank's program calls, where a plain call would be unsafe or slow."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from funcpar._torch.memory import share_memory
+from funcpar._torch.ops import Op
+from funcpar.core.transfer import to_device
+from funcpar.ir.graph import leaves
+from funcpar.ops.prepared import CallSite
+
+Function = Callable[..., Any]
+
+
+def named(function: Function, name: str) -> Function:
+    """Returns a plain function that calls `function`, and that has this name in the program's code."""
+
+    def call(*args: Any) -> Any:
+        return function(*args)
+
+    call.__name__ = call.__qualname__ = name
+    return call
+
+
+def with_fresh_results(function: Function) -> Function:
+    """Wraps a function so that no result shares memory with an operand or with another result.
+
+    The program may overwrite results, and only ATen's ops are trusted to say when they return a view.
+    """
+
+    def made_fresh(result: Any, earlier: list[Tensor]) -> Any:
+        if isinstance(result, tuple | list):
+            return tuple(made_fresh(item, earlier) for item in result)
+        if isinstance(result, Tensor):
+            if any(share_memory(result, other) for other in earlier):
+                result = result.clone()
+            earlier.append(result)
+        return result
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        operands = [leaf for leaf in leaves((args, tuple(kwargs.values()))) if isinstance(leaf, Tensor)]
+        return made_fresh(function(*args, **kwargs), operands)
+
+    call.__name__ = call.__qualname__ = function.__name__.replace(".", "_").strip("<>") + "_"
+    return call
+
+
+def with_prepared_launches(op: Op, function: Function, args: Sequence[Any]) -> Function:
+    """Wraps a fused op's function, so that its launches are prepared for this one place in the program."""
+    site = CallSite(op, function, [index for index, arg in enumerate(args) if isinstance(arg, fx.Node)])
+    return named(site.call, function.__name__)  # fx can name a function, but not a bound method
+
+
+def upload(tensor: Tensor, *, device: torch.device, **options: Any) -> Tensor:
+    """Does `aten._to_copy` from the host to a GPU, without waiting for the GPU."""
+    return to_device(torch.ops.aten._to_copy.default(tensor, **options), device)

@@ -1,0 +1,152 @@
+"""Lists what the search may choose from: the strategies of each op, and the layouts of inputs and outputs."""
+
+import itertools
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from funcpar.core.layout import Shape, Split, fits, make_layout, replicated, storable
+from funcpar.core.spec import Pin
+from funcpar.ir.graph import FORWARD, UPDATE, Node
+from funcpar.ir.regions import backward_regions
+from funcpar.planner.cuts import DimensionClasses, PinnedCut, pinned_cuts
+from funcpar.planner.ports import Layouts
+from funcpar.planner.request import Request
+from funcpar.planner.tables import TableCache
+from funcpar.rules.interpreter import Cut, Strategy, expand, work
+
+
+class OpOptions(NamedTuple):
+    """The strategies that one op may take, and the seconds that each of them computes for."""
+
+    strategies: list[Strategy]
+    costs: np.ndarray
+    operands: list[Layouts]
+    results: list[Layouts]
+    """For each operand and each result, its layout under each strategy."""
+    may_be_partial_sum: tuple[bool, ...]
+    """For each result, whether some strategy leaves it as a partial sum."""
+    least_cost: float
+
+
+class OptionFinder:
+    """Finds the options of the ops and values of one request's graph."""
+
+    def __init__(self, request: Request, tables: TableCache) -> None:
+        self._request, self._graph, self._grid, self._tables = request, request.graph, request.grid, tables
+        self._classes = DimensionClasses(self._graph, self._grid)
+        pinned = _pinned_cuts_by_axis(request)
+        self._all_cuts = self._classes.cuts(itertools.chain(*pinned.values()), with_plain_splits=True)
+
+        # On some axes, ops may only follow the splits that are pinned there.
+        axes = range(len(self._grid))
+        following_axes = axes if request.stay else data_parallel_axes(request, FORWARD)
+        following_axes_in_update = data_parallel_axes(request, UPDATE)
+        self._cuts_by_axis = [self._all_cuts for _ in axes]
+        self._update_cuts_by_axis = [self._all_cuts for _ in axes]
+        for axis in following_axes:
+            self._cuts_by_axis[axis] = self._classes.cuts(pinned[axis], with_plain_splits=False)
+        for axis in following_axes_in_update:
+            self._update_cuts_by_axis[axis] = self._cuts_by_axis[axis]
+
+    def of_value(self, value: int, pin: Pin | None, at_boundary: bool = True) -> Layouts:
+        """Returns a value's pinned layout, followed by those that add splits over the pin's free axes.
+
+        A value `at_boundary` is held by the caller, and so gets only layouts that a DTensor can state.
+        """
+        shape = self._graph.values[value].shape
+        cuts = tuple(self._all_cuts.get(self._classes.find((value, dim)), ()) for dim in range(len(shape)))
+        return self._tables.get(
+            (shape, pin, cuts, at_boundary), lambda: self._layouts_under(pin, shape, cuts, at_boundary)
+        )
+
+    def of_node(self, number: int, partial_operands: frozenset[int]) -> OpOptions:
+        """Returns a node's options. `partial_operands` are the indices of those that may be partial sums."""
+        node = self._graph.nodes[number]
+        if node.pin is not None:
+            (value,) = node.results
+            layouts = self.of_value(value, self._request.pins[value], at_boundary=False)
+            return self._tables.get(
+                (node.bound, id(layouts)),
+                lambda: self._priced(node, [Strategy((layout,), (layout,)) for layout in layouts]),
+            )
+        factors = node.bound.splittable
+        classes = [self._classes.find((number, factor)) for factor in factors]
+        cuts_by_axis = self._update_cuts_by_axis if node.phase == UPDATE else self._cuts_by_axis
+        # For each axis, for each factor: the ways to cut it.
+        cuts = tuple(tuple(of_axis.get(each, ()) for each in classes) for of_axis in cuts_by_axis)
+
+        def make() -> OpOptions:
+            by_factor = [dict(zip(factors, of_axis)) for of_axis in cuts]
+            return self._priced(node, expand(node.bound, self._grid, by_factor, partial_operands))
+
+        return self._tables.get((node.bound, cuts, partial_operands if node.bound.linear else None), make)
+
+    def _layouts_under(
+        self, pin: Pin | None, shape: Shape, cuts: tuple[tuple[Cut, ...], ...], at_boundary: bool
+    ) -> Layouts:
+        grid = self._grid
+        pinned = pin.layout if pin else replicated(len(shape))
+        free_axes = [axis for axis, size in enumerate(grid) if size > 1 and (pin is None or axis in pin.free)]
+        places = [(dim, cut) for dim, of_dim in enumerate(cuts) for cut in of_dim]
+        layouts, seen = [pinned], {pinned}
+        for layout in layouts:  # it grows as it is read
+            unused_axes = [axis for axis in free_axes if axis not in layout.split_axes]
+            for axis, (dim, cut) in itertools.product(unused_axes, places):
+                dims = list(layout.dims)
+                dims[dim] = (*dims[dim], Split(axis, *cut))
+                if not fits(shape[dim], dims[dim], grid):
+                    continue
+                finer = make_layout(shape, tuple(dims), grid)
+                if finer not in seen:
+                    seen.add(finer)
+                    layouts.append(finer)
+        added = [
+            layout for layout in layouts[1:] if not at_boundary or storable(shape, layout, grid) == layout
+        ]
+        return self._tables.intern([pinned, *added])
+
+    def _priced(self, node: Node, strategies: list[Strategy]) -> OpOptions:
+        hardware, intern = self._request.hardware, self._tables.intern
+        costs = np.array([work(node.bound, strategy, self._grid, hardware).time for strategy in strategies])
+        results = [intern(layouts) for layouts in zip(*(strategy.results for strategy in strategies))]
+        operands = [intern(layouts) for layouts in zip(*(strategy.operands for strategy in strategies))]
+        may_be_partial_sum = tuple(any(layout.monoid == "sum" for layout in layouts) for layouts in results)
+        return OpOptions(strategies, costs, operands, results, may_be_partial_sum, float(costs.min()))
+
+
+def _pinned_cuts_by_axis(request: Request) -> dict[int, list[PinnedCut]]:
+    output_pins = [output.pin for output in request.outputs]
+    pins = [*enumerate(request.inputs), *zip(request.graph.outputs, output_pins), *request.pins.items()]
+    by_axis = defaultdict(list)
+    for value, pin in pins:
+        if pin is not None:
+            for axis, cut in pinned_cuts(value, pin.layout, request.grid):
+                by_axis[axis].append(cut)
+    return by_axis
+
+
+def data_parallel_axes(request: Request, phase: str) -> list[int]:
+    """Returns the axes over which the caller split an argument and pinned every trained tensor replicated.
+
+    That spells data parallelism, so on such an axis ops follow the caller's split and make none of their own,
+    even where moving activations is predicted to be a little quicker. For the `FORWARD` phase, the trained
+    tensors are the parameters. For `UPDATE`, they include the optimizer's state.
+    """
+    graph = request.graph
+    read = {value for node in graph.nodes if node.phase in (FORWARD, phase) for value in node.operands}
+    trained_pins = []
+    for output in request.outputs:
+        if output.like is not None and output.like in read:
+            meta = graph.values[output.like]
+            if meta.dtype.is_floating_point and meta.ndim > 0:
+                trained_pins.append(request.inputs[output.like])
+    if not trained_pins or not backward_regions(graph):
+        return []
+
+    def is_replicated(pin: Pin | None, axis: int) -> bool:
+        return pin is not None and axis not in pin.free and axis not in pin.layout.split_axes
+
+    split_axes = {axis for pin in request.inputs if pin for axis in pin.layout.split_axes}
+    return [axis for axis in sorted(split_axes) if all(is_replicated(pin, axis) for pin in trained_pins)]

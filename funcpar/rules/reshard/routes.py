@@ -1,0 +1,114 @@
+"""Finds the cheapest sequence of reshard steps from one layout to another, as a shortest path."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import torch
+
+from funcpar.core.hardware import Hardware
+from funcpar.core.layout import Grid, Layout, Shape, peel
+from funcpar.core.meta import Meta
+from funcpar.rules.reshard.costs import local_bytes, step_time, time_without_casts
+from funcpar.rules.reshard.step import ReshardStep
+from funcpar.rules.reshard.table import possible_steps
+
+
+class Routes:
+    """Holds the cheapest sequence of steps between any two of some layouts of one tensor.
+
+    `price` turns a step's seconds into its cost. Only a sum can be made partial, so the cost of reaching
+    another monoid's partial value is infinite.
+    """
+
+    def __init__(
+        self,
+        meta: Meta,
+        layouts: Iterable[Layout],
+        grid: Grid,
+        hardware: Hardware,
+        price: Callable[[ReshardStep, float], float] = lambda step, time: time,
+    ) -> None:
+        from scipy.sparse import csgraph, csr_matrix  # here, to keep `import funcpar` quick
+
+        endpoints = list(dict.fromkeys(layouts))
+        stops = _with_intermediates(meta.shape, endpoints, grid)
+        self._index = {layout: index for index, layout in enumerate(stops)}
+        self._steps = {
+            (self._index[step.source], self._index[step.target]): step
+            for step in possible_steps(meta, stops, grid)
+        }
+        times = self._times(meta, grid, hardware)
+        costs = [price(step, time) for step, time in zip(self._steps.values(), times)]
+        sources, targets = np.array(list(self._steps), dtype=np.int32).reshape(-1, 2).T
+        graph = csr_matrix((costs, (sources, targets)), shape=(len(stops), len(stops)))
+        self._costs, self._previous = csgraph.dijkstra(
+            graph, indices=range(len(endpoints)), return_predecessors=True
+        )
+
+    def _times(self, meta: Meta, grid: Grid, hardware: Hardware) -> list[float]:
+        may_cast = meta.sum_dtype is not None or meta.dtype == torch.float16
+        if may_cast:
+            return [step_time(step, meta, grid, hardware) for step in self._steps.values()]
+        # There are many steps, but few of them differ in kind and size.
+        time_of = functools.cache(functools.partial(time_without_casts, grid=grid, hardware=hardware))
+        sizes = [local_bytes(meta, layout, grid) for layout in self._index]
+        return [
+            time_of(step.kind, step.axes, sizes[source], sizes[target])
+            for (source, target), step in self._steps.items()
+        ]
+
+    def costs(self, sources: Sequence[Layout], targets: Sequence[Layout]) -> np.ndarray:
+        """Returns a matrix of the cost from each source to each target."""
+        rows = [self._index[layout] for layout in sources]
+        columns = [self._index[layout] for layout in targets]
+        return self._costs[np.ix_(rows, columns)]
+
+    def steps(self, source: Layout, target: Layout) -> tuple[ReshardStep, ...]:
+        start, current = self._index[source], self._index[target]
+        last_first: list[ReshardStep] = []
+        while current != start:
+            step = self._steps[self._previous[start, current], current]
+            last_first.append(step)
+            current = self._index[step.source]
+        return tuple(reversed(last_first))
+
+
+def route(
+    meta: Meta, source: Layout, target: Layout, grid: Grid, hardware: Hardware
+) -> tuple[ReshardStep, ...]:
+    """Returns the quickest steps that take a tensor like `meta` from `source` to `target`."""
+    if source == target:
+        return ()
+    return Routes(meta, [source, target], grid, hardware).steps(source, target)
+
+
+def is_step(step: ReshardStep, meta: Meta, grid: Grid) -> bool:
+    """Returns whether the table of reshards has this step, which may have come from a file."""
+    layouts = _with_intermediates(meta.shape, list({step.source, step.target}), grid)
+    return step in possible_steps(meta, layouts, grid)
+
+
+def _with_intermediates(shape: Shape, endpoints: list[Layout], grid: Grid) -> list[Layout]:
+    """Returns the endpoints, followed by each layout that a route between them may pass through.
+
+    Those are what is left of the endpoints as their axes are undone one by one. An axis that was split may
+    also hold a partial sum, if it does in some endpoint.
+    """
+    summed_axes = {axis for layout in endpoints if layout.monoid == "sum" for axis in layout.partial}
+    layouts, seen = list(endpoints), set(endpoints)
+    for layout in layouts:  # it grows as it is read
+        simpler = [
+            layout.with_partial(set(layout.partial) - {axis}, layout.monoid) for axis in layout.partial
+        ]
+        for axis in layout.split_axes:
+            if peeled := peel(shape, layout, axis, grid):
+                coarser, _, _ = peeled
+                simpler.append(coarser)
+                if axis in summed_axes and layout.monoid in (None, "sum"):
+                    simpler.append(coarser.with_partial((*layout.partial, axis), "sum"))
+        for other in simpler:
+            if other not in seen:
+                seen.add(other)
+                layouts.append(other)
+    return layouts
