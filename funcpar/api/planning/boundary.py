@@ -10,21 +10,18 @@ from funcpar._torch.pytree import TreeSpec, tree_unflatten
 from funcpar.capture import Captured
 from funcpar.core.mesh import Mesh
 from funcpar.core.meta import Meta
-from funcpar.core.spec import P, Pin, resolve, spec_of
+from funcpar.core.spec import P, spec_of
 from funcpar.core.units import show_bytes
 from funcpar.errors import PlanError
-from funcpar.ir.graph import Graph
 from funcpar.ir.passes import BoundaryConstraint
 from funcpar.ir.schedule import SavedSchedule, Schedule, Slot
 from funcpar.ir.timeline import Setting, arrange, find_peak
-from funcpar.ops.constraint import constrain_op, decode
 from funcpar.planner import Request, search
 from funcpar.planner.memory import reserved_bytes
 from funcpar.planner.search import NoPlanFitsError
 from funcpar.planner.verify import verified
 from funcpar.report.plan import Plan
 from funcpar.report.summary import Labelled, Places, summarise
-from funcpar.rules.notation import Call
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,9 +85,7 @@ class Boundary:
     def verify(self, recipe: SavedSchedule) -> SavedSchedule:
         try:
             graph = recipe.graph(self.captured.graph)
-            request = dataclasses.replace(
-                self.request, graph=graph, constraints=constraints_of(graph, self.mesh)
-            )
+            request = dataclasses.replace(self.request, graph=graph)
             schedule = verified(recipe.schedule, request)
         except (LookupError, TypeError, ArithmeticError) as error:
             raise PlanError("The plan refers to things that its graph lacks. Make a new plan.") from error
@@ -139,12 +134,3 @@ class Boundary:
 def _as_tree(tensors: Sequence[Labelled], is_tensor: Sequence[bool], tree: TreeSpec) -> Any:
     specs = (tensor.spec for tensor in tensors)
     return tree_unflatten([next(specs) if flag else None for flag in is_tensor], tree)
-
-
-def constraints_of(graph: Graph, mesh: Mesh) -> dict[Call, Pin]:
-    calls = {node.call for node in graph.nodes if node.call.op is constrain_op}
-    subject = "The spec given to constrain"
-    return {
-        call: resolve(decode(call.spec), call.out.shape, mesh.axis_names, mesh.grid, subject)
-        for call in calls
-    }

@@ -9,7 +9,7 @@ from torch import Tensor
 from funcpar._torch.pytree import tree_unflatten
 from funcpar.api.arguments import Arguments
 from funcpar.api.options import Options
-from funcpar.api.planning.boundary import Boundary, constraints_of
+from funcpar.api.planning.boundary import Boundary
 from funcpar.api.trees import children, named_leaves, spread
 from funcpar.capture import Captured
 from funcpar.core.hardware import Hardware
@@ -19,8 +19,7 @@ from funcpar.core.meta import Meta
 from funcpar.core.spec import P, Pin, resolve, spec_of
 from funcpar.ir.graph import Graph
 from funcpar.ir.passes import BoundaryConstraint, with_detours
-from funcpar.ops.constraint import constrain_op, encode
-from funcpar.planner import Output, Request
+from funcpar.planner import Output, Request, resolve_pins
 
 
 def result_specs(captured: Captured, options: Options) -> list[P | None]:
@@ -89,10 +88,7 @@ def make_boundary(
     named = [(name, meta) for name, meta in named_leaves(result, "result") if isinstance(meta, Meta)]
     named += [(store.name, meta) for store, meta in zip(captured.stored, _stored_metas(captured))]
     results = [(name, meta, spec) for (name, meta), spec in zip(named, out_specs, strict=True)]
-    constraints = constraints_of(graph, mesh)
-    constrained = {
-        node.results[0]: constraints[node.call] for node in graph.nodes if node.call.op is constrain_op
-    }
+    constrained = resolve_pins(graph, mesh.axis_names, grid)
     partners = {name: first + at for name, at in _pair(result, arguments).items()}
     partners |= {store.name: store.replaces for store in captured.stored if store.replaces is not None}
     outputs = [Output(like=value) for value in captured.mutated]
@@ -127,7 +123,7 @@ def make_boundary(
             hardware,
             tuple(inputs),
             tuple(outputs),
-            constraints_of(graph, mesh),
+            mesh.axis_names,
             memory_limit,
             names,
             donated=tuple(first + at for at in donated if first + at not in captured.mutated),
@@ -204,7 +200,7 @@ def _through_storable(
         if pin is None or (layout := storable(shape, pin.layout, mesh.grid)) == pin.layout:
             return pin
         spec = P(*spec_of(pin.layout, mesh.axis_names), free=[mesh.axis_names[axis] for axis in pin.free])
-        detours.append(BoundaryConstraint(is_output, at, encode(spec)))
+        detours.append(BoundaryConstraint(is_output, at, spec))
         return Pin(layout)
 
     for value in dict.fromkeys(like for pin, like in outputs if pin is None and like is not None):
