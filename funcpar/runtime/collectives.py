@@ -100,6 +100,15 @@ def _gather_by_messages(call: Exchange, flat: Tensor, group: dist.ProcessGroup) 
     return _after(works, lambda: out)
 
 
+def _all_to_all_by_messages(call: Exchange, flat: Tensor, group: dist.ProcessGroup) -> Pending:
+    out = flat.new_empty(sum(call.receive))
+    kept, sent = _shares(flat, call.send, group)
+    mine, received = _shares(out, call.receive, group)
+    works = messages(group, sent, received)
+    mine.copy_(kept)
+    return _after(works, lambda: out)
+
+
 def _sum_by_messages(call: Exchange, flat: Tensor, group: dist.ProcessGroup) -> Pending:
     ranks, count = group.size(), flat.numel()
     if not sums_by_gathering(flat.nbytes, ranks):
@@ -164,13 +173,14 @@ def _scatter_padded(call: Exchange, flat: Tensor, group: dist.ProcessGroup) -> P
 
 
 # gloo's own all-gather and reduce-scatter take twice as long as messages do, and its all-reduce of a small
-# tensor several times. NCCL's are best, but need equal shares.
+# tensor several times. Its all-to-all leaves both buffers with a worker thread, which may free them well
+# after the wait has returned, so that a plan could not count on it. NCCL's are best, but need equal shares.
 BY_DEVICE: dict[str, dict[str, Collective]] = {
     "cpu": {
         "all_reduce": _sum_by_messages,
         "all_gather": _gather_by_messages,
         "reduce_scatter": _scatter_by_messages,
-        "all_to_all": _all_to_all,
+        "all_to_all": _all_to_all_by_messages,
     },
     "cuda": {
         "all_reduce": _all_reduce,
