@@ -8,7 +8,6 @@ from funcpar.api.function import UserFunction
 from funcpar.api.options import Options
 from funcpar.api.planning.pairing import paired_arguments
 from funcpar.api.planning.query import PlanQuery, layouts_to_keep
-from funcpar.api.planning.search import constraints_of
 from funcpar.api.spec_trees import spread
 from funcpar.api.tracing.traced import CallInputs, Traced
 from funcpar.core.hardware import Hardware
@@ -19,8 +18,7 @@ from funcpar.core.spec import P, Pin, resolve, spec_of
 from funcpar.ir.graph import Graph
 from funcpar.ir.passes import BoundaryConstraint, with_detours
 from funcpar.ir.signature import InputRole, Signature
-from funcpar.ops.constraint import constrain_op, encode
-from funcpar.planner import Output, Request
+from funcpar.planner import Output, Request, resolve_pins
 
 
 class CallToPlan(NamedTuple):
@@ -59,7 +57,7 @@ def query_for(
         call.hardware,
         tuple(inputs),
         tuple(outputs),
-        constraints_of(graph, mesh),
+        mesh.axis_names,
         call.memory_limit,
         names=[each.name for each in signature.inputs],
         donated=donated,
@@ -146,10 +144,7 @@ def _forward_outputs(
 ) -> list[Output]:
     """What is asked of the layout of each update and each result."""
     graph, signature = traced.graph, traced.signature
-    constraints = constraints_of(graph, mesh)
-    constrained = {
-        node.results[0]: constraints[node.call] for node in graph.nodes if node.call.op is constrain_op
-    }
+    constrained = resolve_pins(graph, mesh.axis_names, mesh.grid)
     arguments_by_name = {each.name: each for each in signature.arguments}
     partner_names = paired_arguments(traced.result_metas, arguments)
 
@@ -212,7 +207,7 @@ def _move_unstorable_pins_inside(
         if layout == pin.layout:
             return pin
         spec = P(*spec_of(pin.layout, mesh.axis_names), free=[mesh.axis_names[axis] for axis in pin.free])
-        constraints.append(BoundaryConstraint(is_output, position, encode(spec)))
+        constraints.append(BoundaryConstraint(is_output, position, spec))
         return Pin(layout)
 
     paired = [output.like for output in outputs if output.pin is None and output.like is not None]

@@ -4,19 +4,14 @@ import dataclasses
 import warnings
 
 from funcpar.api.planning.query import PlanQuery
-from funcpar.core.mesh import Mesh
-from funcpar.core.spec import Pin, resolve
 from funcpar.core.units import show_bytes
 from funcpar.errors import PlanError
-from funcpar.ir.graph import Graph
 from funcpar.ir.schedule import SavedSchedule, Schedule
 from funcpar.ir.timeline import Setting, find_peak
-from funcpar.ops.constraint import constrain_op, decode
 from funcpar.planner import search
 from funcpar.planner.memory import reserved_bytes
 from funcpar.planner.search import NoPlanFitsError
 from funcpar.planner.verify import verified
-from funcpar.rules.notation import Call
 
 
 def search_schedule(query: PlanQuery) -> SavedSchedule:
@@ -35,8 +30,7 @@ def verify_schedule(query: PlanQuery, stored: SavedSchedule) -> SavedSchedule:
     """A stored schedule for the query's graph, once it is found to be right and to fit in memory."""
     try:
         graph = stored.graph(query.traced.graph)
-        constraints = constraints_of(graph, query.function.mesh)
-        request = dataclasses.replace(query.request, graph=graph, constraints=constraints)
+        request = dataclasses.replace(query.request, graph=graph)
         schedule = verified(stored.schedule, request)
     except (LookupError, TypeError, ArithmeticError) as error:
         raise PlanError("The plan refers to things that its graph lacks. Make a new plan.") from error
@@ -48,15 +42,6 @@ def verify_schedule(query: PlanQuery, stored: SavedSchedule) -> SavedSchedule:
             "memory_limit, or make a new plan."
         )
     return _saved(query, schedule)._replace(detours=stored.detours)
-
-
-def constraints_of(graph: Graph, mesh: Mesh) -> dict[Call, Pin]:
-    calls = {node.call for node in graph.nodes if node.call.op is constrain_op}
-    subject = "The spec given to constrain"
-    return {
-        call: resolve(decode(call.spec), call.out.shape, mesh.axis_names, mesh.grid, subject)
-        for call in calls
-    }
 
 
 def _saved(query: PlanQuery, schedule: Schedule) -> SavedSchedule:

@@ -2,7 +2,7 @@
 
 To add a collective:
 
-1. Add its row to the table in `funcpar/rules/reshard.py`, which says when it serves and what it costs.
+1. Add its row to the table in `funcpar/rules/reshard/table.py`, which says when it serves and what it costs.
 2. Write its function in each of `gloo.py`, `nccl.py` and `simulated.py`, or one in `common.py` if the same
    code suits both real backends.
 3. List the three in `COLLECTIVES` below, under the `kind` of the row's `Exchange`.
@@ -35,7 +35,7 @@ COLLECTIVES = {
     "reduce_scatter": CollectiveImplementations(
         gloo.reduce_scatter, nccl.reduce_scatter, simulated.reduce_scatter
     ),
-    "all_to_all": CollectiveImplementations(common.all_to_all, common.all_to_all, simulated.all_to_all),
+    "all_to_all": CollectiveImplementations(gloo.all_to_all, nccl.all_to_all, simulated.all_to_all),
 }
 
 

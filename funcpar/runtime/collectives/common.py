@@ -65,13 +65,3 @@ def summing_any_dtype(start: StartCollective) -> StartCollective:
 def all_reduce(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> Pending:
     work = dist.all_reduce(buffer, group=group, async_op=True)
     return after([work], lambda: buffer)
-
-
-def all_to_all(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> Pending:
-    result = buffer.new_empty(sum(exchange.receive))
-    received_bytes = [count * buffer.itemsize for count in exchange.receive]
-    sent_bytes = [count * buffer.itemsize for count in exchange.send]
-    work = dist.all_to_all_single(
-        as_bytes(result), as_bytes(buffer), received_bytes, sent_bytes, group, async_op=True
-    )
-    return after([work], lambda: result)

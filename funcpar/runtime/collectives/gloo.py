@@ -1,7 +1,9 @@
 """The collectives for CPU tensors, built from messages between pairs of ranks.
 
 gloo's own all-gather and reduce-scatter take twice as long as messages do, and its all-reduce of a small
-tensor several times as long. Messages also skip the worker threads that its collectives queue for.
+tensor several times as long. Messages also skip the worker threads that its collectives queue for. Its
+all-to-all leaves both buffers with such a thread, which may free them well after the wait has returned, so
+that a plan could not count on their memory.
 """
 
 from collections.abc import Sequence
@@ -56,6 +58,15 @@ def reduce_scatter(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup)
         return total
 
     return after(works, finish)
+
+
+def all_to_all(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> Pending:
+    result = buffer.new_empty(sum(exchange.receive))
+    kept_share, sent_shares = _split_shares(buffer, exchange.send, group)
+    local_share, received_shares = _split_shares(result, exchange.receive, group)
+    works = _start_messages(group, sent=sent_shares, received=received_shares)
+    local_share.copy_(kept_share)
+    return after(works, lambda: result)
 
 
 def _split_shares(

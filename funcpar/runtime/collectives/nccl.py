@@ -51,5 +51,15 @@ def reduce_scatter(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup)
     return after([work], lambda: result[: exchange.send[group.rank()]])
 
 
+def all_to_all(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> Pending:
+    result = buffer.new_empty(sum(exchange.receive))
+    received_bytes = [count * buffer.itemsize for count in exchange.receive]
+    sent_bytes = [count * buffer.itemsize for count in exchange.send]
+    work = dist.all_to_all_single(
+        as_bytes(result), as_bytes(buffer), received_bytes, sent_bytes, group, async_op=True
+    )
+    return after([work], lambda: result)
+
+
 def _without_padding(rows: Tensor, shares: EqualShares) -> Tensor:
     return rows[shares.first : shares.first + shares.ranks, : shares.length]
