@@ -19,12 +19,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import transformers
+from funcpar.api.placement import placement_of
 from measuring import RESULTS, adamw_step, write_results
 
 import funcpar
 from funcpar import Mesh, P, Strided
 from funcpar.api.arguments import Arguments
-from funcpar.api.placement import placement_of
 
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
 CLUSTER = {"data": 8, "model": 8}

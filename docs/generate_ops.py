@@ -25,9 +25,9 @@ INTRODUCTION = """\
 
 These are the ATen ops that funcpar can divide. A function such as `F.linear`, `einsum` or `F.interpolate`
 reaches the planner as some of them. Any other op still gives the right numbers: it runs whole on every
-rank, and is listed in `plan.fallbacks`. So does a call that its op's rule does not cover. An op whose result's
-shape depends on data, such as `nonzero`, cannot be captured. [Rules](rules.md) explains the notation, and how
-to add an op of your own.
+rank, and is listed in `plan.fallbacks`. So does a call that its op's rule does not cover. An op whose
+result's shape depends on data, such as `nonzero`, cannot be captured. [Rules](rules.md) explains the
+notation, and how to add an op of your own.
 
 Every op that PyTorch tags as pointwise can be split along any dimension, whether or not it is listed here.
 
@@ -49,7 +49,8 @@ it, and gives each distinct ATen call to `check_rule`. That tries every strategy
 The other core ops are {uncovered}.
 
 On a CPU, the kernels that need CUDA (flash, efficient and cuDNN attention, and the backward of the fused RMS
-norm) are checked only for their pieces' shapes. Their values are checked [on the mock card](evidence.md#cuda).
+norm) are checked only for their pieces' shapes. Their values are checked
+[on the mock card](evidence.md#cuda).
 """
 
 

@@ -20,7 +20,7 @@ from funcpar.errors import ArgumentError, BackendError
 if TYPE_CHECKING:
     from funcpar.triton_kernels.launch import Runner
 
-# The choice of `use`. It is not thread-local, because autograd runs a GPU's backward pass on a thread of its own.
+# The choice of `use`. It is not thread-local, because autograd runs a GPU's backward pass on its own thread.
 _chosen: "str | Runner | None" = None
 _recorder: ContextVar["Runner | None"] = ContextVar("recorder", default=None)
 
@@ -86,7 +86,7 @@ def triton_runner(device: torch.device) -> "Runner | None":
 
 
 def may_replay() -> bool:
-    """Says whether a call on a GPU would now launch Triton's kernels, with no profiler of Triton's listening."""
+    """Says whether a call on a GPU would now launch Triton's kernels, with no Triton profiler listening."""
     if _chosen is not None and _chosen != "triton":
         return False
     knobs = _replay_knobs()

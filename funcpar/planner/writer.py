@@ -9,6 +9,7 @@ from funcpar.ir.schedule import Instruction, Move, RunOp, Schedule, Slot
 from funcpar.planner.choices import Choices
 from funcpar.planner.ports import Port, tree_paths
 from funcpar.planner.solver import Answer
+from funcpar.rules.reshard import ReshardStep
 
 
 def write_schedule(choices: Choices, answer: Answer) -> Schedule:
@@ -76,7 +77,7 @@ class _InstructionWriter:
             return is_kept or self._serves(slot, region)
 
         routes = self._choices.routes[value]
-        steps = []
+        steps: list[ReshardStep] = []
         for before, after in itertools.pairwise([source, *hubs, target]):
             steps += routes.steps(before, after)
         already_taken = max(

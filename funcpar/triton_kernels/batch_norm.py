@@ -126,7 +126,7 @@ def backward_sums(
     relu: bool,
     occupancy: Occupancy,
 ) -> None:
-    """Fills the contiguous `sums [2, C]` and, if there is a mask, `masked_grad`: `grad` where its bit is set."""
+    """Fills the contiguous `sums [2, C]` and, given a mask, `masked_grad`: `grad` where its bit is set."""
     args = {
         **strided("grad", grad),
         **strided("x", x),

@@ -97,7 +97,7 @@ class MemoryLedger:
         if action.kind == RUN:
             (task,) = action.tasks
             return Access(task.reads, task.writes, task.is_view)
-        reads = []
+        reads: list[int] = []
         is_alone = len(action.tasks) == 1
         for task in action.tasks:
             if action.kind == START or self._collective_memory(task, is_alone).reads_operand_until_wait:

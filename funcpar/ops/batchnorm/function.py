@@ -61,8 +61,9 @@ def batch_norm(
     check_arguments(*tensors, training, eps, is_whole_batch=group is None)
     _check_number("momentum", momentum)
     group_name = None if group is None else group.group_name
-    options = bool(training), momentum, eps, bool(relu), group_name, *FULL_OCCUPANCY
-    results = NormResults(*normalize(*tensors, *options))
+    results = NormResults(
+        *normalize(*tensors, bool(training), momentum, eps, bool(relu), group_name, *FULL_OCCUPANCY)
+    )
     if training:
         return results.y, results.running_mean, results.running_var
     return results.y, running_mean, running_var
