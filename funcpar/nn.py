@@ -107,7 +107,7 @@ def _normalize_in_group(
     bn_group: int, max_cta_per_sm: int, cta_launch_margin: int, *args: Any
 ) -> tuple[Tensor, ...]:
     """Looks the process group up where Dynamo does not trace it, and calls `normalize`."""
-    all_args = *args, _group_name(bn_group), max_cta_per_sm, cta_launch_margin
+    all_args: tuple[Any, ...] = *args, _group_name(bn_group), max_cta_per_sm, cta_launch_margin
     return normalize(*all_args)
 
 
