@@ -94,7 +94,7 @@ def predictions(plan: funcpar.Plan) -> dict[str, Any]:
     return {
         "predicted seconds": plan.time,
         "predicted GiB": plan.peak_memory / 2**30,
-        "recomputes": plan._summary.recomputation > 0,
+        "recomputes": plan.recomputation_time > 0,
     }
 
 
@@ -148,7 +148,7 @@ def variants(call: Call, options: dict[str, dict[str, Any]]) -> dict[str, Any]:
         arguments = Arguments(args, {}, sharded._parameters)
         placement = placement_of(mesh, mesh.hardware, arguments.tensors, runs=False)
         captured = captured or sharded._cache._capture(arguments, placement)
-        arguments.closed_over = captured.hidden
+        arguments.closed_over = captured.closed_over
         entry = sharded._cache._new_entry(arguments, placement, captured)
         try:
             results[name] = predictions(entry.plan) | {"gap": entry.plan.gap}

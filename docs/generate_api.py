@@ -37,7 +37,9 @@ RETURNED = {"shard": ("sharded", Sharded), "shard_module": ("module.forward", Sh
 """Private classes with public methods, by the function that makes them."""
 INTERNAL = {"op_time", "within_node", "link", "collective_time", "extra_repr"}
 INTERNAL |= {"is_simulated", "position", "check_world"}
+INTERNAL |= {"Plan.schedule", "Plan.hardware", "Plan.memory_limit"}
 """Methods that are not for users: those that only funcpar's own stages or PyTorch call."""
+NOT_BUILT_BY_USERS = {"Plan"}
 
 
 def definition(value: Any) -> Any:
@@ -79,8 +81,10 @@ def class_body(kind: type) -> list[ast.stmt]:
 def members(owner: str, body: list[ast.stmt]) -> Iterator[str]:
     """Yields a list item for each public method and property, and for each field that has a docstring."""
     for node, following in itertools.pairwise([*body, None]):
-        if isinstance(node, ast.FunctionDef) and not node.name.startswith("_") and node.name not in INTERNAL:
+        if isinstance(node, ast.FunctionDef) and not node.name.startswith("_"):
             name, docstring = f"{owner}.{node.name}", ast.get_docstring(node)
+            if node.name in INTERNAL or name in INTERNAL:
+                continue
             is_property = "property" in map(ast.unparse, node.decorator_list)
             head = f"`{name}`" if is_property else signature(name, node)
         elif isinstance(node, ast.AnnAssign) and isinstance(following, ast.Expr):
@@ -98,7 +102,7 @@ def constructor(name: str, kind: type, body: list[ast.stmt]) -> str | None:
             return signature(name, node)
     fields = [node for node in body if isinstance(node, ast.AnnAssign)]
     written = [ast.unparse(f.target) + (f"={ast.unparse(f.value)}" if f.value else "") for f in fields]
-    if not written or any(field.startswith("_") for field in written):
+    if not written or name in NOT_BUILT_BY_USERS:
         return None
     by_keyword = all(p.kind is p.KEYWORD_ONLY for p in inspect.signature(kind).parameters.values())
     return f"`{name}({', '.join(['*'] * by_keyword + written)})`"

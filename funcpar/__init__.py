@@ -11,7 +11,7 @@ from funcpar.core.mesh import Mesh
 from funcpar.core.spec import P, Strided
 from funcpar.errors import Error
 from funcpar.ops.warmup import warmup
-from funcpar.report.plan import Plan, load_plan
+from funcpar.planner.plan import Plan, load_plan
 from funcpar.report.profiling import profile
 from funcpar.report.strategies import strategies
 from funcpar.rules.user import register_rule

@@ -101,10 +101,10 @@ def with_gradients(make_mask, dropout_p=0.0):
 
 
 def attention_calls(plan: funcpar.Plan):
-    calls = (node.call for node in plan._timeline.tasks.graph.nodes)
+    calls = (node.call for node in plan.timeline.tasks.graph.nodes)
     return [call for call in calls if "attention" in call.op.name()]
 
 
 def has_square(plan: funcpar.Plan, length):
     """Whether any value has an entry for each query and key."""
-    return any(meta.shape[-2:] == (length, length) for meta in plan._timeline.tasks.graph.values)
+    return any(meta.shape[-2:] == (length, length) for meta in plan.timeline.tasks.graph.values)

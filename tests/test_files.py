@@ -38,7 +38,7 @@ def arguments(rows=512):
 def make_plan(mesh=MESH):
     """It has an uneven layout that no DTensor can hold, and recomputes."""
     plan = shard(step, mesh, in_specs=SPECS, memory_limit="85kB").plan(*arguments())
-    assert plan._recipe.detours and "recomputation" in str(plan)
+    assert plan.saved_schedule.boundary_constraints and "recomputation" in str(plan)
     return plan
 
 
@@ -104,7 +104,7 @@ def test_a_plan_made_on_another_device_keeps_its_boundary(saved, monkeypatch):
     monkeypatch.setattr(cache, "target_of", lambda *_: cache.Target(meta, meta))
     plan = shard(step, MESH, plan=load_plan(saved)).plan(*arguments())
     assert (
-        plan._recipe.device == "meta"
+        plan.saved_schedule.device == "meta"
         and plan.in_specs == load_plan(saved).in_specs
         and plan.peak_memory <= 85_000
     )

@@ -55,7 +55,9 @@ def _check_parts(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     captured = capture(lambda *stand_ins: tensors_in(run(*stand_ins)), copies, {})
     checker = _CheckingInterpreter(captured.program.graph_module)
     checker.extra_traceback = False
-    outputs = checker.run(*graph_inputs(captured.signature, [*captured.hidden, *copies], random_key=(1, 2)))
+    outputs = checker.run(
+        *graph_inputs(captured.signature, [*captured.closed_over, *copies], random_key=(1, 2))
+    )
     if draws(op, args, kwargs) or "empty" in op.name():
         return  # there is nothing to compare such results with
 

@@ -13,7 +13,7 @@ from funcpar.errors import ArgumentError, ArgumentTypeError, PlanError
 from funcpar.ir.gradient_sums import REDUCE_DTYPES
 from funcpar.ir.graph import CAPTURE_REVISION
 from funcpar.planner import check_size
-from funcpar.report.plan import Plan
+from funcpar.planner.plan import Plan
 
 
 class Options(NamedTuple):
@@ -56,7 +56,7 @@ def checked_options(
     _check_reduce_dtype(reduce_dtype)
     if plan is not None:
         _check_plan(plan, mesh, limit, reduce_dtype)
-        reduce_dtype = reduce_dtype or plan._recipe.reduce_dtype
+        reduce_dtype = reduce_dtype or plan.saved_schedule.reduce_dtype
     donated = tuple(donate_argnums) if isinstance(donate_argnums, Sequence) else (donate_argnums,)
     if not all(type(number) is int and number >= 0 for number in donated):
         raise ArgumentError(
@@ -82,14 +82,14 @@ def _check_plan(plan: Any, mesh: Mesh, memory_limit: int | None, reduce_dtype: t
         raise ArgumentTypeError(
             f"plan= takes a Plan, but got {plan!r}. To read a file, pass funcpar.load_plan(path)."
         )
-    if list(plan._summary.axes.items()) != list(mesh.shape.items()):
+    if list(plan.axes.items()) != list(mesh.shape.items()):
         raise PlanError(
-            f"The plan was made for another mesh, with the axes {dict(plan._summary.axes)}, and this is "
+            f"The plan was made for another mesh, with the axes {dict(plan.axes)}, and this is "
             f"{mesh}. Use the same axes in the same order, or make a new plan."
         )
-    if plan._recipe.revision != CAPTURE_REVISION:
+    if plan.saved_schedule.revision != CAPTURE_REVISION:
         return  # it may be searched again, and then has another peak and sums in any dtype
-    made_with = plan._recipe.reduce_dtype
+    made_with = plan.saved_schedule.reduce_dtype
     if reduce_dtype is not None and reduce_dtype != made_with:
         raise PlanError(
             f"The plan was made with reduce_dtype={made_with}, but this is {reduce_dtype}. Leave out "

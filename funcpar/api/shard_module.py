@@ -26,7 +26,7 @@ from funcpar.core.mesh import Mesh, as_mesh
 from funcpar.core.meta import Meta
 from funcpar.core.spec import P
 from funcpar.errors import ArgumentError, ArgumentTypeError, Error
-from funcpar.report.plan import Plan
+from funcpar.planner.plan import Plan
 from funcpar.runtime import together
 
 M = TypeVar("M", bound=nn.Module)

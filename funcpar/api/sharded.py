@@ -21,7 +21,7 @@ from funcpar.api.transformed import TransformedCalls
 from funcpar.capture import is_capturing
 from funcpar.core.mesh import Mesh, as_mesh
 from funcpar.errors import ArgumentTypeError
-from funcpar.report.plan import Plan
+from funcpar.planner.plan import Plan
 from funcpar.runtime import together
 
 

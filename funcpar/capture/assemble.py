@@ -13,16 +13,19 @@ from torch import Tensor
 
 from funcpar._torch.ops import draws
 from funcpar._torch.pytree import TreeSpec, tree_flatten, tree_unflatten
-from funcpar.capture.captured import Captured, PythonState, StoredResult
+from funcpar.capture.captured import Captured, PythonState
 from funcpar.capture.export import Buffer, export_tape
 from funcpar.capture.forward import TracedForward
 from funcpar.capture.inputs import Input
-from funcpar.capture.pullback import Pullback, TracedPullback
+from funcpar.capture.names import named_leaves
+from funcpar.capture.pullback import TracedPullback
 from funcpar.capture.rewrites.simplify import READS_STRIDES
+from funcpar.capture.state import StoredTensor
 from funcpar.capture.tape import LITERALS, Record, Recorder
 from funcpar.capture.tracer import Tracer
 from funcpar.core.meta import Meta
 from funcpar.errors import CaptureError
+from funcpar.ir.signature import GraphInput, InputRole, OutputRole, SignatureBuilder
 
 
 class RawTrace(NamedTuple):
@@ -49,61 +52,86 @@ def assemble(
 
     # The inputs.
     closed_over = [(input.fake, input.real) for input in tracer.inputs.closed_over.values()]
-    hidden = [(fake, real) for fake, real in closed_over if id(fake) in needed] + literals
-    buffers = [Buffer(f"closed_over_{index}", fake, real) for index, (fake, real) in enumerate(hidden)]
-    is_random = _is_random(trace, tape, needed)
-    if is_random:
+    closed_over = [(fake, real) for fake, real in closed_over if id(fake) in needed] + literals
+    buffers = [Buffer(f"closed_over_{index}", fake, real) for index, (fake, real) in enumerate(closed_over)]
+    signature = SignatureBuilder()
+    for buffer in buffers:
+        signature.add_input(buffer.fake, InputRole.CLOSED_OVER, "a closed-over tensor")
+    if _is_random(trace, tape, needed):
         buffers.append(Buffer("random_key", trace.key.fake, trace.key.real))
+        signature.add_input(trace.key.fake, InputRole.RANDOM_KEY, "the random key")
     argument_leaves = _fake_argument_leaves(tracer)
     arguments = list(zip(names or ["argument"] * len(argument_leaves), argument_leaves, strict=True))
-    arguments += [(f"cotangent_{seed}", cotangent) for seed, cotangent in pullback.cotangents.items()]
-
-    # A call supplies the same tensors as the program takes, apart from the key.
-    program_inputs = [buffer.fake for buffer in buffers]
-    program_inputs += [leaf for leaf in argument_leaves if isinstance(leaf, Tensor)]
-    program_positions = _positions(program_inputs)
-    call_positions = _positions([fake for fake in program_inputs if fake is not trace.key.fake])
+    for name, leaf in arguments:
+        if isinstance(leaf, Tensor):
+            signature.add_input(leaf, InputRole.ARGUMENT, name)
+    for output_position, cotangent in pullback.cotangents.items():
+        arguments.append((f"cotangent_{output_position}", cotangent))
+        signature.add_input(cotangent, InputRole.COTANGENT, "a cotangent", cotangent_of=output_position)
 
     # The outputs.
+    _add_outputs(signature, trace)
     remaining = iter(outputs)
     updates = [(input.fake, next(remaining)) for input in forward.mutated]
     result_leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in forward.result_leaves]
     program = export_tape(tape, buffers, arguments, updates, [*result_leaves, *remaining], _trees(trace))
 
-    hidden_tensors = tuple(real for _, real in hidden)
+    real_closed_over = tuple(real for _, real in closed_over)
+    call_indices = signature.call_indices()
     return Captured(
         program=program,
-        hidden=hidden_tensors,
-        random=is_random,
-        mutated=tuple(program_positions[id(input.fake)] for input in forward.mutated),
+        signature=signature.build(),
+        closed_over=real_closed_over,
         result_tree=forward.result_tree,
         result_leaves=tuple(Meta.of(leaf) if isinstance(leaf, Tensor) else leaf for leaf in result_leaves),
-        differentiable=forward.differentiable,
-        stored=_stored_results(trace, program_positions),
-        state=_python_state(trace, hidden_tensors),
+        state=_python_state(trace, real_closed_over),
         calls_autograd=facts.calls_autograd,
         touches_gradients=facts.touches_gradients,
         reads_grad_flags=facts.reads_grad_flags,
         grad_flags=tuple(
-            (call_positions[id(input.fake)], not input.real.requires_grad)
+            (call_indices[id(input.fake)], not input.real.requires_grad)
             for input in forward.changed_requires_grad
         ),
         reads_strides=_depends_on_strides(trace),
-        links=forward.links.in_program(call_positions, has_backward=bool(pullback.gradients)),
-        pullback=Pullback(
-            seeds=tuple(pullback.cotangents),
-            wrt=tuple(program_positions[id(input.fake)] for input, _ in pullback.gradients),
-            needed=pullback.needed,
-        ),
+        links=forward.links.in_program(call_indices, has_backward=bool(pullback.gradients)),
+        needed_cotangents=pullback.needed,
         refusal=pullback.refusal,
-        tracked=forward.tracked,
         uses_autocast=facts.uses_autocast,
         as_on_gpu=tracer.as_on_gpu,
     )
 
 
-def _positions(tensors: list[Tensor]) -> dict[int, int]:
-    return {id(tensor): position for position, tensor in enumerate(tensors)}
+def _add_outputs(signature: SignatureBuilder, trace: RawTrace) -> None:
+    """Adds the updates, the returned and the stored tensors, and what the backward pass gives."""
+    forward, pullback = trace.forward, trace.pullback
+    for index, input in enumerate(forward.mutated):
+        updated = signature.input_for(input.fake)
+        signature.add_output(OutputRole.UPDATE, updated.name, updated, requires_grad=index in forward.tracked)
+
+    requires_grad = iter(forward.differentiable)
+    for name, leaf in named_leaves(tree_unflatten(forward.result_leaves, forward.result_tree), "result"):
+        if isinstance(leaf, Tensor):
+            signature.add_output(OutputRole.RETURNED, name, requires_grad=next(requires_grad))
+    for store, value in forward.stored:
+        replaced = _replaced_input(signature, trace.tracer, store, value)
+        signature.add_output(OutputRole.STORED, store.name, replaced, requires_grad=next(requires_grad))
+
+    gradient_count = len(pullback.gradients) - pullback.stored_count
+    for index, (input, _) in enumerate(pullback.gradients):
+        role = OutputRole.GRADIENT if index < gradient_count else OutputRole.STORED_BY_HOOK
+        graph_input = signature.input_for(input.fake)
+        signature.add_output(role, graph_input.name, graph_input)
+
+
+def _replaced_input(
+    signature: SignatureBuilder, tracer: Tracer, store: StoredTensor, value: Tensor
+) -> GraphInput | None:
+    """Returns the input of the same shape and dtype whose place in Python state a stored tensor takes."""
+    inputs_by_id = tracer.inputs.closed_over | tracer.arguments | tracer.inputs.by_stand_in
+    old = inputs_by_id.get(id(store.replaces))
+    if old is None or (old.fake.shape, old.fake.dtype) != (value.shape, value.dtype):
+        return None
+    return signature.input_for(old.fake) if signature.has_input(old.fake) else None
 
 
 def _literals_as_inputs(
@@ -165,23 +193,9 @@ def _fake_argument_leaves(tracer: Tracer) -> list[Any]:
     return leaves
 
 
-def _stored_results(trace: RawTrace, program_positions: dict[int, int]) -> tuple[StoredResult, ...]:
-    """Names each stored tensor, and finds the input of the same shape and dtype whose place it takes."""
-    tracer = trace.tracer
-    inputs_by_id = tracer.inputs.closed_over | tracer.arguments | tracer.inputs.by_stand_in
-    results = []
-    for store, value in trace.forward.stored:
-        old = inputs_by_id.get(id(store.replaces))
-        position = None
-        if old is not None and (old.fake.shape, old.fake.dtype) == (value.shape, value.dtype):
-            position = program_positions.get(id(old.fake))
-        results.append(StoredResult(store.name, position))
-    return tuple(results)
-
-
-def _python_state(trace: RawTrace, hidden: Sequence[Tensor]) -> PythonState:
+def _python_state(trace: RawTrace, closed_over: Sequence[Tensor]) -> PythonState:
     watch = trace.tracer.watch
-    sources = tuple(watch.number_of(tensor) for tensor in hidden)
+    sources = tuple(watch.number_of(tensor) for tensor in closed_over)
     inspected = set()
     for input in trace.tracer.inputs.closed_over.values():
         number = watch.number_of(input.real)
@@ -193,7 +207,6 @@ def _python_state(trace: RawTrace, hidden: Sequence[Tensor]) -> PythonState:
         inspected=tuple(sorted(inspected.difference(sources))),
         writes=watch.writes(with_backward=bool(trace.pullback.gradients)),
         computed=trace.forward.stored_positions,
-        stored_in_backward=trace.pullback.stored_count,
         unrepeatable=watch.unrepeatable,
         generators=watch.generators(),
     )

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,19 +26,6 @@ Edge = tuple[Node, int]
 """An edge of autograd's graph: a node, and the number of one of its forward op's results."""
 
 
-class Pullback(NamedTuple):
-    """Describes a program's backward pass. The program's last inputs are the cotangents of `seeds`, and its
-    last outputs are the gradients of `wrt`."""
-
-    seeds: tuple[int, ...] = ()
-    """The positions of the outputs that take a cotangent."""
-    wrt: tuple[int, ...] = ()
-    """The positions of the inputs that get a gradient."""
-    needed: tuple[frozenset[int], ...] = ()
-    """Sets of seeds, of each of which one must be given a cotangent. They lead to a custom backward that
-    returns a gradient whatever its cotangent is, so a zero cotangent cannot stand for a missing one."""
-
-
 @dataclass(frozen=True)
 class TracedPullback:
     """A backward pass on the tape, with fake tensors. Without `gradients`, there is none."""
@@ -47,7 +34,7 @@ class TracedPullback:
     """The cotangent of each seed, by the seed's position among the outputs."""
     gradients: list[tuple[Input, Tensor]] = field(default_factory=list)
     needed: tuple[frozenset[int], ...] = ()
-    """The value for `Pullback.needed`."""
+    """The value for `Captured.needed_cotangents`."""
     records: list[Record] = field(default_factory=list)
     stored_count: int = 0
     """How many of the last `gradients` are really tensors that hooks store in Python state."""

@@ -46,7 +46,7 @@ class Hardware:
     source: str = ""
     """Where the figures come from."""
 
-    measure: ClassVar[Callable[[Any], "Hardware"]]  # it needs the runtime, so `api/measure.py` supplies it
+    measure: ClassVar[Callable[[Any], "Hardware"]]  # `api/supplied_methods.py` sets this
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "memory", parse_bytes(self.memory, "Hardware's memory"))

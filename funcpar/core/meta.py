@@ -24,7 +24,7 @@ class Meta:
         return Meta(tuple(x.shape), x.dtype, x.device)
 
     def __str__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+        return show_type(self.dtype, self.shape)
 
     @property
     def ndim(self) -> int:
@@ -37,3 +37,8 @@ class Meta:
     @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
+
+
+def show_type(dtype: torch.dtype, shape: Shape) -> str:
+    """Writes a tensor's dtype and shape as `float32[8, 16]`."""
+    return f"{str(dtype).removeprefix('torch.')}{list(shape)}"

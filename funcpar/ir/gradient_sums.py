@@ -82,7 +82,7 @@ def _parameter_dtypes(graph: Graph) -> Dtypes:
     made_in_backward = {value for node in graph.nodes if node.phase == BACKWARD for value in node.results}
     read_elsewhere = [value for node in graph.nodes if node.phase != BACKWARD for value in node.operands]
     dtypes_by_shape = defaultdict(list)
-    for meta in graph.values[: graph.inputs]:
+    for meta in graph.values[: graph.input_count]:
         if meta.dtype.is_floating_point:
             dtypes_by_shape[meta.shape].append(meta.dtype)
     dtypes = {}

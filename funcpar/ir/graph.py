@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 from funcpar._torch.ops import Op, argument_values, draws, may_alias, result_count
 from funcpar.core.meta import Meta
 from funcpar.core.spec import P
+from funcpar.ir.signature import Signature
 from funcpar.ops.constraint import constrain_op, decode, encode
 from funcpar.rules.binding import Bound, bind
 from funcpar.rules.notation import Call, Rule
@@ -96,10 +97,16 @@ class Graph:
     values: tuple[Meta, ...]
     strides: tuple[tuple[int, ...], ...]
     """The strides that each value had when it was captured."""
-    inputs: int
-    """How many of the first values are the program's inputs."""
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
+    """The value of each output."""
+    signature: Signature
+    """What each input and each output is to the function."""
+
+    @functools.cached_property
+    def input_count(self) -> int:
+        """The number of inputs. They are the first values."""
+        return len(self.signature.inputs)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -119,7 +126,7 @@ class Graph:
                 call_numbers[key] = len(calls)
                 calls.append((str(call.op), call.values, call.returns))
             nodes.append((call_numbers[key], node.operands))
-        text = repr((self.values[: self.inputs], nodes + calls, self.outputs))
+        text = repr((self.values[: self.input_count], nodes + calls, self.outputs))
         without_gpu_indices = re.sub(r", index=\d+\)", ")", text)
         return hashlib.sha256(without_gpu_indices.encode()).hexdigest()
 
@@ -150,7 +157,7 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def read_graph(program: ExportedProgram) -> Graph:
+def read_graph(program: ExportedProgram, signature: Signature) -> Graph:
     """Converts a captured program to a graph. Each call of `funcpar::constrain` becomes a node with a pin."""
     values: list[Meta] = []
     strides: list[tuple[int, ...]] = []
@@ -180,7 +187,6 @@ def read_graph(program: ExportedProgram) -> Graph:
             bounds[call] = bind_call(call)
         return Node(bounds[call], call, operands, results, phase, origin)
 
-    input_count = 0
     *body, output = program.graph.nodes
     for fx_node in body:
         if fx_node.target is operator.getitem:
@@ -191,7 +197,5 @@ def read_graph(program: ExportedProgram) -> Graph:
         numbers[fx_node] = add_values(fx_node.meta["val"])
         if fx_node.op == "call_function":
             nodes.append(read_node(fx_node, tuple(range(first_result, len(values)))))
-        elif fx_node.op == "placeholder" and numbers[fx_node] is not None:
-            input_count += 1
     outputs = tuple(numbers[item] for item in output.args[0] if isinstance(item, fx.Node))
-    return Graph(tuple(values), tuple(strides), input_count, tuple(nodes), outputs)
+    return Graph(tuple(values), tuple(strides), tuple(nodes), outputs, signature)

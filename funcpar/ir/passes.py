@@ -50,7 +50,7 @@ class _GraphBuilder:
         )
 
 
-def with_detours(graph: Graph, constraints: Sequence[BoundaryConstraint]) -> Graph:
+def with_boundary_constraints(graph: Graph, constraints: Sequence[BoundaryConstraint]) -> Graph:
     """Returns the graph with one pinned node for each constraint on its inputs and outputs."""
     if not constraints:
         return graph

@@ -7,7 +7,7 @@ import torch
 from funcpar.core.hardware import Hardware
 from funcpar.core.layout import Layout
 from funcpar.ir.graph import CAPTURE_REVISION, Graph
-from funcpar.ir.passes import BoundaryConstraint, with_detours, with_recomputation
+from funcpar.ir.passes import BoundaryConstraint, with_boundary_constraints, with_recomputation
 from funcpar.rules.interpreter import Strategy
 from funcpar.rules.reshard import ReshardStep, row_of
 
@@ -72,7 +72,7 @@ class SavedSchedule(NamedTuple):
     """The fingerprint of the captured graph."""
     device: str
     """The type of device on which that graph was traced."""
-    detours: tuple[BoundaryConstraint, ...]
+    boundary_constraints: tuple[BoundaryConstraint, ...]
     schedule: Schedule
     hardware: Hardware
     memory_limit: int
@@ -83,7 +83,9 @@ class SavedSchedule(NamedTuple):
 
     def graph(self, captured: Graph) -> Graph:
         """Returns the graph that the schedule refers to: the captured one, with the nodes that were added."""
-        return with_recomputation(with_detours(captured, self.detours), self.schedule.recomputed)
+        return with_recomputation(
+            with_boundary_constraints(captured, self.boundary_constraints), self.schedule.recomputed
+        )
 
 
 def slots(instruction: Instruction, graph: Graph) -> tuple[list[Slot], list[Slot]]:

@@ -1,8 +1,11 @@
 """A graph's signature: what each of its inputs and outputs is to the function that was captured."""
 
 import enum
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
+
+from torch import Tensor
 
 
 class InputRole(enum.Enum):
@@ -139,3 +142,39 @@ class Signature:
 
     def _outputs_with(self, *roles: OutputRole) -> tuple[GraphOutput, ...]:
         return tuple(each for each in self.outputs if each.role in roles)
+
+
+class SignatureBuilder:
+    """Numbers a graph's inputs and outputs as they are added. An input is known by its tensor's identity."""
+
+    def __init__(self) -> None:
+        self._inputs: list[GraphInput] = []
+        self._outputs: list[GraphOutput] = []
+        self._by_tensor_id: dict[int, GraphInput] = {}
+        self._call_indices = itertools.count()
+
+    def add_input(self, tensor: Tensor, role: InputRole, name: str, cotangent_of: int | None = None) -> None:
+        is_users_tensor = role in (InputRole.CLOSED_OVER, InputRole.ARGUMENT)
+        call_index = next(self._call_indices) if is_users_tensor else None
+        graph_input = GraphInput(len(self._inputs), role, name, call_index, cotangent_of)
+        self._inputs.append(graph_input)
+        self._by_tensor_id[id(tensor)] = graph_input
+
+    def add_output(
+        self, role: OutputRole, name: str, input: GraphInput | None = None, requires_grad: bool = False
+    ) -> None:
+        self._outputs.append(GraphOutput(len(self._outputs), role, name, input, requires_grad))
+
+    def has_input(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._by_tensor_id
+
+    def input_for(self, tensor: Tensor) -> GraphInput:
+        return self._by_tensor_id[id(tensor)]
+
+    def call_indices(self) -> dict[int, int]:
+        """Returns the `call_index` of each input that has one, by its tensor's `id`."""
+        inputs = self._by_tensor_id.items()
+        return {tensor_id: each.call_index for tensor_id, each in inputs if each.call_index is not None}
+
+    def build(self) -> Signature:
+        return Signature(tuple(self._inputs), tuple(self._outputs))

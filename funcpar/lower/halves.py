@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 
-from funcpar.capture import Captured
 from funcpar.ir.graph import FORWARD, Graph, Node, identity_node
 from funcpar.ir.liveness import liveness_of
 from funcpar.ir.schedule import Instruction, RunOp, Schedule, Slot, phase_of, slots
@@ -49,12 +48,13 @@ class Pass(NamedTuple):
     """The positions of the outputs that may share memory with an input or with an earlier output."""
 
 
-def cut(schedule: Schedule, graph: Graph, captured: Captured) -> Halves:
+def cut(schedule: Schedule, graph: Graph) -> Halves:
     """Cuts the schedule of a function and its backward pass where the function returns."""
-    inputs = schedule.inputs[: captured.arguments.stop]
-    cotangents = schedule.inputs[captured.arguments.stop :]
-    outputs = schedule.outputs[: captured.results.stop]
-    gradients = schedule.outputs[captured.results.stop :]
+    signature = graph.signature
+    inputs = tuple(schedule.inputs[each.position] for each in signature.forward_inputs)
+    cotangents = tuple(schedule.inputs[each.position] for each in signature.cotangents)
+    outputs = tuple(schedule.outputs[each.position] for each in signature.forward_outputs)
+    gradients = tuple(schedule.outputs[each.position] for each in signature.backward_outputs)
     forward = [each for each in schedule.instructions if phase_of(each, graph) == FORWARD]
     later = [each for each in schedule.instructions if phase_of(each, graph) != FORWARD]
 
@@ -69,14 +69,14 @@ def cut(schedule: Schedule, graph: Graph, captured: Captured) -> Halves:
     views = [each for each in forward if isinstance(each, RunOp) and graph.nodes[each.node].is_view]
     backward, read_by_backward = _needed_for(gradients, [*views, *later], graph)
     saved = [slot for slot in read_by_backward if slot not in cotangents]
-    if captured.random:
-        key = inputs[len(captured.hidden)]
+    if signature.random_key:
+        key = schedule.inputs[signature.random_key.position]
         if key not in saved:
             saved.append(key)
 
     owner = liveness_of(graph).owner
-    must_not_change = {owner[slot.value] for slot in saved} - set(captured.mutated)
-    results = outputs[captured.results]
+    must_not_change = {owner[slot.value] for slot in saved} - signature.updated_inputs
+    results = [schedule.outputs[each.position] for each in signature.results]
     return Halves(
         forward=schedule._replace(
             inputs=inputs, instructions=(*forward, *last_steps), outputs=(*outputs, *saved)
@@ -86,8 +86,10 @@ def cut(schedule: Schedule, graph: Graph, captured: Captured) -> Halves:
         ),
         saved=len(saved),
         held=frozenset((*schedule.inputs, *outputs)),
-        copied=tuple(index for index, slot in enumerate(saved) if owner[slot.value] in captured.mutated),
-        read_inputs=tuple(value for value in range(len(inputs)) if value in must_not_change),
+        copied=tuple(
+            index for index, slot in enumerate(saved) if owner[slot.value] in signature.updated_inputs
+        ),
+        read_inputs=tuple(slot.value for slot in inputs if slot.value in must_not_change),
         read_results=tuple(
             index for index, slot in enumerate(results) if owner[slot.value] in must_not_change
         ),

@@ -126,7 +126,7 @@ class _ProgramWriter:
 
     def __init__(self, timeline: Timeline, coordinate: Coordinate, compiling: bool) -> None:
         self._timeline, self._tasks, self._ledger = timeline, timeline.tasks, timeline.ledger
-        self._grid, self._coordinate, self._compiling = timeline.tasks.setting.grid, coordinate, compiling
+        self._grid, self._coordinate, self._compiling = timeline.tasks.settings.grid, coordinate, compiling
         self._program = fx.Graph()
         self._link = self._program.placeholder("link")
         self._nodes: dict[int, fx.Node] = {}

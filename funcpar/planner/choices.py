@@ -79,7 +79,7 @@ class Choices:
             for value, layouts in zip(node.results, options.results):
                 self.sources[value] = Port(op_node, layouts)
             may_be_partial.update(itertools.compress(node.results, options.may_be_partial_sum))
-        for value in range(graph.inputs):
+        for value in range(graph.input_count):
             self._add_input_if_new(value)
         for value, (pin, like) in zip(graph.outputs, self.request.outputs, strict=True):
             if pin is None and like is not None:
@@ -88,7 +88,7 @@ class Choices:
                 port = self._add_port(self._finder.of_value(value, pin))
             self.outputs.append(port)
             # An output goes to its last layout as soon as it is made.
-            time = self._lifetimes.starts[value] if value >= graph.inputs else len(graph.nodes)
+            time = self._lifetimes.starts[value] if value >= graph.input_count else len(graph.nodes)
             readers[value].append(Reader(regions[time], Branch(port, time, time + 1)))
         return readers
 
@@ -139,14 +139,14 @@ class Choices:
     def _price(self, budget: OverlapBudget | None, step: ReshardStep, time: float) -> float:
         if budget is not None:
             time = budget.price(step, time, self.request)
-        if self.request.stay and step.joins:
+        if self.request.keeps_splits and step.joins:
             time += _PROHIBITIVE_SECONDS
         return time
 
     def _add_tree(self, value: int, readers: Sequence[Reader]) -> None:
         source, routes = self.sources[value], self.routes[value]
         add_hub = functools.partial(self._add_hub, source)
-        self.trees[value] = build_tree(readers, add_hub, self.is_limited, value < self._graph.inputs)
+        self.trees[value] = build_tree(readers, add_hub, self.is_limited, value < self._graph.input_count)
         for parent, child in tree_edges(source, self.trees[value]):
             make = functools.partial(routes.costs, parent.layouts, child.layouts)
             costs = self._tables.get((routes, id(parent.layouts), id(child.layouts)), make)

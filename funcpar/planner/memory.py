@@ -35,7 +35,7 @@ class Lifetimes:
         self.end_of_call = len(graph.nodes) + 1
         self.starts = liveness.made_at
         self.ends = [last_use + 1 for last_use in liveness.last_use]
-        self.ends[: graph.inputs] = [self.end_of_call] * graph.inputs  # the caller keeps them
+        self.ends[: graph.input_count] = [self.end_of_call] * graph.input_count  # the caller keeps them
         region = commit_region(graph)
         commit = region.nodes.start if region else 0
         for value in set(request.donated) - set(graph.outputs):
@@ -75,7 +75,7 @@ def peak_if_divided(request: Request, ranks: int) -> int:
     for value, (pin, like) in outputs.items():
         if pin is None and like is not None:
             pin = request.inputs[like]
-        if value >= graph.inputs:
+        if value >= graph.input_count:
             allocations.append(Allocation(least_bytes(value, pin), lifetimes.starts[value] + 1, last_time))
 
     callers_copies = 0
@@ -110,7 +110,7 @@ class MemoryEstimate:
         start, end = self._lifetimes.starts[value], self._lifetimes.ends[value]
         owns_memory = value not in self._views
         has_one_hub = len(branches) == 1 and bool(branches[0].branches)
-        if owns_memory and has_one_hub and value >= self._graph.inputs:
+        if owns_memory and has_one_hub and value >= self._graph.input_count:
             # The value moves into its hub's layout, and its first layout is then freed.
             (hub,) = branches
             moved = hub.start + 1
@@ -125,7 +125,7 @@ class MemoryEstimate:
 
     def of_output(self, value: int, port: Port) -> Iterator[Hold]:
         """Yields the memory of an output in the layout in which it is returned."""
-        if value >= self._graph.inputs:
+        if value >= self._graph.input_count:
             start = self._lifetimes.starts[value] + 1
             yield self._at_port(self._graph.values[value], port, start, self._lifetimes.end_of_call)
 

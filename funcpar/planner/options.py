@@ -41,7 +41,7 @@ class OptionFinder:
 
         # On some axes, ops may only follow the splits that are pinned there.
         axes = range(len(self._grid))
-        following_axes = axes if request.stay else data_parallel_axes(request, FORWARD)
+        following_axes = axes if request.keeps_splits else data_parallel_axes(request, FORWARD)
         following_axes_in_update = data_parallel_axes(request, UPDATE)
         self._cuts_by_axis = [self._all_cuts for _ in axes]
         self._update_cuts_by_axis = [self._all_cuts for _ in axes]

@@ -40,16 +40,12 @@ class Request:
     axis_names: tuple[str, ...] = ()
     """The names of the mesh's axes, which the pins of the graph's nodes refer to."""
     memory_limit: float = math.inf
-    names: Sequence[str] = ()
-    """The names of the inputs, for errors."""
-    stay: bool = False
+    keeps_splits: bool = False
     """Whether ops must follow the pinned splits and only reduce, even where moving values is quicker."""
     donated: tuple[int, ...] = ()
     """The inputs whose memory may be reused once the update begins."""
     may_donate: bool = True
     """Whether the caller has any way to donate inputs, for errors."""
-    pauses: bool = False
-    """Whether the caller's code runs between forward and backward."""
     copies_of_inputs: Mapping[int, int] = field(default_factory=dict)
     copies_of_outputs: Mapping[int, int] = field(default_factory=dict)
     """By position, how many more tensors of that size and layout the caller holds throughout the call, such

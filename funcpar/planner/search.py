@@ -10,7 +10,7 @@ from funcpar.errors import PlanError
 from funcpar.ir.graph import RECOMPUTE, Graph
 from funcpar.ir.passes import with_recomputation
 from funcpar.ir.schedule import Schedule
-from funcpar.ir.timeline import Peak, Setting, find_peak
+from funcpar.ir.timeline import Peak, TimelineSettings, find_peak
 from funcpar.planner.choices import Choices
 from funcpar.planner.memory import peak_if_divided, reserved_bytes
 from funcpar.planner.recompute import recomputation_levels
@@ -127,7 +127,9 @@ def _solve(variant: _Variant, tables: TableCache) -> _Solution:
     request = variant.request
     report(f"listing the strategies of {len(request.graph.nodes):,} ops")
     choices = Choices(request, tables)
-    setting = Setting(request.grid, request.hardware, pauses=request.pauses)
+    settings = TimelineSettings(
+        request.grid, request.hardware, pauses_after_forward=request.graph.signature.has_backward
+    )
     problem, bound = choices.problem, 0.0
     for attempt in range(_TIGHTENINGS + 1):
         answer = solve(problem, lambda done: report(f"searching, {done:.0%}"))
@@ -135,7 +137,7 @@ def _solve(variant: _Variant, tables: TableCache) -> _Solution:
             bound = answer.bound
         schedule = write_schedule(choices, answer._replace(bound=bound))
         schedule = schedule._replace(recomputed=tuple(sorted(variant.recomputed)), donated=request.donated)
-        peak = find_peak(schedule, request.graph, setting)
+        peak = find_peak(schedule, request.graph, settings)
         needed_bytes = peak.bytes + reserved_bytes(request, schedule)
         excess = needed_bytes - request.memory_limit
         solver_found_no_fit = answer.peak > problem.limit
@@ -154,8 +156,8 @@ def _nothing_fits(request: Request, smallest: _Solution) -> str:
     makers = {value: node for node in graph.nodes for value in node.results}
 
     def describe(value: int) -> str:
-        if value < graph.inputs:
-            name = request.names[value] if request.names else f"input {value}"
+        if value < graph.input_count:
+            name = graph.signature.inputs[value].name
         else:
             maker = makers[value]
             op = "constrain" if maker.pin is not None else maker.call.op
@@ -164,7 +166,7 @@ def _nothing_fits(request: Request, smallest: _Solution) -> str:
 
     by_size = sorted(peak.allocations, key=lambda each: (each.size, each.value), reverse=True)
     largest = "".join(f"\n  {show_bytes(each.size):>9}  {describe(each.value)}" for each in by_size[:6])
-    argument_bytes = sum(each.size for each in peak.allocations if each.value < graph.inputs)
+    argument_bytes = sum(each.size for each in peak.allocations if each.value < graph.input_count)
     reserve = ""
     if reserved := smallest.needed_bytes - peak.bytes:
         reserve = (

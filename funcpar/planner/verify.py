@@ -19,7 +19,7 @@ def verified(schedule: Schedule, request: Request) -> Schedule:
     graph, grid = request.graph, request.grid
     find_strategy, is_known_step = functools.cache(_find_strategy), functools.cache(is_step)
 
-    _require([slot.value for slot in schedule.inputs] == list(range(graph.inputs)), "its inputs differ")
+    _require([slot.value for slot in schedule.inputs] == list(range(graph.input_count)), "its inputs differ")
     _require(tuple(slot.value for slot in schedule.outputs) == graph.outputs, "its results differ")
     for value, layout in schedule.inputs + schedule.outputs:
         shape = graph.values[value].shape

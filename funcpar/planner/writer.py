@@ -46,7 +46,7 @@ class _InstructionWriter:
             for reader, hubs in tree_paths(tree)
         }
         self.inputs = tuple(
-            Slot(value, self._layout_at(choices.sources[value])) for value in range(self._graph.inputs)
+            Slot(value, self._layout_at(choices.sources[value])) for value in range(self._graph.input_count)
         )
         self.instructions: list[Instruction] = []
         self._region_of_copy: dict[Slot, Region | None] = dict.fromkeys(self.inputs)

@@ -6,12 +6,17 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import torch
+
+from funcpar.core.layout import Shape
 from funcpar.core.spec import P
 from funcpar.ir.graph import BACKWARD, RECOMPUTE, UPDATE
-from funcpar.report.course import RESHARD, CallEvents, OpEvent
+from funcpar.planner.plan.events import RESHARD, CallEvents, OpEvent
+from funcpar.planner.plan.tensors import PlannedTensor
 
-Tree = dict[str, tuple[str, P]]
-"""The shapes and specs of the tensors in one dict, by their keys."""
+TreeLeaf = tuple[Shape, torch.dtype, P]
+Tree = dict[str, TreeLeaf]
+"""The shapes, dtypes and specs of the tensors in one dict, by their keys."""
 
 _NameParts = tuple[str, ...]
 """A name cut at its numbers: text at the even indices, and numbers at the odd ones."""
@@ -79,12 +84,12 @@ class NamedTree(NamedTuple):
     """The root of an equal tree that has been shown before, or empty."""
 
 
-def trees_of(tensors: Iterable[tuple[str, str, P]], shown: dict[str, Tree]) -> Iterator[NamedTree]:
+def trees_of(tensors: Iterable[PlannedTensor], shown: dict[str, Tree]) -> Iterator[NamedTree]:
     """Groups tensors by the innermost dict that holds them. Each new tree is added to `shown`."""
     trees: dict[str, Tree] = defaultdict(dict)
-    for name, shape, spec in tensors:
+    for name, shape, dtype, spec in tensors:
         key_start = max(name.rfind('["'), 0) if name.endswith('"]') else len(name)
-        trees[name[:key_start]][name[key_start:]] = shape, spec
+        trees[name[:key_start]][name[key_start:]] = shape, dtype, spec
     for root, tree in trees.items():
         same_as = next((other for other in shown if len(tree) > 1 and shown[other] == tree), "")
         if not same_as:
@@ -92,8 +97,8 @@ def trees_of(tensors: Iterable[tuple[str, str, P]], shown: dict[str, Tree]) -> I
         yield NamedTree(root, tree, same_as)
 
 
-def fold_tree(tree: Tree) -> list[tuple[str, tuple[str, P], int]]:
-    """Returns each joint key of a tree, with the shape and spec of its tensors, and how many they are."""
+def fold_tree(tree: Tree) -> list[tuple[str, TreeLeaf, int]]:
+    """Returns each joint key of a tree, with what its tensors have in common, and how many they are."""
     values = list(tree.values())
     return [(key, values[positions[0]], len(positions)) for key, positions in fold_names(tree.items())]
 
@@ -164,9 +169,9 @@ def folds_of(events: CallEvents) -> list[FoldedSpan]:
 
 
 def _block_visits(events: CallEvents) -> Iterator[_BlockVisit]:
-    blocks = blocks_of({op.site.module for op in events.work})
+    blocks = blocks_of({op.site.module for op in events.ops})
     collectives_of_block = defaultdict(set)
-    for transfer in events.transfers:
+    for transfer in events.collectives:
         for cause in transfer.causes:
             collectives_of_block[blocks.get(cause.site.module)].add(
                 (transfer.kind, transfer.axes, cause.bytes)
@@ -176,7 +181,7 @@ def _block_visits(events: CallEvents) -> Iterator[_BlockVisit]:
         return blocks.get(op.site.module, ""), op.phase in (RECOMPUTE, BACKWARD)
 
     seen: set[Hashable] = set()
-    without_reshards = [op for op in events.work if op.name != RESHARD]
+    without_reshards = [op for op in events.ops if op.name != RESHARD]
     for (block, is_backward), group in itertools.groupby(without_reshards, block_and_direction):
         ops = list(group)
         # Times are differences of sums, so they agree only to rounding.
@@ -187,7 +192,7 @@ def _block_visits(events: CallEvents) -> Iterator[_BlockVisit]:
 
 
 def _fold_of_update(events: CallEvents, folds: Sequence[FoldedSpan]) -> list[FoldedSpan]:
-    update = [op for op in events.work if op.phase == UPDATE and op.name != RESHARD]
+    update = [op for op in events.ops if op.phase == UPDATE and op.name != RESHARD]
     if not folds or not update or update[0].start < folds[-1].end:
         return []
     start, end = update[0].start, update[-1].end

@@ -12,8 +12,8 @@ import string
 import zlib
 from importlib import resources
 
+from funcpar.planner.plan import Plan
 from funcpar.report.page_data import page_data
-from funcpar.report.summary import Summary
 
 _SCRIPTS = ("page.js", "tensors.js", "timeline.js", "collectives.js")
 
@@ -22,7 +22,7 @@ def _asset(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
-def page(plan: Summary) -> str:
+def page(plan: Plan) -> str:
     """Returns the HTML of the plan's page."""
     script = "\n".join(map(_asset, _SCRIPTS))
     data = json.dumps(page_data(plan), separators=(",", ":"), allow_nan=False)
@@ -34,7 +34,7 @@ def page(plan: Summary) -> str:
     )
 
 
-def framed(plan: Summary) -> str:
+def framed(plan: Plan) -> str:
     """Returns HTML that embeds the plan's page in another, such as a notebook, and isolates the two."""
     return (
         '<div style="height:760px;resize:vertical;overflow:hidden">'

@@ -4,25 +4,33 @@ Repeats are folded, and each repeated item is stated once, so that a large model
 """
 
 import itertools
-import json
 import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-import torch
-
-from funcpar.core.spec import P, splits_of
-from funcpar.report.course import CallEvents, Cause, CollectiveEvent, Site
-from funcpar.report.folding import NamedTree, Tree, blocks_of, fold_tree, folds_of, joint_names, trees_of
-from funcpar.report.numbering import Numbering
+from funcpar.core.meta import show_type
+from funcpar.core.numbering import Numbering
+from funcpar.core.spec import splits_of
+from funcpar.planner.plan import Plan
+from funcpar.planner.plan.events import CallEvents, Cause, CollectiveEvent, Site
+from funcpar.planner.plan.tensors import PlannedTensor
+from funcpar.report.folding import (
+    NamedTree,
+    Tree,
+    TreeLeaf,
+    blocks_of,
+    fold_tree,
+    folds_of,
+    joint_names,
+    trees_of,
+)
 from funcpar.report.pieces import runs_of
-from funcpar.report.summary import Labelled, Summary
 from funcpar.report.text import describe_gap
 
 
-def page_data(plan: Summary) -> dict[str, Any]:
+def page_data(plan: Plan) -> dict[str, Any]:
     """Returns all that the page shows. Its times are whole nanoseconds."""
     grid = tuple(plan.axes.values())
     axes = [
@@ -35,7 +43,7 @@ def page_data(plan: Summary) -> dict[str, Any]:
         "hardware": plan.hardware.name,
         "axes": axes,
         "time": _nanoseconds(plan.time),
-        "recomputation": _nanoseconds(plan.recomputation),
+        "recomputation": _nanoseconds(plan.recomputation_time),
         "peak": plan.peak_memory,
         "limit": plan.memory_limit,
         "nearness": describe_gap(plan.gap),
@@ -43,7 +51,7 @@ def page_data(plan: Summary) -> dict[str, Any]:
         "fallbacks": plan.fallbacks,
         "arguments": _trees(plan.arguments + plan.closed_over, plan.axes, shown),
         "results": _trees(plan.results, plan.axes, shown),
-        **_events(plan.course),
+        **_events(plan.events),
     }
 
 
@@ -56,14 +64,14 @@ def _events(events: CallEvents) -> dict[str, Any]:
     sites, ops, causes, lines = Numbering(), Numbering(), Numbering(), Numbering()
     work: list[int] = []  # four numbers for each op
     previous_end = 0
-    for op in events.work:
+    for op in events.ops:
         start, end = _nanoseconds(op.start), _nanoseconds(op.end)
         work += [start - previous_end, end - start, ops[op.name, op.phase], sites[op.site]]
         previous_end = end
 
-    rows, row_numbers = _table_of_causes(events.transfers, shorten)
+    rows, row_numbers = _table_of_causes(events.collectives, shorten)
     transfers = []
-    for event in events.transfers:
+    for event in events.collectives:
         carried = [
             [cause.tensor, causes[_details(cause)], sites[cause.site], row_numbers[_row_key(event, cause)]]
             for cause in event.causes
@@ -113,7 +121,7 @@ def _differences(points: Sequence[tuple[int, int]]) -> list[int]:
 
 def _module_shortener(events: CallEvents) -> Callable[[str], str]:
     """Returns a function that drops the model's class from modules' paths, if one model holds them all."""
-    roots = {op.site.module.partition(".")[0] for op in events.work} - {""}
+    roots = {op.site.module.partition(".")[0] for op in events.ops} - {""}
     root = roots.pop() if len(roots) == 1 else ""
     is_class_name = root[:1].isupper()
     return lambda module: module.removeprefix(f"{root}.") if is_class_name else module
@@ -149,7 +157,7 @@ def _table_of_causes(
     return rows, {key: number for number, key in enumerate(causes)}
 
 
-def _trees(tensors: Sequence[Labelled], axes: Mapping[str, int], shown: dict[str, Tree]) -> list[Any]:
+def _trees(tensors: Sequence[PlannedTensor], axes: Mapping[str, int], shown: dict[str, Tree]) -> list[Any]:
     """Describes each dict of tensors by their pictures, or by the name of an earlier dict that is equal.
 
     Tensors outside such dicts make up one more, which has no name.
@@ -166,22 +174,22 @@ def _trees(tensors: Sequence[Labelled], axes: Mapping[str, int], shown: dict[str
     described = []
     for root, tree, same_as in trees:
         folded = [] if same_as else fold_tree(tree)
-        pictures = [_picture(key, count, shape, spec, axes) for key, (shape, spec), count in folded]
+        pictures = [_picture(key, count, tensor, axes) for key, tensor, count in folded]
         described.append({"root": root, "like": same_as, "count": len(tree), "tensors": pictures})
     return described
 
 
-def _picture(name: str, count: int, dtype_and_shape: str, spec: P, axes: Mapping[str, int]) -> dict[str, Any]:
-    """Returns what the page needs to draw how `count` tensors, such as `float32[8, 16]`, are split."""
-    dtype, bracket, sizes = dtype_and_shape.partition("[")
-    grid, shape = tuple(axes.values()), json.loads(bracket + sizes)
+def _picture(name: str, count: int, tensor: TreeLeaf, axes: Mapping[str, int]) -> dict[str, Any]:
+    """Returns what the page needs to draw how `count` tensors like this one are split."""
+    shape, dtype, spec = tensor
+    grid = tuple(axes.values())
     dims = splits_of(spec, len(shape), list(axes), "A plan's spec")
     dims = [tuple(split for split in splits if grid[split.axis] > 1) for splits in dims]
     return {
         "name": name,
         "count": count,
-        "shape": dtype_and_shape,
-        "bytes": math.prod(shape) * getattr(torch, dtype).itemsize,
+        "shape": show_type(dtype, shape),
+        "bytes": math.prod(shape) * dtype.itemsize,
         "spec": repr(spec) if any(dims) else "replicated",
         "dims": [
             {"size": size, "splits": splits, "runs": runs_of(size, splits, grid)}

@@ -19,12 +19,12 @@ from funcpar.errors import ArgumentError, Error
 from funcpar.ir.graph import FORWARD, Graph, make_call
 from funcpar.ir.schedule import Move, phase_of
 from funcpar.planner import Output, Request, search
+from funcpar.planner.plan.events import Collective
 from funcpar.report.costs import Directions, Memory, both_ways
-from funcpar.report.summary import Collective, collective_of
 from funcpar.rules.binding import Bound
 from funcpar.rules.interpreter import Strategy, expand, strategy_name, work
 from funcpar.rules.notation import Call, replace_metas
-from funcpar.rules.reshard import ReshardStep, local_bytes, route, row_of, step_time
+from funcpar.rules.reshard import ReshardStep, local_bytes, route, row_of, step_bytes, step_time
 from funcpar.rules.tables import bind_call
 
 T = TypeVar("T")
@@ -89,10 +89,12 @@ class OpStrategy:
         graph = vjp.graph
         cotangent_layouts = _floating(self._bound.call.results, self.results)
         pins = [Pin(layout.reduced()) for layout in (*self.operands, *cotangent_layouts)]
-        hidden_inputs = [None] * (graph.inputs - len(pins))
+        inputs: list[Pin | None] = [None] * graph.input_count
+        for argument, pin in zip(graph.signature.arguments, pins, strict=True):
+            inputs[argument.position] = pin
         outputs = tuple(Output(pins[index]) for index in vjp.differentiable)
         request = Request(
-            graph, self._mesh.grid, self._mesh.hardware, (*hidden_inputs, *pins), outputs, stay=True
+            graph, self._mesh.grid, self._mesh.hardware, tuple(inputs), outputs, keeps_splits=True
         )
         for instruction in search(request).instructions:
             if phase_of(instruction, graph) == FORWARD:
@@ -124,8 +126,12 @@ class OpStrategy:
     @property
     def collectives(self) -> Directions[tuple[Collective, ...]]:
         def collectives_in(direction: _Direction) -> tuple[Collective, ...]:
-            found = [collective_of(step, meta, self._mesh.shape) for meta, step in direction.steps]
-            return tuple(collective for collective in found if collective is not None)
+            collectives = []
+            for meta, step in direction.steps:
+                if kind := row_of(step).collective:
+                    axes = tuple(self._mesh.axis_names[axis] for axis in step.axes)
+                    collectives.append(Collective(kind, axes, step_bytes(step, meta, self._mesh.grid)))
+            return tuple(collectives)
 
         return self._in_both_directions(collectives_in)
 

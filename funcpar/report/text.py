@@ -1,16 +1,19 @@
-"""Writes the summary of a plan as text for a terminal."""
+"""Writes a plan as text for a terminal."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
+from funcpar.core.meta import show_type
 from funcpar.core.units import show_bytes, show_seconds
+from funcpar.planner.plan import Plan
+from funcpar.planner.plan.events import CollectiveEvent
+from funcpar.planner.plan.tensors import PlannedTensor
 from funcpar.report.folding import Tree, fold_tree, trees_of
-from funcpar.report.summary import Labelled, Summary, TimedCollective
 
 Rows = list[list[str]]
 
 
-def describe(plan: Summary) -> str:
+def describe(plan: Plan) -> str:
     """Returns what `print(plan)` shows."""
     mesh = ", ".join(f"{name}={size}" for name, size in plan.axes.items())
     shown: dict[str, Tree] = {}
@@ -18,7 +21,7 @@ def describe(plan: Summary) -> str:
         f"Plan for {plan.title} on Mesh({mesh}), {plan.hardware.name}": _overview(plan),
         "Arguments": _layouts(plan.arguments, shown),
         "Results": _layouts(plan.results, shown),
-        "Collectives": _collectives(plan.exchanges),
+        "Collectives": _collectives(plan.events.collectives),
     }
     return "\n\n".join(f"{title}\n{_table(rows)}" for title, rows in sections.items())
 
@@ -30,10 +33,10 @@ def describe_gap(gap: float) -> str:
     return f"within {max(gap, 1e-4):.2%} of optimal for the cost model"
 
 
-def _overview(plan: Summary) -> Rows:
-    overheads = f"{show_seconds(sum(exchange.time for exchange in plan.exchanges))} in collectives"
-    if plan.recomputation:
-        overheads += f" and {show_seconds(plan.recomputation)} in recomputation"
+def _overview(plan: Plan) -> Rows:
+    overheads = f"{show_seconds(sum(event.time for event in plan.events.collectives))} in collectives"
+    if plan.recomputation_time:
+        overheads += f" and {show_seconds(plan.recomputation_time)} in recomputation"
     memory = f"{show_bytes(plan.peak_memory)} of {show_bytes(plan.memory_limit)} on the fullest device"
     return [
         ["predicted time", f"{show_seconds(plan.time)} per call, with {overheads}"],
@@ -44,28 +47,28 @@ def _overview(plan: Summary) -> Rows:
     ]
 
 
-def _collectives(exchanges: Sequence[TimedCollective]) -> Rows:
+def _collectives(events: Sequence[CollectiveEvent]) -> Rows:
     """Returns one row for all the collectives of one kind, in one phase, over the same axes."""
-    groups: dict[tuple[str, str, tuple[str, ...]], list[TimedCollective]] = defaultdict(list)
-    for exchange in exchanges:
-        groups[exchange.phase, exchange.collective.kind, exchange.collective.axes].append(exchange)
+    groups: dict[tuple[str, str, tuple[str, ...]], list[CollectiveEvent]] = defaultdict(list)
+    for event in events:
+        groups[event.phase, event.kind, event.axes].append(event)
     rows = []
     for (phase, kind, axes), group in groups.items():
-        size = show_bytes(sum(exchange.collective.bytes for exchange in group))
-        time = show_seconds(sum(exchange.time for exchange in group))
+        size = show_bytes(sum(event.bytes for event in group))
+        time = show_seconds(sum(event.time for event in group))
         rows.append([phase, f"{len(group)} x {kind}", f"over {', '.join(axes)}", size, time])
     return rows
 
 
-def _layouts(tensors: Sequence[Labelled], shown: dict[str, Tree]) -> Rows:
+def _layouts(tensors: Sequence[PlannedTensor], shown: dict[str, Tree]) -> Rows:
     """Returns one row for tensors that differ only in a layer's number, or for a tree already `shown`."""
     rows = []
     for root, tree, same_as in trees_of(tensors, shown):
         if same_as:
             rows.append([root, "", f"as {same_as}"])
             continue
-        for key, (shape, spec), _ in fold_tree(tree):
-            rows.append([root + key, shape, repr(spec) if any(spec) else "replicated"])
+        for key, (shape, dtype, spec), _ in fold_tree(tree):
+            rows.append([root + key, show_type(dtype, shape), repr(spec) if any(spec) else "replicated"])
     return rows
 
 

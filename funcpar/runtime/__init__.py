@@ -13,19 +13,21 @@ Importing DTensor takes a second, so the modules that need it are imported on fi
 """
 
 import contextlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch import Tensor
 
 from funcpar.core.layout import Layout
 from funcpar.core.mesh import Mesh
+from funcpar.core.meta import Meta
 from funcpar.runtime.ranks import CallHeader, Pieces, Program, Ranks, is_dtensor
 from funcpar.runtime.simulated import SimulatedRanks
 from funcpar.runtime.split import pickling
 from funcpar.runtime.world import world_agreement
 
-__all__ = ["CallHeader", "Pieces", "Program", "Ranks", "is_dtensor", "ranks_of", "together"]
+__all__ = ["CallHeader", "Pieces", "Program", "Ranks", "is_dtensor", "joiner_like", "ranks_of", "together"]
 
 
 def together(mesh: Mesh) -> contextlib.AbstractContextManager[None]:
@@ -46,6 +48,20 @@ def ranks_of(mesh: Mesh) -> Ranks:
     from funcpar.runtime.distributed import real_ranks  # imports DTensor
 
     return real_ranks(mesh)
+
+
+def joiner_like(x: Tensor, ranks: Ranks, meta: Meta, layout: Layout) -> Callable[[Pieces], Tensor]:
+    """Returns a function that makes a tensor from its pieces in `layout`. The tensor has the type, the layout
+    and the device of `x`, as a gradient of `x` must."""
+    if isinstance(ranks, SimulatedRanks):
+        join, device = ranks.joiner(meta, layout), x.device
+        return join if device == meta.device else lambda pieces: join(pieces).to(device)
+    # These import DTensor.
+    from funcpar.runtime import redistribute
+    from funcpar.runtime.parameters.optimizers import watch_optimizers
+
+    watch_optimizers()
+    return redistribute.joiner_like(x, cast(redistribute.RealRanks, ranks), meta, layout)
 
 
 def _wrap_loaded_piece(piece: Tensor, layout: Layout, place: dict[str, Any]) -> Tensor:

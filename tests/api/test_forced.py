@@ -59,7 +59,7 @@ def test_positions_that_restart_give_eagers_loss_with_and_without_a_cache(make):
 def test_a_cache_costs_nothing(kind):
     model = shard_module(decoder(kind), MESH, (TOKENS,), {"labels": TOKENS})
     usual, without = model.forward.plan(), model.forward.plan(TOKENS, labels=TOKENS, use_cache=False)
-    assert usual._recipe.fingerprint == without._recipe.fingerprint
+    assert usual.saved_schedule.fingerprint == without.saved_schedule.fingerprint
 
 
 def test_a_modules_own_option_keeps_its_default():

@@ -52,9 +52,9 @@ def test_a_released_plan_keeps_its_layouts(name, tmp_path):
     assert_close(seeded(following, *args), expected, rtol=1e-4, atol=1e-3 if "autocast" in name else 1e-5)
 
     plan.save(tmp_path / "new.json")
-    assert load_plan(tmp_path / "new.json")._recipe.revision == CAPTURE_REVISION
+    assert load_plan(tmp_path / "new.json").saved_schedule.revision == CAPTURE_REVISION
     released.save(tmp_path / "old.json")
-    assert load_plan(tmp_path / "old.json")._recipe.revision == 1
+    assert load_plan(tmp_path / "old.json").saved_schedule.revision == 1
 
 
 def test_a_released_plan_of_a_module_keeps_its_layouts_and_its_backward_pass():
@@ -139,10 +139,10 @@ def test_a_released_plans_memory_limit_gives_way(tmp_path):
     path = FOLDER / "autocast_step.json"
 
     def limit_with(plan, **options):
-        return shard(fn, MESH, plan=plan, **options).plan(*args)._summary.memory_limit
+        return shard(fn, MESH, plan=plan, **options).plan(*args).memory_limit
 
     default = limit_with(None)
-    assert load_plan(path)._summary.memory_limit == 80 << 30 > default == limit_with(load_plan(path))
+    assert load_plan(path).memory_limit == 80 << 30 > default == limit_with(load_plan(path))
     assert limit_with(rewritten(path, tmp_path, memory_limit=10**6)) == 10**6
     with pytest.warns(UserWarning, match="no longer fit in its memory limit of 100 B"):
         assert limit_with(rewritten(path, tmp_path, memory_limit=100)) == default
@@ -154,6 +154,6 @@ def test_version_2_of_plan_files_opens_and_runs():
     fn, args = released_plans.autocast_step()
     plan = load_plan(FOLDER.parent / "plan_v2.json")
     following = shard(fn, MESH, plan=plan)
-    assert following.plan(*args)._recipe.reduce_dtype == torch.float64
+    assert following.plan(*args).saved_schedule.reduce_dtype == torch.float64
     assert following.plan(*args).in_specs == plan.in_specs == ([P("data"), P("data")], P("data"))
     assert_close(following(*args), fn(*args), rtol=1e-4, atol=1e-3)

@@ -191,4 +191,4 @@ def test_a_plan_made_for_the_whole_card_is_searched_again_under_the_default(plan
     on_cpu = Mesh(a=1, device="cpu", hardware="h100")
     plan = shard(torch.sin, on_cpu, memory_limit=int(planned * GIB)).plan(torch.ones(4))
     again = shard(torch.sin, Mesh(a=1), plan=plan).plan(floats(4, dtype=torch.float32))
-    assert again._summary.memory_limit / GIB == pytest.approx(used)
+    assert again.memory_limit / GIB == pytest.approx(used)

@@ -168,7 +168,7 @@ def test_activations_and_their_gradients_are_still_summed_in_their_own_dtype(sen
     specs, mesh = ([(P(None, "model"), P("model"))] * 2, P()), Mesh(model=2, hardware=SLOW_LINKS)
     gradients = shard(torch.func.grad(loss), mesh, in_specs=specs, reduce_dtype=bfloat16)
     assert_close(gradients(weights, x), torch.func.grad(loss)(weights, x), rtol=1e-3, atol=100)
-    phases = {exchange.phase for exchange in gradients.plan(weights, x)._summary.exchanges}
+    phases = {exchange.phase for exchange in gradients.plan(weights, x).events.collectives}
     assert summed_in(sent) == {float32} and "backward" in phases
 
 
@@ -184,8 +184,8 @@ def test_the_gradient_of_a_modules_input_is_no_parameters(sent):
 def test_a_parameters_own_dtype_adds_nothing(dtype):
     args = arguments(dtype)
     default, named = (sharded(by_func_grad(plain), reduce_dtype=x).plan(*args) for x in (None, dtype))
-    assert not any(meta.sum_dtype for meta in default._timeline.tasks.graph.values)
-    assert named._schedule == default._schedule and named.time == default.time
+    assert not any(meta.sum_dtype for meta in default.timeline.tasks.graph.values)
+    assert named.schedule == default.schedule and named.time == default.time
 
 
 def test_the_plan_says_what_is_sent_and_a_saved_one_keeps_its_reduce_dtype(sent, tmp_path):

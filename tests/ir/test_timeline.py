@@ -38,8 +38,8 @@ def large(specs, **options):
 
 def matmuls_behind(plan, kind):
     """For each large collective of this kind, the number of matmuls that run while it does."""
-    tasks, running, counts = plan._timeline.tasks, {}, []
-    for act, *_ in plan._timeline.events:
+    tasks, running, counts = plan.timeline.tasks, {}, []
+    for act, *_ in plan.timeline.events:
         if act.kind == START and act.tasks[0].step.kind == kind and len(act.tasks) == 1:
             running[act.tasks] = 0
         elif act.kind == WAIT and act.tasks in running:
@@ -62,7 +62,7 @@ def test_gradients_are_reduced_behind_backward_and_the_prediction_knows():
     plan = large(DATA_PARALLEL)
     assert sum(count > 0 for count in matmuls_behind(plan, "all_reduce")) >= 11
     serial = large(DATA_PARALLEL, hardware=dataclasses.replace(PRESETS["h100"], overlap=0))
-    talking = sum(exchange.time for exchange in serial._summary.exchanges)
+    talking = sum(exchange.time for exchange in serial.events.collectives)
     assert serial.time - plan.time == pytest.approx(0.8 * talking, rel=0.15)
 
 
@@ -119,7 +119,7 @@ def many_reshards(grid, count):
         )
         sharded = shard(fn, Mesh(**axes_of(grid), hardware=hardware), in_specs=(ins,), out_specs=(outs, P()))
         assert_close(gather(sharded(pairs)), fn(pairs))
-        for act, *_ in sharded.plan(pairs)._timeline.events:
+        for act, *_ in sharded.plan(pairs).timeline.events:
             if act.kind == START:
                 step = act.tasks[0].step
                 seen |= {("bucket", step.kind)} if len(act.tasks) > 1 else set()

@@ -98,7 +98,7 @@ def test_a_batch_pinned_over_three_ranks_moves_no_activation(dropout):
     plan = step.plan(params, init(params), tokens(8, 128))
     # The positions' gradient is summed before it is scattered into its 1,024 rows.
     gradients = {p.nbytes for p in params.values()} | {4, 128 * 768 * 4}
-    tasks = plan._timeline.tasks
+    tasks = plan.timeline.tasks
     reduced = {tasks.sizes[task.writes[0]] for task in tasks.tasks if task.is_collective}
     assert {c.kind for c in plan.collectives} == {"all_reduce"} and reduced <= gradients
     assert sum(c.bytes for c in plan.collectives) <= sum(p.nbytes for p in params.values())

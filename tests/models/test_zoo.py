@@ -52,8 +52,8 @@ def test_a_training_step_has_eagers_numbers(make, grid):
 def share_of_products(plan):
     """Of the FLOPs of matmuls, convolutions and attention, the fullest device's part."""
     ours = whole = 0
-    for run in filter(lambda each: isinstance(each, RunOp), plan._schedule.instructions):
-        bound = plan._timeline.tasks.graph.nodes[run.node].bound
+    for run in filter(lambda each: isinstance(each, RunOp), plan.schedule.instructions):
+        bound = plan.timeline.tasks.graph.nodes[run.node].bound
         if any(word in bound.call.op.name() for word in ("mm", "convolution", "attention")):
             ours += work(bound, run.strategy, (2, 2), FAST_LINKS).flops
             whole += work(bound, run.strategy._replace(splits=()), (2, 2), FAST_LINKS).flops

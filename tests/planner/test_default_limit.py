@@ -13,7 +13,7 @@ GIB = 2**30
 
 
 def limit_of(mesh):
-    return shard(torch.sin, mesh).plan(torch.empty(8, device="meta"))._summary.memory_limit
+    return shard(torch.sin, mesh).plan(torch.empty(8, device="meta")).memory_limit
 
 
 def test_a_gpu_keeps_room_for_its_context_nccl_and_fragmentation():
@@ -32,7 +32,7 @@ def test_a_card_of_any_size_and_name_keeps_most_of_its_memory(gib):
 def test_a_large_buffer_gets_room_for_the_gap_that_it_leaves():
     x, allocator = torch.empty(16 * GIB, device="meta"), 79.1 * 0.96 - 0.75
     plan = shard(torch.sin, Mesh(a=8, hardware="h100")).plan(x)
-    assert plan._summary.memory_limit / GIB == pytest.approx(0.95 * allocator - 64 / 8)
+    assert plan.memory_limit / GIB == pytest.approx(0.95 * allocator - 64 / 8)
 
 
 def test_a_cpu_keeps_no_room():
@@ -66,22 +66,22 @@ def local_weights(plan):
 def test_a_module_is_split_until_its_optimizer_fits_too():
     memory = 4 * WEIGHTS
     given, default = (sharded_mlp(memory, memory_limit=limit).forward.plan() for limit in (memory, None))
-    assert local_weights(given) == WEIGHTS and given._summary.memory_limit == memory
+    assert local_weights(given) == WEIGHTS and given.memory_limit == memory
     assert WEIGHTS / 4 <= local_weights(default) < WEIGHTS
-    assert default.peak_memory <= default._summary.memory_limit == memory - 3 * local_weights(default)
+    assert default.peak_memory <= default.memory_limit == memory - 3 * local_weights(default)
 
 
 def test_later_plans_leave_the_same_room_with_or_without_a_backward_pass():
     model, x = sharded_mlp(4 * WEIGHTS), torch.empty(64, 256, device="meta")
-    room = model.forward.plan()._summary.memory_limit
-    assert model.forward.plan(x)._summary.memory_limit == room
+    room = model.forward.plan().memory_limit
+    assert model.forward.plan(x).memory_limit == room
     with torch.no_grad():  # the last call's result now has no cotangent to stand for it
-        assert model.eval().forward.plan(x)._summary.memory_limit == room - x.nbytes
+        assert model.eval().forward.plan(x).memory_limit == room - x.nbytes
 
 
 def test_a_frozen_module_has_no_optimizer():
     plan = sharded_mlp(1.5 * WEIGHTS, rows=8, trained=False, param_specs=P()).forward.plan()
-    assert plan._summary.memory_limit == 1.5 * WEIGHTS - 8 * 256 * 4
+    assert plan.memory_limit == 1.5 * WEIGHTS - 8 * 256 * 4
 
 
 def test_the_error_says_what_the_default_left_and_which_limit_would_serve():

@@ -56,7 +56,7 @@ def test_a_falling_limit_goes_from_replicated_weights_to_split_ones_to_recomputa
 def test_a_gathered_weight_is_kept_for_backward_or_gathered_again():
     def gathers(limit):
         plan = shard(residual_step, mesh, in_specs=pins, memory_limit=limit).plan(*args)
-        return plan, [e.phase for e in plan._summary.exchanges if e.collective.kind == "all_gather"]
+        return plan, [e.phase for e in plan.events.collectives if e.kind == "all_gather"]
 
     mesh, args, pins = (
         Mesh(data=16, hardware="a100"),
@@ -92,7 +92,7 @@ def tight_and_loose(axes):
         runs.append(train(model, exact_loss, batches, mesh, memory_limit=limit))
     (*loose, free), (*tight, limited) = runs
     assert_close(tight, loose, rtol=1e-9, atol=1e-9)
-    assert limited._summary.recomputation > 0 and limited.peak_memory < 0.7 * free.peak_memory
+    assert limited.recomputation_time > 0 and limited.peak_memory < 0.7 * free.peak_memory
     assert limited.kernels == free.kernels == {"bias_gelu": 3, "bias_dropout_add": 6}
 
 

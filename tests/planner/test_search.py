@@ -56,8 +56,8 @@ def test_the_search_finds_the_brute_force_optimum(grid, batch, width):
     ]:
         plan = funcpar.shard(fn, mesh, in_specs=specs, out_specs=P()).plan(*args)
         assert plan.gap == 0
-        assert plan._schedule.cost == pytest.approx(brute_force(fn, args, mesh, layouts, whole), rel=1e-9)
-        assert plan.time <= plan._schedule.cost * (1 + 1e-9)
+        assert plan.schedule.cost == pytest.approx(brute_force(fn, args, mesh, layouts, whole), rel=1e-9)
+        assert plan.time <= plan.schedule.cost * (1 + 1e-9)
 
 
 def mlp(x, w1, w2):
@@ -85,7 +85,7 @@ def test_a_value_is_resharded_once_for_all_its_users():
     sharded = funcpar.shard(fn, Mesh(a=2), in_specs=(P(None, "a"), P("a")), out_specs=P())
     plan = sharded.plan(meta(16, 4096), meta(4096, 32))
     assert [c.kind for c in plan.collectives] == ["all_reduce"]
-    assert plan.time == pytest.approx(plan._schedule.cost)
+    assert plan.time == pytest.approx(plan.schedule.cost)
 
 
 def test_constrain_pins_and_free_axes_stay_free():

@@ -1,6 +1,6 @@
 import pytest
 
-from funcpar.report.course import CallEvents, OpEvent, Site
+from funcpar.planner.plan.events import CallEvents, OpEvent, Site
 from funcpar.report.folding import blocks_of, fold_names, folds_of
 
 

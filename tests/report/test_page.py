@@ -114,7 +114,7 @@ def test_the_timeline_folds_and_answers_the_pointer(visit):
 
     assert tips(8) == ["forward", "backward", "update"]
     assert "3" not in tips(30) and any("..5}" in tip for tip in tips(30))
-    held = {show_bytes(size) for _, size in megatron()._summary.course.memory}
+    held = {show_bytes(size) for _, size in megatron().events.memory}
     told = {tip.replace("\xa0", " ") for tip in tips(box["height"] - 40)}
     assert len(told) > 5 and told <= held
     page.uncheck("#fold")

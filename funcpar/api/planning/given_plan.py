@@ -16,7 +16,7 @@ from funcpar.core.meta import Meta
 from funcpar.core.spec import P, resolve
 from funcpar.errors import PlanError
 from funcpar.ir.graph import BACKWARD, CAPTURE_REVISION
-from funcpar.report.plan import Plan
+from funcpar.planner.plan import Plan
 
 _NO_BACKWARD = "Its plan was made without a backward pass. Make one for arguments that require gradients."
 
@@ -43,12 +43,12 @@ def query_following(plan: Plan, call: CallToPlan, traced: Traced) -> PlanQuery:
     users_specs = call.inputs.arguments.specs(options.in_specs), specs_of_results(made_for, options)
     _check_plan(plan, query_for(call, made_for, *users_specs))
 
-    in_specs = [each.spec for each in plan._summary.arguments]
-    out_specs: list[P | None] = [each.spec for each in plan._summary.results]
+    in_specs = [each.spec for each in plan.arguments]
+    out_specs: list[P | None] = [each.spec for each in plan.results]
     out_specs += specs_of_results(traced, options)[len(out_specs) :]  # funcpar 0.1 had no stored tensors
     query = query_for(call, traced, in_specs, out_specs)
-    if plan._recipe.revision == CAPTURE_REVISION and made_for is traced:
-        return dataclasses.replace(query, given_schedule=verify_schedule(query, plan._recipe))
+    if plan.saved_schedule.revision == CAPTURE_REVISION and made_for is traced:
+        return dataclasses.replace(query, given_schedule=verify_schedule(query, plan.saved_schedule))
     return query
 
 
@@ -57,28 +57,27 @@ def stored_limit(plan: Plan, device: str) -> int | None:
 
     A plan made without a GPU may have the whole card for its limit, which is the default on a CPU.
     """
-    summary = plan._summary
-    moves_to_gpu = plan._recipe.device == "cpu" and device != "cpu"
-    if moves_to_gpu and summary.memory_limit == summary.hardware.memory:
+    moves_to_gpu = plan.saved_schedule.device == "cpu" and device != "cpu"
+    if moves_to_gpu and plan.memory_limit == plan.hardware.memory:
         return None
-    return summary.memory_limit
+    return plan.memory_limit
 
 
 def _has_backward(plan: Plan, captured: Captured) -> bool:
     """Whether a plan for this function has gradients among its outputs."""
-    summary, signature = plan._summary, captured.signature
-    if len(plan._schedule.outputs) <= len(signature.updates) + len(summary.results):
+    signature = captured.signature
+    if len(plan.schedule.outputs) <= len(signature.updates) + len(plan.results):
         return False
     # In funcpar 0.1 a buffer that the function rebinds was one more update, and not a stored tensor.
-    lacks_stored_tensors = len(summary.results) < len(signature.results)
-    return not lacks_stored_tensors or any(work.phase == BACKWARD for work in summary.course.work)
+    lacks_stored_tensors = len(plan.results) < len(signature.results)
+    return not lacks_stored_tensors or any(op.phase == BACKWARD for op in plan.events.ops)
 
 
 def _trace_as_planned(plan: Plan, call: CallToPlan, traced: Traced) -> Traced:
     """The trace to check the plan against. For a plan that was made without a GPU, it is one on the CPU,
     under whichever device's autocast gives the plan's graph."""
-    fingerprint = plan._recipe.fingerprint
-    if plan._recipe.device != "cpu" or fingerprint == traced.graph.fingerprint:
+    fingerprint = plan.saved_schedule.fingerprint
+    if plan.saved_schedule.device != "cpu" or fingerprint == traced.graph.fingerprint:
         return traced
     function, arguments = call.function, call.inputs.arguments
     backward = arguments.backward if traced.signature.has_backward else Backward.NEVER
@@ -107,7 +106,7 @@ def _check_plan(plan: Plan, query: PlanQuery) -> None:
         )
 
     specs = query.argument_specs + query.result_specs
-    for (name, meta), spec, planned in zip(tensors, specs, plan._summary.arguments + plan._summary.results):
+    for (name, meta), spec, planned in zip(tensors, specs, plan.arguments + plan.results):
         if spec is None:
             continue
         asked_pin = resolve(spec, meta.shape, mesh.axis_names, mesh.grid, name)
@@ -120,14 +119,16 @@ def _check_plan(plan: Plan, query: PlanQuery) -> None:
 
 def _difference_of_graphs(plan: Plan, query: PlanQuery, tensors: list[tuple[str, Meta]]) -> str | None:
     """Says how the plan's graph differs from the query's, which has these arguments and results."""
-    planned_tensors = plan._summary.arguments + plan._summary.results
-    if plan._recipe.fingerprint == query.traced.graph.fingerprint and len(planned_tensors) == len(tensors):
+    planned_tensors = plan.arguments + plan.results
+    if plan.saved_schedule.fingerprint == query.traced.graph.fingerprint and len(planned_tensors) == len(
+        tensors
+    ):
         return None
-    if plan._recipe.revision != CAPTURE_REVISION:
+    if plan.saved_schedule.revision != CAPTURE_REVISION:
         return sign_of_another_function(plan, query)
     for (name, meta), planned in zip(tensors, planned_tensors):
-        if str(meta) != planned.shape:
-            return f"{name} is {meta}, but was {planned.shape}"
+        if not planned.has_type_of(meta):
+            return f"{name} is {meta}, but was {planned.type_text}"
     return (
         "the function's code, a Python value, a module's mode, what requires gradients or a library's "
         "version differs"

@@ -14,7 +14,7 @@ from funcpar.core.hardware import Hardware, default_hardware
 from funcpar.core.layout import Layout
 from funcpar.core.mesh import Mesh
 from funcpar.ir.graph import CAPTURE_REVISION
-from funcpar.report.plan import Plan
+from funcpar.planner.plan import Plan
 
 
 def new_query(
@@ -51,7 +51,7 @@ def new_query(
 
     if given_plan is None and options.memory_limit is None:
         return with_default_room(query, trained)
-    if given_plan and given_plan._recipe.revision != CAPTURE_REVISION:
+    if given_plan and given_plan.saved_schedule.revision != CAPTURE_REVISION:
         return carried_over(given_plan, query, trained)
     return query
 
@@ -59,7 +59,7 @@ def new_query(
 def named_hardware(mesh: Mesh, given_plan: Plan | None) -> Hardware | None:
     """The hardware that the mesh names, or else the one that the given plan was made for."""
     if mesh.given_hardware is None and given_plan:
-        return given_plan._summary.hardware
+        return given_plan.hardware
     return mesh.given_hardware
 
 

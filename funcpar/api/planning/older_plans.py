@@ -20,9 +20,9 @@ from funcpar.core.units import show_bytes
 from funcpar.errors import PlanError
 from funcpar.ir.graph import RECOMPUTE, Graph, Node
 from funcpar.ir.signature import OutputRole
-from funcpar.report.causes import op_name, site_of
-from funcpar.report.course import RESHARD, Site
-from funcpar.report.plan import Plan
+from funcpar.planner.plan import Plan
+from funcpar.planner.plan.causes import op_name, site_of
+from funcpar.planner.plan.events import RESHARD, Site
 
 _COPIES = ("_to_copy", "clone")
 """Ops that come and go with devices, strides and autocast, and so say nothing of the function."""
@@ -30,25 +30,25 @@ _COPIES = ("_to_copy", "clone")
 
 def sign_of_another_function(plan: Plan, query: PlanQuery) -> str | None:
     """A phrase that says why the plan cannot be for the query's function, or None if it may be."""
-    summary, signature, graph = plan._summary, query.signature, query.traced.graph
+    signature, graph = query.signature, query.traced.graph
     result_counts = len(signature.returned), len(signature.results)  # funcpar 0.1 had no stored tensors
-    if len(summary.arguments) != len(signature.arguments) or len(summary.results) not in result_counts:
+    if len(plan.arguments) != len(signature.arguments) or len(plan.results) not in result_counts:
         return "the number of its arguments or results differs"
-    for argument, planned in zip(signature.arguments, summary.arguments):
+    for argument, planned in zip(signature.arguments, plan.arguments):
         meta = graph.values[argument.position]
-        if str(meta) != planned.shape:
-            return f"{argument.name} is {meta}, but was {planned.shape}"
+        if not planned.has_type_of(meta):
+            return f"{argument.name} is {meta}, but was {planned.type_text}"
     # A result's dtype may differ, since funcpar 0.1 ignored CUDA's autocast on a machine without a GPU.
-    for result, planned in zip(signature.results, summary.results):
+    for result, planned in zip(signature.results, plan.results):
         meta = graph.values[graph.outputs[result.position]]
-        if not planned.shape.endswith(str(list(meta.shape))):
-            return f"{result.name} is {meta}, but was {planned.shape}"
+        if planned.shape != meta.shape:
+            return f"{result.name} is {meta}, but was {planned.type_text}"
 
     stores = any(each.role in (OutputRole.STORED, OutputRole.STORED_BY_HOOK) for each in signature.outputs)
     if stores or query.traced.captured.grad_flags:  # these add outputs that funcpar 0.1 did not have
         returned = [graph.outputs[each.position] for each in signature.returned]
         return _sign_of_other_code(plan, query, _nodes_for(graph, returned))
-    if len(plan._schedule.outputs) != len(graph.outputs):
+    if len(plan.schedule.outputs) != len(graph.outputs):
         return "what requires gradients, or what the function changes in place, differs"
     return _sign_of_other_code(plan, query, graph.nodes)
 
@@ -71,20 +71,18 @@ def _sign_of_other_code(plan: Plan, query: PlanQuery, nodes: Iterable[Node]) -> 
     computing = [node for node in nodes if node.results and not node.is_view]
     ops_now = _ops_by_line((cached_site_of(node.origin), op_name(node)) for node in computing)
     ops_then = _ops_by_line(
-        (work.site, work.name)
-        for work in plan._summary.course.work
-        if work.name != RESHARD and work.phase != RECOMPUTE
+        (op.site, op.name) for op in plan.events.ops if op.name != RESHARD and op.phase != RECOMPUTE
     )
     title = query.function.title
-    if title != plan._summary.title and ops_now.keys().isdisjoint(ops_then):
-        return f"it was made for {plan._summary.title}, which shares no line with {title}"
+    if title != plan.title and ops_now.keys().isdisjoint(ops_then):
+        return f"it was made for {plan.title}, which shares no line with {title}"
 
     # Fused ops and attention are capture's own choice, so there even a reworded line may have new ops.
     captures_choices = {op_name(node) for node in computing if node.call.op.namespace == "funcpar"}
     captures_choices |= {name for name in map(op_name, computing) if "attention" in name}
     # If capture gives the same ops as it did then, only a change of the code explains the new fingerprint.
     has_same_ops = sum(ops_now.values(), Counter[str]()) == sum(ops_then.values(), Counter[str]())
-    both_on_cpu = query.device == "cpu" and plan._recipe.device == "cpu"
+    both_on_cpu = query.device == "cpu" and plan.saved_schedule.device == "cpu"
     code_has_changed = has_same_ops and both_on_cpu and not captures_choices
     for line, ops in ops_now.items():
         is_new = line not in ops_then and captures_choices.isdisjoint(ops)
@@ -110,16 +108,18 @@ def carried_over(plan: Plan, query: PlanQuery, trained: Collection[int] | None) 
         query: A query that keeps the plan's layouts for its arguments and results.
         trained: If the function is a module's, the positions of the inputs that an optimizer trains.
     """
-    graph, stored_limit = query.traced.graph, plan._summary.memory_limit
+    graph, stored_limit = query.traced.graph, plan.memory_limit
     # A gradient that is now summed in a wider dtype is better summed at another point than the plan's.
     has_wider_sums = any(meta.sum_dtype for meta in graph.values)
-    may_follow = plan._recipe.fingerprint == graph.fingerprint and not has_wider_sums
+    may_follow = plan.saved_schedule.fingerprint == graph.fingerprint and not has_wider_sums
 
     errors = []
     for attempt in _under_each_limit(plan, query, trained):
         if may_follow:
             with contextlib.suppress(PlanError):
-                return dataclasses.replace(attempt, given_schedule=verify_schedule(attempt, plan._recipe))
+                return dataclasses.replace(
+                    attempt, given_schedule=verify_schedule(attempt, plan.saved_schedule)
+                )
         try:
             schedule = search_schedule(attempt)
         except PlanError as error:
@@ -145,9 +145,9 @@ def _under_each_limit(plan: Plan, query: PlanQuery, trained: Collection[int] | N
     def limited_to(limit: int) -> PlanQuery:
         return dataclasses.replace(query, request=dataclasses.replace(request, memory_limit=limit))
 
-    stored_limit = plan._summary.memory_limit
+    stored_limit = plan.memory_limit
     default = default_limit(request.hardware, request.grid, device)
-    if stored_limit == plan._summary.hardware.memory:  # the default of funcpar 0.1, which left no room
+    if stored_limit == plan.hardware.memory:  # the default of funcpar 0.1, which left no room
         yield with_default_room(limited_to(default), trained)
     yield limited_to(stored_limit)
 

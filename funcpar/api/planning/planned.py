@@ -1,18 +1,15 @@
 """`Planned`: a traced graph with a layout for each value, and the order in which its ranks will run it."""
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from funcpar.api.planning.query import PlanQuery
-from funcpar.core.spec import P, spec_of
 from funcpar.ir.graph import Graph
-from funcpar.ir.schedule import SavedSchedule, Schedule, Slot
+from funcpar.ir.schedule import SavedSchedule, Schedule
 from funcpar.ir.signature import Signature
-from funcpar.ir.timeline import Setting, Timeline, arrange
-from funcpar.report.plan import Plan
-from funcpar.report.summary import Labelled, Places, summarise
+from funcpar.ir.timeline import Timeline, TimelineSettings, arrange
+from funcpar.planner.plan import Plan, make_plan
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,33 +46,23 @@ def make_planned(query: PlanQuery, saved: SavedSchedule) -> Planned:
     """Puts a schedule for the query in order, and predicts its time and memory."""
     traced, signature, mesh = query.traced, query.signature, query.function.mesh
     schedule, graph = saved.schedule, saved.graph(traced.graph)
-    setting = Setting(
+    settings = TimelineSettings(
         mesh.grid,
         saved.hardware,
         saved.memory_limit,
-        pauses=signature.has_backward,
+        pauses_after_forward=signature.has_backward,
         forward_only=query.unlikely_cotangents,
     )
-    timeline = arrange(schedule, graph, setting)
-
-    def labelled(name: str, slot: Slot, fixed_spec: P | None) -> Labelled:
-        spec = spec_of(slot.layout, mesh.axis_names) if fixed_spec is None else fixed_spec
-        return Labelled(name, str(graph.values[slot.value]), spec)
-
-    arguments: Sequence[Labelled] = tuple(
-        labelled(each.name, schedule.inputs[each.position], spec)
-        for each, spec in zip(signature.arguments, query.argument_specs, strict=True)
+    timeline = arrange(schedule, graph, settings)
+    plan = make_plan(
+        query.function.title,
+        mesh.shape,
+        saved,
+        timeline,
+        program=traced.captured.program,
+        argument_specs=query.argument_specs,
+        result_specs=query.result_specs,
+        like_arguments=traced.like_arguments,
+        like_result=traced.like_result,
     )
-    results = tuple(
-        labelled(each.name, schedule.outputs[each.position], spec)
-        for each, spec in zip(signature.results, query.result_specs, strict=True)
-    )
-    captured = traced.captured
-    places = Places(captured.arguments.start, captured.results.start, captured.pullback.wrt)
-    summary = summarise(
-        query.function.title, timeline, schedule.gap, mesh.shape, (tuple(arguments), results), places
-    )
-    in_specs = traced.like_arguments([each.spec for each in arguments])
-    out_specs = traced.like_result([each.spec for each in results])
-    plan = Plan(summary, saved, in_specs, out_specs, captured.program, timeline)
     return Planned(query, saved, timeline, plan)

@@ -16,7 +16,7 @@ from funcpar.core.mesh import Mesh
 from funcpar.core.meta import Meta
 from funcpar.core.spec import P, Pin, resolve, spec_of
 from funcpar.ir.graph import Graph
-from funcpar.ir.passes import BoundaryConstraint, with_detours
+from funcpar.ir.passes import BoundaryConstraint, with_boundary_constraints
 from funcpar.ir.signature import InputRole, Signature
 from funcpar.planner import Output, Request, resolve_pins
 
@@ -50,7 +50,7 @@ def query_for(
     boundary_constraints = _move_unstorable_pins_inside(graph, inputs, outputs, mesh)
     _add_cotangents(signature, inputs, outputs)
 
-    graph = with_detours(graph, boundary_constraints)
+    graph = with_boundary_constraints(graph, boundary_constraints)
     request = Request(
         graph,
         mesh.grid,
@@ -59,10 +59,8 @@ def query_for(
         tuple(outputs),
         mesh.axis_names,
         call.memory_limit,
-        names=[each.name for each in signature.inputs],
         donated=donated,
         may_donate=not function.options.is_module and not signature.has_backward,
-        pauses=signature.has_backward,
     )
     argument_specs = tuple(map(_unless_free, in_specs))
     return PlanQuery(

@@ -7,7 +7,7 @@ from funcpar.api.planning.query import PlanQuery
 from funcpar.core.units import show_bytes
 from funcpar.errors import PlanError
 from funcpar.ir.schedule import SavedSchedule, Schedule
-from funcpar.ir.timeline import Setting, find_peak
+from funcpar.ir.timeline import TimelineSettings, find_peak
 from funcpar.planner import search
 from funcpar.planner.memory import reserved_bytes
 from funcpar.planner.search import NoPlanFitsError
@@ -34,14 +34,14 @@ def verify_schedule(query: PlanQuery, stored: SavedSchedule) -> SavedSchedule:
         schedule = verified(stored.schedule, request)
     except (LookupError, TypeError, ArithmeticError) as error:
         raise PlanError("The plan refers to things that its graph lacks. Make a new plan.") from error
-    peak = find_peak(schedule, graph, Setting(request.grid, request.hardware)).bytes
+    peak = find_peak(schedule, graph, TimelineSettings(request.grid, request.hardware)).bytes
     if peak > request.memory_limit:
         raise PlanError(
             f"The plan needs {show_bytes(peak)} here, but the memory limit is "
             f"{show_bytes(request.memory_limit)}. Pass the donate_argnums that it was made with, raise "
             "memory_limit, or make a new plan."
         )
-    return _saved(query, schedule)._replace(detours=stored.detours)
+    return _saved(query, schedule)._replace(boundary_constraints=stored.boundary_constraints)
 
 
 def _saved(query: PlanQuery, schedule: Schedule) -> SavedSchedule:

@@ -15,7 +15,7 @@ from funcpar.api.planning.planned import Planned
 from funcpar.core.layout import local_shape
 from funcpar.errors import CaptureError
 from funcpar.ir.schedule import Slot
-from funcpar.ir.timeline import Setting, Timeline, arrange
+from funcpar.ir.timeline import Timeline, TimelineSettings, arrange
 from funcpar.lower.halves import Pass, cut, specialised
 from funcpar.rules.reshard import local_bytes
 from funcpar.rules.widening import piece_dtype
@@ -43,9 +43,11 @@ class BackwardPrograms:
         self._planned = planned
         self._ranks = ranks
         self._load = load
-        self._setting = planned.timeline.tasks.setting._replace(pauses=False, forward_only=frozenset())
+        self._settings = planned.timeline.tasks.settings._replace(
+            pauses_after_forward=False, forward_only=frozenset()
+        )
         self._loaded: dict[_Variant, tuple[Program, Pass]] = {}
-        self.halves = cut(planned.schedule, planned.graph, planned.query.traced.captured)
+        self.halves = cut(planned.schedule, planned.graph)
 
     def forward_timeline(self) -> Timeline:
         """The forward half, in the order in which it runs."""
@@ -89,7 +91,7 @@ class BackwardPrograms:
 
         for index in backward.shared:  # optimizers and clipping change a gradient in place
             outputs[index] = [x.clone() for x in outputs[index]]
-        has_other_processes = len(self._ranks.coordinates) < math.prod(self._setting.grid)
+        has_other_processes = len(self._ranks.coordinates) < math.prod(self._settings.grid)
         if has_other_processes:
             for number, (piece,) in zip(backward.gradients, outputs):
                 mark_memory(piece, f"gradient {number} of a backward pass")
@@ -103,17 +105,17 @@ class BackwardPrograms:
 
         callers_slots = {schedule.inputs[each.position] for each in signature.forward_inputs}
         callers_slots |= {schedule.outputs[each.position] for each in signature.forward_outputs}
-        setting = self._with_room_for(callers_slots.difference(inputs))._replace(released=released)
-        return self._load(arrange(backward.schedule, backward.graph, setting)), backward
+        settings = self._with_room_for(callers_slots.difference(inputs))._replace(released=released)
+        return self._load(arrange(backward.schedule, backward.graph, settings)), backward
 
-    def _with_room_for(self, slots: Iterable[Slot]) -> Setting:
-        """The setting for a half that runs while the caller holds these tensors, which it does not read."""
-        values, grid = self._planned.graph.values, self._setting.grid
+    def _with_room_for(self, slots: Iterable[Slot]) -> TimelineSettings:
+        """The settings for a half that runs while the caller holds these tensors, which it does not read."""
+        values, grid = self._planned.graph.values, self._settings.grid
         held_bytes = sum(local_bytes(values[value], layout, grid) for value, layout in slots)
-        return self._setting._replace(memory_limit=self._setting.memory_limit - held_bytes)
+        return self._settings._replace(memory_limit=self._settings.memory_limit - held_bytes)
 
     def _zeros(self, slot: Slot) -> Pieces:
-        meta, grid = self._planned.graph.values[slot.value], self._setting.grid
+        meta, grid = self._planned.graph.values[slot.value], self._settings.grid
         zero = torch.zeros((), dtype=piece_dtype(meta, slot.layout), device=meta.device)
         shapes = [local_shape(meta.shape, slot.layout, grid, each) for each in self._ranks.coordinates]
         return [zero.expand(shape) for shape in shapes]
@@ -122,7 +124,7 @@ class BackwardPrograms:
         """Each rank has worked out its cotangents alone, so they are compared as a call's arguments are."""
         given = itertools.compress(self._planned.signature.cotangents, variant.has_cotangent)
         outputs = [each.cotangent_of for each in given]
-        _check_cotangents(cotangents, outputs, self._planned.query.traced.captured.pullback.needed)
+        _check_cotangents(cotangents, outputs, self._planned.query.traced.captured.needed_cotangents)
 
         placements: list[Any] = []
         replicated = []

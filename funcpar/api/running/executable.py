@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +11,8 @@ from funcpar.api.planning.planned import Planned
 from funcpar.api.running.programs import Programs
 from funcpar.ir.schedule import Slot
 from funcpar.ir.signature import GraphOutput, OutputRole, Signature
-from funcpar.runtime import Pieces, Ranks
+from funcpar.runtime import Pieces, Ranks, joiner_like
 from funcpar.runtime.ranks import Key
-from funcpar.runtime.simulated import SimulatedRanks
 
 Splitter = Callable[[Tensor], Pieces]
 """Cuts one of the caller's tensors into the pieces that the programs take."""
@@ -56,7 +54,8 @@ def make_executable(
 
     def joiner_like_input(output: GraphOutput) -> Joiner:
         assert output.input
-        return _joiner_like(inputs[output.input.position], planned, ranks, schedule.outputs[output.position])
+        value, layout = schedule.outputs[output.position]
+        return joiner_like(inputs[output.input.position], ranks, graph.values[value], layout)
 
     recorded_updates = [each for each in signature.updates if each.requires_grad and signature.has_backward]
     node_outputs = (*signature.results, *recorded_updates)
@@ -96,20 +95,6 @@ def _result_joiner(result: GraphOutput, planned: Planned, ranks: Ranks) -> Joine
     if may_be_plain and layout.is_replicated:
         return lambda pieces: without_base(pieces[0])
     return ranks.joiner(planned.graph.values[value], layout, planned.graph.strides[value])
-
-
-def _joiner_like(x: Tensor, planned: Planned, ranks: Any, slot: Slot) -> Joiner:
-    """Makes tensors with the type, the layout and the device of `x`, as its gradient must have."""
-    meta, device = planned.graph.values[slot.value], x.device
-    if isinstance(ranks, SimulatedRanks):
-        join = ranks.joiner(meta, slot.layout)
-        return join if device == meta.device else lambda pieces: join(pieces).to(device)
-    # These import DTensor.
-    from funcpar.runtime.parameters.optimizers import watch_optimizers
-    from funcpar.runtime.redistribute import joiner_like
-
-    watch_optimizers()
-    return joiner_like(x, ranks, meta, slot.layout)
 
 
 def _detaching(join: Joiner) -> Joiner:

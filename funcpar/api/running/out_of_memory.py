@@ -7,7 +7,7 @@ import torch
 
 from funcpar.core.units import show_bytes
 from funcpar.errors import OutOfMemoryError, RankError, RankOutOfMemoryError
-from funcpar.report.plan import Plan
+from funcpar.planner.plan import Plan
 
 _ALLOCATOR_MESSAGES = ("out of memory", "DefaultCPUAllocator")
 """Words to look for, since the CPU's allocator raises a plain RuntimeError, and another rank's error
@@ -34,11 +34,10 @@ def explained(error: RuntimeError, plan: Plan, is_simulated: bool) -> OutOfMemor
 
 
 def _advice(plan: Plan, is_simulated: bool) -> str:
-    summary = plan._summary
-    ranks = math.prod(summary.axes.values())
+    ranks = math.prod(plan.axes.values())
     figures = (
-        f"{summary.title} ran out of memory. Its plan needs {show_bytes(plan.peak_memory)} on each device, "
-        f"within a memory_limit of {show_bytes(summary.memory_limit)}."
+        f"{plan.title} ran out of memory. Its plan needs {show_bytes(plan.peak_memory)} on each device, "
+        f"within a memory_limit of {show_bytes(plan.memory_limit)}."
     )
     if is_simulated and ranks > 1:
         return (

@@ -1,7 +1,5 @@
 """Captures one call of a user's function, and wraps what comes out as a `Traced`."""
 
-import dataclasses
-
 from torch import Tensor
 
 from funcpar.api.arguments import Arguments
@@ -22,7 +20,7 @@ def capture_call(
     """Runs the function once on tensors without data."""
     report("capturing")
     with capturing_for(function.mesh):
-        captured = capture(
+        return capture(
             function.fn,
             arguments.args,
             arguments.kwargs,
@@ -32,7 +30,6 @@ def capture_call(
             enclosed=arguments.under_transform,
             as_on_gpu=target.as_on_gpu,
         )
-    return dataclasses.replace(captured, argument_names=tuple(arguments.tensor_names))
 
 
 def make_traced(

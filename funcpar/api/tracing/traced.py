@@ -101,7 +101,7 @@ class Traced:
         devices = [graph.values[each.position].device for each in self.signature.arguments]
         return (
             (graph.fingerprint, hash(graph.strides), self.target.planned_for, devices),
-            (self.signature, captured.pullback.needed, captured.refusal),
+            (self.signature, captured.needed_cotangents, captured.refusal),
             (self.argument_tree, self.is_tensor_argument, captured.result_tree, self._is_tensor_result),
         )
 
@@ -110,7 +110,7 @@ class Traced:
         """For each of a call's tensors, the words that open an error about it."""
         closed_over = [
             f"A tensor of shape {list(x.shape)} that the function closes over (number {number})"
-            for number, x in enumerate(self.captured.hidden)
+            for number, x in enumerate(self.captured.closed_over)
         ]
         return closed_over + [f"Argument '{each.name}'" for each in self.signature.arguments]
 
@@ -142,7 +142,7 @@ def call_inputs(captured: Captured, arguments: Arguments, key: CallKey, state: S
     """Looks up, in a call's Python state, the tensors that the function closes over."""
     closed_over = [
         traced_tensor if source is None else state.value(source)
-        for source, traced_tensor in zip(captured.state.sources, captured.hidden)
+        for source, traced_tensor in zip(captured.state.sources, captured.closed_over)
     ]
     if closed_over:
         key = key._replace(tensors=tensor_keys(closed_over) + key.tensors)

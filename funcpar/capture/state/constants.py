@@ -51,7 +51,7 @@ _CONSTANT_MODULES = (
     "torch.distributed",
     "funcpar.core.mesh",
     "funcpar.core.spec",
-    "funcpar.report.plan",
+    "funcpar.planner.plan",
     "funcpar.core.hardware",
     "funcpar.ops",
     "funcpar.capture",

@@ -19,7 +19,7 @@ from funcpar.core.hardware import default_hardware
 from funcpar.core.mesh import Mesh
 from funcpar.core.spec import P
 from funcpar.ops import backend
-from funcpar.report.plan import Plan
+from funcpar.planner.plan import Plan
 
 _STEPS = 3
 _SIMULATED_RANKS = 4

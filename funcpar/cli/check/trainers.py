@@ -11,7 +11,7 @@ from funcpar.api.sharded import shard
 from funcpar.api.values import gather
 from funcpar.core.mesh import Mesh
 from funcpar.core.spec import P
-from funcpar.report.plan import Plan
+from funcpar.planner.plan import Plan
 
 # With the usual `eps`, a gradient near zero moves its parameter by a whole step in the direction of its
 # rounding error, and no two correct runs agree.

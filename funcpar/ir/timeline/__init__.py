@@ -7,7 +7,7 @@ memory through the list. `arrange.py` composes these.
 
 from funcpar.ir.timeline.arrange import TimedAction, Timeline, arrange, find_peak
 from funcpar.ir.timeline.ledger import Peak
-from funcpar.ir.timeline.tasks import COMMIT, RUN, START, WAIT, Action, Setting, Task
+from funcpar.ir.timeline.tasks import COMMIT, RUN, START, WAIT, Action, Task, TimelineSettings
 
 __all__ = [
     "COMMIT",
@@ -16,10 +16,10 @@ __all__ = [
     "WAIT",
     "Action",
     "Peak",
-    "Setting",
     "Task",
     "TimedAction",
     "Timeline",
+    "TimelineSettings",
     "arrange",
     "find_peak",
 ]

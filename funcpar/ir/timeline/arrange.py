@@ -11,7 +11,7 @@ from funcpar.ir.schedule import Schedule
 from funcpar.ir.timeline.ledger import MemoryLedger, Peak
 from funcpar.ir.timeline.order import Dependencies, Order
 from funcpar.ir.timeline.placement import BucketPlacer, bucket_time
-from funcpar.ir.timeline.tasks import RUN, START, WAIT, Action, Setting, Tasks
+from funcpar.ir.timeline.tasks import RUN, START, WAIT, Action, Tasks, TimelineSettings
 
 _ATTEMPTS = 3
 
@@ -38,16 +38,16 @@ class Timeline(NamedTuple):
     ledger: MemoryLedger
 
 
-def find_peak(schedule: Schedule, graph: Graph, setting: Setting) -> Peak:
+def find_peak(schedule: Schedule, graph: Graph, settings: TimelineSettings) -> Peak:
     """Returns the peak with no collective moved. If this is within the limit, so is the timeline's."""
-    tasks = Tasks(schedule, graph, setting)
+    tasks = Tasks(schedule, graph, settings)
     dependencies = Dependencies(tasks)
     return MemoryLedger(dependencies.order(dependencies.unmoved()).actions, tasks).peak
 
 
-def arrange(schedule: Schedule, graph: Graph, setting: Setting) -> Timeline:
+def arrange(schedule: Schedule, graph: Graph, settings: TimelineSettings) -> Timeline:
     """Returns the schedule's timeline, with collectives bucketed and overlapped as far as memory allows."""
-    tasks = Tasks(schedule, graph, setting)
+    tasks = Tasks(schedule, graph, settings)
     dependencies = Dependencies(tasks)
     order = dependencies.order(dependencies.unmoved())
     ledger = MemoryLedger(order.actions, tasks)
@@ -61,7 +61,7 @@ def _with_collectives_moved(
     dependencies: Dependencies, unmoved: Order, unmoved_ledger: MemoryLedger
 ) -> tuple[Order, MemoryLedger]:
     tasks = dependencies.tasks
-    limit = max(tasks.setting.memory_limit, unmoved_ledger.peak.bytes)
+    limit = max(tasks.settings.memory_limit, unmoved_ledger.peak.bytes)
     room = limit - _bytes_at_positions(unmoved, unmoved_ledger, len(tasks.tasks))
     # The placer counts each bucket's own buffers. But a move can also keep some other op from working in
     # place, which shows only in the ledger of the whole order. The placer then gets less room.
@@ -91,7 +91,7 @@ def _timed(actions: Sequence[Action], tasks: Tasks, live: Sequence[int]) -> tupl
 
     Each axis carries one collective at a time. Ops lose the part of a collective that does not overlap.
     """
-    overlap = tasks.setting.hardware.overlap
+    overlap = tasks.settings.hardware.overlap
     now = 0.0
     axis_free_at: dict[int, float] = defaultdict(float)
     bucket_ends: dict[tuple[int, ...], float] = {}

@@ -66,7 +66,7 @@ class MemoryLedger:
     def __init__(self, actions: Sequence[Action], tasks: Tasks) -> None:
         self._tasks, self._end = tasks, len(actions)
         self._pause = 0
-        if tasks.setting.pauses:
+        if tasks.settings.pauses_after_forward:
             pause = tasks.first_after_forward([action.tasks for action in actions])
             self._pause = self._end if pause is None else pause
         self._overwritable = functools.cache(lambda bound: overwritable_operands(bound.call))
@@ -109,13 +109,13 @@ class MemoryLedger:
         tasks, last_use = self._tasks, self._last_use
         commit = next((time for time, action in enumerate(actions) if action.kind == COMMIT), self._end)
         for tensor in range(tasks.inputs):
-            if tensor in tasks.setting.released:
+            if tensor in tasks.settings.released:
                 last_use[tensor] = max(last_use[tensor], 0)
             elif tensor in tasks.donated:
                 last_use[tensor] = max(last_use[tensor], commit)
             else:
                 last_use[tensor] = self._end
-        for tensor in tasks.setting.forward_only:
+        for tensor in tasks.settings.forward_only:
             last_use[tensor] = self._pause - 1
         for tensor in tasks.outputs:
             last_use[self.owner[tensor]] = self._end
@@ -195,7 +195,7 @@ class MemoryLedger:
     def _is_expendable(self, tensor: int, time: int) -> bool:
         """Returns whether this action is the last to need the tensor's memory, and the tensor fills that."""
         owner = self.owner[tensor]
-        if owner in self._tasks.setting.released:
+        if owner in self._tasks.settings.released:
             return False
         # Backward may run twice, so it leaves what forward has saved intact.
         if self._allocation_of[owner].first < self._pause <= time:

@@ -40,7 +40,7 @@ class BucketPlacer:
         self._clock = list(itertools.accumulate(op_times, initial=0.0))
         """The seconds of computing before each position."""
         self._pause = 0
-        if tasks.setting.pauses:
+        if tasks.settings.pauses_after_forward:
             self._pause = tasks.first_after_forward([(task,) for task in tasks.tasks]) or 0
         self._needed_at, self._tail_time = self._find_deadlines()
         self._producers = {position: self._find_producer(position) for position in dependencies.collectives}
@@ -139,14 +139,14 @@ class BucketPlacer:
 
     def _grouped(self, ready_at: Mapping[int, int]) -> list[Bucket]:
         """Groups small collectives. Each bucket gets its earliest possible start and its latest wait."""
-        tasks, setting = self._tasks, self._tasks.setting
+        tasks, settings = self._tasks, self._tasks.settings
         buckets: list[Bucket] = []
         sizes: list[int] = []
         open_buckets: dict[Hashable, int] = {}  # the bucket that each sort of collective may still join
         for position in sorted(ready_at, key=lambda each: (self._needed_at[each], ready_at[each])):
             task, ready = tasks.tasks[position], ready_at[position]
             size = max(tasks.sent_bytes(task))
-            latency, bandwidth = setting.hardware.link(setting.grid, task.step.axes)
+            latency, bandwidth = settings.hardware.link(settings.grid, task.step.axes)
             bytes_per_latency = latency * bandwidth
             if size <= SMALL_COLLECTIVE * bytes_per_latency:
                 device = tasks.meta(task.reads[0]).device
@@ -265,7 +265,7 @@ def bucket_time(tasks: Tasks, members: Sequence[Task]) -> float:
     total = sum(map(tasks.time, members))
     if len(members) == 1:
         return total
-    hardware = tasks.setting.hardware
-    latency, _ = hardware.link(tasks.setting.grid, members[0].step.axes)
+    hardware = tasks.settings.hardware
+    latency, _ = hardware.link(tasks.settings.grid, members[0].step.axes)
     copied = sum(tasks.sizes[tensor] for task in members for tensor in task.reads + task.writes)
     return total - (len(members) - 1) * latency + copied / hardware.memory_bandwidth

@@ -31,13 +31,13 @@ from funcpar.rules.scratch import CUDA_SCRATCH
 RUN, START, WAIT, COMMIT = "run", "start", "wait", "commit"
 
 
-class Setting(NamedTuple):
+class TimelineSettings(NamedTuple):
     """Holds all that the order of a timeline depends on beside its schedule. Every rank must use the same."""
 
     grid: Grid
     hardware: Hardware
     memory_limit: float = math.inf
-    pauses: bool = False
+    pauses_after_forward: bool = False
     """Whether the caller's code runs between forward and backward. No collective may span that pause."""
     released: frozenset[int] = frozenset()
     """The positions of the inputs that are freed after their last use, but never overwritten."""
@@ -85,8 +85,8 @@ class Tasks:
     position is its index in `tasks`.
     """
 
-    def __init__(self, schedule: Schedule, graph: Graph, setting: Setting) -> None:
-        self.graph, self.setting = graph, setting
+    def __init__(self, schedule: Schedule, graph: Graph, settings: TimelineSettings) -> None:
+        self.graph, self.settings = graph, settings
         self.inputs = len(schedule.inputs)
         donated_values = set(schedule.donated)
         self.donated = frozenset(
@@ -96,7 +96,7 @@ class Tasks:
         """The value and the layout of each tensor."""
 
         # A deep model repeats its ops and its reshards, so each figure is worked out once.
-        grid, hardware = setting.grid, setting.hardware
+        grid, hardware = settings.grid, settings.hardware
         self._step_time = functools.cache(lambda step, meta: step_time(step, meta, grid, hardware))
         self._op_time = functools.cache(lambda bound, strategy: work(bound, strategy, grid, hardware).time)
         self._float32_copies = functools.cache(functools.partial(float32_copies, grid=grid))
@@ -195,7 +195,7 @@ class Tasks:
 
     def _piece(self, tensor: int) -> Meta:
         meta = self.meta(tensor)
-        shape = local_shape(meta.shape, self.slots[tensor].layout, self.setting.grid)
+        shape = local_shape(meta.shape, self.slots[tensor].layout, self.settings.grid)
         return Meta(shape, meta.dtype, meta.device)
 
     def _with_joined_collectives(self, tasks: list[Task]) -> list[Task]:
@@ -216,7 +216,7 @@ class Tasks:
         """Returns one collective for these two, unless it would send more over a slower link."""
         value = self.slots[second.reads[0]].value
         meta = self.graph.values[value]
-        step = join(first.step, second.step, meta.shape, self.setting.grid)
+        step = join(first.step, second.step, meta.shape, self.settings.grid)
         if step is None or self._step_time(step, meta) > self.time(first) + self.time(second):
             return None
         return Task(Move(value, step, self.phase(second)), first.reads, second.writes, is_view=False)

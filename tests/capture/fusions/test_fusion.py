@@ -33,7 +33,7 @@ def kernels_of(fn):
     plan = sharded.plan(*arguments())
     products = [
         n
-        for n in plan._timeline.tasks.graph.nodes
+        for n in plan.timeline.tasks.graph.nodes
         if n.phase == "forward" and n.call.op.overloadpacket.__name__.endswith("mm")
     ]
     assert len(products) == 1

@@ -45,6 +45,16 @@ class Cause(NamedTuple):
     site: Site
 
 
+class Collective(NamedTuple):
+    """One collective, as `Plan.collectives` and `strategies` list it."""
+
+    kind: str
+    """`"all_reduce"`, `"all_gather"`, `"reduce_scatter"` or `"all_to_all"`."""
+    axes: tuple[str, ...]
+    bytes: int
+    """The larger of one device's input and output."""
+
+
 class CollectiveEvent(NamedTuple):
     """One run of a collective. One with several causes is a bucket."""
 
@@ -58,12 +68,16 @@ class CollectiveEvent(NamedTuple):
     """The time that ops lose to it."""
     causes: tuple[Cause, ...]
 
+    @property
+    def time(self) -> float:
+        return self.end - self.start
+
 
 class CallEvents(NamedTuple):
     """All the events of one call, in order."""
 
-    work: tuple[OpEvent, ...]
-    transfers: tuple[CollectiveEvent, ...]
+    ops: tuple[OpEvent, ...]
+    collectives: tuple[CollectiveEvent, ...]
     memory: tuple[tuple[float, int], ...]
     """Pairs of a time and the bytes in use on the fullest device from then on."""
     at_peak: tuple[tuple[str, int], ...]

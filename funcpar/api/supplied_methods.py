@@ -1,9 +1,15 @@
-"""Supplies `Hardware.measure`, which needs the runtime. The runtime in turn needs `Hardware`."""
+"""Gives two public classes what they need from the layers above them, which they cannot import.
+
+`Hardware.measure` needs the runtime, and a `Plan` needs `funcpar.report` to show itself.
+"""
 
 from torch.distributed.device_mesh import DeviceMesh
 
 from funcpar.core.hardware import Hardware
 from funcpar.core.mesh import Mesh
+from funcpar.planner.plan.plan import Plan, PlanReports
+from funcpar.report.page import framed, page
+from funcpar.report.text import describe
 
 
 def measure(mesh: Mesh | DeviceMesh) -> Hardware:
@@ -15,3 +21,4 @@ def measure(mesh: Mesh | DeviceMesh) -> Hardware:
 
 
 Hardware.measure = staticmethod(measure)
+Plan.reports = PlanReports(text=describe, page=page, framed_page=framed)

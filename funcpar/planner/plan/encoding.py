@@ -1,6 +1,5 @@
-"""Writes and reads plan files, which hold a plan's fields as plain JSON. docs/planning.md has the format."""
+"""Converts each part of a plan to plain JSON values for its file, and back."""
 
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -9,126 +8,69 @@ from typing import Any
 import torch
 
 from funcpar._torch.pytree import tree_flatten_with_path
-from funcpar.core.files import PathLike, read_file, write_file
 from funcpar.core.hardware import Hardware
 from funcpar.core.layout import Layout, Split
+from funcpar.core.numbering import Numbering
 from funcpar.core.spec import P
-from funcpar.errors import FileError
 from funcpar.ir.gradient_sums import REDUCE_DTYPES
 from funcpar.ir.passes import BoundaryConstraint
 from funcpar.ir.schedule import Instruction, Move, RunOp, SavedSchedule, Schedule, Slot
 from funcpar.ops.constraint import decode, encode
-from funcpar.report.course import CallEvents, Cause, CollectiveEvent, OpEvent, Site
-from funcpar.report.numbering import Numbering
-from funcpar.report.summary import Labelled, Summary
+from funcpar.planner.plan.events import CallEvents, Cause, CollectiveEvent, OpEvent, Site
+from funcpar.planner.plan.tensors import PlannedTensor
 from funcpar.rules.interpreter import Strategy
 from funcpar.rules.reshard import Place, ReshardStep
 
-VERSION = 2
-MAX_BYTES = 256 << 20
 _DTYPE_NAMES = {None: None} | {dtype: str(dtype).removeprefix("torch.") for dtype in REDUCE_DTYPES}
 _DTYPES: dict[str | None, torch.dtype | None] = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
-_IMPLIED_BY_VERSION_1 = {"capture": 1, "reduce_dtype": None}
 
 Body = dict[str, Any]
 """The fields of a file, apart from its format, version and checksum."""
 
 
-def write_plan(path: PathLike, summary: Summary, saved: SavedSchedule, specs: tuple[Any, Any]) -> None:
-    """Writes a plan's summary, its schedule, and the pair of its `in_specs` and `out_specs`."""
-    in_specs, out_specs = specs
-    body = {
-        **_write_summary(summary),
-        "in_specs": _write_tree(in_specs),
-        "out_specs": _write_tree(out_specs),
+def write_saved_schedule(saved: SavedSchedule) -> Body:
+    constraints = [[each.is_output, each.position, encode(each.spec)] for each in saved.boundary_constraints]
+    return {
+        "hardware": asdict(saved.hardware),
+        "memory_limit": saved.memory_limit,
         "graph": saved.fingerprint,
         "device": saved.device,
         "capture": saved.revision,
         "reduce_dtype": _DTYPE_NAMES[saved.reduce_dtype],
-        "detours": [[is_output, position, encode(spec)] for is_output, position, spec in saved.detours],
+        "detours": constraints,
         **_write_schedule(saved.schedule),
     }
-    write_file(path, "plan", VERSION, {"checksum": _checksum(body), **body})
 
 
-def read_plan(path: PathLike) -> tuple[Summary, SavedSchedule, tuple[Any, Any]]:
-    """Returns what `write_plan` was given, from a file of this version or an earlier one."""
-    body = read_file(path, "plan", VERSION, MAX_BYTES)
-    try:
-        if body.pop("checksum") == _checksum(body):
-            return _read_body(_IMPLIED_BY_VERSION_1 | body)
-    except (LookupError, TypeError, ValueError, AttributeError, RecursionError, ArithmeticError):
-        pass
-    raise FileError(
-        f"The plan file {path} is damaged, or was changed after it was saved. Save the plan again."
-    )
-
-
-def _checksum(body: Body) -> str:
-    """Hashes the content and not the text, so that reformatting a file does no harm."""
-    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
-
-
-def _read_body(body: Body) -> tuple[Summary, SavedSchedule, tuple[Any, Any]]:
-    schedule = _read_schedule(body)
-    summary = _read_summary(body, schedule.gap)
+def read_saved_schedule(body: Body) -> SavedSchedule:
     constraints = [
         BoundaryConstraint(is_output, position, decode(spec)) for is_output, position, spec in body["detours"]
     ]
-    saved = SavedSchedule(
+    return SavedSchedule(
         fingerprint=body["graph"],
         device=body["device"],
-        detours=tuple(constraints),
-        schedule=schedule,
-        hardware=summary.hardware,
-        memory_limit=summary.memory_limit,
+        boundary_constraints=tuple(constraints),
+        schedule=_read_schedule(body),
+        hardware=Hardware(**body["hardware"]),
+        memory_limit=body["memory_limit"],
         reduce_dtype=_DTYPES[body["reduce_dtype"]],
         revision=body["capture"],
     )
-    return summary, saved, (_read_tree(body["in_specs"]), _read_tree(body["out_specs"]))
 
 
-def _write_summary(summary: Summary) -> Body:
-    def write_tensors(tensors: Sequence[Labelled]) -> list[Any]:
-        return [[name, shape, encode(spec)] for name, shape, spec in tensors]
-
-    return {
-        "title": summary.title,
-        "mesh": list(summary.axes.items()),
-        "hardware": asdict(summary.hardware),
-        "memory_limit": summary.memory_limit,
-        "time": summary.time,
-        "peak_memory": summary.peak_memory,
-        "recomputation_time": summary.recomputation,
-        "kernels": dict(summary.kernels),
-        "fallbacks": summary.fallbacks,
-        **_write_events(summary.course),
-        "arguments": write_tensors(summary.arguments),
-        "results": write_tensors(summary.results),
-        "closed_over": write_tensors(summary.closed_over),
-    }
+def write_tensors(tensors: Sequence[PlannedTensor]) -> list[Any]:
+    return [[tensor.name, tensor.type_text, encode(tensor.spec)] for tensor in tensors]
 
 
-def _read_summary(body: Body, gap: float) -> Summary:
-    def read_tensors(key: str) -> tuple[Labelled, ...]:
-        return tuple(Labelled(name, shape, decode(spec)) for name, shape, spec in body[key])
-
-    return Summary(
-        title=body["title"],
-        axes=dict(body["mesh"]),
-        hardware=Hardware(**body["hardware"]),
-        memory_limit=body["memory_limit"],
-        time=body["time"],
-        peak_memory=body["peak_memory"],
-        recomputation=body["recomputation_time"],
-        gap=gap,
-        kernels=body["kernels"],
-        fallbacks=tuple(body["fallbacks"]),
-        arguments=read_tensors("arguments"),
-        results=read_tensors("results"),
-        closed_over=read_tensors("closed_over"),
-        course=_read_events(body),
-    )
+def read_tensors(stored: Sequence[Any]) -> tuple[PlannedTensor, ...]:
+    tensors = []
+    for name, type_text, spec in stored:
+        dtype_name, bracket, sizes = type_text.partition("[")  # as in `float32[8, 16]`
+        dtype = vars(torch)[dtype_name]
+        if not isinstance(dtype, torch.dtype):
+            raise TypeError(f"{dtype_name} is no dtype.")
+        tensors.append(PlannedTensor(name, tuple(json.loads(bracket + sizes)), dtype, decode(spec)))
+    return tuple(tensors)
 
 
 def _write_schedule(schedule: Schedule) -> Body:
@@ -199,44 +141,44 @@ def _read_place(stored: Any) -> Place | None:
     return dim, Split(*split)
 
 
-def _write_events(events: CallEvents) -> Body:
+def write_events(events: CallEvents) -> Body:
     sites = Numbering()
     collectives = []
-    for *fields, causes in events.transfers:
+    for *fields, causes in events.collectives:
         collectives.append([*fields, [[*details, sites[site]] for *details, site in causes]])
-    work = [[name, phase, sites[site], start, end] for name, phase, site, start, end in events.work]
+    ops = [[name, phase, sites[site], start, end] for name, phase, site, start, end in events.ops]
     return {
         "collectives": collectives,
-        "work": work,
+        "work": ops,
         "memory": events.memory,
         "at_peak": events.at_peak,
         "sites": list(sites),
     }
 
 
-def _read_events(body: Body) -> CallEvents:
+def read_events(body: Body) -> CallEvents:
     sites = [Site(*site) for site in body["sites"]]
-    work = [OpEvent(name, phase, sites[site], start, end) for name, phase, site, start, end in body["work"]]
-    transfers = []
+    ops = [OpEvent(name, phase, sites[site], start, end) for name, phase, site, start, end in body["work"]]
+    collectives = []
     for kind, axes, size, phase, start, end, wait, stored_causes in body["collectives"]:
         causes = tuple(Cause._make([*details, sites[site]]) for *details, site in stored_causes)
-        transfers.append(CollectiveEvent(kind, tuple(axes), size, phase, start, end, wait, causes))
+        collectives.append(CollectiveEvent(kind, tuple(axes), size, phase, start, end, wait, causes))
     memory = tuple((time, size) for time, size in body["memory"])
     at_peak = tuple((name, size) for name, size in body["at_peak"])
-    return CallEvents(tuple(work), tuple(transfers), memory, at_peak)
+    return CallEvents(tuple(ops), tuple(collectives), memory, at_peak)
 
 
-def _write_tree(tree: Any) -> Any:
+def write_spec_tree(tree: Any) -> Any:
     """Writes a pytree of specs. A class cannot be read back without running code, so it becomes a dict."""
     if tree is None:
         return None
     if isinstance(tree, P):
         return encode(tree)
     if isinstance(tree, tuple | list):
-        return {"list" if isinstance(tree, list) else "tuple": [_write_tree(item) for item in tree]}
+        return {"list" if isinstance(tree, list) else "tuple": [write_spec_tree(item) for item in tree]}
     items = []
     for key, item in tree.items() if isinstance(tree, Mapping) else _fields(tree):
-        items.append([key if isinstance(key, int | str) else repr(key), _write_tree(item)])
+        items.append([key if isinstance(key, int | str) else repr(key), write_spec_tree(item)])
     return {"dict": items}
 
 
@@ -246,13 +188,13 @@ def _fields(tree: Any) -> list[tuple[str, Any]]:
     return [(str(path[0]).lstrip("."), child) for path, child in children]
 
 
-def _read_tree(stored: Any) -> Any:
+def read_spec_tree(stored: Any) -> Any:
     if stored is None:
         return None
     if isinstance(stored, str):
         return decode(stored)
     ((kind, items),) = stored.items()
     if kind == "dict":
-        return {key: _read_tree(item) for key, item in items}
+        return {key: read_spec_tree(item) for key, item in items}
     container = {"list": list, "tuple": tuple}[kind]
-    return container(map(_read_tree, items))
+    return container(map(read_spec_tree, items))

@@ -14,7 +14,7 @@ from funcpar.core.layout import Layout
 from funcpar.core.spec import spec_of
 from funcpar.ir.graph import BACKWARD, UPDATE, Graph, Node, Origin
 from funcpar.ir.timeline.tasks import Task, Tasks
-from funcpar.report.course import Cause, Site
+from funcpar.planner.plan.events import Cause, Site
 from funcpar.rules.reshard import step_bytes
 
 aten = torch.ops.aten
@@ -120,7 +120,7 @@ def _only_passes_on(node: Node) -> bool:
 def _value_names(graph: Graph, boundary_names: Mapping[int, str]) -> dict[int, str]:
     """Names each value. A view or a cast keeps its operand's name, and a gradient is named for its output."""
     outputs = _outputs_fed(graph, boundary_names)
-    names = {value: boundary_names[value] for value in range(graph.inputs)}
+    names = {value: boundary_names[value] for value in range(graph.input_count)}
     for node in graph.nodes:
         noun = _NOUN_FOR_PHASE.get(node.phase)
         for value in node.results:

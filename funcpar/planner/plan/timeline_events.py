@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 from funcpar.ir.graph import BACKWARD, FORWARD, RECOMPUTE, UPDATE, Graph, Origin
 from funcpar.ir.timeline import RUN, START, WAIT, Timeline
-from funcpar.report.causes import causes_of, op_name, site_of
-from funcpar.report.course import RESHARD, CallEvents, CollectiveEvent, OpEvent
+from funcpar.planner.plan.causes import causes_of, op_name, site_of
+from funcpar.planner.plan.events import RESHARD, CallEvents, CollectiveEvent, OpEvent
 
 _MADE_IN = {
     FORWARD: "activations",
@@ -38,7 +38,7 @@ def events_of(timeline: Timeline, axes: Mapping[str, int], boundary_names: Mappi
             first = members[0]
             assert first.row.collective is not None
             carried = tuple(causes[task] for task in members)
-            not_overlapped = (1 - tasks.setting.hardware.overlap) * (end - start)
+            not_overlapped = (1 - tasks.settings.hardware.overlap) * (end - start)
             collective = CollectiveEvent(
                 kind=first.row.collective,
                 axes=tuple(axis_names[axis] for axis in first.step.axes),
@@ -73,7 +73,7 @@ def _at_peak(timeline: Timeline, boundary_names: Mapping[int, str]) -> tuple[tup
             sizes[f"resharded {categories[allocation.value]}"] += allocation.size
         else:
             sizes[categories[allocation.value]] += allocation.size
-        if allocation.value < graph.inputs:
+        if allocation.value < graph.input_count:
             seen_inputs.add(allocation.value)
     ranked = sizes.most_common()
     rest = sum(size for _, size in ranked[_NAMED_AT_PEAK:])
@@ -82,11 +82,11 @@ def _at_peak(timeline: Timeline, boundary_names: Mapping[int, str]) -> tuple[tup
 
 def _categories(graph: Graph, boundary_names: Mapping[int, str]) -> dict[int, str]:
     """Returns each value's category: the argument that it is part of, or what its phase makes."""
-    categories = {value: re.split(r"[\[.]", boundary_names[value])[0] for value in range(graph.inputs)}
+    categories = {value: re.split(r"[\[.]", boundary_names[value])[0] for value in range(graph.input_count)}
     for node in graph.nodes:
         if not node.is_view:
             category = _MADE_IN[node.phase]
-        elif node.operands[0] < graph.inputs:  # a view takes memory only if it is resharded
+        elif node.operands[0] < graph.input_count:  # a view takes memory only if it is resharded
             category = f"resharded {categories[node.operands[0]]}"
         else:
             category = categories[node.operands[0]]

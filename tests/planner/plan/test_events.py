@@ -9,7 +9,7 @@ from tests.report.plans import MESH, megatron
 
 
 def causes(plan):
-    return [(each, cause) for each in plan._summary.course.transfers for cause in each.causes]
+    return [(each, cause) for each in plan.events.collectives for cause in each.causes]
 
 
 def test_a_reduction_is_due_to_the_matmul_that_left_partial_sums():
@@ -47,14 +47,14 @@ def test_a_bucket_names_each_member():
     params, x = dict(model.named_parameters()), torch.empty(2**22, 4, device="meta")
     with torch.no_grad():
         plan = shard(grad, Mesh(data=2, hardware="h100"), in_specs=(P(), P("data"))).plan(params, x)
-    (bucket,) = plan._summary.course.transfers
+    (bucket,) = plan.events.collectives
     assert sorted(cause.site.module for cause in bucket.causes) == [f"Sequential.{i}" for i in range(5)]
     assert plan.collectives == (("all_reduce", ("data",), 5 * 64),)
 
 
 def test_the_course_adds_up_to_the_plans_figures():
     plan = megatron()
-    work, transfers, memory, at_peak = plan._summary.course
+    work, transfers, memory, at_peak = plan.events
     busy, waited = sum(each.end - each.start for each in work), sum(each.wait for each in transfers)
     assert busy + waited == pytest.approx(plan.time) and waited > 0
     assert max(size for _, size in memory) == sum(size for _, size in at_peak) == plan.peak_memory
@@ -66,7 +66,7 @@ def test_closed_over_tensors_go_by_the_module_that_reads_them():
     plan = shard(
         nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 2, bias=False)).requires_grad_(False), MESH
     ).plan(torch.empty(2, 4))
-    found = sorted((name.split('"')[1].split()[0], shape) for name, shape, _ in plan._summary.closed_over)
+    found = sorted((each.name.split('"')[1].split()[0], each.type_text) for each in plan.closed_over)
     assert found == [("0", "float32[6, 4]"), ("0", "float32[6]"), ("1", "float32[2, 6]")]
 
 
@@ -82,4 +82,4 @@ def test_a_plan_with_a_backward_pass_names_its_gradients():
         "gradient for w",
         'return x @ weights["w"]',
     )
-    assert dict(plan._summary.course.at_peak)["weights"] == 64
+    assert dict(plan.events.at_peak)["weights"] == 64

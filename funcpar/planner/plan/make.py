@@ -1,0 +1,128 @@
+"""Builds a `Plan` from a schedule and its timeline."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from funcpar.core.spec import P, spec_of
+from funcpar.ir.graph import RECOMPUTE, Graph
+from funcpar.ir.schedule import SavedSchedule, Slot
+from funcpar.ir.signature import InputRole
+from funcpar.ir.timeline import RUN, Timeline
+from funcpar.ops.table import counted_name
+from funcpar.planner.plan.plan import Plan
+from funcpar.planner.plan.tensors import PlannedTensor
+from funcpar.planner.plan.timeline_events import events_of
+
+
+def make_plan(
+    title: str,
+    axes: Mapping[str, int],
+    saved: SavedSchedule,
+    timeline: Timeline,
+    *,
+    program: ExportedProgram,
+    argument_specs: Sequence[P | None],
+    result_specs: Sequence[P | None],
+    like_arguments: Callable[[Sequence[P]], tuple[Any, ...]],
+    like_result: Callable[[Sequence[P]], Any],
+) -> Plan:
+    """Returns the plan whose schedule is `saved`, and which runs as `timeline` says.
+
+    Args:
+        argument_specs: For each argument, the spec that the user wrote, if that fixes its layout.
+        result_specs: The same for each result.
+        like_arguments: Puts one spec for each tensor into the structure of the positional arguments.
+        like_result: Does the same for the function's result.
+    """
+    graph, schedule = timeline.tasks.graph, saved.schedule
+    arguments = tuple(
+        _planned_tensor(each.name, schedule.inputs[each.position], graph, axes, spec)
+        for each, spec in zip(graph.signature.arguments, argument_specs, strict=True)
+    )
+    results = tuple(
+        _planned_tensor(each.name, schedule.outputs[each.position], graph, axes, spec)
+        for each, spec in zip(graph.signature.results, result_specs, strict=True)
+    )
+    closed_over_names = _closed_over_names(graph)
+    closed_over = tuple(
+        _planned_tensor(name, schedule.inputs[position], graph, axes)
+        for position, name in closed_over_names.items()
+    )
+    fallbacks = {str(node.call.op) for node in graph.nodes if node.bound.rule is None and node.results}
+    return Plan(
+        title=title,
+        axes=dict(axes),
+        program=program,
+        in_specs=like_arguments([each.spec for each in arguments]),
+        out_specs=like_result([each.spec for each in results]),
+        arguments=arguments,
+        results=results,
+        closed_over=closed_over,
+        saved_schedule=saved,
+        timeline=timeline,
+        time=timeline.time,
+        recomputation_time=_recomputation_time(timeline),
+        peak_memory=timeline.ledger.peak.bytes,
+        kernels=_kernel_counts(graph),
+        fallbacks=tuple(sorted(fallbacks)),
+        events=events_of(timeline, axes, _boundary_names(graph, closed_over_names)),
+    )
+
+
+def _planned_tensor(
+    name: str, slot: Slot, graph: Graph, axes: Mapping[str, int], users_spec: P | None = None
+) -> PlannedTensor:
+    meta = graph.values[slot.value]
+    spec = spec_of(slot.layout, list(axes)) if users_spec is None else users_spec
+    return PlannedTensor(name, meta.shape, meta.dtype, spec)
+
+
+def _closed_over_names(graph: Graph) -> dict[int, str]:
+    """Names, by position, each closed-over input that a module reads, for the first module that does."""
+    first_readers = {value: node.origin for node in reversed(graph.nodes) for value in node.operands}
+    names = {}
+    counts: Counter[str] = Counter()
+    for each in graph.signature.closed_over:
+        origin = first_readers.get(each.position)
+        if origin is None or not origin.type:
+            continue
+        module = origin.module or origin.type
+        counts[module] += 1
+        key = f"{module} #{counts[module]}" if counts[module] > 1 else module
+        names[each.position] = f'closed over["{key}"]'
+    return names
+
+
+def _boundary_names(graph: Graph, closed_over_names: Mapping[int, str]) -> dict[int, str]:
+    """Returns the names of the graph's inputs and outputs, by value. A gradient goes by its input's name."""
+    signature = graph.signature
+    input_names = {}
+    for each in signature.inputs:
+        if each.role is InputRole.ARGUMENT:
+            input_names[each.position] = each.name
+        elif each.role is InputRole.COTANGENT:
+            input_names[each.position] = "cotangents"
+        else:
+            input_names[each.position] = closed_over_names.get(each.position, "closed over")
+    output_names = {graph.outputs[result.position]: result.name for result in signature.results}
+    for gradient in signature.backward_outputs:
+        assert gradient.input
+        output_names[graph.outputs[gradient.position]] = input_names[gradient.input.position]
+    return output_names | input_names
+
+
+def _recomputation_time(timeline: Timeline) -> float:
+    seconds = 0.0
+    for action, start, end, _ in timeline.events:
+        if action.kind == RUN and timeline.tasks.phase(action.tasks[0]) == RECOMPUTE:
+            seconds += end - start
+    return seconds
+
+
+def _kernel_counts(graph: Graph) -> dict[str, int]:
+    """Counts the uses of each fused op. Running one again for backward is no new use."""
+    names = [counted_name(node.call) for node in graph.nodes if node.phase != RECOMPUTE]
+    return dict(Counter(name for name in names if name))
