@@ -14,8 +14,8 @@ import torch
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import funcpar
 from benchmarks.measuring import adamw_step, interleaved, write_results
-from funcpar.api.arguments import Arguments
 from funcpar.api.sharded import Sharded
+from funcpar.capture.state import Mismatch
 
 MESH = funcpar.Mesh(devices=1, hardware="h100")
 TOKENS = torch.zeros(1, 128, dtype=torch.long, device="meta")
@@ -38,11 +38,12 @@ def llama_3_8b() -> torch.nn.Module:
 
 def checker(sharded: Sharded, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Captures the call, and returns what each later call does to find that the trace still holds."""
-    arguments = Arguments(args, kwargs, sharded._parameters, sharded._backward)
-    traced, _ = sharded._cache._find(arguments, runs=False, on_all_ranks=False)
+    arguments = sharded._function.arguments(args, kwargs)
+    traced, _ = sharded._cache.trace(arguments, will_run=False, on_all_ranks=False)
+    guard = traced.captured.state.guard
 
     def check() -> None:
-        assert traced.check_state(arguments) is None
+        assert not isinstance(guard.check([traced.fn, *arguments.objects], arguments.tensors), Mismatch)
 
     return check
 

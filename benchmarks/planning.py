@@ -19,12 +19,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import transformers
-from funcpar.api.placement import placement_of
 from measuring import RESULTS, adamw_step, write_results
 
 import funcpar
 from funcpar import Mesh, P, Strided
-from funcpar.api.arguments import Arguments
+from funcpar.api.sharded import Sharded
+from funcpar.api.tracing.traced import CallInputs, Traced
 
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
 CLUSTER = {"data": 8, "model": 8}
@@ -69,12 +69,17 @@ def resnet_50(images: int) -> Call:
         )
 
 
+def trace(sharded: Sharded, args: tuple[Any, ...]) -> tuple[Traced, CallInputs]:
+    """Takes a call through the first stage alone."""
+    return sharded._cache.trace(sharded._function.arguments(args, {}), will_run=False, on_all_ranks=False)
+
+
 def planning_time(make: Callable[[], Call], mesh: dict[str, Any]) -> dict[str, Any]:
     """Times the capture and the search for one step, and returns that with the plan's predictions."""
     step, args = make()
     sharded, marks = funcpar.shard(step, Mesh(**mesh)), [(time.perf_counter(), time.process_time())]
     for stage in (
-        lambda: sharded._cache.entry(Arguments(args, {}, sharded._parameters)),
+        lambda: trace(sharded, args),
         lambda: sharded.plan(*args),
     ):
         stage()
@@ -140,18 +145,15 @@ def experts(params: dict[str, torch.Tensor], batch: Any) -> dict[str, Any]:
 
 def variants(call: Call, options: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """Returns the cluster's predictions under each set of `shard`'s options, from one capture."""
-    (step, args), captured = call, None
+    step, args = call
+    mesh = Mesh(hardware="h100", **CLUSTER)
+    traced, inputs = trace(funcpar.shard(step, mesh), args)
     results: dict[str, Any] = {}
     for name, its_options in options.items():
-        mesh = Mesh(hardware="h100", **CLUSTER)
-        sharded = funcpar.shard(step, mesh, **its_options)
-        arguments = Arguments(args, {}, sharded._parameters)
-        placement = placement_of(mesh, mesh.hardware, arguments.tensors, runs=False)
-        captured = captured or sharded._cache._capture(arguments, placement)
-        arguments.closed_over = captured.closed_over
-        entry = sharded._cache._new_entry(arguments, placement, captured)
+        cache = funcpar.shard(step, mesh, **its_options)._cache
         try:
-            results[name] = predictions(entry.plan) | {"gap": entry.plan.gap}
+            plan = cache.plan(cache.query(traced, inputs)).plan
+            results[name] = predictions(plan) | {"gap": plan.gap}
         except funcpar.errors.PlanError:
             results[name] = "does not fit"
     return results

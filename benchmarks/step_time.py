@@ -27,6 +27,8 @@ from measuring import RESULTS, interleaved, share_allocator_settings, write_resu
 
 import funcpar
 from funcpar import Mesh, P
+from funcpar.api.sharded import Sharded
+from funcpar.runtime import Program, ranks_of
 
 Results = dict[str, Any]
 
@@ -153,8 +155,7 @@ class Bench:
                 donate_argnums=donated,
             )
             state = [step({f"layer.{i}.weight": torch.zeros(16, 4) for i in range(500)})]
-            entry = step._cache.entry(funcpar.api.arguments.Arguments((state[0],), {}, ["xs"]))
-            program = entry.program(funcpar.runtime.ranks_of(self.mesh))
+            program = forward_program(step, state[0])
             pieces = [[[x.to_local().clone()] for x in state[0].values()]]
             times = interleaved(
                 {
@@ -167,6 +168,14 @@ class Bench:
             over, alone = results[label]["over"], times["program"]["median"]
             say(f"{label}: {over * 1e3:.2f} ms over the program's {alone * 1e3:.2f} ms")
         return results
+
+
+def forward_program(sharded: Sharded, *args: Any) -> Program:
+    """Returns the program that a call with these arguments has run."""
+    cache = sharded._cache
+    traced, call = cache.trace(cache.function.arguments(args, {}), will_run=True, on_all_ranks=False)
+    planned = cache.plan(cache.query(traced, call))
+    return cache.compile(planned, ranks_of(cache.function.mesh), call).programs.forward
 
 
 def spread(row: Results) -> str:

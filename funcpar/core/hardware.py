@@ -40,9 +40,11 @@ class Hardware:
     overlap: float = 0.0
     """The share of a collective's time during which the device can compute, from 0 to 1."""
     all_gather_speed: float = 1.0
+    """An all-gather's bandwidth, as a multiple of the link's, which is that of an all-reduce."""
     reduce_scatter_speed: float = 1.0
+    """The same for a reduce-scatter."""
     all_to_all_speed: float = 1.0
-    """These three are each collective's bandwidth, as a multiple of the all-reduce's, which is the link's."""
+    """The same for an all-to-all."""
     source: str = ""
     """Where the figures come from."""
 

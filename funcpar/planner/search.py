@@ -37,13 +37,13 @@ class NoPlanFitsError(PlanError):
     peak: int
 
 
-class _Variant(NamedTuple):
+class _RecomputingRequest(NamedTuple):
     """A request whose graph has these forward nodes recomputed."""
 
     request: Request
     recomputed: frozenset[int] = frozenset()
 
-    def limited_to(self, limit: float) -> "_Variant":
+    def limited_to(self, limit: float) -> "_RecomputingRequest":
         return self._replace(request=dataclasses.replace(self.request, memory_limit=limit))
 
 
@@ -65,17 +65,17 @@ def search(request: Request) -> Schedule:
     is_small = len(request.graph.nodes) <= _FEW_OPS
     # The limit is ignored at first where it is sure not to bind, or where finding out costs little.
     if peak_if_divided(request, ranks if is_small else 1) <= limit:
-        solution = _solve(_Variant(request).limited_to(math.inf), tables)
+        solution = _solve(_RecomputingRequest(request).limited_to(math.inf), tables)
         if solution.needed_bytes <= limit:
             return solution.schedule
 
     best: _Solution | None = None
     too_large: list[_Solution] = []
-    leanest, leanest_peak = _Variant(request), math.inf
+    leanest, leanest_peak = _RecomputingRequest(request), math.inf
     expected_excess = 0.0  # half of what the last failure needed beyond a perfect division
     for level, recomputed in enumerate(recomputation_levels(request)):
         graph = with_recomputation(request.graph, recomputed)
-        variant = _Variant(dataclasses.replace(request, graph=graph), recomputed)
+        variant = _RecomputingRequest(dataclasses.replace(request, graph=graph), recomputed)
         ideal_peak = peak_if_divided(variant.request, ranks)
         if ideal_peak < leanest_peak:
             leanest, leanest_peak = variant, ideal_peak
@@ -103,7 +103,7 @@ def _may_gain_from_more_room(solution: _Solution, limit: float) -> bool:
 
 
 def _search_for_least_memory(
-    request: Request, leanest: _Variant, too_large: list[_Solution], tables: TableCache
+    request: Request, leanest: _RecomputingRequest, too_large: list[_Solution], tables: TableCache
 ) -> Schedule:
     """Solves the variant that should need the least memory, and raises if even that does not fit.
 
@@ -122,7 +122,7 @@ def _search_for_least_memory(
     raise error
 
 
-def _solve(variant: _Variant, tables: TableCache) -> _Solution:
+def _solve(variant: _RecomputingRequest, tables: TableCache) -> _Solution:
     """Solves one graph. If the exact peak is over the limit, the solver tries again under a lower one."""
     request = variant.request
     report(f"listing the strategies of {len(request.graph.nodes):,} ops")

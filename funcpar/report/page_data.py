@@ -14,7 +14,7 @@ from funcpar.core.meta import show_type
 from funcpar.core.numbering import Numbering
 from funcpar.core.spec import splits_of
 from funcpar.planner.plan import Plan
-from funcpar.planner.plan.events import CallEvents, Cause, CollectiveEvent, Site
+from funcpar.planner.plan.events import CallEvents, Cause, CodeSite, CollectiveEvent
 from funcpar.planner.plan.tensors import PlannedTensor
 from funcpar.report.folding import (
     NamedTree,
@@ -106,7 +106,7 @@ def _details(cause: Cause) -> tuple[str, str, str, int, str]:
     return cause.shape, cause.source, cause.target, cause.bytes, cause.reason
 
 
-def _source_line(site: Site) -> tuple[str, str, int, str]:
+def _source_line(site: CodeSite) -> tuple[str, str, int, str]:
     """Returns what the sites in repeated blocks have in common."""
     return site.type, site.file, site.line, site.code
 

@@ -1,6 +1,6 @@
 import pytest
 
-from funcpar.planner.plan.events import CallEvents, OpEvent, Site
+from funcpar.planner.plan.events import CallEvents, CodeSite, OpEvent
 from funcpar.report.folding import blocks_of, fold_names, folds_of
 
 
@@ -25,7 +25,7 @@ def test_a_block_is_the_outermost_of_many_siblings():
 def course(*turns):
     """Each op takes one second."""
     work = [
-        OpEvent(name, phase, Site(module, "", "", 0, ""), at, at + 1)
+        OpEvent(name, phase, CodeSite(module, "", "", 0, ""), at, at + 1)
         for at, (module, name, phase) in enumerate(turns)
     ]
     return CallEvents(tuple(work), (), (), ())

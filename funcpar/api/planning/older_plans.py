@@ -22,7 +22,7 @@ from funcpar.ir.graph import RECOMPUTE, Graph, Node
 from funcpar.ir.signature import OutputRole
 from funcpar.planner.plan import Plan
 from funcpar.planner.plan.causes import op_name, site_of
-from funcpar.planner.plan.events import RESHARD, Site
+from funcpar.planner.plan.events import RESHARD, CodeSite
 
 _COPIES = ("_to_copy", "clone")
 """Ops that come and go with devices, strides and autocast, and so say nothing of the function."""
@@ -91,7 +91,7 @@ def _sign_of_other_code(plan: Plan, query: PlanQuery, nodes: Iterable[Node]) -> 
     return None
 
 
-def _ops_by_line(ops: Iterable[tuple[Site, str]]) -> dict[str, Counter[str]]:
+def _ops_by_line(ops: Iterable[tuple[CodeSite, str]]) -> dict[str, Counter[str]]:
     """Counts the ops of each line. A line goes by its text, which stays when it moves, or else its number."""
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for site, name in ops:

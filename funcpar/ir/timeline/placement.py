@@ -11,6 +11,7 @@ from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from funcpar.ir.graph import FORWARD
 from funcpar.ir.liveness import Allocation
 from funcpar.ir.timeline.ledger import collective_memory
 from funcpar.ir.timeline.order import Bucket, Dependencies
@@ -46,6 +47,7 @@ class BucketPlacer:
         self._producers = {position: self._find_producer(position) for position in dependencies.collectives}
         self._queue_floors = self._find_queue_floors()
         self._region_floors = self._find_region_floors()
+        self._forward_starts = self._find_forward_starts()
         self._awaited_at: dict[int, int] = {}
 
     def buckets(self) -> list[Bucket]:
@@ -126,6 +128,11 @@ class BucketPlacer:
             end_of_kind[region.kind] = len(floors)
         return floors
 
+    def _find_forward_starts(self) -> list[int]:
+        """Returns the first position of each forward region."""
+        regions = self._tasks.regions
+        return [regions.index(region) for region in dict.fromkeys(regions) if region.kind == FORWARD]
+
     def _earliest_start(self, position: int) -> int:
         producer = self._producers[position]
         earliest = 0
@@ -149,8 +156,7 @@ class BucketPlacer:
             latency, bandwidth = settings.hardware.link(settings.grid, task.step.axes)
             bytes_per_latency = latency * bandwidth
             if size <= SMALL_COLLECTIVE * bytes_per_latency:
-                device = tasks.meta(task.reads[0]).device
-                sort = (task.step.kind, task.step.axes, tasks.dtypes(task), device, position < self._pause)
+                sort = self._sort_of(position)
                 index = open_buckets.get(sort)
                 if index is not None:
                     members, start, wait = buckets[index]
@@ -162,6 +168,16 @@ class BucketPlacer:
             buckets.append(Bucket((position,), ready, self._needed_at[position]))
             sizes.append(size)
         return buckets
+
+    def _sort_of(self, position: int) -> Hashable:
+        """Returns a key that is equal for the collectives that may share a bucket."""
+        tasks, task = self._tasks, self._tasks.tasks[position]
+        device = tasks.meta(task.reads[0]).device
+        # One that frees memory does not wait for those of a loop's later turns, or their operands pile up.
+        turn, producer = 0, self._producers[position]
+        if task.row.awaited_early and producer is not None:
+            turn = bisect.bisect_right(self._forward_starts, producer)
+        return task.step.kind, task.step.axes, tasks.dtypes(task), device, position < self._pause, turn
 
     def _overlapped(self, buckets: list[Bucket]) -> list[Bucket]:
         """Narrows each bucket's span to what it needs to run behind the ops, where that saves memory."""

@@ -14,7 +14,7 @@ from funcpar.core.layout import Layout
 from funcpar.core.spec import spec_of
 from funcpar.ir.graph import BACKWARD, UPDATE, Graph, Node, Origin
 from funcpar.ir.timeline.tasks import Task, Tasks
-from funcpar.planner.plan.events import Cause, Site
+from funcpar.planner.plan.events import Cause, CodeSite
 from funcpar.rules.reshard import step_bytes
 
 aten = torch.ops.aten
@@ -23,10 +23,10 @@ _LONGEST_LINE = 240
 _NOUN_FOR_PHASE = {BACKWARD: "gradient", UPDATE: "update"}
 
 
-def site_of(origin: Origin) -> Site:
+def site_of(origin: Origin) -> CodeSite:
     """Returns an op's origin with the text of its line of source."""
     code = linecache.getline(origin.file, origin.line).strip()[:_LONGEST_LINE]
-    return Site(origin.module, origin.type, _as_imported(origin.file), origin.line, code)
+    return CodeSite(origin.module, origin.type, _as_imported(origin.file), origin.line, code)
 
 
 def _as_imported(file: str) -> str:
@@ -45,7 +45,7 @@ def causes_of(
     tasks: Tasks,
     axes: Mapping[str, int],
     boundary_names: Mapping[int, str],
-    site_at: Callable[[Origin], Site],
+    site_at: Callable[[Origin], CodeSite],
 ) -> dict[Task, Cause]:
     """Returns the cause of each collective. `boundary_names` names the graph's inputs and outputs."""
     names, grid = _value_names(tasks.graph, boundary_names), tuple(axes.values())

@@ -16,7 +16,7 @@ from funcpar.ir.gradient_sums import REDUCE_DTYPES
 from funcpar.ir.passes import BoundaryConstraint
 from funcpar.ir.schedule import Instruction, Move, RunOp, SavedSchedule, Schedule, Slot
 from funcpar.ops.constraint import decode, encode
-from funcpar.planner.plan.events import CallEvents, Cause, CollectiveEvent, OpEvent, Site
+from funcpar.planner.plan.events import CallEvents, Cause, CodeSite, CollectiveEvent, OpEvent
 from funcpar.planner.plan.tensors import PlannedTensor
 from funcpar.rules.interpreter import Strategy
 from funcpar.rules.reshard import Place, ReshardStep
@@ -157,7 +157,7 @@ def write_events(events: CallEvents) -> Body:
 
 
 def read_events(body: Body) -> CallEvents:
-    sites = [Site(*site) for site in body["sites"]]
+    sites = [CodeSite(*site) for site in body["sites"]]
     ops = [OpEvent(name, phase, sites[site], start, end) for name, phase, site, start, end in body["work"]]
     collectives = []
     for kind, axes, size, phase, start, end, wait, stored_causes in body["collectives"]:

@@ -10,7 +10,7 @@ RESHARD = "reshard"
 """The name that stands in for an op's on a reshard that needs no other device."""
 
 
-class Site(NamedTuple):
+class CodeSite(NamedTuple):
     """A place in the user's model and code. A field that is unknown is empty."""
 
     module: str
@@ -26,7 +26,7 @@ class OpEvent(NamedTuple):
 
     name: str
     phase: str
-    site: Site
+    site: CodeSite
     start: float
     end: float
 
@@ -42,7 +42,7 @@ class Cause(NamedTuple):
     bytes: int
     reason: str
     """What the op at `site` does to make the collective necessary."""
-    site: Site
+    site: CodeSite
 
 
 class Collective(NamedTuple):

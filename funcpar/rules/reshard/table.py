@@ -1,7 +1,7 @@
 """The table of reshards: one row for each kind of step, and the layouts between which each kind leads.
 
 To add a kind, add its row to `RESHARDS` and yield its steps from `possible_steps`. A new collective also
-needs an implementation in `runtime/collectives.py` and in `runtime/simulated.py`.
+needs its code in `runtime/collectives/`, whose `__init__.py` lists the steps.
 """
 
 import itertools
