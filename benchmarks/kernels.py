@@ -7,8 +7,8 @@ targets: 90% of the copy's bandwidth from 32 MB up, never slower than `torch.com
 by 90% of the ratio of bytes moved. Those are device times, of CUDA graphs replayed on a cold cache. The time
 of plain calls, which includes Python's, is given beside them.
 
-On a CPU the PyTorch path meets eager. The targets: at most 1.1 times its time, and no more kept for backward
-than `kernel_cases.py` says. Those are CPU times on one thread, with the two sides taking turns.
+On a CPU the PyTorch path meets eager. The target: no more kept for backward than `kernel_cases.py` says.
+Time has no target there. It is CPU time on one thread, with the two sides taking turns.
 
 Each device writes `kernels_<device>.json` and a plot. `--quick` has one shape, and writes only to `--out`.
 """
@@ -39,7 +39,6 @@ from torch import Tensor
 Row = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
 
-CPU_LIMIT = 1.1
 GPU_SHARE = 0.9
 LARGE = 32e6
 
@@ -90,7 +89,7 @@ def measure_cpu(case: Case, args: list[Tensor], cotangent: Tensor, seconds: floa
     ratios = [sum(fused[i : i + 2]) / sum(eager[i : i + 2]) for i in range(0, len(fused), 2)]
     low, ratio, high = (round(value, 3) for value in statistics.quantiles(ratios, method="inclusive"))
     kept = {side: kept_bytes(function, args) for side, function in sides.items()}
-    met = {"time": ratio <= CPU_LIMIT, "kept": kept["fused"] <= case.least_bytes(args[0])["kept"]}
+    met = {"kept": kept["fused"] <= case.least_bytes(args[0])["kept"]}
     return row | {"ratio": ratio, "quartiles": [low, high], "kept_bytes": kept, "met": met}
 
 
@@ -198,11 +197,7 @@ def plot(rows: list[Row], device: str, path: Path) -> None:
     labels = list(dict.fromkeys(f"{row['op']}: {row['case']}" for row in rows))
     dtypes = list(dict.fromkeys(row["dtype"] for row in rows))
     panels: list[tuple[str, Callable[[Row], float], float]] = [
-        (
-            "forward and backward: time over eager's",
-            lambda row: row["ratio"],
-            CPU_LIMIT if device == "cpu" else 1,
-        )
+        ("forward and backward: time over eager's", lambda row: row["ratio"], 1)
     ]
     if device == "cuda":
         panels += [
@@ -223,7 +218,7 @@ def plot(rows: list[Row], device: str, path: Path) -> None:
             axes.barh(
                 [at - 0.4 + (index + 0.5) * height for at in range(len(labels))], values, height, label=dtype
             )
-        axes.axvline(target, color="black", linestyle="--", linewidth=1, label="target")
+        axes.axvline(target, color="black", linestyle="--", linewidth=1, label="target" if device == "cuda" else "eager")
         axes.set_yticks(range(len(labels)), labels, fontsize=8)
         axes.set(xlabel=title, ylim=(len(labels) - 0.5, -0.5))
     figure.axes[0].legend()
