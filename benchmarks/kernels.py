@@ -218,7 +218,13 @@ def plot(rows: list[Row], device: str, path: Path) -> None:
             axes.barh(
                 [at - 0.4 + (index + 0.5) * height for at in range(len(labels))], values, height, label=dtype
             )
-        axes.axvline(target, color="black", linestyle="--", linewidth=1, label="target" if device == "cuda" else "eager")
+        axes.axvline(
+            target,
+            color="black",
+            linestyle="--",
+            linewidth=1,
+            label="target" if device == "cuda" else "eager",
+        )
         axes.set_yticks(range(len(labels)), labels, fontsize=8)
         axes.set(xlabel=title, ylim=(len(labels) - 0.5, -0.5))
     figure.axes[0].legend()

@@ -10,7 +10,7 @@ import funcpar
 from funcpar import Mesh, P, load_plan, shard, shard_module
 from funcpar.api.planning import search
 from funcpar.ir.graph import CAPTURE_REVISION
-from funcpar.report import plan_file
+from funcpar.planner.plan import plan as plan_file
 from tests import released_plans
 from tests.released_plans import FOLDER, MESH
 

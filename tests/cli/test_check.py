@@ -19,6 +19,7 @@ from funcpar.cli.check.jobs import Check, Job
 from funcpar.cli.check.supervisor import Budget
 from funcpar.core.files import read_file
 from funcpar.errors import RankError
+from funcpar.ops.table import FUSED_OPS
 from tests.cli import faults
 
 ROOT = Path(__file__).parents[2]
@@ -190,3 +191,8 @@ def test_a_bad_folder_is_a_clear_error(folder, message, tmp_path, monkeypatch, c
 def test_the_console_script_is_the_same_command():
     scripts = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
     assert scripts == {"funcpar": f"{cli.__name__}:{cli.main.__name__}"}
+
+
+def test_every_fused_op_is_checked():
+    titles = {check.name.partition(",")[0] for check in kernels.small_checks()}
+    assert {op.name for op in FUSED_OPS} <= titles

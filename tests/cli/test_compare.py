@@ -44,9 +44,10 @@ def test_a_device_on_which_eager_is_wrong_too_does_not_pass():
 def with_fused(name, replacement):
     """The outcome of a kernel's check, if `replacement(fused, **arguments)` stood in for the op."""
     run = next(check.run for check in kernels.small_checks() if check.name == name)
-    op, *rest = run.args
+    op = next(op for op in kernels.FUSED_OPS if op.name == run.args[0])
     faulty = dataclasses.replace(op, function=lambda **arguments: replacement(op.function, **arguments))
-    return run.func(faulty, *rest, CPU)
+    with mock.patch.object(kernels, "FUSED_OPS", [faulty]):
+        return run(CPU)
 
 
 def test_the_other_form_of_gelu_is_wrong_in_float32():

@@ -24,8 +24,8 @@ def step(weights, batches):
     return [weight - 0.1 * gradient for weight, gradient in zip(weights, total)]
 
 
-def arguments(turns, width=1024, rows=8192, **options):
-    weights = [torch.randn(width, width, **options) / width**0.5 for _ in range(4)]
+def arguments(turns, layers=4, width=1024, rows=8192, **options):
+    weights = [torch.randn(width, width, **options) / width**0.5 for _ in range(layers)]
     return weights, [torch.randn(rows, width, **options) for _ in range(turns)]
 
 
@@ -55,13 +55,14 @@ def test_more_turns_fit_in_the_limit_that_two_need():
 
 
 def test_gradients_of_several_turns_do_not_pile_up_in_one_bucket():
-    two, four = fsdp_plan(2), fsdp_plan(4)
-    one_sum_of_gradients = 4 * 1024 * 1024 * 4 // 8
-    assert four.peak_memory <= two.peak_memory + 2 * BATCH_BYTES + one_sum_of_gradients
+    three, four = fsdp_plan(3), fsdp_plan(4)
+    one_turns_gradients = 4 * 1024 * 1024 * 4
+    assert max(each.bytes for each in four.collectives) == one_turns_gradients
+    assert four.peak_memory == three.peak_memory + BATCH_BYTES
 
 
 def test_turns_under_the_tightest_limit_give_the_plain_result():
-    weights, batches = arguments(2, width=8, rows=256, dtype=torch.float64)
+    weights, batches = arguments(2, layers=10, width=8, rows=256, dtype=torch.float64)
     mesh = Mesh(d=4)
     with pytest.raises(PlanError) as refusal:
         shard(step, mesh, in_specs=P("d"), memory_limit=1).plan(weights, batches)

@@ -11,10 +11,10 @@ import funcpar
 from funcpar import Hardware, Mesh, P, Strided, load_plan, shard
 from funcpar.api.cache import cache
 from funcpar.api.planning import search
-from funcpar.report import plan_file
+from funcpar.planner.plan import plan as plan_file
 from tests.ranks import run_on_ranks
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 MESH = Mesh(data=2, model=2, hardware="h100")
 SPECS = {"up": P(None, Strided("model", 1, 4)), "down": P("model", free="data")}, P("data")
 
@@ -184,7 +184,7 @@ def test_reformatting_does_no_harm_and_a_failed_save_loses_nothing(saved, monkey
     assert str(load_plan(saved)) == str(plan) and list(saved.parent.iterdir()) == [saved]
     with pytest.raises(FileNotFoundError, match="Check the path"):
         load_plan(saved.with_name("missing.json"))
-    os.truncate(saved, plan_file.MAX_BYTES + 1)
+    os.truncate(saved, plan_file.MAX_FILE_BYTES + 1)
     with pytest.raises(funcpar.Error, match="over 256 MiB"):
         load_plan(saved)
 
