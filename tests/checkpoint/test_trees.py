@@ -155,6 +155,8 @@ def test_what_cannot_be_saved_is_named_and_nothing_is_lost(path):
     loop.append(loop)
     for bad in (object(), len, W.to("meta"), W.to_sparse(), {W: 1}, np.array([None])):
         assert 'tree["bad"]' in error_of(funcpar.save, {"w": W + 1, "bad": bad}, path)
+    for bad in {W}, frozenset([(1, W)]):
+        assert 'tree["bad"] is a set that holds a tensor' in error_of(funcpar.save, {"bad": bad}, path)
     assert "holds itself" in error_of(funcpar.save, loop, path)
     assert "must be a string" in error_of(funcpar.save, path, {"w": W})
     assert "URL" in error_of(funcpar.save, {"w": W}, "s3://bucket/run")

@@ -77,6 +77,8 @@ def encode(node: Any, number_of: Callable[[Tensor, Keys], int], path: Keys = ())
 
 
 def _encode_container(node: Any, number_of: Callable[[Tensor, Keys], int], path: Keys) -> Any:
+    if isinstance(node, set | frozenset):
+        number_of = functools.partial(_refuse_tensor_in_set, path)
     items = dict(enumerate(node)) if isinstance(node, set | frozenset) else items_of(node)
     if items is None:
         raise ArgumentTypeError(
@@ -98,6 +100,13 @@ def _encode_container(node: Any, number_of: Callable[[Tensor, Keys], int], path:
     if type(node) is collections.OrderedDict:  # a module's state dict has its submodules' versions in one
         attributes = {name: encode(value, _refuse_tensor_as_key, path) for name, value in vars(node).items()}
     return [tag, [keys, values, attributes]]
+
+
+def _refuse_tensor_in_set(path_of_set: Keys, tensor: Tensor, path: Keys) -> int:
+    """Raises, since a set's items have no keys by which `.metadata` could name them."""
+    raise ArgumentTypeError(
+        f"{show_path('tree', path_of_set)} is a set that holds a tensor. Put its items in a list or a dict."
+    )
 
 
 def _refuse_tensor_as_key(tensor: Tensor, path: Keys) -> int:
