@@ -9,10 +9,12 @@ import resource
 import shutil
 import signal
 import sys
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 
 import funcpar
 from funcpar import Mesh, P
@@ -74,6 +76,55 @@ def test_a_pickle_runs_no_code(path, tmp_path):
     assert not (tmp_path / "ran").exists()
     funcpar.save(NEW, path)
     assert_same(funcpar.load(path), NEW)
+
+
+def drop_the_last_row(metadata):
+    (chunk,) = metadata.state_dict_metadata["w"].chunks
+    chunk.sizes = torch.Size([3, 1000])
+
+
+def drop_a_dimension(metadata):
+    (chunk,) = metadata.state_dict_metadata["w"].chunks
+    chunk.sizes = torch.Size([4000])
+
+
+def transpose_the_shape(metadata):
+    entry = metadata.state_dict_metadata["w"]
+    entry.size = entry.chunks[0].sizes = torch.Size([1000, 4])
+
+
+def point_outside(metadata):
+    for place in metadata.storage_data.values():
+        place.relative_path = f"../{place.relative_path}"
+
+
+def mark_as_compressed(metadata):
+    for place in metadata.storage_data.values():
+        place.transform_descriptors = ["stream.zstd/1"]
+
+
+def nest_below_a_tensor(metadata):
+    metadata.planner_data = {"w": ("w",), "step": ("w", "step")}
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (drop_the_last_row, "holds only a part of 'w'"),
+        (drop_a_dimension, "a chunk has other dimensions than its tensor"),
+        (transpose_the_shape, "holds something else in place of 'w'"),
+        (point_outside, "outside the folder"),
+        (mark_as_compressed, "which funcpar cannot undo"),
+        (nest_below_a_tensor, "its names form no tree"),
+    ],
+)
+def test_a_wrong_table_of_contents_is_refused_even_without_checksums(change, words, tmp_path):
+    dcp.save(dict(OLD), checkpoint_id=tmp_path)
+    metadata = dcp.FileSystemReader(tmp_path).read_metadata()
+    change(metadata)
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
+    assert words in error_of(funcpar.load, tmp_path)
 
 
 def test_other_files_are_never_touched(path, tmp_path):
@@ -155,6 +206,14 @@ def _failures(path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         dist.barrier()
         assert sorted(os.listdir(path)) == before
+
+    def hide_rank_1s_file(descriptor):
+        for file in path.glob("*-1.distcp"):
+            file.unlink()
+
+    # Rank 0 misses the file, as it would if rank 1 wrote to another file system.
+    with mock.patch.object(os, "fsync", hide_rank_1s_file if rank == 1 else os.fsync):
+        fails("Rank 0 does not see what another rank wrote")
     fails('tree["bad"] is a object', new | {"bad": object() if rank else 0})
     fails('but rank 1 saves tree["x"] as torch.float32[1]', new | {"x": torch.ones(rank)})
     fails("same path", to=path.parent / str(rank))

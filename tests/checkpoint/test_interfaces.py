@@ -17,7 +17,7 @@ from funcpar.checkpoint.format.writer import AtomicWriter
 from funcpar.checkpoint.importers.safetensors_files import SafetensorsReader
 from funcpar.checkpoint.load_planner import PiecePlanner
 from funcpar.checkpoint.save_planner import ChunkPlanner
-from tests.checkpoint.samples import assert_same, placed
+from tests.checkpoint.samples import assert_same, error_of, placed
 from tests.ranks import run_on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
@@ -52,6 +52,16 @@ def test_the_planners_work_with_pytorchs_writer_and_reader(tmp_path):
     run_on_ranks(2, _planners_with_pytorchs_files, tmp_path / "saved")
     dcp_to_torch_save(tmp_path / "saved", tmp_path / "whole.pt")
     assert_same(torch.load(tmp_path / "whole.pt"), WHOLE)
+
+
+def test_plans_that_miss_a_chunk_make_no_table_of_contents(monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 16)
+    state, paths = flatten({"params": {"w": WHOLE["strided"]}})
+    planner = ChunkPlanner(paths, ties={})
+    planner.set_up_planner(state, is_coordinator=True)
+    plan = planner.create_local_plan()
+    plan.items.pop()
+    assert 'tree["params"]["w"] do not make one tensor' in error_of(planner.create_global_plan, [plan])
 
 
 def test_the_writer_and_the_reader_work_with_pytorchs_planners(tmp_path):
