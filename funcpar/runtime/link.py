@@ -10,7 +10,7 @@ from torch import Tensor
 from funcpar.core.meta import Meta
 from funcpar.rules.reshard import Exchange
 from funcpar.runtime.agreement import Agreement
-from funcpar.runtime.collectives import Pending, start_collective
+from funcpar.runtime.collectives import WaitForResult, start_collective
 
 
 class ProgramCollective(NamedTuple):
@@ -44,7 +44,7 @@ class Link:
         self._activity = activity
         self._on_commit = on_commit
         self._next_position = 0
-        self._pending: dict[int, Pending] = {}
+        self._pending: dict[int, WaitForResult] = {}
         self._others_count_on_this_rank = False
         """Whether the ranks have checked in, so that the others will go on to the next collectives."""
 

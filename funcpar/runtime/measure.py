@@ -17,7 +17,7 @@ from funcpar.core.hardware import Hardware
 from funcpar.core.mesh import Mesh, as_mesh
 from funcpar.rules.reshard import RESHARDS, Exchange
 from funcpar.runtime.allocator import reusing_buffers
-from funcpar.runtime.collectives import Pending, start_collective
+from funcpar.runtime.collectives import WaitForResult, start_collective
 from funcpar.runtime.communicator import communicator_of
 
 _COMPARED_WITH_ALL_REDUCE = ("all_gather", "reduce_scatter", "all_to_all")
@@ -138,7 +138,7 @@ class _HardwareTimer:
                 return 2 * side**3 / seconds
             side *= 2
 
-    def _starter(self, kind: str, axis: int, nbytes: int) -> Callable[[], Pending]:
+    def _starter(self, kind: str, axis: int, nbytes: int) -> Callable[[], WaitForResult]:
         """Returns a function that starts a collective. `nbytes` is the larger of its input and its output."""
         assert self._communicator is not None
         ranks, group = self._grid[axis], self._communicator.group((axis,), self._device.type)
@@ -147,7 +147,7 @@ class _HardwareTimer:
         buffer = torch.zeros(share if kind == "all_gather" else share * ranks, device=self._device)
         return lambda: start_collective(exchange, buffer, group)
 
-    def _collective_seconds(self, start: Callable[[], Pending], repeats: int = 1) -> float:
+    def _collective_seconds(self, start: Callable[[], WaitForResult], repeats: int = 1) -> float:
         def start_and_wait() -> None:
             wait = start()
             wait()

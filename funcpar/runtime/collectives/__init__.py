@@ -16,9 +16,9 @@ from torch import Tensor
 
 from funcpar.rules.reshard import Exchange
 from funcpar.runtime.collectives import common, gloo, nccl, simulated
-from funcpar.runtime.collectives.common import Pending, StartCollective
+from funcpar.runtime.collectives.common import StartCollective, WaitForResult
 
-__all__ = ["COLLECTIVES", "Pending", "start_collective"]
+__all__ = ["COLLECTIVES", "WaitForResult", "start_collective"]
 
 
 class CollectiveImplementations(NamedTuple):
@@ -39,7 +39,7 @@ COLLECTIVES = {
 }
 
 
-def start_collective(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> Pending:
+def start_collective(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
     """Starts a collective on real ranks, and returns the function that waits for its result.
 
     Ranks that share a GPU must use gloo, since NCCL refuses them. gloo has only some of the collectives for

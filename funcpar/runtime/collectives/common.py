@@ -9,14 +9,14 @@ from torch import Tensor
 
 from funcpar.rules.reshard import Exchange
 
-Pending = Callable[[], Tensor]
+WaitForResult = Callable[[], Tensor]
 """Waits for a collective that has started, and returns its result.
 
 Until then it keeps the buffers alive, and nobody may write to them. With NCCL the host never blocks: the
 collective's stream waits for the work that is queued on the current one, and this makes the current stream
 wait in turn.
 """
-StartCollective = Callable[[Exchange, Tensor, dist.ProcessGroup], Pending]
+StartCollective = Callable[[Exchange, Tensor, dist.ProcessGroup], WaitForResult]
 """Starts a collective, given this rank's counts of elements to send and to receive, and its flat buffer."""
 
 _SUMMED_AS = {
@@ -33,7 +33,7 @@ def as_bytes(buffer: Tensor) -> Tensor:
     return buffer.as_strided(buffer.shape, (1,)).view(torch.uint8)
 
 
-def after(works: list[Any], finish: Callable[[], Tensor]) -> Pending:
+def after(works: list[Any], finish: Callable[[], Tensor]) -> WaitForResult:
     """Returns a function that waits for these `Work` handles, and then returns `finish()`."""
 
     def wait() -> Tensor:
@@ -47,7 +47,7 @@ def after(works: list[Any], finish: Callable[[], Tensor]) -> Pending:
 def summing_any_dtype(start: StartCollective) -> StartCollective:
     """Extends a collective that sums to the dtypes that NCCL or gloo cannot add."""
 
-    def start_any_dtype(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> Pending:
+    def start_any_dtype(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
         dtype = buffer.dtype
         if dtype.is_complex:
             in_reals = exchange._replace(send=tuple(2 * count for count in exchange.send))
@@ -62,6 +62,6 @@ def summing_any_dtype(start: StartCollective) -> StartCollective:
 
 
 @summing_any_dtype
-def all_reduce(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> Pending:
+def all_reduce(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
     work = dist.all_reduce(buffer, group=group, async_op=True)
     return after([work], lambda: buffer)

@@ -15,13 +15,13 @@ from torch import Tensor
 
 from funcpar.rules.reshard import Exchange, sums_by_gathering
 from funcpar.runtime.collectives import common
-from funcpar.runtime.collectives.common import Pending, after
+from funcpar.runtime.collectives.common import WaitForResult, after
 
 _TAG = 0x46500
 """Keeps these messages apart from the user's own. Those between two ranks arrive in order."""
 
 
-def all_gather(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> Pending:
+def all_gather(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
     result = buffer.new_empty(sum(exchange.receive))
     local_share, peers_shares = _split_shares(result, exchange.receive, group)
     works = _start_messages(group, sent=[buffer] * len(peers_shares), received=peers_shares)
@@ -29,7 +29,7 @@ def all_gather(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> 
     return after(works, lambda: result)
 
 
-def all_reduce(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> Pending:
+def all_reduce(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
     ranks, count = group.size(), buffer.numel()
     if not sums_by_gathering(buffer.nbytes, ranks):
         return common.all_reduce(exchange, buffer, group)
@@ -46,7 +46,7 @@ def all_reduce(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> 
     return finish
 
 
-def reduce_scatter(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> Pending:
+def reduce_scatter(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
     local_term, peers_shares = _split_shares(buffer, exchange.send, group)
     received_terms = [local_term.new_empty(local_term.shape) for _ in peers_shares]
     works = _start_messages(group, sent=peers_shares, received=received_terms)
@@ -60,7 +60,7 @@ def reduce_scatter(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup)
     return after(works, finish)
 
 
-def all_to_all(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> Pending:
+def all_to_all(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
     result = buffer.new_empty(sum(exchange.receive))
     kept_share, sent_shares = _split_shares(buffer, exchange.send, group)
     local_share, received_shares = _split_shares(result, exchange.receive, group)

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from funcpar.core.layout import EqualShares, equal_shares
 from funcpar.rules.reshard import Exchange
-from funcpar.runtime.collectives.common import Pending, after, as_bytes, summing_any_dtype
+from funcpar.runtime.collectives.common import WaitForResult, after, as_bytes, summing_any_dtype
 
 # Newer releases of PyTorch renamed these two, and warn about the old names.
 _all_gather_equal = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter_equal = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
-def all_gather(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> Pending:
+def all_gather(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
     share_runs = equal_shares(exchange.receive)
     width = max(shares.length for shares in share_runs)
     padded = buffer.new_empty(width * len(exchange.receive))
@@ -38,7 +38,7 @@ def all_gather(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> 
 
 
 @summing_any_dtype
-def reduce_scatter(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> Pending:
+def reduce_scatter(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
     share_runs = equal_shares(exchange.send)
     width = max(shares.length for shares in share_runs)
     if len(share_runs) > 1:
@@ -51,7 +51,7 @@ def reduce_scatter(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup)
     return after([work], lambda: result[: exchange.send[group.rank()]])
 
 
-def all_to_all(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> Pending:
+def all_to_all(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
     result = buffer.new_empty(sum(exchange.receive))
     received_bytes = [count * buffer.itemsize for count in exchange.receive]
     sent_bytes = [count * buffer.itemsize for count in exchange.send]

@@ -19,7 +19,7 @@ from funcpar.runtime.dtensors import layout_of
 from funcpar.runtime.origins import mark_parameters
 from funcpar.runtime.parameters.aliases import Aliases, aliases_outside, find_aliases
 from funcpar.runtime.parameters.optimizers import watch_optimizers
-from funcpar.runtime.parameters.references import Replacement, repoint
+from funcpar.runtime.parameters.references import ReplacedObject, repoint
 from funcpar.runtime.parameters.replaced import hand_over
 from funcpar.runtime.parameters.state_dicts import laid_out_like, watch_loads
 from funcpar.runtime.redistribute import distributed_as
@@ -83,7 +83,7 @@ class _ModuleDistributor:
         """Maps each tensor's first name to all of its names."""
         self._outside_aliases = aliases_outside(module)
         self._received: dict[str, _ReceivedTensor] = {}
-        self.replacements: list[Replacement] = []
+        self.replacements: list[ReplacedObject] = []
         """Each old tensor that has left the module, with the one that took its place."""
 
     def hear_from_rank_0(self) -> None:
@@ -136,7 +136,7 @@ class _ModuleDistributor:
                     self._replace_parameter(alias, new.detach(), alias.grad, name)
             new = self._replace_parameter(old, new, gradient, name)
         else:
-            self.replacements.append(Replacement(weakref.ref(old), new))
+            self.replacements.append(ReplacedObject(weakref.ref(old), new))
         for each_name in self.all_names[name]:
             owner, attribute = _owner_of(self._module, each_name)
             setattr(owner, attribute, new)
@@ -147,7 +147,7 @@ class _ModuleDistributor:
         new = nn.Parameter(value, old.requires_grad)
         new.grad = None if gradient is None else laid_out_like(gradient, new)
         self.replacements += hand_over(old, new, name)
-        self.replacements.append(Replacement(weakref.ref(old), new))
+        self.replacements.append(ReplacedObject(weakref.ref(old), new))
         return new
 
     def _current(self, name: str) -> Tensor:

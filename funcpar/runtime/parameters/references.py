@@ -19,7 +19,7 @@ NewById = dict[int, Any]
 """Each new object, under the `id` of the old one."""
 
 
-class Replacement(NamedTuple):
+class ReplacedObject(NamedTuple):
     """An old object, and the new one that takes its place."""
 
     get_old: Callable[[], Any]
@@ -27,7 +27,7 @@ class Replacement(NamedTuple):
     new: Any
 
 
-def repoint(replacements: Sequence[Replacement]) -> None:
+def repoint(replacements: Sequence[ReplacedObject]) -> None:
     """Replaces the objects everywhere, but for references that Python cannot change, such as a method's."""
     old_objects, new_by_id = _still_alive(replacements)
     if old_objects:
@@ -41,7 +41,7 @@ def repoint(replacements: Sequence[Replacement]) -> None:
             _repoint_variables(new_by_id)
 
 
-def _still_alive(replacements: Sequence[Replacement]) -> tuple[list[Any], NewById]:
+def _still_alive(replacements: Sequence[ReplacedObject]) -> tuple[list[Any], NewById]:
     old_objects, new_by_id = [], {}
     for get_old, new in replacements:
         old = get_old()

@@ -11,7 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from funcpar._torch.parameters import has_accumulator, move_hooks, without_overrides
 from funcpar.errors import ArgumentError
-from funcpar.runtime.parameters.references import Replacement
+from funcpar.runtime.parameters.references import ReplacedObject
 
 _METADATA_GETTERS = {
     getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad", "is_leaf")
@@ -19,20 +19,20 @@ _METADATA_GETTERS = {
 """What may still be read of a parameter that has been replaced."""
 
 
-def hand_over(old: Tensor, new: Tensor, name: str) -> list[Replacement]:
+def hand_over(old: Tensor, new: Tensor, name: str) -> list[ReplacedObject]:
     """Moves a parameter's hooks and attributes to its replacement, and makes any use of the old one raise.
 
     Returns the old gradient and autograd node, each with the new one, since the user may hold those too.
     """
     replacements = []
     if old.grad is not None and new.grad is not None:
-        replacements.append(Replacement(weakref.ref(old.grad), new.grad))
+        replacements.append(ReplacedObject(weakref.ref(old.grad), new.grad))
     old.grad = None
     if has_accumulator(old):  # `register_multi_grad_hook` holds these nodes, and some libraries hook them
         node, new_node = get_gradient_edge(old).node, get_gradient_edge(new).node
         _forward_hooks(node.register_prehook, new_node.register_prehook)
         _forward_hooks(node.register_hook, new_node.register_hook)
-        replacements.append(Replacement(lambda: node, new_node))
+        replacements.append(ReplacedObject(lambda: node, new_node))
     vars(new).update(vars(old) | vars(new))  # libraries mark parameters with attributes
     move_hooks(old, new)
     if old.requires_grad:

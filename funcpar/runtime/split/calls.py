@@ -37,7 +37,7 @@ class SplitCall(NamedTuple):
         return tensors_among(values)
 
 
-Handler = Callable[[SplitCall], Any]
+SplitOpHandler = Callable[[SplitCall], Any]
 """Runs an op, and returns what it would return on whole tensors."""
 
 

@@ -17,7 +17,7 @@ from funcpar._torch.ops import Op, written_parameters
 from funcpar.core.layout import replicated
 from funcpar.errors import ArgumentError
 from funcpar.runtime.split import by_rule, elementwise, on_whole, reductions
-from funcpar.runtime.split.calls import Handler, SplitCall
+from funcpar.runtime.split.calls import SplitCall, SplitOpHandler
 from funcpar.runtime.split.info import info_of, is_split, make_info
 from funcpar.runtime.split.mirrors import mirror_of, rebind
 from funcpar.runtime.split.strides import dense_strides
@@ -39,7 +39,7 @@ def run(call: SplitCall) -> Any:
 
 
 @functools.cache
-def _handler_for(op: Op) -> Handler:
+def _handler_for(op: Op) -> SplitOpHandler:
     if handler := _HANDLERS.get(op) or reductions.HANDLERS.get(op) or elementwise.handler_for(op):
         return handler
     if subclass.has_composite_kernel(op):  # autograd takes these apart, but not under inference mode
@@ -105,7 +105,7 @@ def _is_same_size(call: SplitCall) -> bool:
     return first.shape == second.shape
 
 
-_HANDLERS: dict[Op, Handler] = {
+_HANDLERS: dict[Op, SplitOpHandler] = {
     aten.alias.default: _alias,
     aten.detach.default: _alias,
     aten.new_empty.default: _new_tensor,

@@ -20,7 +20,7 @@ from funcpar._torch.subclass import has_composite_kernel
 from funcpar.core.layout import Layout, Piece, Shape, conform, replicated, storable
 from funcpar.rules.tables.pointwise import POINTWISE, TABLE
 from funcpar.runtime.split import on_whole
-from funcpar.runtime.split.calls import Handler, SplitCall, WrapPiece
+from funcpar.runtime.split.calls import SplitCall, SplitOpHandler, WrapPiece
 from funcpar.runtime.split.info import info_of, make_info
 from funcpar.runtime.split.mirrors import note_writes
 from funcpar.runtime.split.resharder import Resharder
@@ -34,7 +34,7 @@ _FOREACH_NOT_ELEMENTWISE = {"_foreach_max", "_foreach_mm", "_foreach_norm", "_fo
 _FUSED_OPTIMIZERS = {"_fused_adagrad_", "_fused_adam_", "_fused_adamw_", "_fused_sgd_"}
 
 
-def handler_for(op: Op) -> Handler | None:
+def handler_for(op: Op) -> SplitOpHandler | None:
     """Returns the function that runs an elementwise op, or None for any other op."""
     name = op.overloadpacket.__name__
     if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags or has_composite_kernel(op):

@@ -16,7 +16,7 @@ from funcpar._torch.dtensor import local_of
 from funcpar._torch.ops import Op, argument_values, foreach_norm
 from funcpar.core.layout import Split, make_layout, replicated
 from funcpar.runtime.split import by_rule, on_whole
-from funcpar.runtime.split.calls import Handler, SplitCall
+from funcpar.runtime.split.calls import SplitCall, SplitOpHandler
 from funcpar.runtime.split.info import DTensorInfo, info_of, is_split, make_info, replicated_info
 from funcpar.runtime.split.mirrors import note_writes
 from funcpar.runtime.split.resharder import Resharder
@@ -140,7 +140,7 @@ def _nll_loss(call: SplitCall) -> Any:
     return decomposition(*call.args, **call.kwargs)
 
 
-HANDLERS: dict[Op, Handler] = {
+HANDLERS: dict[Op, SplitOpHandler] = {
     aten.linalg_vector_norm.default: _vector_norm,
     aten._foreach_norm.Scalar: _foreach_norm,
     aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,
