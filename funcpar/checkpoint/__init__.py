@@ -1,7 +1,7 @@
 """Saves and loads trees of split tensors, through the interfaces of `torch.distributed.checkpoint` (DCP).
 
 DCP divides the work between a planner, which knows the tensors, and a writer or a reader, which knows the
-files. Each of the modules below says why DCP's own implementation of its part does not serve.
+files. Each of the modules below says why DCP's own implementation of its part is not used.
 
 | | runs the steps on all ranks | planner | writer or reader |
 | --- | --- | --- | --- |

@@ -16,7 +16,7 @@ from funcpar.errors import FileError
 class Extent(NamedTuple):
     """The stretch of a file that holds one chunk of a tensor, or one pickled value.
 
-    In memory, the `storage_data` of a DCP `Metadata` maps each `MetadataIndex` to one of these.
+    In memory, the `storage_data` of a checkpoint's `Metadata` maps each `MetadataIndex` to one of these.
     """
 
     file: Path

@@ -1,7 +1,7 @@
 """Decides which parts of the saved chunks this rank reads, and reads one entry with that plan.
 
-DCP's `DefaultLoadPlanner` does not serve. It misreads into strided pieces, and it unpickles Python values
-freely, which can run any code.
+The `DefaultLoadPlanner` of `torch.distributed.checkpoint` is not used. It misreads into strided pieces, and
+it unpickles Python values freely, which can run any code.
 """
 
 import io

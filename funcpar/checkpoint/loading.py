@@ -155,9 +155,9 @@ def _metadata_bytes(path: Path) -> bytes | None:
 
 @contextlib.contextmanager
 def _missing_files_as_damage(path: Path) -> Iterator[None]:
-    """Raises no `FileNotFoundError` for a checkpoint that lacks some files.
+    """Turns a `FileNotFoundError` in the block into an error that says that the checkpoint is incomplete.
 
-    A script that starts afresh on that error would save over the rest of them.
+    A script that starts afresh on the former would save over the files that are left.
     """
     try:
         yield

@@ -71,7 +71,7 @@ class Matcher:
         if is_fresh_state_dict(like):
             self._refuse_fresh_optimizer_state(saved, like, keys)
 
-        # DCP's own `save` makes every key a string, and drops empty dicts.
+        # `torch.distributed.checkpoint.save` makes every key a string, and drops empty dicts.
         saved_key_of = {key: key if key in saved_items else str(key) for key in like_items}
         for key, item in like_items.items():
             if saved_key_of[key] not in saved_items and items_of(item) != {}:

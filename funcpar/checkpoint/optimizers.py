@@ -43,7 +43,8 @@ def like_for_state_dict(optimizer: Optimizer, saved: Any, mismatch: Callable[[st
     parameters = dict(zip(all_keys, parameters_of(optimizer)))
     saved_state, states = saved.get("state", {}), {}
     for key in parameters:
-        saved_key = key if key in saved_state else str(key)  # DCP's own `save` makes every key a string
+        # `torch.distributed.checkpoint.save` makes every key a string.
+        saved_key = key if key in saved_state else str(key)
         if saved_key in saved_state:
             states[key] = saved_state[saved_key]
 
@@ -79,9 +80,9 @@ def _counter_names(states: dict[Any, Any], parameters: dict[Any, Tensor]) -> set
     for key, state in states.items():
         if parameters[key].ndim == 0:
             continue
-        names.update(
-            name for name, value in state.items() if isinstance(value, SavedTensor) and not value.shape
-        )
+        for name, value in state.items():
+            if isinstance(value, SavedTensor) and not value.shape:
+                names.add(name)
     return names
 
 

@@ -21,7 +21,7 @@ from funcpar.runtime.split.tensor import SplitTensor
 class PieceBlock(NamedTuple):
     """A rectangular part of a rank's piece. A piece has several if its split is strided, none if it is empty.
 
-    DCP's own planners take every DTensor's piece to be one block, so they refuse or misread strided ones.
+    PyTorch's planners take every DTensor's piece to be one block, so they refuse or misread strided ones.
     """
 
     place: ChunkStorageMetadata

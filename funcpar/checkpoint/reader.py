@@ -1,8 +1,8 @@
-"""Defines what a load needs for any kind of file: a DCP storage reader, and a tree of its entries.
+"""Defines what a load needs for any kind of file: a storage reader, and a tree of its entries.
 
-DCP's `FileSystemReader` does not serve. It unpickles `.metadata` freely, which can run any code, and it
-checks no checksum. It also opens a file only when it comes to it, by when another process's save may have
-removed it.
+The `FileSystemReader` of `torch.distributed.checkpoint` (DCP) is not used. It unpickles `.metadata` freely,
+which can run any code, and it checks no checksum. It also opens a file only when it comes to it, by when
+another process's save may have removed it.
 """
 
 import abc

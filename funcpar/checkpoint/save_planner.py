@@ -1,8 +1,9 @@
 """Decides which rank writes which chunk of each tensor, and builds the checkpoint's table of contents.
 
-DCP's `DefaultSavePlanner` does not serve. It refuses strided pieces and writes each piece in one go, whatever
-its size. It may take a plain tensor from any rank, where a save promises rank 0's. And it has every replica
-list every piece for the coordinator to strike out, which grows with the number of ranks.
+The `DefaultSavePlanner` of `torch.distributed.checkpoint` (DCP) is not used. It refuses strided pieces and
+writes each piece in one go, whatever its size. It may take a plain tensor from any rank, where a save
+promises rank 0's. And it has every replica list every piece for the coordinator to strike out, which grows
+with the number of ranks.
 """
 
 import dataclasses
@@ -137,7 +138,7 @@ def _chunks_of(piece: LocalPiece) -> Iterator[tuple[ChunkStorageMetadata, Tensor
 
 
 def _copy_to_host(view: Tensor) -> Tensor:
-    """Copies even a CPU tensor, since `torch.save` writes all of a view's storage."""
+    """Copies a view to the CPU, even from the CPU, since `torch.save` writes all of a view's storage."""
     return copy_into(torch.empty(view.shape, dtype=view.dtype, device="cpu"), view)
 
 

@@ -69,9 +69,9 @@ def save_tree(tree: Any, path: PathLike) -> None:
 
 
 def _write(world: World, state_dict: dict[str, Any], planner: ChunkPlanner, writer: AtomicWriter) -> None:
-    """Calls the planner and the writer as DCP does, except that the global plan is made after the writing.
+    """Calls the planner and the writer as PyTorch's `save` does, but makes the global plan after writing.
 
-    It would change no rank's share, so this spares sending every rank its plan back.
+    That plan would change no rank's share, so this spares sending every rank its plan back.
     """
     is_coordinator = world.rank == 0
     with contextlib.ExitStack() as claim:

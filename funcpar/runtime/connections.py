@@ -22,8 +22,11 @@ _TAG = 0x46501
 """Keeps these messages apart from the user's own, and from those of collectives."""
 _UNUSED_TAG = 0x46502
 _FRAME_BYTES = 1024
-"""gloo's receiver must know a message's size, so each payload is sent in a frame of this size, which starts
-with its length. What does not fit follows as a second message, which an ordinary step does not need."""
+"""The size of the frame in which each payload is sent, since gloo's receiver must know a message's size.
+
+A frame starts with the payload's length. What does not fit follows as a second message, which an ordinary
+step does not need.
+"""
 _LENGTH_BYTES = 8
 
 

@@ -38,7 +38,7 @@ class Handshake:
         self._agreement = agreement
         self._cpu_checksums = CpuChecksums()
         self.call_number = 0
-        """Identifies the latest sharded call, and is the same on every rank."""
+        """A number that identifies the latest sharded call, and is the same on every rank."""
         self._all_ran_ahead = False
         """Whether, at the last handshake, every rank had run ahead with the right key and plan."""
         self._any_rank_stores = False
@@ -65,7 +65,7 @@ class Handshake:
         return result
 
     def _may_run_ahead(self, header: CallHeader) -> bool:
-        """A rank whose last key was not rank 0's would only have to start over, if the call uses a key."""
+        """Returns whether the call is steady, and is not likely to start over for want of rank 0's key."""
         expects_wrong_key = self._is_seeded_apart and any(header.key)
         return bool(header.agreed) and not expects_wrong_key
 

@@ -43,7 +43,7 @@ def _deliver() -> None:
 
 
 def _gets_signals() -> bool:
-    """Python runs signal handlers only in the main thread."""
+    """Returns whether this is the main thread, the only one in which Python runs signal handlers."""
     return threading.current_thread() is threading.main_thread()
 
 

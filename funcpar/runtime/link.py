@@ -29,7 +29,7 @@ class Link:
         collectives: The program's collectives in order, with None at the place of its commit, the point from
             which it overwrites donated arguments.
         activity: What the other ranks must be doing too, in words for an error.
-        on_commit: Is called at the commit, once no rank is known to have failed.
+        on_commit: The function to call at the commit, once it is known that no rank has failed.
     """
 
     def __init__(

@@ -96,9 +96,8 @@ def _facts_to_compare(leaves: NamedPieces, mesh: Mesh) -> Facts:
 def _check_alike(leaves: NamedPieces, pooled: PooledFacts) -> None:
     if len(pooled["tree"]) > 1:
         raise RankError("The ranks gave from_local different trees or specs. Give each the same structure.")
-    distinct_checksums = Counter(
-        (number, which_piece) for number, which_piece, _ in pooled.get("contents", ())
-    )
+    contents = pooled.get("contents", ())
+    distinct_checksums = Counter((number, which_piece) for number, which_piece, _ in contents)
     differing = [number for (number, _), count in distinct_checksums.items() if count > 1]
     for number, dtypes in enumerate(zip(*pooled["dtypes"])):
         if len(set(dtypes)) > 1:

@@ -97,7 +97,10 @@ def require_same_changes(agreement: Agreement, activity: str, tensors: NamedTens
 
 
 def require_same_edits(agreement: Agreement, reports: set[tuple[int, str]]) -> None:
-    """Takes the distinct values of the ranks' `agreement.edits.report()`, and raises if there are several."""
+    """Raises on every rank if the ranks have edited their pieces of split parameters in different ways.
+
+    `reports` are the distinct values of the ranks' `agreement.edits.report()`.
+    """
     agreement.edits.forget()
     if len(reports) > 1:
         agreement.end(

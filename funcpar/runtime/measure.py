@@ -20,8 +20,21 @@ from funcpar.runtime.allocator import reusing_buffers
 from funcpar.runtime.collectives import WaitForResult, start_collective
 from funcpar.runtime.communicator import communicator_of
 
-_COMPARED_WITH_ALL_REDUCE = ("all_gather", "reduce_scatter", "all_to_all")
+
+class _CollectiveBuffers(NamedTuple):
+    """Says which of a collective's buffers hold one rank's share of the data, and not all of it."""
+
+    input_is_share: bool = False
+    result_is_share: bool = False
+
+
+_COMPARED_WITH_ALL_REDUCE = {
+    "all_gather": _CollectiveBuffers(input_is_share=True),
+    "reduce_scatter": _CollectiveBuffers(result_is_share=True),
+    "all_to_all": _CollectiveBuffers(),
+}
 """The collectives for which `Hardware` has a speed, relative to that of an all-reduce."""
+_TIMED_COLLECTIVES = {"all_reduce": _CollectiveBuffers(), **_COMPARED_WITH_ALL_REDUCE}
 _ROUNDS = 5
 _FLOAT32_BYTES = 4
 _SMALL_COLLECTIVE_BYTES = 256
@@ -89,7 +102,7 @@ class _HardwareTimer:
         )
 
     def with_link_figures(self, hardware: Hardware) -> Hardware:
-        """Axes within a host give the link's figures, and axes across hosts give the network's."""
+        """Times collectives. Axes within a host give the link's figures, and the others the network's."""
         hosts = self.share(_host_name())
         first_elsewhere = next((rank for rank, host in enumerate(hosts) if host != hosts[0]), None)
         node_size = max(hardware.node_size, len(hosts)) if first_elsewhere is None else first_elsewhere
@@ -103,9 +116,8 @@ class _HardwareTimer:
             speeds_by_medium.setdefault(medium, []).append(speed)
         for medium, found in speeds_by_medium.items():
             figures[f"{medium}_latency"] = statistics.mean(speed.hop_latency for speed in found)
-            figures[f"{medium}_bandwidth"] = statistics.mean(
-                speed.bandwidths["all_reduce"] for speed in found
-            )
+            bandwidths = [speed.bandwidths["all_reduce"] for speed in found]
+            figures[f"{medium}_bandwidth"] = statistics.mean(bandwidths)
         for kind in _COMPARED_WITH_ALL_REDUCE:
             ratios = [speed.bandwidths[kind] / speed.bandwidths["all_reduce"] for speed in speeds.values()]
             figures[f"{kind}_speed"] = statistics.mean(ratios)
@@ -144,7 +156,8 @@ class _HardwareTimer:
         ranks, group = self._grid[axis], self._communicator.group((axis,), self._device.type)
         share = max(nbytes // _FLOAT32_BYTES // ranks, 1)
         exchange = Exchange(kind, (axis,), send=(share,) * ranks, receive=(share,) * ranks)
-        buffer = torch.zeros(share if kind == "all_gather" else share * ranks, device=self._device)
+        length = share if _TIMED_COLLECTIVES[kind].input_is_share else share * ranks
+        buffer = torch.zeros(length, device=self._device)
         return lambda: start_collective(exchange, buffer, group)
 
     def _collective_seconds(self, start: Callable[[], WaitForResult], repeats: int = 1) -> float:
@@ -157,11 +170,11 @@ class _HardwareTimer:
     def _axis_speed(self, axis: int, hardware: Hardware) -> _AxisSpeed:
         ranks, nbytes = self._grid[axis], self._sizes.collective_bytes
         latencies, bandwidths = [], {}
-        for kind in ("all_reduce", *_COMPARED_WITH_ALL_REDUCE):
+        for kind, buffers in _TIMED_COLLECTIVES.items():
             latency = self._collective_seconds(self._starter(kind, axis, _SMALL_COLLECTIVE_BYTES), repeats=20)
             seconds = self._collective_seconds(self._starter(kind, axis, nbytes))
             # The cost model charges separately for writing the result.
-            result_bytes = nbytes / ranks if kind == "reduce_scatter" else nbytes
+            result_bytes = nbytes / ranks if buffers.result_is_share else nbytes
             seconds_on_link = max(seconds - latency - result_bytes / hardware.memory_bandwidth, seconds / 4)
             bandwidths[kind] = RESHARDS[kind].sent(ranks) * nbytes / seconds_on_link
             latencies.append(latency)
@@ -188,5 +201,5 @@ class _HardwareTimer:
 
 
 def _host_name() -> str:
-    """Prefers torchrun's number for the launcher, which also tells apart containers with one host name."""
+    """Names this host, by torchrun's number if there is one, since containers may share a host name."""
     return os.environ.get("GROUP_RANK") or socket.gethostname()

@@ -1,4 +1,4 @@
-"""Writes and reads the manifest, a JSON file with what DCP's `.metadata` has no place for.
+"""Writes and reads the manifest, a JSON file with what a checkpoint's `.metadata` has no place for.
 
 It has the format's version, the outline of the saved tree, and checksums of itself, of `.metadata` and of
 every chunk.

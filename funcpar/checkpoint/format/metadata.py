@@ -1,6 +1,6 @@
 """Writes and reads `.metadata`, the pickled table of contents of a `torch.distributed.checkpoint` folder.
 
-On disk, the table gives each chunk's place as DCP's own record. In memory it gives an `Extent`.
+On disk, the table gives each chunk's place as PyTorch's own record. In memory it gives an `Extent`.
 """
 
 import dataclasses
@@ -55,7 +55,7 @@ def unpickle_metadata(data: bytes, folder: Path) -> Metadata:
 
 
 class _RecordUnpickler(pickle.Unpickler):
-    """Builds DCP's plain records, and calls nothing else."""
+    """Builds PyTorch's plain records, and calls nothing else."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
@@ -96,7 +96,7 @@ def _checked_copy(unpickled: Metadata, folder: Path) -> Metadata:
 
 
 def _checked_entry(entry: Any) -> TensorStorageMetadata | BytesStorageMetadata:
-    """Copies one entry, without the empty chunks that DCP lists for ranks that hold nothing."""
+    """Copies one entry, without the empty chunks that PyTorch lists for ranks that hold nothing."""
     if not isinstance(entry, TensorStorageMetadata):
         return BytesStorageMetadata()
     chunks = [make_chunk(chunk.offsets, chunk.sizes) for chunk in entry.chunks if math.prod(chunk.sizes)]

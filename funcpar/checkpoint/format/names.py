@@ -1,7 +1,7 @@
 """Converts between a tree and the flat entries, with names such as `params.w`, that `.metadata` lists.
 
-The names are those that DCP's own `save` would give. Its flattening does not serve, since it opens neither
-tuples nor registered pytrees, and refuses a tree in which two entries would get one name.
+The names are those that `torch.distributed.checkpoint` (DCP) would give. Its flattening is not used, since it
+opens neither tuples nor registered pytrees, and refuses a tree in which two entries would get one name.
 """
 
 from collections.abc import Collection, Iterator, Mapping

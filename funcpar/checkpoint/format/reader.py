@@ -1,4 +1,4 @@
-"""Opens a folder that `funcpar.save` wrote, or that `torch.distributed.checkpoint.save` did."""
+"""Opens a folder that `funcpar.save` wrote, or that `torch.distributed.checkpoint` (DCP) did."""
 
 import io
 import zlib
@@ -46,7 +46,7 @@ class CheckpointReader(ExtentReader):
     """Reads a checkpoint's folder. It runs no code from it, and checks the checksums if there are any."""
 
     manifest: Manifest | None = None
-    """Is set by `read_metadata`, unless DCP's own `save` wrote the folder."""
+    """The folder's manifest, which `read_metadata` sets. A folder that DCP's own `save` wrote has none."""
     metadata_checksum = 0
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:

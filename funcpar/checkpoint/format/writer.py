@@ -1,8 +1,8 @@
 """Writes a checkpoint beside the old one, and replaces that in one step.
 
-DCP's `FileSystemWriter` does not serve. It writes over the old data files, and removes the old `.metadata`
-before the new one is in place, so a save that fails loses both checkpoints. It records no checksums. And it
-keeps a host copy of data from every tensor until its file is closed.
+The `FileSystemWriter` of `torch.distributed.checkpoint` is not used. It writes over the old data files, and
+removes the old `.metadata` before the new one is in place, so a save that fails loses both checkpoints. It
+records no checksums. And it keeps a host copy of data from every tensor until its file is closed.
 """
 
 import dataclasses

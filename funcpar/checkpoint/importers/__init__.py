@@ -12,4 +12,5 @@ from funcpar.checkpoint.importers.huggingface import open_pretrained
 from funcpar.checkpoint.reader import SavedTree
 
 IMPORTERS: list[Callable[[Path, Any], SavedTree | None]] = [open_pretrained]
-"""Each takes an existing file or folder and `like`, and returns None if it finds nothing of its kind."""
+"""The functions that open other libraries' files. Each takes an existing file or folder and `like`, and
+returns None if it finds nothing of its kind."""

@@ -18,7 +18,7 @@ _RENAMED_ENDINGS = {
     ".weight_g": ".parametrizations.weight.original0",
     ".weight_v": ".parametrizations.weight.original1",
 }
-"""Published files still use the old names for the parameters of layer norm and weight norm."""
+"""The new name for each old one that published files still use in layer norm and weight norm."""
 
 
 def open_pretrained(path: Path, like: Any) -> SavedTree | None:

@@ -1,8 +1,8 @@
 """Reads a safetensors file, or the folder of them in which Hugging Face stores one model.
 
-DCP's `HuggingFaceStorageReader` does not serve. It reads every safetensors file in the folder, whatever the
-index says, and so misses a lost one. And it maps whole files into memory, where all that a rank has touched
-stays resident until the file is closed.
+The `HuggingFaceStorageReader` of `torch.distributed.checkpoint` is not used. It reads every safetensors file
+in the folder, whatever the index says, and so misses a lost one. And it maps whole files into memory, where
+all that a rank has touched stays resident until the file is closed.
 """
 
 import json
@@ -47,7 +47,7 @@ class SafetensorsReader(ExtentReader):
     """Reads safetensors files. It lists each tensor as chunks, so that a rank reads only what it needs."""
 
     files: list[Path]
-    """Is set by `read_metadata`. It is empty for a folder without safetensors files."""
+    """The model's files, which `read_metadata` sets. There are none in a folder without safetensors."""
     notes: dict[str, str]
     """The files' free-form metadata, in which safetensors names the tied tensors that it left out."""
 

@@ -1,4 +1,4 @@
-"""The collectives whose code suits both gloo and NCCL, and the helpers that the others share."""
+"""The all-reduce that suits both gloo and NCCL, and the types and helpers that their collectives share."""
 
 from collections.abc import Callable
 from typing import Any

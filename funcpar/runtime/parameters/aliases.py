@@ -36,9 +36,8 @@ def find_aliases(module: nn.Module) -> Aliases:
             if id(parameter) not in names:  # the parameters come first in each group
                 break
             for other in group[position + 1 :]:
-                if not _overlap(
-                    parameter, other
-                ):  # many may lie side by side in one storage, such as a file's
+                # Many tensors may lie side by side in one storage, such as a file's.
+                if not _overlap(parameter, other):
                     continue
                 if id(other) not in names:
                     aliases.overlapping.add(names[id(parameter)])

@@ -52,7 +52,7 @@ def distribute(module: nn.Module, mesh: Mesh, specs: dict[str, P]) -> None:
     distributor = _ModuleDistributor(module, mesh, specs)
     try:
         with communicator_of(mesh).agreement.together(_ACTIVITY):
-            distributor.hear_from_rank_0()
+            distributor.share_description()
             for name in distributor.all_names:
                 distributor.receive(name)
         for name in distributor.all_names:
@@ -86,7 +86,8 @@ class _ModuleDistributor:
         self.replacements: list[ReplacedObject] = []
         """Each old tensor that has left the module, with the one that took its place."""
 
-    def hear_from_rank_0(self) -> None:
+    def share_description(self) -> None:
+        """Tells every rank which of rank 0's tensors have no data, have gradients, or share memory."""
         tensors = {name: self._current(name) for name in self.all_names}
         local = _Rank0Module(
             meta_tensors={name for name, x in tensors.items() if x.is_meta},

@@ -103,9 +103,8 @@ def _prepare(
     if any(isinstance(target, DTensor) for target in targets.values()):
         check_same_on_all_ranks(given, "a state dict")
 
-    converted: dict[
-        Hashable, Tensor
-    ] = {}  # with assign=True, entries that share memory must go on sharing it
+    # With assign=True, entries that share memory must go on sharing it.
+    converted: dict[Hashable, Tensor] = {}
     for name, value in given.items():
         target = targets[name]
         if value.shape != target.shape or has_same_layout(value, target):

@@ -30,7 +30,7 @@ class _OperandKey(NamedTuple):
     """What the choice of a strategy needs to know of an operand, beyond its shape and dtype."""
 
     info: DTensorInfo | None
-    """Is None for a plain tensor."""
+    """The DTensor's metadata, or None for a plain tensor."""
     strides: tuple[int, ...]
 
 
@@ -123,9 +123,8 @@ def _choose_strategy(
         if not all(x.info is None or is_within(piece, x.info.piece) for piece, x in zip(pieces, operands)):
             continue
         layouts = [layout.reduced() for layout in strategy.results]
-        if not all(
-            storable(meta.shape, layout, grid) == layout for meta, layout in zip(call.results, layouts)
-        ):
+        stored_layouts = [storable(meta.shape, layout, grid) for meta, layout in zip(call.results, layouts)]
+        if stored_layouts != layouts:
             continue
         results = [
             make_info(meta.shape, strides, meta.dtype, layout, mesh)

@@ -51,7 +51,7 @@ def handler_for(op: Op) -> SplitOpHandler | None:
 
 
 def _has_pointwise_tag(op: Op | None) -> bool:
-    """`equal` has the tag too, but reduces to one answer."""
+    """Returns whether PyTorch tags the op as pointwise. `equal` does not count, as it gives one answer."""
     return op is not None and torch.Tag.pointwise in op.tags and op is not torch.ops.aten.equal.default
 
 
@@ -184,7 +184,7 @@ def _result_piece(operands: Sequence[Tensor], written: Sequence[Tensor]) -> Piec
 def _cached_result_piece(
     operands: tuple[Piece | torch.Size, ...], is_written: tuple[bool, ...]
 ) -> Piece | None:
-    """Takes the piece of each DTensor, and the shape of each plain tensor."""
+    """Computes `_result_piece` from the piece of each DTensor and the shape of each plain tensor."""
     pieces = [x if isinstance(x, Piece) else Piece(tuple(x), replicated(len(x)), (), ()) for x in operands]
     try:
         shape = tuple(torch.broadcast_shapes(*(piece.whole for piece in pieces)))

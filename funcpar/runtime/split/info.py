@@ -47,7 +47,7 @@ def make_info(
 def _cached_info(
     shape: Shape, strides: tuple[int, ...], dtype: torch.dtype, layout: Layout, mesh: DeviceMesh, mesh_id: int
 ) -> DTensorInfo:
-    """`mesh_id` is part of the cache's key, since equal meshes may have different process groups."""
+    """Makes a `DTensorInfo`. `mesh_id` is in the cache's key, as equal meshes may have different groups."""
     spec = make_spec(mesh, placements_of(shape, layout, tuple(mesh.shape)), shape, strides, dtype)
     return DTensorInfo(piece_on(mesh, shape, layout), strides, dtype, mesh, spec, not layout.is_replicated)
 
@@ -63,7 +63,8 @@ def piece_on(mesh: DeviceMesh, shape: Shape, layout: Layout) -> Piece:
 
 
 _info_by_spec_id: dict[int, tuple[DTensorInfo, Any]] = {}
-"""Is keyed by `id`, since hashing a spec is slow. Each entry also holds its spec, to keep that id taken."""
+"""The results of `info_of`, by the `id` of the `DTensorSpec`, since hashing a spec is slow. Each entry also
+holds its spec, to keep that id taken."""
 
 
 def info_of(x: Tensor) -> DTensorInfo:

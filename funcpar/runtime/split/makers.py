@@ -35,7 +35,7 @@ def dtensor_maker(
 def _cached_maker(
     shape: Shape, dtype: torch.dtype, order: tuple[int, ...], layout: Layout, mesh: DeviceMesh, mesh_id: int
 ) -> DTensorMaker:
-    """`mesh_id` is part of the cache's key, since equal meshes may have different process groups."""
+    """Makes a `DTensorMaker`. `mesh_id` is in the cache's key, as equal meshes may have different groups."""
     whole = torch.empty_permuted(shape, order, dtype=dtype, device="meta")
     placements = placements_of(shape, layout, mesh.shape)
     pattern = DTensor.from_local(

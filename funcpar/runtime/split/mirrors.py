@@ -32,7 +32,7 @@ class _WriteCounter:
 _write_counters: weakref.WeakValueDictionary[torch.UntypedStorage, _WriteCounter] = (
     weakref.WeakValueDictionary()
 )
-"""Has a counter for each storage of which a mirror exists."""
+"""The write counter of each storage of which a mirror exists."""
 _mirrors: weakref.WeakValueDictionary[tuple[int, DTensorInfo], "Mirror"] = weakref.WeakValueDictionary()
 """The mirrors that exist, by the `id` of the piece, which each keeps alive, and by the tensor's metadata."""
 

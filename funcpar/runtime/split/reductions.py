@@ -50,9 +50,8 @@ def _norms(
         number for number, info in enumerate(infos) if pieces[number].numel() and _is_first_replica(info)
     ]
     if counted:
-        for number, norm in zip(
-            counted, foreach_norm([pieces[number] for number in counted], order, wide_dtype)
-        ):
+        counted_norms = foreach_norm([pieces[number] for number in counted], order, wide_dtype)
+        for number, norm in zip(counted, counted_norms):
             piece_norms[number] = norm
 
     rows = _gather_rows(torch.stack(piece_norms), infos[0], resharder)
