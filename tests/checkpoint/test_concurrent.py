@@ -46,7 +46,11 @@ def before_each_read(action):
     count = itertools.count()
 
     def after_action(function):
-        return lambda *args, **kwargs: (action(next(count)), function(*args, **kwargs))[1]
+        def patched(*args, **kwargs):
+            action(next(count))
+            return function(*args, **kwargs)
+
+        return patched
 
     with (
         mock.patch.object(Path, "open", after_action(Path.open)),
@@ -64,10 +68,12 @@ def loads(folder):
         if rank == 0:
             switch(folder, 0)
         barrier()
-        with (
-            mock.patch.object(open_files, "_MOST_OPEN", most_open),
-            before_each_read(lambda at, moment=moment: at == moment and rank == 0 and switch(folder, 1)),
-        ):
+
+        def save_at_the_moment(count, moment=moment):
+            if count == moment and rank == 0:
+                switch(folder, 1)
+
+        with mock.patch.object(open_files, "_MOST_OPEN", most_open), before_each_read(save_at_the_moment):
             loaded = funcpar.gather(funcpar.load(folder / "path", like))
         torch.testing.assert_close(loaded, tree(loaded["step"]))
         steps.append(loaded["step"])

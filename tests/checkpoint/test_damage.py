@@ -159,7 +159,8 @@ def test_a_save_may_stop_at_any_line(path, first):
         if frame.f_code.co_filename not in (folder.__file__, saving.__file__, writer.__file__):
             return None
         state = {file.name: file.read_bytes() for file in path.glob("*")} if path.exists() else {}
-        states.extend([state] * (state not in states))
+        if state not in states:
+            states.append(state)
         return note
 
     before = sys.gettrace()

@@ -24,7 +24,7 @@ def functional_run(path, resume):
         grads, loss = torch.func.grad_and_value(loss_fn)(params)
         return *optimizer.update(params, grads, state), loss
 
-    torch.manual_seed(resume)
+    torch.manual_seed(1 if resume else 0)
     mesh, specs = Mesh(a=dist.get_world_size() if dist.is_initialized() else 1), {"down": P("a")}
     specs["up"] = P(None, Strided("a", 3))
     step = funcpar.shard(train_step, mesh, in_specs=(specs, None, None))
@@ -44,7 +44,7 @@ def functional_run(path, resume):
 
 
 def torch_optim_run(path, resume, make_optimizer):
-    torch.manual_seed(resume)
+    torch.manual_seed(1 if resume else 0)
     mesh = init_device_mesh("cpu", (dist.get_world_size(),)) if dist.is_initialized() else None
 
     def made(shape, placement):
@@ -70,8 +70,9 @@ def torch_optim_run(path, resume, make_optimizer):
             assert "Put the optimizer itself there" in error_of(funcpar.load, path, empty)
         for name, state in funcpar.load(path, like=run).items():
             run[name].load_state_dict(state)
-        for parameter, state in optimizer.state.items() if mesh else ():
-            assert state.get("exp_avg", state.get("momentum_buffer")).placements == parameter.placements
+        if mesh:
+            for parameter, state in optimizer.state.items():
+                assert state.get("exp_avg", state.get("momentum_buffer")).placements == parameter.placements
     for at in range(scheduler.last_epoch, 5):
         if at == 2 and not resume:
             funcpar.save(run, path)
@@ -85,7 +86,7 @@ def torch_optim_run(path, resume, make_optimizer):
 
 
 def module_run(path, resume):
-    torch.manual_seed(resume)
+    torch.manual_seed(1 if resume else 0)
     model = nn.Sequential(nn.Linear(4, 9, bias=False), nn.BatchNorm1d(9), nn.Dropout(0.3), nn.Linear(9, 4))
     mesh, x = Mesh(a=dist.get_world_size() if dist.is_initialized() else 1), torch.ones(6, 4).double()
     model = funcpar.shard_module(model.double(), mesh, (x,), param_specs={"0.weight": P(Strided("a", 3))})
@@ -95,7 +96,7 @@ def module_run(path, resume):
         for name, part in run.items():
             part.load_state_dict(saved[name])
         torch.set_rng_state(saved["rng"])
-    for at in range(2 * resume, 4):
+    for at in range(2 if resume else 0, 4):
         if at == 2 and not resume:
             funcpar.save(run | {"rng": torch.get_rng_state()}, path)
         loss = funcpar.gather(model(torch.randn_like(x))).square().mean()

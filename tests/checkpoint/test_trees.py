@@ -183,7 +183,10 @@ def test_objects_stand_for_their_state_dicts(schedule, path):
     run = fresh()
     run["model"](torch.randn(4, 2)).sum().backward()
     run["optimizer"].step()
-    run["scheduler"].step(*[1.0] * isinstance(run["scheduler"], lr_scheduler.ReduceLROnPlateau))
+    if isinstance(run["scheduler"], lr_scheduler.ReduceLROnPlateau):
+        run["scheduler"].step(1.0)
+    else:
+        run["scheduler"].step()
     expected = {name: part.state_dict() for name, part in run.items()}
     for like in None, fresh(), {name: part.state_dict() for name, part in fresh().items()}:
         loaded = again(run, path, like)

@@ -67,10 +67,10 @@ def unions():
             continue
         connections = Connections(group)
         assert connections.union({rank, "all"}) == {*range(size), "all"}
-        for length in [
-            100_000,
-            *(range(985, 1010) if size == 2 else ()),
-        ]:  # a frame ends near 1,000
+        lengths = [100_000]
+        if size == 2:
+            lengths += range(985, 1010)  # a frame ends near 1,000
+        for length in lengths:
             assert connections.union({"x" * length} if rank == size - 1 else set()) == {"x" * length}
         with recording_messages() as sizes:
             connections.union({"the same on all"})
@@ -120,8 +120,9 @@ def failures():
             (partial(other, scale), "made different calls"),
             (partial(from_local, x, Mesh(data=size), P("data")), "calling from_local"),
         ]:
+            call = odd_call if is_culprit else partial(sharded, w, x, scale)
             with pytest.raises(funcpar.Error, match=words):
-                odd_call() if is_culprit else sharded(w, x, scale)
+                call()
         w, _ = sharded(w, x, scale)  # nothing was lost, and the ranks are in step
         assert gather(w).tolist() == [-size * (turn + 2)] * 4
 

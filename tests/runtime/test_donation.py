@@ -86,7 +86,8 @@ def other_owners(ranks):
     assert_close(gather(double(x, x)), (torch.full((4,), 4.0), torch.full((4,), 3.0)))
     array, parameter = np.ones(4, np.float32), torch.nn.Parameter(torch.ones(4))
     with torch.no_grad():
-        double(torch.from_numpy(array), other), double(parameter, other)
+        double(torch.from_numpy(array), other)
+        double(parameter, other)
     assert (array == 1).all() and (parameter == 1).all() and (other == 0).all()
 
 

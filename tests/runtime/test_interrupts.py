@@ -135,8 +135,13 @@ def interrupted(folder):
         model(x).sum().backward()
         # Only rank 0 gets through the update before the Ctrl-C, or through the ops that count no change.
         with mock.patch.object(torch, "_foreach_add_", lambda *_, **__: ctrl_c()):
-            steps = optimizer.step if foreach or rank == 0 else lambda: None
-            assert not on_all(saved_after(lambda steps=steps: (steps(), ctrl_c()), lambda: model, path))
+
+            def step_and_ctrl_c(optimizer=optimizer, foreach=foreach):
+                if foreach or rank == 0:
+                    optimizer.step()
+                ctrl_c()
+
+            assert not on_all(saved_after(step_and_ctrl_c, lambda: model, path))
     assert_close(funcpar.load(path), plain.state_dict())
     assert gather(step(torch.zeros(6), x)).tolist() == [1] * 6
 

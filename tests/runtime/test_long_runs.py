@@ -70,7 +70,9 @@ def test_the_cache_is_bounded_and_warns_once_of_a_changing_number(counts):
         for scale in [*range(70), 69, 10, 0]:
             assert scaled(torch.ones(()), {"fixed": 1, "scale": scale}) == scale
     assert counts.captures.call_count == 71
-    assert ["""'options["scale"]'""" in str(each.message) and each.filename for each in caught] == [__file__]
+    (warning,) = caught
+    assert """'options["scale"]'""" in str(warning.message)
+    assert warning.filename == __file__
 
 
 @torch.library.custom_op("faults::fail", mutates_args=())

@@ -43,7 +43,10 @@ def lone_calls(folder):
     rank, size = dist.get_rank(), dist.get_world_size()
     mesh, other_mesh, x = Mesh(a=size), Mesh(b=1, c=size), torch.arange(24.0).view(6, 4)
     # Nothing has been called yet, so the ranks do not even share a mesh's groups.
-    error_of(funcpar.save, {"x": x}, folder / "first") if rank else error_of(shard(torch.sum, mesh), x)
+    if rank == 0:
+        error_of(shard(torch.sum, mesh), x)
+    else:
+        error_of(funcpar.save, {"x": x}, folder / "first")
 
     split, (_, model) = placed(x, mesh, P("a")), two_layers(mesh, x)
     total, other_total = shard(torch.sum, mesh), shard(torch.sum, other_mesh, in_specs=P("c"))
@@ -137,11 +140,15 @@ def different_values():
 
     total, array = shard(torch.sum, mesh), torch.ones(1 << 19).numpy()
     for _ in range(2):
-        total(shared := torch.from_numpy(array)), total(shared)
+        shared = torch.from_numpy(array)
+        total(shared)
+        total(shared)
     array[7] += rank
     assert "differs between ranks" in error_of(total, shared)
     with torch.inference_mode():
-        total(made := torch.ones(1 << 19)), total(made)
+        made = torch.ones(1 << 19)
+        total(made)
+        total(made)
         made[7] += rank
         assert "differs between ranks" in error_of(total, made)
 
@@ -232,7 +239,8 @@ def failures_outside_the_program():
         plain(x)
         # No rank's running statistics may take in a call that failed on another before it wrote them.
         fails_on_all(culprit, failing(RealRanks, "write"), partial(model, x))
-        loss, _ = model(x).square().sum(), plain(x)
+        loss = model(x).square().sum()
+        plain(x)
         fails_on_all(culprit, failing(RealRanks, "splitter"), loss.backward)
         fails_on_all(culprit, failing(funcpar.api.shard_module, "_check"), partial(two_layers, mesh, x))
     assert all(p.grad is None for p in model.parameters())
@@ -267,7 +275,8 @@ def failures_outside_the_program():
 
     total = shard(torch.sum, mesh, in_specs=P("a"))
     leaf = x.clone().requires_grad_()
-    total(x), total(leaf).backward()
+    total(x)
+    total(leaf).backward()
     assert exchanges_in(partial(total, x)) == 2
     assert exchanges_in(total(leaf).backward) <= 3  # a plain gradient is gathered
 

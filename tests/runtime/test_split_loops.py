@@ -159,7 +159,8 @@ def initialising_draws_what_rank_0_would_on_one_device():
 def one_ranks_file_loads_only_on_that_rank():
     model, plain = models()
     optimizer = optim.Adam(model.parameters())
-    train(model, optimizer), train(plain, optim.Adam(plain.parameters()))
+    train(model, optimizer)
+    train(plain, optim.Adam(plain.parameters()))
     for value in model.state_dict(), optimizer.state_dict(), model[0].weight, model[0].weight.grad.cpu() * 2:
         with pytest.warns(UserWarning, match=r"funcpar\.save"):
             assert_same(reloaded(value, weights_only=True), funcpar.gather(value))
@@ -198,8 +199,9 @@ def a_lone_read_is_an_error_on_every_rank():
     model, plain = models(depth=2)
     w = model[0].weight.detach()
     for read in lambda: w.norm().item(), w.tolist, w.full_tensor, lambda: w[0], w.clone().normal_, w.sum:
+        call = read if dist.get_rank() == 0 else functools.partial(model, batch())
         with pytest.raises(RankError, match="Every rank must make the same calls"):
-            read() if dist.get_rank() == 0 else model(batch())
+            call()
     model(batch()).sum().backward()
     with pytest.raises(RankError, match="would not make one tensor"):
         model[1 + dist.get_rank()].weight.grad.norm()
@@ -245,7 +247,7 @@ def a_users_own_dtensors_are_as_they_were():
     assert type(theirs * 2) is DTensor
     assert theirs.sum().placements == (Partial(),)
     with pytest.raises(RuntimeError, match="got mixed"):
-        theirs + batch()
+        torch.add(theirs, batch())
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert type(reloaded(theirs, from_rank=0)) is DTensor
@@ -271,7 +273,8 @@ def a_module_converts_and_copies():
 
 def pytorchs_distributed_checkpoints_serve(folder):
     (model, plain), (other, _) = models(), models()
-    train(model, optim.SGD(model.parameters(), 0.1)), train(plain, optim.SGD(plain.parameters(), 0.1))
+    train(model, optim.SGD(model.parameters(), 0.1))
+    train(plain, optim.SGD(plain.parameters(), 0.1))
     dcp.save(model.state_dict(), checkpoint_id=folder)
     dcp.load(other.state_dict(), checkpoint_id=folder)
     assert_same_state(other, plain)
