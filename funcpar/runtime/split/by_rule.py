@@ -123,8 +123,7 @@ def _choose_strategy(
         if not all(x.info is None or is_within(piece, x.info.piece) for piece, x in zip(pieces, operands)):
             continue
         layouts = [layout.reduced() for layout in strategy.results]
-        stored_layouts = [storable(meta.shape, layout, grid) for meta, layout in zip(call.results, layouts)]
-        if stored_layouts != layouts:
+        if any(storable(meta.shape, layout, grid) != layout for meta, layout in zip(call.results, layouts)):
             continue
         results = [
             make_info(meta.shape, strides, meta.dtype, layout, mesh)
