@@ -10,7 +10,7 @@ from torch import Tensor
 from funcpar.core.meta import Meta
 from funcpar.rules.reshard import Exchange
 from funcpar.runtime.agreement import Agreement
-from funcpar.runtime.collectives import Pending, start_collective
+from funcpar.runtime.collectives import WaitForResult, start_collective
 
 
 class ProgramCollective(NamedTuple):
@@ -29,7 +29,7 @@ class Link:
         collectives: The program's collectives in order, with None at the place of its commit, the point from
             which it overwrites donated arguments.
         activity: What the other ranks must be doing too, in words for an error.
-        on_commit: Is called at the commit, once no rank is known to have failed.
+        on_commit: The function to call at the commit, once it is known that no rank has failed.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class Link:
         self._activity = activity
         self._on_commit = on_commit
         self._next_position = 0
-        self._pending: dict[int, Pending] = {}
+        self._pending: dict[int, WaitForResult] = {}
         self._others_count_on_this_rank = False
         """Whether the ranks have checked in, so that the others will go on to the next collectives."""
 

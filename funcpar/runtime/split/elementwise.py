@@ -20,7 +20,7 @@ from funcpar._torch.subclass import has_composite_kernel
 from funcpar.core.layout import Layout, Piece, Shape, conform, replicated, storable
 from funcpar.rules.tables.pointwise import POINTWISE, TABLE
 from funcpar.runtime.split import on_whole
-from funcpar.runtime.split.calls import Handler, SplitCall, WrapPiece
+from funcpar.runtime.split.calls import SplitCall, SplitOpHandler, WrapPiece
 from funcpar.runtime.split.info import info_of, make_info
 from funcpar.runtime.split.mirrors import note_writes
 from funcpar.runtime.split.resharder import Resharder
@@ -34,7 +34,7 @@ _FOREACH_NOT_ELEMENTWISE = {"_foreach_max", "_foreach_mm", "_foreach_norm", "_fo
 _FUSED_OPTIMIZERS = {"_fused_adagrad_", "_fused_adam_", "_fused_adamw_", "_fused_sgd_"}
 
 
-def handler_for(op: Op) -> Handler | None:
+def handler_for(op: Op) -> SplitOpHandler | None:
     """Returns the function that runs an elementwise op, or None for any other op."""
     name = op.overloadpacket.__name__
     if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags or has_composite_kernel(op):
@@ -51,7 +51,7 @@ def handler_for(op: Op) -> Handler | None:
 
 
 def _has_pointwise_tag(op: Op | None) -> bool:
-    """`equal` has the tag too, but reduces to one answer."""
+    """Returns whether PyTorch tags the op as pointwise. `equal` does not count, as it gives one answer."""
     return op is not None and torch.Tag.pointwise in op.tags and op is not torch.ops.aten.equal.default
 
 
@@ -184,7 +184,7 @@ def _result_piece(operands: Sequence[Tensor], written: Sequence[Tensor]) -> Piec
 def _cached_result_piece(
     operands: tuple[Piece | torch.Size, ...], is_written: tuple[bool, ...]
 ) -> Piece | None:
-    """Takes the piece of each DTensor, and the shape of each plain tensor."""
+    """Computes `_result_piece` from the piece of each DTensor and the shape of each plain tensor."""
     pieces = [x if isinstance(x, Piece) else Piece(tuple(x), replicated(len(x)), (), ()) for x in operands]
     try:
         shape = tuple(torch.broadcast_shapes(*(piece.whole for piece in pieces)))
