@@ -107,13 +107,15 @@ def _search_for_least_memory(
 ) -> Schedule:
     """Solves the variant that should need the least memory, and raises if even that does not fit.
 
-    The last attempt is under a limit of one byte, whatever the request's. Its answer is therefore found again
-    by a caller who raises the limit to the peak that the error names.
+    The solver may miss the least peak under one limit and find it under another, so two more are tried: the
+    peak of a perfect division, and one byte. Neither depends on the request's limit, so a caller who raises
+    that to the peak that the error names gets the same answer again.
     """
     limit = request.memory_limit
     solutions = [*too_large, _solve(leanest, tables)]
-    if solutions[-1].needed_bytes > limit and limit != 1:
-        solutions.append(_solve(leanest.limited_to(1), tables))
+    for other_limit in (peak_if_divided(leanest.request, math.prod(request.grid)), 1):
+        if solutions[-1].needed_bytes > limit and other_limit != limit:
+            solutions.append(_solve(leanest.limited_to(other_limit), tables))
     smallest = min(solutions, key=lambda solution: solution.needed_bytes)
     if smallest.needed_bytes <= limit:
         return smallest.schedule

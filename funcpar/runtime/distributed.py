@@ -1,7 +1,7 @@
 """Runs sharded calls on real ranks, where a split argument or result is a DTensor, and gathers DTensors."""
 
 import contextlib
-import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
@@ -21,7 +21,7 @@ from funcpar.ir.schedule import SavedSchedule
 from funcpar.runtime.communicator import Communicator, communicator_of, communicator_on
 from funcpar.runtime.dtensors import covers_world, is_replicated, layout_of
 from funcpar.runtime.matching_pieces import require_same_tensors
-from funcpar.runtime.ranks import CallHeader, Key, Pieces, Program, Search, T
+from funcpar.runtime.ranks import CallHeader, FindSchedule, Key, Pieces, Program, T
 from funcpar.runtime.split.makers import dtensor_maker
 from funcpar.runtime.split.mirrors import note_writes
 from funcpar.runtime.world import world_agreement, world_handshake
@@ -46,11 +46,14 @@ class RealRanks:
     def settle(self) -> None:
         self.agreement.settle()
 
-    def agree(self, header: CallHeader | Exception, search: Search) -> tuple[Key, SavedSchedule | None]:
+    def agree(self, header: CallHeader | Exception, search: FindSchedule) -> tuple[Key, SavedSchedule | None]:
         return self._handshake.agree(header, search)
 
     def call(
-        self, header: CallHeader | Exception, search: Search, run: Callable[[Key, SavedSchedule | None], T]
+        self,
+        header: CallHeader | Exception,
+        search: FindSchedule,
+        run: Callable[[Key, SavedSchedule | None], T],
     ) -> T:
         return self._handshake.call(header, search, run)
 
@@ -89,14 +92,18 @@ class RealRanks:
             self.agreement.gpu_checksums.trust(target)
 
 
+_ranks_by_world: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Communicator, RealRanks]]"
+_ranks_by_world = weakref.WeakKeyDictionary()
+
+
 def real_ranks(mesh: Mesh) -> RealRanks:
     """Returns the same object for equal meshes. The first call for a mesh needs every rank."""
-    return _ranks_with(communicator_of(mesh))
-
-
-@functools.cache
-def _ranks_with(communicator: Communicator) -> RealRanks:
-    return RealRanks(communicator)
+    communicator = communicator_of(mesh)
+    assert dist.group.WORLD is not None
+    known = _ranks_by_world.setdefault(dist.group.WORLD, {})
+    if communicator not in known:
+        known[communicator] = RealRanks(communicator)
+    return known[communicator]
 
 
 def whole(x: DTensor) -> Tensor:

@@ -16,7 +16,7 @@ from funcpar.runtime.agreement import Agreement, StartOver
 from funcpar.runtime.checksums import CpuChecksums, checksum, differing_tensor_error
 from funcpar.runtime.interrupts import interruptible
 from funcpar.runtime.matching_pieces import require_same_edits
-from funcpar.runtime.ranks import CallHeader, Key, Search
+from funcpar.runtime.ranks import CallHeader, FindSchedule, Key
 
 T = TypeVar("T")
 
@@ -48,7 +48,10 @@ class Handshake:
         """Whether the last random key that this rank drew differed from rank 0's."""
 
     def call(
-        self, header: CallHeader | Exception, search: Search, run: Callable[[Key, SavedSchedule | None], T]
+        self,
+        header: CallHeader | Exception,
+        search: FindSchedule,
+        run: Callable[[Key, SavedSchedule | None], T],
     ) -> T:
         """Returns `run(*agree(header, search))`, but lets a steady call run ahead of the handshake.
 
@@ -70,7 +73,7 @@ class Handshake:
         return bool(header.agreed) and not expects_wrong_key
 
     def _run_ahead(
-        self, header: CallHeader, search: Search, run: Callable[[Key, SavedSchedule | None], T]
+        self, header: CallHeader, search: FindSchedule, run: Callable[[Key, SavedSchedule | None], T]
     ) -> T:
         agreement = self._agreement
         agreement.postponed_exchange = functools.partial(self._agree_late, header, search)
@@ -88,7 +91,7 @@ class Handshake:
             agreement.postponed_exchange = None
         return run(key, schedule)
 
-    def _agree_late(self, header: CallHeader, search: Search) -> bool:
+    def _agree_late(self, header: CallHeader, search: FindSchedule) -> bool:
         """Makes the handshake of a call that ran ahead. Returns whether all ranks have come as far."""
         key, schedule = self.agree(header, search, ran_ahead=True)
         if key != header.key or schedule is not None:
@@ -96,7 +99,7 @@ class Handshake:
         return self._all_ran_ahead
 
     def agree(
-        self, header: CallHeader | Exception, search: Search, ran_ahead: bool = False
+        self, header: CallHeader | Exception, search: FindSchedule, ran_ahead: bool = False
     ) -> tuple[Key, SavedSchedule | None]:
         """Makes the handshake. Returns rank 0's key, and its schedule unless the call is steady.
 
@@ -146,7 +149,7 @@ class Handshake:
             agreement.gpu_checksums.compare_later(agreement.exchanges, on_gpu)
         return key, None
 
-    def _schedule_from_rank_0(self, search: Search) -> SavedSchedule:
+    def _schedule_from_rank_0(self, search: FindSchedule) -> SavedSchedule:
         facts, error = [], None
         if self._agreement.connections.rank == 0:
             try:

@@ -17,7 +17,7 @@ Key = tuple[int, int]
 """The random key of one call. It is (0, 0) if the call draws nothing."""
 Pieces = list[Tensor]
 """One value's pieces, one for each rank that this process runs: one on real ranks, all on simulated ones."""
-Search = Callable[[], SavedSchedule]
+FindSchedule = Callable[[], SavedSchedule]
 """Runs the planner for a call. On real ranks only rank 0 does."""
 
 
@@ -72,14 +72,17 @@ class Ranks(Protocol):
         Until this has returned, a program's results must change nothing that the caller can see.
         """
 
-    def agree(self, header: CallHeader | Exception, search: Search) -> tuple[Key, SavedSchedule | None]:
+    def agree(self, header: CallHeader | Exception, search: FindSchedule) -> tuple[Key, SavedSchedule | None]:
         """Returns rank 0's key, and its schedule if the ranks had yet to agree on one.
 
         It raises on every rank if the calls differ, or if any rank gives an error in place of its header.
         """
 
     def call(
-        self, header: CallHeader | Exception, search: Search, run: Callable[[Key, SavedSchedule | None], T]
+        self,
+        header: CallHeader | Exception,
+        search: FindSchedule,
+        run: Callable[[Key, SavedSchedule | None], T],
     ) -> T:
         """Returns `run(*agree(header, search))`, but `run` may start before the ranks have agreed.
 

@@ -18,7 +18,7 @@ from funcpar.errors import ArgumentError
 from funcpar.ir.schedule import SavedSchedule
 from funcpar.rules.reshard import Exchange
 from funcpar.runtime.collectives import COLLECTIVES
-from funcpar.runtime.ranks import CallHeader, Key, Pieces, Program, Search, T, is_dtensor, nothing
+from funcpar.runtime.ranks import CallHeader, FindSchedule, Key, Pieces, Program, T, is_dtensor, nothing
 
 NodesWithFrees = list[tuple[fx.Node, list[fx.Node]]]
 """A program's nodes in order, each with the nodes whose values are not needed after it."""
@@ -58,13 +58,16 @@ class SimulatedRanks:
     def settle(self) -> None:
         pass
 
-    def agree(self, header: CallHeader | Exception, search: Search) -> tuple[Key, SavedSchedule | None]:
+    def agree(self, header: CallHeader | Exception, search: FindSchedule) -> tuple[Key, SavedSchedule | None]:
         if isinstance(header, Exception):
             raise header
         return header.key, None if header.agreed else search()
 
     def call(
-        self, header: CallHeader | Exception, search: Search, run: Callable[[Key, SavedSchedule | None], T]
+        self,
+        header: CallHeader | Exception,
+        search: FindSchedule,
+        run: Callable[[Key, SavedSchedule | None], T],
     ) -> T:
         return run(*self.agree(header, search))
 

@@ -1,6 +1,6 @@
 """Counts the temporary buffers that each collective takes on each backend, beside its operand and result.
 
-The counts describe the code in `runtime/collectives.py`, and must change when that does.
+The counts describe the code in `runtime/collectives/`, and must change when that does.
 """
 
 from typing import NamedTuple
