@@ -168,6 +168,36 @@ def test_a_large_mean_costs_no_precision(device):
     assert_close(y.double(), F.batch_norm(x.double(), None, None, training=True), rtol=1e-3, atol=5e-3)
 
 
+def fused_norm(x, weight, bias):
+    return ops.batch_norm(x, weight, bias, None, None, training=True)[0]
+
+
+def mapped_norm(x, weight, bias):
+    return vmap(fused_norm, (0, None, None))(x[None], weight, bias)[0]
+
+
+def atens_norm(x, weight, bias):
+    return torch.native_batch_norm(x, weight, bias, None, None, True, 0.1, 1e-5)[0]
+
+
+@pytest.mark.parametrize(
+    ("norm", "is_sharded"),
+    [(fused_norm, False), (mapped_norm, False), (atens_norm, True)],
+    ids=["op", "formula", "rewrite"],
+)
+def test_a_constant_channel_gives_its_bias_and_no_gradient_to_its_weight(norm, is_sharded):
+    def step(x, weight, bias, cotangent):
+        y, pullback = vjp(norm, x, weight, bias)
+        return y, pullback(cotangent)[1]
+
+    if is_sharded:
+        step = funcpar.shard(step, funcpar.Mesh(data=2))
+    x, weight, bias = torch.full((64, 3), 100.0), torch.rand(3) + 0.5, torch.randn(3)
+    y, dweight = step(x, weight, bias, torch.randn(64, 3) + 1)
+    assert_close(y, bias.expand(64, 3))
+    assert_close(dweight, torch.zeros(3))
+
+
 @MAIN
 @pytest.mark.parametrize(
     "view",

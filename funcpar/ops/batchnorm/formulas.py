@@ -3,8 +3,9 @@
 Everything but the Triton kernels computes with these functions. A batch is summarised by its moments, of
 shape `[3, C]`: each channel's count, mean, and sum of squared deviations. Those of batches can be merged.
 
-On a CPU each op here is a pass over memory, and a few more would make a step of ResNet 5% slower. So what
-can be is worked out on the vectors, and a caller that does not differentiate may give an `out` to write to.
+As in the kernels, the mean is subtracted from `x` first. Folding it into the bias would save a pass, but
+a channel whose mean is large beside its deviation would lose its result and its gradients to rounding.
+A caller that does not differentiate may give an `out` to write to, which saves a copy.
 """
 
 import math
@@ -39,31 +40,33 @@ def updated_statistics(
 
 
 def inverse_std(variance: Tensor, eps: float) -> Tensor:
+    """Returns `1 / sqrt(variance + eps)`."""
     return (variance + eps).rsqrt()
 
 
 class Normalizer(NamedTuple):
-    """The vectors that normalise each channel, as `x * scale + shift`. Their dtype is the one computed in."""
+    """The vectors that normalise each channel, as `(x - mean) * scale + bias`, in the dtype of `mean`."""
 
     mean: Tensor
     inverse_std: Tensor
     scale: Tensor
-    shift: Tensor
+    bias: Tensor
 
     @staticmethod
     def of(mean: Tensor, inverse_std: Tensor, weight: Tensor | None, bias: Tensor | None) -> "Normalizer":
+        """Makes the normalizer from a batch norm's statistics and its optional parameters."""
         scale = inverse_std if weight is None else inverse_std * weight
-        shift = -mean * scale if bias is None else bias - mean * scale
-        return Normalizer(mean, inverse_std, scale, shift)
+        return Normalizer(mean, inverse_std, scale, torch.zeros_like(mean) if bias is None else bias)
 
     def normalize(
         self, x: Tensor, residual: Tensor | None = None, relu: bool = False, out: Tensor | None = None
     ) -> Tensor:
         """Normalises `x`, adds the residual, and applies a ReLU if asked."""
+        centered = x - self.mean
         if residual is None:
-            y = torch.addcmul(self.shift, x, self.scale, out=out)
+            y = torch.addcmul(self.bias, centered, self.scale, out=out)
         else:
-            y = torch.add(torch.addcmul(self.shift, x, self.scale), residual, out=out)
+            y = torch.add(torch.addcmul(self.bias, centered, self.scale), residual, out=out)
         return y.relu_() if relu else y
 
     def gradient_before_relu(self, grad: Tensor, x: Tensor) -> Tensor:
@@ -87,5 +90,4 @@ class Normalizer(NamedTuple):
         # What flows back through the mean and the variance is a linear function of `x`.
         through_mean, through_variance = (averages * -self.scale).unbind()
         slope = through_variance * self.inverse_std
-        intercept = through_mean - self.mean * slope
-        return torch.addcmul(torch.addcmul(intercept, grad, self.scale), x, slope, out=out)
+        return torch.addcmul(torch.addcmul(through_mean, grad, self.scale), x - self.mean, slope, out=out)

@@ -377,7 +377,6 @@ def _backward_blockwise(dx: Tensor, grad: Tensor, x: Tensor, sums: Tensor | None
     norm = NormArguments(*args)
     normalizer, averages = _given_normalizer(norm, norm.compute_dtype(x)), _averages(sums, norm)
     for dx_block, grad_block, x_block in row_blocks(dx, grad, x):
-        x_block = x_block.to(normalizer.mean.dtype)
         grad_block = _gradient_of_normalized(normalizer, grad_block, x_block, norm.relu)
         normalizer.input_gradient(grad_block, x_block, averages, out=dx_block)
 
