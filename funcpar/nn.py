@@ -69,7 +69,7 @@ class BatchNorm2d_NHWC(BatchNormBase):
             )
 
     def forward(self, x: Tensor, z: Tensor | None = None) -> Tensor:
-        """`batch_norm(x)`, or with `fuse_relu` `relu(batch_norm(x) + z)`."""
+        """Computes `batch_norm(x)`, or `relu(batch_norm(x) + z)` if the module has `fuse_relu`."""
         self._check_input_dim(x)
         if z is not None and not self.fuse_relu:
             raise ArgumentError(
@@ -80,15 +80,37 @@ class BatchNorm2d_NHWC(BatchNormBase):
         running_mean, running_var = self.running_mean, self.running_var
         if uses_batch_statistics and not updates_statistics:
             running_mean = running_var = None
-        tensors = x, z, self.weight, self.bias, running_mean, running_var
-        check_arguments(*tensors, uses_batch_statistics, self.eps, is_whole_batch=self.bn_group == 1)
+        check_arguments(
+            x,
+            z,
+            self.weight,
+            self.bias,
+            running_mean,
+            running_var,
+            training=uses_batch_statistics,
+            eps=self.eps,
+            is_whole_batch=self.bn_group == 1,
+        )
         momentum: float | Tensor = 0.0
         if updates_statistics and (batches := self.num_batches_tracked) is not None:
             write_statistic(batches, batches + 1)
             momentum = 1 / batches.double() if self.momentum is None else self.momentum
-        options = uses_batch_statistics, momentum, self.eps, bool(self.fuse_relu)
-        occupancy = self.max_cta_per_sm, self.cta_launch_margin
-        results = NormResults(*_normalize_in_group(self.bn_group, *occupancy, *tensors, *options))
+        fields = _normalize_in_group(
+            x,
+            group_size=self.bn_group,
+            residual=z,
+            weight=self.weight,
+            bias=self.bias,
+            running_mean=running_mean,
+            running_var=running_var,
+            training=uses_batch_statistics,
+            momentum=momentum,
+            eps=self.eps,
+            relu=bool(self.fuse_relu),
+            max_cta_per_sm=self.max_cta_per_sm,
+            cta_launch_margin=self.cta_launch_margin,
+        )
+        results = NormResults(*fields)
         if results.moments is not None:
             count, mean, squares = results.moments.unbind()
             write_statistic(self.minibatch_mean, mean)
@@ -103,12 +125,9 @@ class BatchNorm2d_NHWC(BatchNormBase):
 
 
 @opaque
-def _normalize_in_group(
-    bn_group: int, max_cta_per_sm: int, cta_launch_margin: int, *args: Any
-) -> tuple[Tensor, ...]:
-    """Looks the process group up where Dynamo does not trace it, and calls `normalize`."""
-    all_args: tuple[Any, ...] = *args, _group_name(bn_group), max_cta_per_sm, cta_launch_margin
-    return normalize(*all_args)
+def _normalize_in_group(x: Tensor, group_size: int, **keywords: Any) -> tuple[Tensor, ...]:
+    """Calls `normalize` with this rank's group of that size. Dynamo could not trace the group's look-up."""
+    return normalize(x, group=_group_name(group_size), **keywords)
 
 
 # All layers share one group of each size. No module holds it, so that modules can be copied and pickled.

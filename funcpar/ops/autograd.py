@@ -146,17 +146,17 @@ def _backward_by_formula(formula: Function, ctx: Any, *grads: Tensor) -> tuple[T
 def opaque(fn: F) -> F:
     """Has Dynamo, which refuses a custom jvp, record calls to `fn` and leave tracing them to AOTAutograd.
 
-    `fn` must stand at the top level of its module, and take tensors and constants by position.
+    `fn` must stand at the top level of its module, and take only tensors and constants.
     """
     module, name = fn.__module__, fn.__name__
 
     @functools.wraps(fn)
-    def call(*args: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
-            return fn(*args)
+            return fn(*args, **kwargs)
         # Dynamo really executes an import that it traces, so only programs that compile pay for this one.
         from funcpar.ops.dynamo import call_undecorated
 
-        return call_undecorated(module, name, *args)
+        return call_undecorated(module, name, *args, **kwargs)
 
     return cast(F, call)

@@ -10,6 +10,6 @@ import torch
 
 
 @torch.compiler.allow_in_graph
-def call_undecorated(module: str, name: str, *args: Any) -> Any:
+def call_undecorated(module: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Calls the function under a decorator. It goes by name, since a graph cannot hold it as an argument."""
-    return getattr(sys.modules[module], name).__wrapped__(*args)
+    return getattr(sys.modules[module], name).__wrapped__(*args, **kwargs)

@@ -24,7 +24,7 @@ from funcpar.core.capturing import is_capturing
 from funcpar.errors import Error
 from funcpar.ops.batchnorm import passes
 from funcpar.ops.batchnorm.function import check_arguments, new_running_statistics
-from funcpar.ops.batchnorm.passes import FULL_OCCUPANCY, NormArguments
+from funcpar.ops.batchnorm.passes import MAX_CTA_PER_SM, NormArguments
 
 
 class Normalized(NamedTuple):
@@ -74,14 +74,16 @@ def _batch_norm(
     if input.ndim < 2 or momentum is None or any(vector.requires_grad for vector in running):
         return NotImplemented
     try:
-        tensors = input.movedim(1, -1), None, weight, bias, running_mean, running_var
-        check_arguments(*tensors, training, eps, is_whole_batch=True)
+        view = input.movedim(1, -1)
+        check_arguments(
+            view, None, weight, bias, running_mean, running_var, training, eps, is_whole_batch=True
+        )
     except Error:
         return NotImplemented
 
     x, is_channels_last = _move_channels_last(input), _is_channels_last(input)
     if training:
-        moments = passes.STATISTICS(x.detach(), *FULL_OCCUPANCY)
+        moments = passes.STATISTICS(x.detach(), MAX_CTA_PER_SM, 0)  # No blocks are kept free.
         count, mean, squares = moments.unbind()
         if running_mean is not None and running_var is not None:
             new_mean, new_var = new_running_statistics(moments, running_mean, running_var, momentum)

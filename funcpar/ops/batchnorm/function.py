@@ -12,13 +12,13 @@ from funcpar.errors import ArgumentError, ArgumentTypeError, CaptureError
 from funcpar.ops.autograd import opaque
 from funcpar.ops.batchnorm import passes
 from funcpar.ops.batchnorm.group import group_moments
-from funcpar.ops.batchnorm.passes import FULL_OCCUPANCY, NormArguments
+from funcpar.ops.batchnorm.passes import MAX_CTA_PER_SM, NormArguments
 from funcpar.ops.fused_op import FusedOp
 from funcpar.ops.operands import check_activation, check_operand
 
 
 class NormResults(NamedTuple):
-    """What a batch norm computes. `normalize` returns these fields as a plain tuple, which Dynamo needs."""
+    """The results of a batch norm. `normalize` returns these fields as a plain tuple, which Dynamo needs."""
 
     y: Tensor
     moments: Tensor | None = None
@@ -57,13 +57,24 @@ def batch_norm(
         raise ArgumentTypeError(
             f"batch_norm: group must be a process group that this rank belongs to, but it is {group!r}."
         )
-    tensors = x, residual, weight, bias, running_mean, running_var
-    check_arguments(*tensors, training, eps, is_whole_batch=group is None)
-    _check_number("momentum", momentum)
-    group_name = None if group is None else group.group_name
-    results = NormResults(
-        *normalize(*tensors, bool(training), momentum, eps, bool(relu), group_name, *FULL_OCCUPANCY)
+    check_arguments(
+        x, residual, weight, bias, running_mean, running_var, training, eps, is_whole_batch=group is None
     )
+    _check_number("momentum", momentum)
+    fields = normalize(
+        x,
+        residual=residual,
+        weight=weight,
+        bias=bias,
+        running_mean=running_mean,
+        running_var=running_var,
+        training=bool(training),
+        momentum=momentum,
+        eps=eps,
+        relu=bool(relu),
+        group=None if group is None else group.group_name,
+    )
+    results = NormResults(*fields)
     if training:
         return results.y, results.running_mean, results.running_var
     return results.y, running_mean, running_var
@@ -110,6 +121,7 @@ def _check_number(name: str, value: object) -> None:
 @opaque
 def normalize(
     x: Tensor,
+    *,
     residual: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -120,7 +132,8 @@ def normalize(
     eps: float,
     relu: bool,
     group: str | None,
-    *occupancy: int,
+    max_cta_per_sm: int = MAX_CTA_PER_SM,
+    cta_launch_margin: int = 0,
 ) -> tuple[Tensor, ...]:
     """Runs a batch norm without checking its arguments. Returns those fields of `NormResults` that it has."""
     if group is not None and is_capturing():
@@ -128,15 +141,20 @@ def normalize(
             "Under shard, batch norm takes its statistics from the whole batch, however the plan splits it. "
             "Leave out group=, or set bn_group=1."
         )
-    if not training:
+    moments = row_count = None
+    if training:
+        moments = group_moments(passes.STATISTICS(x.detach(), max_cta_per_sm, cta_launch_margin), group)
+        row_count, mean, squares = moments.unbind()
+    else:
         assert running_mean is not None and running_var is not None
-        norm = NormArguments(running_mean, running_var, None, weight, bias, eps, relu, None, *occupancy)
-        y, _ = passes.FORWARD(x, residual, *norm)
-        return (y,)
-    moments = group_moments(passes.STATISTICS(x.detach(), *occupancy), group)
-    count, mean, squares = moments.unbind()
-    norm = NormArguments(mean, squares, count, weight, bias, eps, relu, group, *occupancy)
+        mean, squares = running_mean, running_var
+        group = None  # In evaluation the ranks have nothing to share.
+    norm = NormArguments(
+        mean, squares, row_count, weight, bias, eps, relu, group, max_cta_per_sm, cta_launch_margin
+    )
     y, _ = passes.FORWARD(x, residual, *norm)
+    if moments is None:
+        return (y,)
     if running_mean is None or running_var is None:
         return y, moments
     return y, moments, *new_running_statistics(moments, running_mean, running_var, momentum)

@@ -31,8 +31,8 @@ from funcpar.ops.operands import (
     row_blocks,
 )
 
-FULL_OCCUPANCY = (2, 0)
-"""The `max_cta_per_sm` and `cta_launch_margin` with which a reduction fills all that the registers allow."""
+MAX_CTA_PER_SM = 2
+"""How many blocks of a reduction fit on one multiprocessor, given the registers that each needs."""
 
 
 class NormArguments(NamedTuple):
@@ -49,8 +49,8 @@ class NormArguments(NamedTuple):
     relu: bool
     group: str | None
     """The name of the process group that shares its statistics. Only the derivatives use it."""
-    max_cta_per_sm: int = FULL_OCCUPANCY[0]
-    cta_launch_margin: int = FULL_OCCUPANCY[1]
+    max_cta_per_sm: int = MAX_CTA_PER_SM
+    cta_launch_margin: int = 0
     """These two bound how much of a GPU a reduction fills. `BACKWARD`, which has none, does not take them."""
 
     @property
