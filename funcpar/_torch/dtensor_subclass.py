@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from funcpar._torch.dynamo import never_compiled
 from funcpar._torch.ops import Op
+from funcpar._torch.patches import Patch, patch_permanently
 
 Handler = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -64,4 +65,4 @@ def dispatch_to(cls: type[DTensor]) -> None:
             installed[op] = handle
 
     handlers = _HandlerForEveryOp(handle, dispatcher._custom_op_handlers)
-    dispatcher._custom_op_handlers = handlers
+    patch_permanently(Patch.DTENSOR_OP_HANDLERS, handlers)

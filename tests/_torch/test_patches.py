@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -169,3 +171,12 @@ def test_an_inner_patch_gives_way_to_the_outer_one_after_an_error():
             raise KeyError
         assert layer.flatten_parameters() == "outer"
     assert nn.RNNBase.flatten_parameters is original
+
+
+def test_every_row_of_the_table_is_applied_somewhere():
+    """A row that nothing names describes a patch that is gone, or one that is made without the lock."""
+    named = set()
+    for path in Path(funcpar.__file__).parent.rglob("*.py"):
+        if path.name != "patches.py":
+            named.update(re.findall(r"\bPatch\.([A-Z_]+)\b", path.read_text()))
+    assert named == set(Patch.__members__)

@@ -5,9 +5,8 @@ becomes three of our ops at once: the statistics, their update, and the forward 
 ReLU follows, only the forward op runs again, and the first one becomes dead code.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,12 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from funcpar._torch.autograd import untracked_view
-from funcpar._torch.batch_norm import BatchNormBase, write_statistic
+from funcpar._torch.batch_norm import write_statistic
 from funcpar.capture.fusions import spellings
 from funcpar.capture.fusions.add_relu import Sum
 from funcpar.capture.fusions.channels_last import same_order, to_first, to_last
 from funcpar.capture.fusions.fusion import Fusion, Match, Run, Steps
-from funcpar.core.capturing import is_capturing
 from funcpar.errors import Error
 from funcpar.ops.batchnorm import passes
 from funcpar.ops.batchnorm.function import check_arguments, new_running_statistics
@@ -162,27 +160,3 @@ STEPS: Steps = [
     (_relu, spellings.RELU),
     (functools.partial(_relu, inplace=True), spellings.RELU_IN_PLACE),
 ]
-
-
-@contextlib.contextmanager
-def traceable_momenta() -> Iterator[None]:
-    """While the block traces, a module's `momentum` of None reads as the tensor `1 / num_batches_tracked`.
-
-    That is the cumulative average's momentum, which the module would otherwise work out as a Python number,
-    from data that a trace does not have. It reads the attribute again after it has counted the batch.
-    """
-
-    def read(module: BatchNormBase) -> float | Tensor | None:
-        momentum = vars(module).get("momentum")
-        if momentum is None and is_capturing() and (batches := module.num_batches_tracked) is not None:
-            return 1 / batches.double()
-        return momentum
-
-    def write(module: BatchNormBase, value: float | None) -> None:
-        vars(module)["momentum"] = value
-
-    BatchNormBase.momentum = property(read, write)  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        del BatchNormBase.momentum

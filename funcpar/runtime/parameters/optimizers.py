@@ -4,8 +4,9 @@ import functools
 from typing import Any
 
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer
 
+from funcpar._torch.patches import Patch, patch_permanently
 from funcpar.runtime.parameters.state_dicts import check_same_on_all_ranks, has_same_layout, laid_out_like
 from funcpar.runtime.split.tensor import SplitTensor
 
@@ -13,7 +14,7 @@ from funcpar.runtime.split.tensor import SplitTensor
 @functools.cache
 def watch_optimizers() -> None:
     """Installs, once, a hook that runs before the step of every optimizer in the process."""
-    register_optimizer_step_pre_hook(_lay_out_state)
+    patch_permanently(Patch.OPTIMIZER_STEP_HOOK, _lay_out_state)
 
 
 def _lay_out_state(optimizer: Optimizer, *_: Any) -> None:
