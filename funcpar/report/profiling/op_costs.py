@@ -8,13 +8,15 @@ from funcpar.core.meta import Meta
 
 
 class MemoryRole(enum.Enum):
+    """The column of a profile in which a tensor's bytes are counted."""
+
     ACTIVATION = enum.auto()
     PARAMETER = enum.auto()
     BUFFER = enum.auto()
 
 
 @dataclass(eq=False)
-class Allocation:
+class Storage:
     """The memory that a tensor shares with its views, and with what is written into it in place."""
 
     meta: Meta
@@ -29,7 +31,7 @@ class Allocation:
 
 
 @dataclass(eq=False)
-class OpCost:
+class ProfiledOp:
     """The work and the memory of one forward op, together with those of its backward."""
 
     number: int
@@ -38,14 +40,14 @@ class OpCost:
     modules: tuple[str, ...]
     """The names of the modules that were running, outermost first."""
     flops: float = 0
-    reads: list[Allocation] = field(default_factory=list)
-    writes: list[Allocation] = field(default_factory=list)
+    reads: list[Storage] = field(default_factory=list)
+    writes: list[Storage] = field(default_factory=list)
     backward_flops: float = 0
-    gradients: list[Allocation] = field(default_factory=list)
+    gradients: list[Storage] = field(default_factory=list)
     """The operands to which its backward gives a gradient."""
-    saved: list[Allocation] = field(default_factory=list)
+    saved: list[Storage] = field(default_factory=list)
     """The inputs and forward results that its backward reads."""
-    scratch: list[Allocation] = field(default_factory=list)
+    scratch: list[Storage] = field(default_factory=list)
     """What its backward makes, and no longer needs when it returns."""
     without_rule: set[Op] = field(default_factory=set)
     """The ops, of either direction, whose FLOPs are a guess."""

@@ -13,8 +13,10 @@ from funcpar._torch.profiling import ACCUMULATES
 from funcpar.capture.rewrites import REWRITES
 from funcpar.core.hardware import PRESETS
 from funcpar.core.meta import Meta
+from funcpar.ir.graph import is_view
+from funcpar.ir.liveness import Access, find_liveness
 from funcpar.report.profiling.observe import ObservedCall, ObservedOp
-from funcpar.report.profiling.op_costs import Allocation, MemoryRole, OpCost
+from funcpar.report.profiling.op_costs import MemoryRole, ProfiledOp, Storage
 from funcpar.rules import conventions
 from funcpar.rules.interpreter import expand, work
 from funcpar.rules.notation import Call
@@ -23,22 +25,25 @@ from funcpar.rules.tables import bind_call
 _ONE_DEVICE = (1,)
 
 
-def price_ops(call: ObservedCall) -> list[OpCost]:
+def price_ops(call: ObservedCall) -> list[ProfiledOp]:
     """Returns the cost of each forward op that costs anything, in order."""
     return _Pricer(call).costs()
 
 
 class _Price(NamedTuple):
+    """The work of one op on one device."""
+
     flops: float
     is_view: bool = False
     has_rule: bool = True
 
 
 def _price(call: Call) -> _Price:
+    """Prices a call by the customary count if there is one, and otherwise by its sharding rule."""
     if call.op in conventions.FLOPS:
         return _Price(conventions.FLOPS[call.op](call))
     bound = bind_call(call)
-    if call.op.is_view or (bound.rule and bound.rule.view):
+    if is_view(bound) and not is_mutable(call.op):  # An in-place op shares memory too, but does work.
         return _Price(0, is_view=True)
     [strategy] = expand(bound, _ONE_DEVICE)
     flops = work(bound, strategy, _ONE_DEVICE, PRESETS["cpu"]).flops
@@ -51,101 +56,109 @@ class _Pricer:
     def __init__(self, call: ObservedCall) -> None:
         self._call = call
         self._price = functools.cache(_price)
-        self._allocations: dict[int, Allocation] = {}
-        """Each tensor's memory, by the tensor's `id`."""
+        self._storages: dict[int, Storage] = {}
+        """Each tensor's memory, by the tensor's `id`. A view has that of the tensor it was taken from."""
         self._backward_ops: dict[int, list[ObservedOp]] = defaultdict(list)
         """The ops that each autograd node has run, by the node's number."""
         for op in call.ops:
             if op.is_backward and op.autograd_node != ACCUMULATES:
                 self._backward_ops[op.autograd_node].append(op)
 
-    def costs(self) -> list[OpCost]:
-        self._find_views_and_roles()
+    def costs(self) -> list[ProfiledOp]:
+        self._share_storage_with_views()
+        self._assign_roles()
         forward = [op for op in self._call.ops if not op.is_backward and not self._updates_counter(op)]
         costs = [self._forward_cost(number, op) for number, op in enumerate(forward)]
         self._mark_results()
         if forward:
             self._charge_backward(forward, costs)
         for op, cost in zip(forward, costs):
-            cost.gradients = [self._allocation(operand) for operand in self._differentiated_operands(op)]
+            cost.gradients = [self._storage(operand) for operand in self._differentiated_operands(op)]
         return [cost for cost in costs if cost.writes or cost.flops or cost.backward_flops]
 
-    def _allocation(self, tensor: Tensor) -> Allocation:
-        if id(tensor) not in self._allocations:
-            self._allocations[id(tensor)] = Allocation(Meta.of(tensor))
-        return self._allocations[id(tensor)]
+    def _storage(self, tensor: Tensor) -> Storage:
+        if id(tensor) not in self._storages:
+            self._storages[id(tensor)] = Storage(Meta.of(tensor))
+        return self._storages[id(tensor)]
 
     def _is_view(self, op: ObservedOp) -> bool:
         return self._price(op.call).is_view
 
-    def _find_views_and_roles(self) -> None:
-        """Gives each view the allocation of its base, and tells parameters and buffers from activations."""
+    def _share_storage_with_views(self) -> None:
+        """Gives each tensor the storage of the tensor that `ir/liveness.py` finds to own its memory."""
+        ops = self._call.ops
+        tensors = list({id(tensor): tensor for op in ops for tensor in op.operands + op.results}.values())
+        numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
+        accesses = []
+        for op in ops:
+            reads = [numbers[id(operand)] for operand in op.operands]
+            writes = [numbers[id(result)] for result in op.results]
+            accesses.append(Access(reads, writes, is_view=self._is_view(op) and bool(reads)))
+        for tensor, owner in zip(tensors, find_liveness(accesses, len(tensors)).owner):
+            self._storages[id(tensor)] = self._storage(tensors[owner])
+
+    def _assign_roles(self) -> None:
+        """Tells the storages of parameters and of buffers from those of activations."""
         call = self._call
         for input in call.arguments:
-            is_parameter = isinstance(input.real, nn.Parameter)
-            self._allocation(input.stand_in).role = (
-                MemoryRole.PARAMETER if is_parameter else MemoryRole.ACTIVATION
-            )
+            if isinstance(input.real, nn.Parameter):
+                self._storage(input.stand_in).role = MemoryRole.PARAMETER
         for input in call.closed_over:
             is_trained = isinstance(input.real, nn.Parameter) or input.real.requires_grad
-            self._allocation(input.stand_in).role = MemoryRole.PARAMETER if is_trained else MemoryRole.BUFFER
-        for op in call.ops:
-            if self._is_view(op) and op.operands:
-                base = self._allocation(op.operands[0])
-                self._allocations.update((id(view), base) for view in op.results)
+            self._storage(input.stand_in).role = MemoryRole.PARAMETER if is_trained else MemoryRole.BUFFER
         for tensor in call.parameters:
-            self._allocation(tensor).role = MemoryRole.PARAMETER
+            self._storage(tensor).role = MemoryRole.PARAMETER
         for tensor in call.buffers:
-            self._allocation(tensor).role = MemoryRole.BUFFER
+            self._storage(tensor).role = MemoryRole.BUFFER
 
     def _updates_counter(self, op: ObservedOp) -> bool:
         """Recognises ops such as batch norm's `num_batches_tracked += 1`, which a profile leaves out."""
         if any(tensor.ndim > 0 or tensor.is_floating_point() for tensor in op.operands + op.results):
             return False
-        return any(self._allocation(operand).role is MemoryRole.BUFFER for operand in op.operands)
+        return any(self._storage(operand).role is MemoryRole.BUFFER for operand in op.operands)
 
-    def _forward_cost(self, number: int, op: ObservedOp) -> OpCost:
+    def _forward_cost(self, number: int, op: ObservedOp) -> ProfiledOp:
         price = self._price(op.call)
-        cost = OpCost(number, op.op, op.modules, price.flops)
+        cost = ProfiledOp(number, op.op, op.modules, price.flops)
         if price.is_view:
             return cost
-        cost.reads = [self._allocation(operand) for operand in op.operands]
-        written = [self._allocation(result) for result in op.results]
-        for allocation in cost.reads:
-            allocation.readers.append(number)
-        for allocation in written:
-            if allocation not in cost.reads:  # Otherwise the op works in place.
-                allocation.made_by = number
+        cost.reads = [self._storage(operand) for operand in op.operands]
+        written = [self._storage(result) for result in op.results]
+        for storage in cost.reads:
+            storage.readers.append(number)
+        for storage in written:
+            if storage not in cost.reads:  # Otherwise the op works in place.
+                storage.made_by = number
         for position in conventions.STATISTICS.get(op.op, ()):
             statistic = written[position]
             statistic.is_statistic = True
             if op.op in conventions.PER_CHANNEL:  # In evaluation, PyTorch returns these empty.
                 statistic.meta = dataclasses.replace(statistic.meta, shape=op.call.input.shape[1:2])
-        cost.writes = [allocation for allocation in written if allocation.meta.numel]
+        cost.writes = [storage for storage in written if storage.meta.numel]
         if not price.has_rule:
             cost.without_rule.add(op.call.op)
         return cost
 
     def _mark_results(self) -> None:
         for result in self._call.results:
-            self._allocation(result).is_returned = True
+            self._storage(result).is_returned = True
         # A linear layer makes a matrix and returns a view of it, whose shape is the one that users know. The
-        # first module to return an allocation decides.
+        # first module to return a storage decides.
         for result in reversed([*self._call.module_results, *self._call.results]):
-            allocation = self._allocation(result)
-            if allocation.made_by is not None and allocation.meta.numel == result.numel():
-                allocation.meta = Meta.of(result)
+            storage = self._storage(result)
+            if storage.made_by is not None and storage.meta.numel == result.numel():
+                storage.meta = Meta.of(result)
 
-    def _charge_backward(self, forward: list[ObservedOp], costs: list[OpCost]) -> None:
+    def _charge_backward(self, forward: list[ObservedOp], costs: list[ProfiledOp]) -> None:
         """Adds the work and the memory of each backward op to the cost of its forward op."""
         working_ops = []
         for ops in self._backward_ops.values():
             working_ops += [op for op in ops if not self._is_view(op)]
-        reading_nodes: dict[Allocation, set[int]] = defaultdict(set)
+        reading_nodes: dict[Storage, set[int]] = defaultdict(set)
         for op in working_ops:
             for operand in op.operands:
-                reading_nodes[self._allocation(operand)].add(op.autograd_node)
-        inputs = {self._allocation(input.stand_in) for input in self._call.arguments + self._call.closed_over}
+                reading_nodes[self._storage(operand)].add(op.autograd_node)
+        inputs = {self._storage(input.stand_in) for input in self._call.arguments + self._call.closed_over}
         forward_nodes = [op.autograd_node for op in forward]
 
         for op in working_ops:
@@ -154,14 +167,14 @@ class _Pricer:
                 cost.backward_flops += price.flops
             if not price.has_rule:
                 cost.without_rule.add(op.call.op)
-            for allocation in map(self._allocation, op.operands):
-                if allocation.made_by is not None or allocation in inputs:
-                    cost.saved.append(allocation)
+            for storage in map(self._storage, op.operands):
+                if storage.made_by is not None or storage in inputs:
+                    cost.saved.append(storage)
             if is_mutable(op.op):
                 continue
-            for allocation in map(self._allocation, op.results):
-                if reading_nodes[allocation] == {op.autograd_node} and not allocation.is_returned:
-                    cost.scratch.append(allocation)
+            for storage in map(self._storage, op.results):
+                if reading_nodes[storage] == {op.autograd_node} and not storage.is_returned:
+                    cost.scratch.append(storage)
 
     def _differentiated_operands(self, op: ObservedOp) -> list[Tensor]:
         """Returns the operands of a forward op to which backward gives a gradient."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from funcpar.report.costs import Directions, Memory, both_ways
-from funcpar.report.profiling.op_costs import Allocation, MemoryRole, OpCost
+from funcpar.report.profiling.op_costs import MemoryRole, ProfiledOp, Storage
 from funcpar.report.profiling.table import ProfileFigures, ProfileRow, module_rows, tabulate
 
 
@@ -27,7 +27,9 @@ class Saved(NamedTuple):
 class Profile:
     """The costs of a whole function, of one of its submodules or of one op. `print` it."""
 
-    def __init__(self, name: str, kind: str, costs: Sequence[OpCost], class_names: Mapping[str, str]) -> None:
+    def __init__(
+        self, name: str, kind: str, costs: Sequence[ProfiledOp], class_names: Mapping[str, str]
+    ) -> None:
         self.name = name
         """A submodule's path, an op's name, or `""` for the whole."""
         self._kind = kind
@@ -43,17 +45,17 @@ class Profile:
 
     @cached_property
     def memory(self) -> Directions[Memory]:
-        touched: set[Allocation] = set()
-        saved: set[Allocation] = set()
-        gradients: set[Allocation] = set()
-        scratch: set[Allocation] = set()
+        touched: set[Storage] = set()
+        saved: set[Storage] = set()
+        gradients: set[Storage] = set()
+        scratch: set[Storage] = set()
         for cost in self._costs:
             touched.update(cost.reads, cost.writes)
             saved.update(cost.saved)
             gradients.update(cost.gradients)
             scratch.update(cost.scratch)
-        unused = {allocation for allocation in touched - saved if _is_unused_in_forward(allocation)}
-        scratch.update(allocation for allocation in saved if allocation.is_statistic)
+        unused = {storage for storage in touched - saved if _is_unused_in_forward(storage)}
+        scratch.update(storage for storage in saved if storage.is_statistic)
         forward = Memory(
             activation=_bytes(touched - unused, MemoryRole.ACTIVATION),
             parameter=_bytes(touched, MemoryRole.PARAMETER),
@@ -71,17 +73,17 @@ class Profile:
     @cached_property
     def saved(self) -> Saved:
         numbers = {cost.number for cost in self._costs}
-        outputs: dict[Allocation, None] = {}  # It is a set that keeps its order.
+        outputs: dict[Storage, None] = {}  # It is a set that keeps its order.
         for cost in self._costs:
-            for allocation in cost.writes:
-                later_readers = {reader for reader in allocation.readers if reader > cost.number}
-                if allocation.is_returned or later_readers - numbers:
-                    outputs[allocation] = None
-        saved = dict.fromkeys(allocation for cost in self._costs for allocation in cost.saved)
-        others = [allocation for allocation in saved if allocation not in outputs]
+            for storage in cost.writes:
+                later_readers = {reader for reader in storage.readers if reader > cost.number}
+                if storage.is_returned or later_readers - numbers:
+                    outputs[storage] = None
+        saved = dict.fromkeys(storage for cost in self._costs for storage in cost.saved)
+        others = [storage for storage in saved if storage not in outputs]
         return Saved(
-            inputs=_activations(allocation for allocation in others if allocation.made_by not in numbers),
-            buffers=_activations(allocation for allocation in others if allocation.made_by in numbers),
+            inputs=_activations(storage for storage in others if storage.made_by not in numbers),
+            buffers=_activations(storage for storage in others if storage.made_by in numbers),
             outputs=_activations(outputs),
         )
 
@@ -93,7 +95,7 @@ class Profile:
     @cached_property
     def modules(self) -> dict[str, "Profile"]:
         """Every submodule that does any work, by its path, in the order of first use."""
-        costs_by_path: dict[str, list[OpCost]] = defaultdict(list)
+        costs_by_path: dict[str, list[ProfiledOp]] = defaultdict(list)
         for cost in self._costs:
             for path in _with_parents(cost.modules):
                 costs_by_path[path].append(cost)
@@ -130,10 +132,10 @@ class Profile:
         return f"<Profile of {self.name or self._kind}: {self.flops.total:,} FLOPs>"
 
 
-def _is_unused_in_forward(allocation: Allocation) -> bool:
-    if allocation.made_by is None:
+def _is_unused_in_forward(storage: Storage) -> bool:
+    if storage.made_by is None:
         return False
-    return not (allocation.readers or allocation.is_returned or allocation.is_statistic)
+    return not (storage.readers or storage.is_returned or storage.is_statistic)
 
 
 def _with_parents(modules: Sequence[str]) -> list[str]:
@@ -146,11 +148,11 @@ def _with_parents(modules: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(paths))
 
 
-def _bytes(allocations: Iterable[Allocation], role: MemoryRole) -> int:
-    return sum(allocation.meta.nbytes for allocation in allocations if allocation.role is role)
+def _bytes(storages: Iterable[Storage], role: MemoryRole) -> int:
+    return sum(storage.meta.nbytes for storage in storages if storage.role is role)
 
 
-def _activations(allocations: Iterable[Allocation]) -> list[Tensor]:
-    """Returns a meta tensor for each of the allocations that is an activation."""
-    metas = [allocation.meta for allocation in allocations if allocation.role is MemoryRole.ACTIVATION]
+def _activations(storages: Iterable[Storage]) -> list[Tensor]:
+    """Returns a meta tensor for each of the storages that is an activation."""
+    metas = [storage.meta for storage in storages if storage.role is MemoryRole.ACTIVATION]
     return [torch.empty(meta.shape, dtype=meta.dtype, device="meta") for meta in metas]
