@@ -25,7 +25,7 @@ from funcpar.errors import ArgumentError, ArgumentTypeError
 __all__ = ["adamw", "clip_by_global_norm", "sgd"]
 
 Rate = float | Tensor | Callable[[Tensor], float | Tensor]
-State = dict[str, Any]
+OptimizerState = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,13 @@ class _SGD:
     lr: Rate
     momentum: float
 
-    def init(self, params: Any) -> State:
+    def init(self, params: Any) -> OptimizerState:
         state = {"step": _first_step(params)}
         if self.momentum:
             state["momentum"] = _zeros(params)
         return state
 
-    def update(self, params: Any, grads: Any, state: State) -> tuple[Any, State]:
+    def update(self, params: Any, grads: Any, state: OptimizerState) -> tuple[Any, OptimizerState]:
         _check_state(state, ["step", "momentum"] if self.momentum else ["step"])
         lr = _rate(self.lr, state["step"])
 
@@ -74,11 +74,11 @@ class _AdamW:
     decay_mask: Any
     state_dtype: torch.dtype | None
 
-    def init(self, params: Any) -> State:
+    def init(self, params: Any) -> OptimizerState:
         moments = {name: _zeros(params, self.state_dtype) for name in ("exp_avg", "exp_avg_sq")}
         return {"step": _first_step(params), **moments}
 
-    def update(self, params: Any, grads: Any, state: State) -> tuple[Any, State]:
+    def update(self, params: Any, grads: Any, state: OptimizerState) -> tuple[Any, OptimizerState]:
         _check_state(state, ["step", "exp_avg", "exp_avg_sq"])
         beta1, beta2 = self.betas
         count = state["step"] + 1
@@ -191,9 +191,9 @@ def _update_each(
     update_one: Callable[..., tuple[Tensor, ...]],
     params: Any,
     grads: Any,
-    buffers: State,
-    options: State | None = None,
-) -> tuple[Any, State]:
+    buffers: OptimizerState,
+    options: OptimizerState | None = None,
+) -> tuple[Any, OptimizerState]:
     """Updates each parameter that has a gradient, and returns the new parameters and the new buffers.
 
     `buffers` and `options` hold, by name, trees with the structure of `params`. Their leaves are matched by

@@ -14,23 +14,23 @@ from funcpar._torch.dynamo import never_compiled
 from funcpar._torch.ops import Op
 from funcpar._torch.patches import Patch, patch_permanently
 
-Handler = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
+OpHandler = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
 
 
-class _HandlerForEveryOp(dict[Op, Handler]):
+class _HandlerForEveryOp(dict[Op, OpHandler]):
     """Takes the place of DTensor's dict of handlers, and maps every op to one function.
 
     PyTorch's own handlers stay in `originals`, as do those that `loss_parallel` adds and removes later.
     """
 
-    def __init__(self, handler: Handler, originals: dict[Op, Handler]) -> None:
+    def __init__(self, handler: OpHandler, originals: dict[Op, OpHandler]) -> None:
         super().__init__(dict.fromkeys(_every_op(), handler))
         self.originals = originals
 
     def update(self, handlers: Any) -> None:  # type: ignore[override]
         self.originals.update(handlers)
 
-    def pop(self, op: Op) -> Handler:  # type: ignore[override]
+    def pop(self, op: Op) -> OpHandler:  # type: ignore[override]
         return self.originals.pop(op)
 
 

@@ -14,20 +14,20 @@ from torch import Tensor
 from funcpar.capture.tape import map_tensors
 from funcpar.errors import CaptureError
 
-State = tuple[Tensor, ...]
+RecurrentState = tuple[Tensor, ...]
 """A state holds the hidden state, followed for an LSTM by the cell state."""
-Step = Callable[[Tensor, Tensor, State], State]
+CellStep = Callable[[Tensor, Tensor, RecurrentState], RecurrentState]
 """A step computes the next state from the projected input, the projected hidden state, and the state."""
 
 
-def _lstm_step(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+def _lstm_step(from_input: Tensor, from_hidden: Tensor, state: RecurrentState) -> RecurrentState:
     _, cell = state
     input_gate, forget_gate, candidate, output_gate = (from_input + from_hidden).chunk(4, -1)
     cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
     return output_gate.sigmoid() * cell.tanh(), cell
 
 
-def _gru_step(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+def _gru_step(from_input: Tensor, from_hidden: Tensor, state: RecurrentState) -> RecurrentState:
     input_reset, input_update, input_candidate = from_input.chunk(3, -1)
     hidden_reset, hidden_update, hidden_candidate = from_hidden.chunk(3, -1)
     reset, update = (input_reset + hidden_reset).sigmoid(), (input_update + hidden_update).sigmoid()
@@ -36,11 +36,11 @@ def _gru_step(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
     return (candidate + update * (hidden - candidate),)
 
 
-def _tanh_step(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+def _tanh_step(from_input: Tensor, from_hidden: Tensor, state: RecurrentState) -> RecurrentState:
     return ((from_input + from_hidden).tanh(),)
 
 
-def _relu_step(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+def _relu_step(from_input: Tensor, from_hidden: Tensor, state: RecurrentState) -> RecurrentState:
     return ((from_input + from_hidden).relu(),)
 
 
@@ -55,14 +55,14 @@ class _Weights(NamedTuple):
 
 
 def _cell(
-    step: Step,
+    step: CellStep,
     input: Tensor,
     hx: Tensor | Sequence[Tensor],
     w_ih: Tensor,
     w_hh: Tensor,
     b_ih: Tensor | None = None,
     b_hh: Tensor | None = None,
-) -> Tensor | State:
+) -> Tensor | RecurrentState:
     """Runs one time step, as `torch.lstm_cell` and `torch.gru_cell` do."""
     state = _as_state(hx)
     expected = (len(input), w_hh.shape[1])
@@ -77,7 +77,7 @@ def _cell(
 
 
 def _layers(
-    step: Step,
+    step: CellStep,
     input: Tensor,
     hx: Tensor | Sequence[Tensor],
     params: Sequence[Tensor],
@@ -108,8 +108,8 @@ def _layers(
 
 
 def _scan(
-    step: Step, sequence: Tensor, state: State, weights: _Weights, reverse: bool
-) -> tuple[Tensor, State]:
+    step: CellStep, sequence: Tensor, state: RecurrentState, weights: _Weights, reverse: bool
+) -> tuple[Tensor, RecurrentState]:
     """Runs one layer in one direction. The inputs of all time steps go through one matmul."""
     from_inputs = F.linear(sequence, weights.input, weights.input_bias).unbind()
     outputs = []
@@ -123,7 +123,7 @@ def _scan(
     return torch.stack(outputs), state
 
 
-def _as_state(hx: Tensor | Sequence[Tensor]) -> State:
+def _as_state(hx: Tensor | Sequence[Tensor]) -> RecurrentState:
     return (hx,) if isinstance(hx, Tensor) else tuple(hx)
 
 

@@ -17,7 +17,7 @@ Rewrite = Callable[..., Any]
 without mutation. It returns NotImplemented to keep the op."""
 
 
-class _Replacement(NamedTuple):
+class _ReplacedValue(NamedTuple):
     old: Tensor
     """The replaced value, which is kept alive so that its `id` is not reused."""
     new: Tensor
@@ -35,7 +35,7 @@ class Rewriter:
         self._key = key
         self._streams = streams
         self._makers: dict[int, Record] = {}
-        self._replacements: dict[int, _Replacement] = {}
+        self._replacements: dict[int, _ReplacedValue] = {}
         self.notes: dict[int, Any] = {}
         """What one rewrite tells a later one about a value, by the value's `id`."""
         self.out: Any = None
@@ -78,7 +78,7 @@ class Rewriter:
         for part in emitted:
             self._emit(part, (*enclosing_ops, record.op))
         for old, new in pairs:
-            self._replacements[id(old)] = _Replacement(old, self._current(new))
+            self._replacements[id(old)] = _ReplacedValue(old, self._current(new))
             if id(old) in self.notes:
                 self.notes[id(self._current(new))] = self.notes[id(old)]
 

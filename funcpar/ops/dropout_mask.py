@@ -42,9 +42,9 @@ class DropoutMask(NamedTuple):
 
     def for_kernels(self) -> Any:
         """Returns the same mask as the Triton kernels' launchers take it."""
-        from funcpar.triton_kernels.dropout import Mask
+        from funcpar.triton_kernels.dropout import KernelMask
 
-        return Mask(self.key, self.threshold, self.scale, self.stream, self.rows, self.cols)
+        return KernelMask(self.key, self.threshold, self.scale, self.stream, self.rows, self.cols)
 
 
 def keep_mask(mask: DropoutMask, shape: Sequence[int]) -> Tensor:

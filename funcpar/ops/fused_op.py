@@ -15,11 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcpar.ops.autograd import define, differentiable
+from funcpar.ops.autograd import Function, define, differentiable
 from funcpar.ops.backends import triton_runner
 from funcpar.ops.replay_cache import with_replays
-
-Function = Callable[..., Any]
 
 
 class FusedPass:

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from funcpar.triton_kernels.dropout import Mask, swap_halves
+from funcpar.triton_kernels.dropout import KernelMask, swap_halves
 from funcpar.triton_kernels.launch import KernelLaunch, Runner, Tile
 from funcpar.triton_kernels.philox import draw, load_key
 from funcpar.triton_kernels.tiles import cdiv
@@ -70,7 +70,7 @@ class AttentionInputs(NamedTuple):
     k: Tensor
     v: Tensor
     mask: Tensor | None
-    dropout: Mask
+    dropout: KernelMask
     causal: bool
     scale: float
 

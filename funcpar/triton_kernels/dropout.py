@@ -23,7 +23,7 @@ from funcpar.triton_kernels.tiles import (
 _VARYING = ["n_rows", "threshold", "stream_id", "key"]
 
 
-class Mask(NamedTuple):
+class KernelMask(NamedTuple):
     """A dropout mask as the kernels take it. An element is kept if it draws `threshold` or more.
 
     `rows` and `cols` are the indices, in the whole tensor, of a piece's rows and columns.
@@ -48,7 +48,7 @@ def forward(
     bias: Tensor | None,
     residual: Tensor | None,
     out: Tensor,
-    mask: Mask,
+    mask: KernelMask,
     dtype: torch.dtype,
 ) -> None:
     """Fills the contiguous matrix `out`, computing in `dtype`."""
@@ -56,7 +56,9 @@ def forward(
     launch_pointwise(run, bias_dropout_add_forward, x.shape, dtype, **args, **_mask_args(mask))
 
 
-def backward(run: Runner, grad: Tensor, dx: Tensor, dbias: Tensor, mask: Mask, dtype: torch.dtype) -> None:
+def backward(
+    run: Runner, grad: Tensor, dx: Tensor, dbias: Tensor, mask: KernelMask, dtype: torch.dtype
+) -> None:
     """Fills the contiguous matrix `dx` and the vector `dbias`, computing in `dtype`."""
     args = {**strided("grad", grad), "dx": dx, **_mask_args(mask)}
     launch_summing(run, bias_dropout_add_backward, grad.shape, dtype, dbias, **args)
@@ -66,7 +68,7 @@ def _contiguous(vector: Tensor | None) -> Tensor | None:
     return None if vector is None else vector.contiguous()
 
 
-def _mask_args(mask: Mask) -> dict[str, Any]:
+def _mask_args(mask: KernelMask) -> dict[str, Any]:
     return {
         "key": mask.key.contiguous(),
         "threshold": mask.signed_threshold,

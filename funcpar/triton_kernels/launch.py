@@ -53,7 +53,7 @@ _fastest: dict[Hashable, Tile] = {}
 """The tile that was measured to be fastest, for each kind of launch."""
 
 
-class Started(NamedTuple):
+class StartedLaunch(NamedTuple):
     """A launch that has begun, with the tile that was chosen and the kernel that Triton compiled for it."""
 
     launch: KernelLaunch
@@ -90,7 +90,7 @@ def run_on_gpu(launch: KernelLaunch) -> None:
     start_on_gpu(launch)
 
 
-def start_on_gpu(launch: KernelLaunch) -> Started:
+def start_on_gpu(launch: KernelLaunch) -> StartedLaunch:
     """Runs the launch on a GPU, and returns what a caller needs in order to repeat it."""
 
     def start(tile: Tile) -> Any:
@@ -103,7 +103,7 @@ def start_on_gpu(launch: KernelLaunch) -> Started:
     with torch.cuda.device(first.get_device()):
         # Timing waits for the device, which is an error while a CUDA graph is being captured.
         tile = choose_tile(launch, None if torch.cuda.is_current_stream_capturing() else milliseconds)
-        return Started(launch, tile, start(tile))
+        return StartedLaunch(launch, tile, start(tile))
 
 
 def choose_tile(launch: KernelLaunch, measure: Callable[[Tile], float] | None) -> Tile:

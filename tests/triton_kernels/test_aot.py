@@ -58,7 +58,7 @@ def test_offsets_are_64_bits_wide_only_when_they_must_be():
     gelu.forward(compiler, small, bias, small, "tanh", torch.float32)
     assert offset_bits(compiler.compiled.pop()) == {"32"}
 
-    mask = dropout.Mask(meta(2, dtype=torch.int64), threshold=2**31, scale=2.0, stream=0)
+    mask = dropout.KernelMask(meta(2, dtype=torch.int64), threshold=2**31, scale=2.0, stream=0)
     gelu.forward(compiler, far_apart, bias, small, "tanh", torch.float32)
     gelu.backward(compiler, large, large, bias, large, bias, "tanh", torch.float32)
     dropout.forward(compiler, large, bias, large, large, mask, torch.float32)
@@ -72,7 +72,7 @@ def test_offsets_are_64_bits_wide_only_when_they_must_be():
 
 def test_float64_never_passes_through_float32():
     compiler, x, index = Compiler("sm_80"), meta(64, 64, dtype=torch.float64), meta(64, dtype=torch.int64)
-    mask = dropout.Mask(index[:2], threshold=1, scale=1.1, stream=1, rows=index, cols=index)
+    mask = dropout.KernelMask(index[:2], threshold=1, scale=1.1, stream=1, rows=index, cols=index)
     gelu.forward(compiler, x, x[0], x, "tanh", torch.float64)
     dropout.forward(compiler, x, None, None, x, mask, torch.float64)
     assert not any(re.search(r"[x ]f32\b", kernel.code["ttir"]) for kernel in compiler.compiled)

@@ -10,7 +10,7 @@ import triton.language as tl
 from funcpar.ops.backends import use
 from funcpar.triton_kernels import attention
 from funcpar.triton_kernels.aot import Compiler
-from funcpar.triton_kernels.dropout import Mask
+from funcpar.triton_kernels.dropout import KernelMask
 from funcpar.triton_kernels.interpreter import Traffic, interpret
 from funcpar.triton_kernels.launch import Tile
 from tests.ops.test_attention import Case, check, fused, result_and_gradients
@@ -63,7 +63,7 @@ def launches(dtype, width, length=1024, mask_shape=None):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     x, stats = meta(2, length, 4, width).transpose(1, 2), meta(2, 4, 2, length, dtype=torch.float32)
-    dropout = Mask(meta(2, dtype=torch.int64), threshold=2**30, scale=4 / 3, stream=0)
+    dropout = KernelMask(meta(2, dtype=torch.int64), threshold=2**30, scale=4 / 3, stream=0)
     problem, found = (
         attention.AttentionInputs(x, x, x, mask_shape and meta(*mask_shape), dropout, True, 0.1),
         [],

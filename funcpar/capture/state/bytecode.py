@@ -11,14 +11,14 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 
-class Access(NamedTuple):
+class Selector(NamedTuple):
     """One `.key` or `[key]` with a constant key."""
 
     is_attribute: bool
     key: Any
 
 
-Path = tuple[Access, ...]
+Path = tuple[Selector, ...]
 """A path lists the accesses that directly follow a load. Whatever they lead to may be used in any way."""
 
 
@@ -86,10 +86,10 @@ def _path_from(instructions: list[dis.Instruction], index: int) -> Path:
     while index + 1 < len(instructions):
         first, second = instructions[index : index + 2]
         if first.opname in _LOADS_ATTRIBUTE or first.opname == "STORE_ATTR":
-            path.append(Access(is_attribute=True, key=first.argval))
+            path.append(Selector(is_attribute=True, key=first.argval))
             index += 1
         elif first.opname == "LOAD_CONST" and type(first.argval) in (str, int) and _uses_item(second):
-            path.append(Access(is_attribute=False, key=first.argval))
+            path.append(Selector(is_attribute=False, key=first.argval))
             index += 2
         else:
             break

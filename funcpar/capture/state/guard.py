@@ -19,7 +19,7 @@ from funcpar.capture.state.constants import is_constant, is_same
 from funcpar.capture.state.kinds import ABSENT
 from funcpar.capture.state.properties import Property, PropertyCheck, properties_of
 from funcpar.capture.state.reads import ReadSet
-from funcpar.capture.state.slots import Slot, SlotReader, slots_of
+from funcpar.capture.state.slots import GuardSlot, SlotReader, slots_of
 from funcpar.capture.state.snapshot import Snapshot
 from funcpar.capture.state.tensor_attributes import TensorAttributeCheck
 
@@ -62,8 +62,8 @@ class Guard:
         self._argument_attributes = reads.argument_attributes.value
         self._reads_argument_attributes = bool(reads.argument_attributes.reads)
 
-        self._object_slots: list[Slot] = []
-        self._tensor_slots: list[Slot] = []
+        self._object_slots: list[GuardSlot] = []
+        self._tensor_slots: list[GuardSlot] = []
         self._tensor_positions: dict[int, int] = {}
         """For each fetched tensor's number, the position of the first tensor slot that held it."""
         self._missing_keys: dict[int, dict[Any, str]] = defaultdict(dict)
@@ -80,8 +80,8 @@ class Guard:
         self._distinct = [snapshot.number for snapshot in guarded if type(snapshot.value) is not tuple]
         """The numbers of the objects that must stay different from each other."""
         self._object_slots.sort(key=lambda slot: id(slot.get))  # This gives `SlotReader` long batches.
-        self._slots_by_holder: dict[int, list[Slot]] = defaultdict(list)
-        self._mutable_slots: list[Slot] = []
+        self._slots_by_holder: dict[int, list[GuardSlot]] = defaultdict(list)
+        self._mutable_slots: list[GuardSlot] = []
         """The slots to read in every call. The others matter only once their holder is replaced."""
         for slot in self._object_slots:
             self._slots_by_holder[slot.holder].append(slot)
@@ -93,7 +93,7 @@ class Guard:
         tensors = [*argument_tensors, *self._tensor_reader.read(), *self._fixed_tensors]
         self._tensor_attributes = TensorAttributeCheck(names, tensors)
 
-    def _add_slot(self, slot: Slot, holder: Snapshot, found: Snapshot) -> None:
+    def _add_slot(self, slot: GuardSlot, holder: Snapshot, found: Snapshot) -> None:
         current = slot.get(holder.value, slot.key, ABSENT)
         if current is not found.value:
             # The snapshot shows one of the tracer's patches, and calls must find what is there now.

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from funcpar._torch.modules import HOOK_TABLES, MEMBER_TABLES
 from funcpar.capture.state import kinds
-from funcpar.capture.state.bytecode import Access, Path, uses_of
+from funcpar.capture.state.bytecode import Path, Selector, uses_of
 from funcpar.capture.state.constants import is_constant, is_same
 from funcpar.capture.state.frameworks import defines_layers, is_framework_module, is_tracers_function
 from funcpar.capture.state.kinds import ABSENT
@@ -36,7 +36,7 @@ _USED_BY_PATH = (*_PLAIN_DICTS, list, types.CellType, types.SimpleNamespace)
 """The types of which nothing is read until some code uses them, since its bytecode says which part."""
 _CONSTANTS_WITH_ATTRIBUTES = (enum.Enum, numbers.Number, str)
 """The constant types of which users write subclasses."""
-_APPENDS = ((Access(is_attribute=True, key="append"),), (Access(is_attribute=True, key="extend"),))
+_APPENDS = ((Selector(is_attribute=True, key="append"),), (Selector(is_attribute=True, key="extend"),))
 
 
 class ReadSet:

@@ -14,7 +14,7 @@ from funcpar.capture.state.snapshot import Snapshot
 _SELDOM_WITH_ATTRIBUTES = (OrderedDict, types.FunctionType)
 
 
-class Slot(NamedTuple):
+class GuardSlot(NamedTuple):
     """Says that `get(holder, key, ABSENT)` gave a certain value. Objects go by their snapshots' numbers."""
 
     get: Getter
@@ -25,17 +25,17 @@ class Slot(NamedTuple):
     """An expression for the place, for messages."""
 
 
-def slots_of(holder: Snapshot) -> list[Slot]:
+def slots_of(holder: Snapshot) -> list[GuardSlot]:
     """Returns a slot for each place in the object that the trace has read."""
     slots = []
     for position, (key, found) in enumerate(holder.reads.items()):
         if holder.is_hook_table and holder.is_fully_read:
-            slots.append(Slot(_get_hook, holder.number, position, found.number, found.name))
+            slots.append(GuardSlot(_get_hook, holder.number, position, found.number, found.name))
         else:
-            slots.append(Slot(holder.kind.get, holder.number, key, found.number, found.name))
+            slots.append(GuardSlot(holder.kind.get, holder.number, key, found.number, found.name))
     if holder.attributes and attributes_matter(holder):
         slots.append(
-            Slot(getattr, holder.number, "__dict__", holder.attributes.number, holder.attributes.name)
+            GuardSlot(getattr, holder.number, "__dict__", holder.attributes.number, holder.attributes.name)
         )
     return slots
 
@@ -55,7 +55,7 @@ def _get_hook(hooks: dict[int, Any], position: int, default: Any) -> Any:
 class SlotReader:
     """Reads the current values of many slots. Neighbouring slots with the same `get` take one loop in C."""
 
-    def __init__(self, slots: Sequence[Slot], objects: Sequence[Any]) -> None:
+    def __init__(self, slots: Sequence[GuardSlot], objects: Sequence[Any]) -> None:
         self._batches: list[tuple[Getter, list[Any], list[Any]]] = []
         for get, group in itertools.groupby(slots, operator.attrgetter("get")):
             batch = list(group)
