@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.adamw import fused_adamw
+from funcpar._torch.autograd import records_gradient
 from funcpar._torch.pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only, tree_unflatten
-from funcpar._torch.tracing import in_transform, records_gradient
+from funcpar._torch.tracing import in_transform, unobserved
 from funcpar.core.capturing import is_capturing
 from funcpar.errors import ArgumentError, ArgumentTypeError
 
@@ -164,7 +165,10 @@ def _can_fuse(lr: Tensor, *tensors: Tensor) -> bool:
     """Says whether a parameter's update can be one op: under `shard`, if nothing may differentiate it."""
     if not is_capturing() or in_transform() or len({(x.dtype, x.device) for x in tensors}) > 1:
         return False
-    return tensors[0].is_floating_point() and lr.ndim == 0 and not records_gradient(lr, *tensors)
+    if not tensors[0].is_floating_point() or lr.ndim != 0:
+        return False
+    with unobserved():  # The answer changes no number, so the plan need not depend on the tensors' flags.
+        return not records_gradient((lr, *tensors))
 
 
 def _first_step(params: Any) -> Tensor:
@@ -216,9 +220,8 @@ def _update_each(
                 )
             its_options = [leaves[path] for leaves in options_at]
             # Without this, a loop over `nn.Parameter`s would chain every step's graph to the last.
-            with torch.set_grad_enabled(
-                torch.is_grad_enabled() and not isinstance(param, torch.nn.Parameter)
-            ):
+            keeps_graph = torch.is_grad_enabled() and not isinstance(param, torch.nn.Parameter)
+            with torch.set_grad_enabled(keeps_graph):
                 param, *its_buffers = update_one(param, grad, *its_buffers, *its_options)
         new_params.append(param)
         for name, buffer in zip(buffers, its_buffers):

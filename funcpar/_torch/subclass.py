@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.utils.hooks import unserializable_hook
 
+from funcpar._torch.hooks import open_hooks
 from funcpar._torch.ops import Op
 from funcpar._torch.patches import Patch, patch_permanently
 from funcpar._torch.wrappers import FORM_HOOK
@@ -79,8 +80,7 @@ def add_first_hook(x: Any, hook: Callable[[Tensor | None], Tensor | None]) -> No
     hooks = x._backward_hooks
     if x.grad_fn is not None:
         # In a dict of its own: after an op in place, the user's next hook would else join the old node.
-        x._backward_hooks = OrderedDict({FORM_HOOK: hook})
-        x.grad_fn._register_hook_dict(x)
+        open_hooks(x, OrderedDict({FORM_HOOK: hook}))
         x._backward_hooks = hooks
     elif hooks is None:
         x._backward_hooks = OrderedDict({FORM_HOOK: unserializable_hook(hook)})

@@ -202,13 +202,6 @@ def in_transform() -> bool:
     return _functorch.maybe_current_level() is not None
 
 
-def records_gradient(*tensors: Tensor) -> bool:
-    """Returns whether autograd would record an op on the tensors. Capture does not see the question, so use
-    it only for a choice that changes no number."""
-    with unobserved():
-        return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-
-
 def may_be_differentiated(x: Tensor) -> bool:
     """Returns whether a derivative may pass through `x`, in either mode and at any level of `torch.func`."""
     with unobserved():

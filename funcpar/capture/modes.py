@@ -41,7 +41,7 @@ aten = torch.ops.aten
 
 _WRITTEN_IN_C = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType)
 _READS_MEMORY = {Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__}
-_CALLS_AUTOGRAD = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
+CALLS_AUTOGRAD = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _USES_GRAD = {Tensor.grad.__get__, Tensor.grad.__set__}  # type: ignore[union-attr]
 _USES_REQUIRES_GRAD = {Tensor.requires_grad.__get__, Tensor.requires_grad.__set__, Tensor.requires_grad_}  # type: ignore[attr-defined]
@@ -130,7 +130,7 @@ class AboveAutograd(TorchFunctionMode):
     def _note_use_of_autograd(self, func: Any, receiver: Input | None) -> None:
         if receiver and func in _USES_GRAD:
             self._facts.touches_gradients = True
-        elif func in _CALLS_AUTOGRAD and not in_transform():
+        elif func in CALLS_AUTOGRAD and not in_transform():
             self._facts.calls_autograd = True
             self._facts.reads_grad_flags = True
         elif receiver and func in _USES_REQUIRES_GRAD and not in_transform():

@@ -97,6 +97,11 @@ def wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def same_order(x: Tensor, y: Tensor) -> bool:
+    """Says whether two tensors of one shape have the same stride in every dimension longer than 1."""
+    return all(size < 2 or a == b for size, a, b in zip(x.shape, x.stride(), y.stride()))
+
+
 def _paired(old: Any, new: Any) -> list[tuple[Tensor, Tensor]]:
     """Pairs each tensor that an op returned with its replacement. Where the op returned None, a rewrite may
     return a tensor, which is dropped."""
@@ -113,7 +118,6 @@ def _conformed(new: Tensor, old: Tensor) -> Tensor:
     """Gives `new` the dtype and the order in memory of `old`, which the views that follow rely on."""
     assert new.shape == old.shape, f"a rewrite gave the shape {new.shape} in place of {old.shape}"
     new = new.to(old.dtype)
-    long_dims = [dim for dim in range(old.ndim) if old.shape[dim] > 1]
-    if old.numel() == 0 or all(new.stride(dim) == old.stride(dim) for dim in long_dims):
+    if old.numel() == 0 or same_order(new, old):
         return new
     return conform(new, old.stride())

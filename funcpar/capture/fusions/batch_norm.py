@@ -17,8 +17,9 @@ from funcpar._torch.autograd import untracked_view
 from funcpar._torch.batch_norm import write_statistic
 from funcpar.capture.fusions import spellings
 from funcpar.capture.fusions.add_relu import Sum
-from funcpar.capture.fusions.channels_last import same_order, to_first, to_last
+from funcpar.capture.fusions.channels_last import to_first, to_last
 from funcpar.capture.fusions.fusion import Fusion, Match, Run, Steps
+from funcpar.capture.rewriter import same_order
 from funcpar.errors import Error
 from funcpar.ops.batchnorm import passes
 from funcpar.ops.batchnorm.function import check_arguments, new_running_statistics

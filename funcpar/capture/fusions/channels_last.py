@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.ops import Op
+from funcpar.capture.devices import without_autocast
+from funcpar.capture.rewriter import same_order
 from funcpar.capture.tape import Record, Recorder, map_tensors, prune, tensors_in
 from funcpar.core.layout import conform
 from funcpar.ops.autograd import define, differentiable
@@ -89,8 +91,7 @@ def keep_channels_last(
         return None
 
     recorder.tape = []
-    gpu = "cuda" if torch.cuda.is_available() else "cpu"
-    with recorder, torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast(gpu, enabled=False):
+    with recorder, torch.no_grad(), without_autocast():
         for record in tape:
             recorder.stand_for(record)
             results = run_channels_last(record)
@@ -106,11 +107,6 @@ def keep_channels_last(
                     as_traced[id(old)] = conform(new, old.stride())
     outputs = [traced_version(x) for x in outputs]
     return prune(recorder.tape, outputs), outputs
-
-
-def same_order(x: Tensor, y: Tensor) -> bool:
-    """Says whether two tensors of one shape have the same stride in every dimension longer than 1."""
-    return all(size < 2 or a == b for size, a, b in zip(x.shape, x.stride(), y.stride()))
 
 
 def _takes_any_strides(op: Op) -> bool:

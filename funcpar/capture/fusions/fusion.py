@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from funcpar._torch.tracing import autograd_state, unversioned_writes, version
 from funcpar.capture.fusions.masks import Masks
+from funcpar.capture.modes import CALLS_AUTOGRAD
 from funcpar.capture.tape import Record, Recorder, map_tensors, tensors_in
 
 Fact = TypeVar("Fact")
@@ -34,8 +35,7 @@ PatternStep = Callable[..., Any]
 Steps = list[tuple[PatternStep, list[Any]]]
 """A pattern's steps, each with every torch function that spells its call."""
 
-_DIFFERENTIATES = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
-_TOUCHES_GRADIENT = {Tensor.register_hook, Tensor.retain_grad, *_DIFFERENTIATES}
+_TOUCHES_GRADIENT = {Tensor.register_hook, Tensor.retain_grad, *CALLS_AUTOGRAD}
 
 
 class TensorSnapshot(NamedTuple):
@@ -162,7 +162,7 @@ class Fusion(TorchFunctionMode):
                 self._sites_with_observed_gradient.add(note.match.site.number)
         if func is Tensor.register_hook:
             self.has_hooks = True
-        if func in _DIFFERENTIATES:
+        if func in CALLS_AUTOGRAD:
             for site in self._sites:
                 site.is_differentiated = True
                 if site.saved_tensor_was_written():
