@@ -22,13 +22,13 @@ _KEY_ROUNDS = 10
 
 
 def key(seed: int) -> Tensor:
-    """The key for a 64-bit seed."""
+    """Returns the key for a 64-bit seed."""
     seed = _int64("seed", seed)
     return torch.tensor([seed & WORD, (seed >> 32) & WORD], dtype=torch.int64)
 
 
 def split(key: Tensor, n: int = 2) -> Tensor:
-    """`n` independent keys, as the rows of an `(n, 2)` tensor: `a, b = split(key)`."""
+    """Returns `n` independent keys, as the rows of an `(n, 2)` tensor: `a, b = split(key)`."""
     check_key(key)
     if _int64("n", n) < 0:
         raise ArgumentError(f"n is the number of keys to make, so it cannot be {n}.")
@@ -36,7 +36,7 @@ def split(key: Tensor, n: int = 2) -> Tensor:
 
 
 def fold_in(key: Tensor, i: int | Tensor) -> Tensor:
-    """An independent key for each integer `i`, such as a step count.
+    """Returns an independent key for each integer `i`, such as a step count.
 
     Under `shard`, pass a count that changes as a 0-dim tensor: every new Python int makes a new plan.
     """

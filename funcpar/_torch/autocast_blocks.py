@@ -20,6 +20,8 @@ Redirect = Callable[[str, torch.dtype | None], contextlib.AbstractContextManager
 
 
 class _OpenBlock(NamedTuple):
+    """A `torch.autocast` block that has been entered and not yet left."""
+
     autocast: torch.autocast
     dtype: torch.dtype | None
     """The dtype that the user asked for, or None for `enabled=False`."""
@@ -27,6 +29,8 @@ class _OpenBlock(NamedTuple):
 
 
 class _AutocastState(threading.local):
+    """One thread's open autocast blocks, outermost first, and its argument to `redirecting`."""
+
     def __init__(self) -> None:
         self.blocks: list[_OpenBlock] = []
         self.redirect: Redirect | None = None

@@ -81,10 +81,10 @@ def records_gradient(args: Sequence[Any]) -> bool:
 
 
 def sample_indices(shared: Tensor) -> list[Tensor]:
-    """Returns the current sample's index, as a 0-dim tensor, for each enclosing
-    `vmap(randomness="different")` that does not map over `shared`.
+    """Returns the current sample's index in each enclosing `vmap(randomness="different")`, as 0-dim tensors.
 
-    A public vmap rule sees the flag too, but is not called when none of its own arguments is mapped.
+    A vmap that maps over `shared` is left out. A public vmap rule sees the flag too, but is not called when
+    none of its own arguments is mapped.
     """
     device = shared.device
     mapped = set()

@@ -1,5 +1,4 @@
-"""Provides the quick calls to a GPU that Inductor's generated code makes. The public ones cost microseconds
-each."""
+"""Provides the quick calls to a GPU that Inductor's code makes. The public ones cost microseconds each."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,8 +23,7 @@ is_profiling = torch._C._autograd._profiler_enabled
 
 
 def look_alike_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Returns a function that tests whether its arguments have the types, dtypes, devices, shapes and strides
-    of these tensors.
+    """Returns a quick test of whether other tensors have these types, dtypes, devices, shapes and strides.
 
     It also compares their dispatch keys and the thread's, so it fails under a new dispatch mode or transform.
     """

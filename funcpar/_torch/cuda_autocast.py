@@ -34,7 +34,10 @@ def _is_eligible(value: Any) -> bool:
 
 
 def _run_in(dtype: torch.dtype, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Casts the last argument first, as PyTorch's kernel does. The order decides what collectives overlap."""
+    """Runs an op with its floating-point operands cast to `dtype`.
+
+    The last argument is cast first, as in PyTorch's kernel. The order decides what collectives overlap.
+    """
 
     def cast(tensor: Tensor) -> Tensor:
         return tensor.to(dtype) if _is_eligible(tensor) else tensor
@@ -105,8 +108,7 @@ POLICIES = {name: policy for policy, names in _NAMES for name in names.split()}
 
 
 def autocast_ops(device_type: str) -> set[Op]:
-    """Returns the ATen ops that autocast treats on this type of device. A build without CUDA knows CUDA's
-    too."""
+    """Returns the ATen ops that autocast treats on a type of device, even one that this build lacks."""
     found = set()
     for name in torch._C._dispatch_get_registrations_for_dispatch_key(f"Autocast{device_type.upper()}"):
         namespace, _, qualified = name.partition("::")
@@ -154,8 +156,7 @@ def _for_both_devices(device_type: str, dtype: torch.dtype | None) -> Iterator[N
 
 
 def autocast_dtype() -> torch.dtype | None:
-    """Returns the dtype that the open blocks ask of CUDA's autocast, or else of the CPU's, or None if both
-    are off."""
+    """Returns the dtype of CUDA's autocast, or else of the CPU's, or None if both are off."""
     on_cpu = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
     return cuda_autocast_dtype() or on_cpu
 

@@ -1,5 +1,4 @@
-"""Calls Inductor without Dynamo, which would trace again what is already a graph, and add guards to every
-call."""
+"""Calls Inductor directly. Dynamo would trace again what is already a graph, and guard every call."""
 
 import contextlib
 from collections import defaultdict
@@ -12,15 +11,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
-    """Hides all dispatch modes, so that tensors made in the block have data even during a trace, and may be
-    cached."""
+    """Hides all dispatch modes, so that tensors made in the block have data even during a trace."""
     with _disable_current_modes():
         yield
 
 
 def compile_boxed(function: Callable[..., Any], operands: list[Tensor]) -> Callable[[list[Tensor]], Any]:
-    """Compiles the function for tensors like `operands`. The result takes its operands in a list, and empties
-    it."""
+    """Compiles the function for tensors like `operands`. The result takes a list of them, and empties it."""
     from torch._dynamo.utils import GmWrapper
     from torch._inductor.compile_fx import compile_fx  # takes seconds
     from torch.fx.experimental.proxy_tensor import make_fx

@@ -43,8 +43,11 @@ class EncoderCall(NamedTuple):
 
 
 def calling_encoder() -> EncoderCall | None:
-    """For use in a replacement of `Patch.ENCODER_LAYER_CALL`, returns the encoder's call that is running the
-    layer, or None if other code is. No hook sees a direct call of `forward`, so this reads its frame."""
+    """Returns the call of `nn.TransformerEncoder` that is running the current layer, or None if none is.
+
+    No hook sees a direct call of `forward`, so this reads its frame. It counts frames, so only the
+    replacement for `Patch.ENCODER_LAYER_CALL` may call it.
+    """
     caller = sys._getframe(3)  # Between it and this frame are the patch's wrapper and the replacement.
     if caller.f_code is not nn.TransformerEncoder.forward.__code__:
         return None

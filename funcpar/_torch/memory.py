@@ -12,8 +12,7 @@ version_of = operator.attrgetter("_version")
 
 
 def is_sole_owner(x: Tensor) -> bool:
-    """Returns whether the tensor's memory may be written, and no view, array or autograd graph leads to
-    it."""
+    """Returns whether the tensor's memory is writable, and no view, array or autograd graph shares it."""
     if type(x) is not Tensor:  # a subclass may keep its data anywhere
         return False
     storage = x.untyped_storage()  # This object is the storage's second user.
@@ -26,8 +25,7 @@ def is_sole_owner(x: Tensor) -> bool:
 
 
 def without_base(x: Tensor) -> Tensor:
-    """Returns the tensor without its links to a view's base and to autograd, which would count as second
-    owners."""
+    """Returns the tensor detached from a view's base and from autograd, which would count as owners too."""
     return x if x._base is None and not x.requires_grad else x.detach()
 
 

@@ -26,8 +26,10 @@ MODULE_FILE = nn.Module.__init__.__code__.co_filename
 
 @contextlib.contextmanager
 def holding(module: nn.Module, replacements: Mapping[int, Tensor]) -> Iterator[None]:
-    """For the block, replaces each parameter and buffer with `replacements[id(tensor)]`. What the block
-    itself assigns stays."""
+    """Replaces each parameter and buffer of a module with `replacements[id(tensor)]`, for the block.
+
+    What the block itself assigns stays.
+    """
     originals: list[tuple[dict[str, Any], str, Tensor]] = []
     for submodule in module.modules():
         for members in (submodule._parameters, submodule._buffers):
@@ -43,6 +45,7 @@ def holding(module: nn.Module, replacements: Mapping[int, Tensor]) -> Iterator[N
 
 
 def has_pre_hooks(module: nn.Module) -> bool:
+    """Returns whether the module has any forward pre-hook."""
     return bool(module._forward_pre_hooks)
 
 

@@ -48,6 +48,7 @@ class Parameter(NamedTuple):
 
 @functools.cache
 def parameters_of(op: Op) -> tuple[Parameter, ...]:
+    """Returns the parameters in an op's schema, in order."""
     return tuple(
         Parameter(
             name=argument.name,
@@ -61,10 +62,12 @@ def parameters_of(op: Op) -> tuple[Parameter, ...]:
 
 
 def result_count(op: Op) -> int:
+    """Returns how many results an op's schema declares. A list of tensors counts as one."""
     return len(op._schema.returns)
 
 
 def is_mutable(op: Op) -> bool:
+    """Returns whether an op's schema says that it changes an argument."""
     return op._schema.is_mutable
 
 
@@ -82,8 +85,7 @@ def written_parameters(op: Op) -> tuple[tuple[int, str], ...]:
 
 @functools.cache
 def may_alias(op: Op) -> bool:
-    """Returns whether a result may share an operand's memory. ATen's unsafe views leave that out of their
-    schema."""
+    """Returns whether a result may share an operand's memory, which unsafe views' schemas leave out."""
     is_unsafe_view = op.name().startswith(("aten::unsafe_", "aten::_unsafe_view"))
     return is_unsafe_view or any(result.alias_info for result in op._schema.returns)
 
@@ -124,8 +126,7 @@ def _is_default(parameter: Parameter, value: Any) -> bool:
 
 
 def draws(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Returns whether this call uses PyTorch's generator. Attention is tagged as random even without
-    dropout."""
+    """Returns whether this call uses PyTorch's generator. Attention does so only with dropout."""
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
     for parameter, value in zip(parameters_of(op), argument_values(op, args, kwargs)):

@@ -55,6 +55,8 @@ class _Permanent(NamedTuple):
 
 
 class _ThisThread(threading.local):
+    """The replacement that this thread has given for each temporary patch that it holds."""
+
     def __init__(self) -> None:
         self.replacements: dict[Patch, Any] = {}
 
@@ -109,7 +111,10 @@ def _by_thread(patch: "Patch", original: Callable[..., Any]) -> Callable[..., An
 
 
 def _install_reentrant_checkpoint(patch: "Patch") -> Undo:
-    """The replacement is as for `_functions`. Subclasses of `CheckpointFunction` keep their `apply`."""
+    """Has the tracing thread call `replacement(original, *args)` in place of `CheckpointFunction.apply`.
+
+    Subclasses keep their `apply`.
+    """
     checkpoint_function: Any = torch.utils.checkpoint.CheckpointFunction
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
@@ -122,7 +127,7 @@ def _install_reentrant_checkpoint(patch: "Patch") -> Undo:
 
 
 def _install_momentum(patch: "Patch") -> Undo:
-    """The tracing thread reads `module.momentum` as `replacement(module, stored_momentum)`."""
+    """Has the tracing thread read a batch norm's `momentum` as `replacement(module, stored_momentum)`."""
 
     def read(module: nn.Module) -> Any:
         stored = vars(module).get("momentum")
@@ -136,7 +141,7 @@ def _install_momentum(patch: "Patch") -> Undo:
 
 
 def _install_is_compiling(patch: "Patch") -> Undo:
-    """The tracing thread gets `replacement(frame)`, where the frame is that of the code that asks."""
+    """Has `torch.compiler.is_compiling()` give the tracing thread `replacement(frame_that_asks)`."""
     # The code is swapped, not the function, since many modules have imported the function by name.
     function = torch.compiler.is_compiling
     undo = functools.partial(setattr, function, "__code__", function.__code__)
@@ -145,7 +150,7 @@ def _install_is_compiling(patch: "Patch") -> Undo:
 
 
 def _is_compiling_code() -> bool:
-    """This code runs with the globals of `torch.compiler`, so it has to import what it needs."""
+    """Supplies the code for `torch.compiler.is_compiling`, in whose globals it finds nothing of funcpar."""
     from funcpar._torch.patches import _is_compiling_by_thread
 
     return _is_compiling_by_thread()
@@ -239,7 +244,7 @@ def _install_foreach_type(cls: type[torch.Tensor]) -> None:
 
 
 def _install_nontraceable_type(cls: type[torch.Tensor]) -> None:
-    """The caller has imported Dynamo, which must not happen under the lock."""
+    """Has Dynamo leave a tensor class alone. The caller imports Dynamo, to keep that outside the lock."""
     sys.modules["torch._dynamo.config"].nontraceable_tensor_subclasses.add(cls)
 
 

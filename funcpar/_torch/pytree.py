@@ -57,8 +57,7 @@ def is_registered(tree: Any) -> bool:
 
 
 def contents(tree: Any) -> list[Any] | None:
-    """Returns the leaves under all containers, even those that hold no tensor, or None if one contains
-    itself."""
+    """Returns the leaves under all containers, with tensors or without, or None if the tree has a cycle."""
     found: list[Any] = []
     enclosing: set[int] = set()
 
@@ -93,10 +92,12 @@ def _node_type(tree: Any, is_leaf: IsLeaf) -> Any:
 
 
 def tree_is_leaf(tree: Any, is_leaf: IsLeaf = None) -> bool:
+    """Returns whether flattening would leave this value whole."""
     return _node_type(tree, is_leaf) is None
 
 
 def tree_flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], TreeSpec]:
+    """Returns a tree's leaves, and the structure that `tree_unflatten` puts them back into."""
     leaves: list[Any] = []
     return leaves, _flatten(tree, is_leaf, leaves)
 
@@ -110,6 +111,7 @@ def _flatten(tree: Any, is_leaf: IsLeaf, leaves: list[Any]) -> TreeSpec:
 
 
 def tree_leaves(tree: Any, is_leaf: IsLeaf = None) -> list[Any]:
+    """Returns a tree's leaves, in the order of `tree_flatten`."""
     if (kind := _node_type(tree, is_leaf)) is None:
         return [tree]
     children, _ = SUPPORTED_NODES[kind].flatten_fn(tree)
@@ -129,6 +131,7 @@ def children_with_keys(container: Any) -> list[tuple[Any, Any]]:
 
 
 def tree_flatten_with_path(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[tuple[KeyPath, Any]], TreeSpec]:
+    """Returns each leaf of a tree with the keys that lead to it, and the tree's structure."""
     return list(_with_paths(tree, is_leaf, ())), tree_flatten(tree, is_leaf)[1]
 
 
@@ -141,6 +144,7 @@ def _with_paths(tree: Any, is_leaf: IsLeaf, path: KeyPath) -> Iterator[tuple[Key
 
 
 def tree_map(fn: Callable[[Any], Any], tree: Any) -> Any:
+    """Returns a tree of the same structure, with `fn` applied to each leaf."""
     leaves, structure = tree_flatten(tree)
     return tree_unflatten(list(map(fn, leaves)), structure)
 

@@ -29,8 +29,7 @@ def allow_in_foreach(cls: type[Tensor]) -> None:
 
 
 def has_composite_kernel(op: Op) -> bool:
-    """Returns whether the op is made of other ops in C++. Kernels in Python, which only tracing uses, do not
-    count."""
+    """Returns whether C++ makes the op of other ops. Kernels in Python, for tracing, do not count."""
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
 
 
@@ -40,8 +39,7 @@ def decompose(op: Op, args: Any, kwargs: Any) -> Any:
 
 
 def viewing(x: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Returns the context in which to make a view of `x`, so that the view is an inference tensor only if `x`
-    is one."""
+    """Returns a context in which a view of `x` is an inference tensor only if `x` is one."""
     if torch.is_inference_mode_enabled() == x.is_inference():
         return contextlib.nullcontext()
     return _viewing_across_modes(x)
@@ -75,11 +73,10 @@ def before_setting_data(check: Callable[[Tensor, Tensor], None]) -> None:
 
 
 def add_first_hook(x: Any, hook: Callable[[Tensor | None], Tensor | None]) -> None:
-    """Registers a gradient hook from inside an op. A leaf keeps one such hook, which runs before the
-    user's."""
+    """Registers a gradient hook from inside an op. A leaf keeps one such hook, ahead of the user's."""
     hooks = x._backward_hooks
     if x.grad_fn is not None:
-        # In a dict of its own: after an op in place, the user's next hook would else join the old node.
+        # It needs a dict of its own, or the user's next hook after an in-place op would join the old node.
         open_hooks(x, OrderedDict({FORM_HOOK: hook}))
         x._backward_hooks = hooks
     elif hooks is None:

@@ -71,7 +71,7 @@ def traceable_state() -> Iterator[None]:
 
 @contextlib.contextmanager
 def really() -> Iterator[None]:
-    """Within a trace, runs ops on real tensors, unseen by any mode, transform or autocast."""
+    """Runs the block's ops on real tensors during a trace, unseen by any mode, transform or autocast."""
     with (
         unobserved(),
         _disable_current_modes(),
@@ -170,8 +170,7 @@ def version(x: Tensor) -> int:
 
 
 def unversioned_writes(x: Tensor) -> int:
-    """Returns a number that changes when a traced tensor is written without autograd's knowledge, as through
-    `.data`."""
+    """Returns a number that changes when a traced tensor is written unknown to autograd, as by `.data`."""
     return _write_count(untransformed(x)) - _autograd_version(x)
 
 

@@ -1,5 +1,4 @@
-"""Tells a sharded function about the `torch.func` transforms and autograd state around it, which nothing
-public does."""
+"""Reads the `torch.func` transforms and the autograd state around a call, which nothing public shows."""
 
 import contextlib
 from collections.abc import Iterator

@@ -15,10 +15,10 @@ FORM_HOOK = -1
 
 
 def is_local_private(x: Any) -> bool:
-    """Returns whether the DTensor alone holds its local tensor. `to_local()` under `no_grad` hands that
-    out."""
+    """Returns whether only the DTensor holds its local tensor, which `to_local()` may have handed out."""
     return sys.getrefcount(x._local_tensor) == 2
 
 
 def replace_local(x: Any, local: Tensor) -> None:
+    """Gives a DTensor another local tensor, and keeps its placements."""
     x._local_tensor = local

@@ -16,6 +16,8 @@ LEFT_BEHIND = (
 
 
 class _LeftBehind(FunctionalTensor):
+    """The class that a traced tensor is given once its trace has ended. Every use of it raises."""
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
         raise CaptureError(LEFT_BEHIND)

@@ -60,6 +60,8 @@ class Links(NamedTuple):
 
 
 class _AliasBase(NamedTuple):
+    """An input or a result of which other results may be views."""
+
     tensor: Tensor
     key: int
     """An input's key, or a result's position."""
@@ -125,7 +127,7 @@ def _alias(result: Tensor, base: _AliasBase) -> Alias:
 
 
 def _covering_result(group: dict[int, Tensor]) -> _AliasBase | None:
-    """Of several results in the same memory, returns one that holds every element that the others do."""
+    """Returns one of several results in the same memory that holds every element that the others do."""
     if len(group) < 2:
         return None
     start = min(int(result.storage_offset()) for result in group.values())
@@ -177,7 +179,7 @@ def _is_plain_view(view: Tensor, root: Tensor | None) -> bool:
 
 
 def _feeders(results: dict[int, Tensor]) -> dict[int, tuple[int, ...]]:
-    """For each of the results, returns the positions of the others that it was computed from."""
+    """Returns, for each result, the positions of the others that it was computed from."""
     if len(results) < 2:
         return {}
     # A set of results is the bits of an integer, so one pass over autograd's graph serves any number.

@@ -102,7 +102,7 @@ class AboveAutograd(TorchFunctionMode):
         return result
 
     def _check_supported(self, func: Any, receiver: Input | None) -> None:
-        """`receiver` is the input that is the call's first argument, if one is."""
+        """Raises if the call cannot be traced. `receiver` is its first argument, if that is an input."""
         if func in _READS_MEMORY:
             raise CaptureError(
                 f"`{func.__name__}` reads a tensor's memory, which does not exist during capture. Use torch "

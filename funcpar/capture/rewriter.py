@@ -18,6 +18,8 @@ without mutation. It returns NotImplemented to keep the op."""
 
 
 class _ReplacedValue(NamedTuple):
+    """A value on the old tape, and the one that takes its place on the new."""
+
     old: Tensor
     """The replaced value, which is kept alive so that its `id` is not reused."""
     new: Tensor
@@ -29,7 +31,7 @@ class Rewriter:
     def __init__(
         self, table: Mapping[Op, Rewrite], recorder: Recorder, key: Tensor, streams: Iterator[int]
     ) -> None:
-        """Random ops draw from `key`, each with the next number of `streams`."""
+        """Prepares a table's rewrites. Random ops draw from `key`, each with the next number of `streams`."""
         self._table = table
         self._recorder = recorder
         self._key = key

@@ -61,10 +61,8 @@ def capture(
         trace = _trace_until_fusions_hold(new_tracer, args, kwargs, names, backward)
         with contextlib.closing(trace.tracer):
             recorder = trace.tracer.recorder
-            tape = _with_phases(trace)
-            tape, outputs = Rewriter(REWRITES, recorder, trace.key.fake, trace.streams).run(
-                tape, trace.outputs
-            )
+            rewriter = Rewriter(REWRITES, recorder, trace.key.fake, trace.streams)
+            tape, outputs = rewriter.run(_with_phases(trace), trace.outputs)
             tape, outputs = keep_channels_last(tape, outputs, recorder)
             return assemble(trace, tape, outputs, names)
 
@@ -142,9 +140,8 @@ def _trace_backward(tracer: Tracer, seeds: dict[int, Tensor], backward: Backward
     """Adds a backward pass to the tape if the caller wants one. Otherwise the result has no gradients."""
     if backward is Backward.NEVER or not torch.is_grad_enabled():
         return TracedPullback()
-    if backward is Backward.UNLESS_INSIDE and any(
-        record.phase == BACKWARD for record in tracer.recorder.tape
-    ):
+    takes_gradients = any(record.phase == BACKWARD for record in tracer.recorder.tape)
+    if backward is Backward.UNLESS_INSIDE and takes_gradients:
         return TracedPullback(
             refusal="It takes gradients itself, so it has no backward pass of its own. Take this gradient "
             "inside it too, as in shard(torch.func.grad(loss), mesh)."

@@ -56,11 +56,13 @@ def own_device(tensor: Tensor) -> torch.device:
 
 
 class Tracer:
-    """Traces one call of a function. Within `tracing()`, use it like this:
+    """Traces one call of a function.
 
-    with tracer.standing_in(args, kwargs):
-        result = tracer.call()
-        ...  # look at the result, or trace a backward pass
+    Within `tracing()`, use it like this:
+
+        with tracer.standing_in(args, kwargs):
+            result = tracer.call(replacements={})
+            ...  # look at the result, or trace a backward pass
     """
 
     watch: Watch
@@ -77,7 +79,8 @@ class Tracer:
         as_on_gpu: bool = False,
         as_leaves: bool = False,
     ) -> None:
-        """
+        """Prepares an empty tape for a call of `fn`.
+
         Args:
             place: Returns the device on which to trace a real tensor.
             in_transform: Whether the caller is inside a `torch.func` transform.

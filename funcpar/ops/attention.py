@@ -348,9 +348,11 @@ def _backward_fake(grad: Tensor, out: Tensor, stats: Tensor, *args: Any) -> tupl
 
 def _backward_formula(grad: Tensor, out: Tensor, stats: Tensor, *args: Any) -> Any:
     call = AttentionCall(*args)
-    pullback = torch.func.vjp(lambda q, k, v: _attend(call._replace(q=q, k=k, v=v)), call.q, call.k, call.v)[
-        1
-    ]
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return _attend(call._replace(q=q, k=k, v=v))
+
+    pullback = torch.func.vjp(attend, call.q, call.k, call.v)[1]
     return pullback(grad)
 
 

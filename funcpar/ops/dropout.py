@@ -42,7 +42,7 @@ def bias_dropout_add(
     key: Tensor | None = None,
     training: bool = True,
 ) -> Tensor:
-    """`residual + dropout(x + bias, p)` for `x` and `residual` of shape `[..., C]`, and `bias` of `[C]`.
+    """Computes `residual + dropout(x + bias, p)`, for `x` and `residual` `[..., C]` and `bias` `[C]`.
 
     The mask is a function of `key` and of an element's position, the same on every device and backend, and
     drops with probability `p` to within `2**-32`. Without a key, one is drawn from `torch`'s generator for
@@ -286,7 +286,8 @@ def reference_dropout(x: Tensor, key: Tensor, p: float, stream: int) -> Tensor:
     odd = torch.stack(philox((groups, rows >> 32, rows & WORD, stream), key.tolist()), dim=-1)
     even = (odd % 2**16) * 2**16 + (odd >> 16)
     drawn = torch.stack([even, odd], dim=-1).flatten(1)[:, :n_cols].reshape(x.shape)
-    return x * (drawn >= round(p * 2**32)) / (1 - p)
+    is_kept = drawn >= round(p * 2**32)
+    return x * is_kept.to(x.dtype) / (1 - p)
 
 
 def _reference(x: Tensor, bias: Tensor | None, residual: Tensor, p: float, *, key: Tensor) -> Tensor:

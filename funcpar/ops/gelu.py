@@ -23,7 +23,7 @@ from funcpar.ops.operands import (
 
 
 def bias_gelu(x: Tensor, bias: Tensor, approximate: str = "tanh") -> Tensor:
-    """`gelu(x + bias)` for `x` of shape `[..., C]` and `bias` of shape `[C]`.
+    """Computes `gelu(x + bias)` for `x` of shape `[..., C]` and `bias` of shape `[C]`.
 
     `approximate` is `"tanh"`, or `"none"` for the exact form. 16-bit inputs are computed in float32. The
     result has the dtype of `x` even if `bias` is wider, as a linear layer's has under autocast.

@@ -26,9 +26,10 @@ from funcpar.ops.operands import (
 
 
 def add_relu(x: Tensor, z: Tensor) -> Tensor:
-    """`relu(x + z)` for two tensors of one shape, with the dtype of `x + z` and the memory format of `x`.
+    """Computes `relu(x + z)` for two tensors of one shape.
 
-    Operands that share a dense layout, such as `channels_last`, are not copied.
+    The result has the dtype of `x + z` and the memory format of `x`. Operands that share a dense layout, such
+    as `channels_last`, are not copied.
     """
     check_floating("add_relu", "x", x)
     check_operand("add_relu", "z", z, x.shape, x)

@@ -19,7 +19,7 @@ from funcpar.triton_kernels.launch import KernelLaunch, Tile
 
 @dataclass(frozen=True)
 class CompiledKernel:
-    """What the compiler made of one kernel at one tile.
+    """The resources that one kernel uses at one tile, as the compiler reports them.
 
     `loads` and `stores` count the instructions on global memory, by their width in bits.
     """

@@ -64,7 +64,7 @@ TILINGS = {
 
 
 class AttentionInputs(NamedTuple):
-    """What all three kernels read. `k` and `v` may have fewer heads than `q`, and `mask` broadcasts."""
+    """The inputs of all three kernels. `k` and `v` may have fewer heads than `q`; `mask` broadcasts."""
 
     q: Tensor
     k: Tensor
@@ -84,7 +84,7 @@ class AttentionInputs(NamedTuple):
 
     @property
     def precision(self) -> str:
-        """How float32 is multiplied: never as plain TF32, which PyTorch's own attention does not use either.
+        """The way to multiply float32: never plain TF32, which PyTorch's own attention does not use either.
 
         Three TF32 products keep float32's precision on tensor cores. They take too many registers for the
         widest heads, and AMD's cards lack them.

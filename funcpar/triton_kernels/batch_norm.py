@@ -48,7 +48,7 @@ _MULTIPROCESSORS = 132  # An H100's, for the interpreter and for compiling with 
 
 
 class Occupancy(NamedTuple):
-    """How much of the GPU a reduction may fill: so many programs on each multiprocessor, less a margin."""
+    """The limit on a reduction's programs: so many on each multiprocessor of the GPU, less a margin."""
 
     max_cta_per_sm: int
     cta_launch_margin: int

@@ -54,7 +54,7 @@ def _dropout(
     return fusion.note(y, note.match, DropoutOfLinear(note.fact, p, stream))
 
 
-def _add_residual(in_place: bool, fusion: Fusion, run: Run, *args: Any, **kwargs: Any) -> Any:
+def _add_residual(fusion: Fusion, run: Run, *args: Any, in_place: bool = False, **kwargs: Any) -> Any:
     if not spellings.is_sum_of_two_tensors(args, kwargs):
         return NotImplemented
     left, right = args
@@ -76,6 +76,6 @@ def _add_residual(in_place: bool, fusion: Fusion, run: Run, *args: Any, **kwargs
 
 STEPS: Steps = [
     (_dropout, [F.dropout, torch.dropout]),
-    (functools.partial(_add_residual, False), spellings.ADD),
-    (functools.partial(_add_residual, True), spellings.ADD_IN_PLACE),
+    (_add_residual, spellings.ADD),
+    (functools.partial(_add_residual, in_place=True), spellings.ADD_IN_PLACE),
 ]

@@ -40,6 +40,7 @@ _T_OF_GELU = {
 
 
 def constant(value: float) -> Polynomial:
+    """Returns a number as a polynomial."""
     return Polynomial({_CONSTANT_TERM: float(value)})
 
 
@@ -56,10 +57,12 @@ def _collect(a: Polynomial, b: Polynomial, new_terms: list[tuple[Powers, float]]
 
 
 def add(a: Polynomial, b: Polynomial) -> Polynomial | None:
+    """Returns `a + b`."""
     return _collect(a, b, [*a.terms.items(), *b.terms.items()])
 
 
 def multiply(a: Polynomial, b: Polynomial) -> Polynomial | None:
+    """Returns `a * b`."""
     products = []
     for (a_x, a_t), a_coefficient in a.terms.items():
         for (b_x, b_t), b_coefficient in b.terms.items():
@@ -68,12 +71,14 @@ def multiply(a: Polynomial, b: Polynomial) -> Polynomial | None:
 
 
 def divide(a: Polynomial, divisor: Polynomial) -> Polynomial | None:
+    """Returns `a / divisor`, if the divisor is a constant other than zero."""
     if list(divisor.terms) != [_CONSTANT_TERM] or divisor.terms[_CONSTANT_TERM] == 0:
         return None
     return multiply(a, constant(1 / divisor.terms[_CONSTANT_TERM]))
 
 
 def power(a: Polynomial, exponent: Polynomial) -> Polynomial | None:
+    """Returns `a ** exponent`, if the exponent is 2 or 3."""
     square = multiply(a, a)
     if exponent == constant(2):
         return square
@@ -83,10 +88,12 @@ def power(a: Polynomial, exponent: Polynomial) -> Polynomial | None:
 
 
 def tanh(a: Polynomial) -> Polynomial | None:
+    """Returns `tanh(a)`, which becomes `t`."""
     return None if a.t else Polynomial({(0, 1): 1.0}, Sigmoid("tanh", a.terms))
 
 
 def erf(a: Polynomial) -> Polynomial | None:
+    """Returns `erf(a)`, which becomes `t`."""
     return None if a.t else Polynomial({(0, 1): 1.0}, Sigmoid("erf", a.terms))
 
 

@@ -19,6 +19,7 @@ In each later call:
 To guard something new, add one of these:
 
     a type whose contents are not in its `__dict__`     a row of `_KINDS` in kinds.py
+    a type that cannot change, and so goes by `==`      a row of `_CONSTANT_TYPES` in constants.py
     a fact about an object, such as its length          a rule in `PROPERTY_RULES` in properties.py
     something that no check can cover, such as a clock  a case in effects.py, so that each call is traced anew
 """

@@ -31,6 +31,8 @@ def subtrees_of(tree: Any) -> list[Any]:
 
 
 class _EveryName:
+    """A container that holds every name."""
+
     def __contains__(self, name: object) -> bool:
         return True
 
@@ -40,7 +42,7 @@ class ArgumentCopies:
     `subtrees_of`."""
 
     def __init__(self, originals: Any, copies: Any) -> None:
-        """The two trees have one structure."""
+        """Takes a snapshot of each container among the copies. The two trees have one structure."""
         self._originals = subtrees_of(originals)
         self.subtrees = subtrees_of(copies)
         self.tensors: list[tuple[Tensor, Tensor]] = []

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 
 class Selector(NamedTuple):
-    """One `.key` or `[key]` with a constant key."""
+    """One `.key` or `[key]` in a function's code, with a constant key."""
 
     is_attribute: bool
     key: Any
@@ -23,6 +23,8 @@ Path = tuple[Selector, ...]
 
 
 class AttributeLoad(NamedTuple):
+    """An instruction that loads an attribute, with what the code then selects from it."""
+
     name: str
     path: Path
     """The accesses that follow the attribute."""
@@ -50,6 +52,7 @@ _USES_CELL = {"LOAD_DEREF", "STORE_DEREF", "DELETE_DEREF", "LOAD_CLASSDEREF", "L
 
 @functools.lru_cache(maxsize=4096)
 def uses_of(code: CodeType) -> Uses:
+    """Returns the variables, attributes and modules that a code object's instructions name."""
     instructions = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     global_paths: dict[str, set[Path]] = defaultdict(set)
     cell_paths: dict[str, set[Path]] = defaultdict(set)

@@ -24,7 +24,7 @@ class Edit(enum.Enum):
 
 
 class Change(NamedTuple):
-    """What a trace has done to one object."""
+    """The difference that a trace has made to one object."""
 
     snapshot: Snapshot
     edit: Edit
@@ -66,10 +66,8 @@ def _updates(snapshot: Snapshot, names: Container[str]) -> Contents:
     after = snapshot.kind.contents(snapshot.value)
     updates = {}
     for key in snapshot.before | after:
-        if snapshot.kind is kinds.CLASS and key.startswith(
-            "__"
-        ):  # The tracer's patches, and Python's caches.
-            continue
+        if snapshot.kind is kinds.CLASS and key.startswith("__"):
+            continue  # These are the tracer's patches, and Python's caches.
         new = after.get(key, ABSENT)
         is_used = key in snapshot.reads or (snapshot.is_namespace and key in names)
         if key in snapshot.assigned or (is_used and not is_same(snapshot.value_before(key), new)):
@@ -112,6 +110,7 @@ def _only_what_differs(fill: Change) -> Change:
 
 
 def apply_edit(target: Any, kind: ObjectKind, edit: Edit, contents: Contents) -> None:
+    """Puts the contents into the target, in the way that `edit` says."""
     if edit is Edit.FILL:
         assert kind.fill
         kind.fill(target, contents)

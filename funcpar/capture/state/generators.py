@@ -1,5 +1,4 @@
-"""Reads and sets the state of Python's and NumPy's random generators, from which a traced function may
-draw."""
+"""Reads and sets the state of the random generators of Python and NumPy, which a trace may draw from."""
 
 import pickle
 import random
@@ -11,6 +10,7 @@ GLOBAL_GENERATORS = {"random": random.random.__self__, "numpy.random": np.random
 
 
 def is_generator(value: Any) -> bool:
+    """Returns whether the value is a random generator of Python's or NumPy's whose state can be saved."""
     if isinstance(value, random.SystemRandom):  # It has no state.
         return False
     return isinstance(value, random.Random | np.random.RandomState | np.random.Generator)

@@ -53,7 +53,7 @@ class Guard:
     """Decides whether a trace holds for a later call."""
 
     def __init__(self, reads: ReadSet, argument_tensors: Sequence[Tensor]) -> None:
-        """Make the guard once the trace's changes to Python state have been undone."""
+        """Builds the checks for all that a trace has read. The trace's changes must be undone first."""
         snapshots, names = reads.snapshots, frozenset(reads.names)
         self._objects = [snapshot.value for snapshot in snapshots]
         """What the last call found, by the snapshots' numbers."""

@@ -17,7 +17,7 @@ class Interceptor:
     def __init__(
         self, on_get: Callable[[Any, str, FrameType], None], on_set: Callable[[Any, str], None]
     ) -> None:
-        """Both callbacks are called from every thread.
+        """Takes the two callbacks that patched classes report to, from every thread.
 
         Args:
             on_get: Gets the instance, the attribute's name and the reading frame, before each read.

@@ -27,6 +27,8 @@ from funcpar.capture.state.generators import is_generator, set_state, state_of
 
 
 class _Absent(enum.Enum):
+    """The type of `ABSENT`. As an enum, it counts as a constant."""
+
     ABSENT = enum.auto()
 
 

@@ -40,6 +40,8 @@ _LOCK_METHODS = {"acquire", "release", "locked", "__enter__", "__exit__"}
 
 
 class _RunningImport(NamedTuple):
+    """An import that the traced function has started, and that has not yet returned."""
+
     frame: FrameType
     changed_before: set[Snapshot]
     """The objects that the function had changed before the import began."""
@@ -100,7 +102,7 @@ class Listener:
             self.unrepeatable = effect
 
     def _on_event(self, frame: FrameType, event: str, builtin: Any) -> None:
-        """Is Python's profiling hook. It runs for every call, so its usual paths call nothing themselves."""
+        """Handles an event of Python's profiling hook. Every call comes here, so it must be quick."""
         if self._import:
             if event == "return" and frame is self._import.frame:
                 self._after_import(self._import.changed_before)

@@ -86,6 +86,7 @@ and all the names in the trace's code. It returns None if it has nothing to chec
 
 
 def properties_of(snapshot: Snapshot, names: frozenset[str]) -> list[Property]:
+    """Returns the facts that a guard must check about one object, given the names in the trace's code."""
     found = (rule(snapshot, names) for rule in PROPERTY_RULES)
     return [prop for prop in found if prop is not None]
 

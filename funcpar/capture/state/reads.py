@@ -40,11 +40,14 @@ _APPENDS = ((Selector(is_attribute=True, key="append"),), (Selector(is_attribute
 
 
 class ReadSet:
-    """The snapshots of one trace."""
+    """The snapshots of all objects that one trace has reached, with what it has read of each.
+
+    Args:
+        intercept: Has a class report each use of its instances' attributes, and returns whether it can. The
+            reports must come back through `use_attribute`.
+    """
 
     def __init__(self, intercept: Callable[[type], bool]) -> None:
-        """`intercept(cls)` has the class report each use of an instance's attribute, and returns whether it
-        can. The reports must come back through `use_attribute`."""
         self._intercept = intercept
         self.snapshots: list[Snapshot] = []
         """All snapshots, each after the one that it was first reached from."""
@@ -385,6 +388,7 @@ class ReadSet:
 
 
 def iterator_error(iterator: Snapshot) -> CaptureError:
+    """Returns the error for a function that takes values from this iterator or queue."""
     return CaptureError(
         f"The function takes values from {iterator.name}, an iterator or a queue, which capture could "
         "neither undo nor repeat. Take the value outside, and pass it as an argument."

@@ -32,8 +32,11 @@ def copy_user_attributes(source: Tensor, target: Tensor) -> None:
 
 
 class TensorAttributeCheck:
-    """Checks which of the attributes that the code names each tensor of a call has, and, if the code names
-    `Parameter`, which of the tensors are parameters. The attributes' values are slots of the guard."""
+    """Checks that each tensor of a call has the same attributes as the one that was traced in its place.
+
+    Only the attributes that the code names count, and their values are slots of the guard. If the code names
+    `Parameter`, this also checks which of the tensors are parameters.
+    """
 
     def __init__(self, names: frozenset[str], tensors: Sequence[Tensor]) -> None:
         """Takes all names in the trace's code, and the tensors of the traced call."""

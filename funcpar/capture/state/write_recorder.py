@@ -51,7 +51,7 @@ class WriteRecorder:
     def __init__(
         self, reads: ReadSet, copies: ArgumentCopies, source_of: Callable[[Tensor], Tensor | None]
     ) -> None:
-        """`source_of` returns the input that a tensor is or stands for, and None for a computed one."""
+        """Starts with no writes. `source_of` gives the input behind a tensor, or None for a computed one."""
         self._reads = reads
         self._copies = copies
         self._source_of = source_of

@@ -103,7 +103,7 @@ class CallWrites:
     """Makes the writes of one call: `forward` after its program, and `backward` after each backward pass."""
 
     def __init__(self, writes: Writes, state: State, passed: Sequence[Any]) -> None:
-        """`passed` are the subtrees of the call's arguments, which only matter if it `uses_arguments`."""
+        """Prepares one call's writes. `passed` are its arguments' subtrees, if the writes use any."""
         self._writes = writes
         self._state = state
         self._passed = passed

@@ -179,7 +179,7 @@ class _CallObserver:
 
 
 def _out_of_place_call(op: Op, records: list[Record]) -> Call | None:
-    """For an in-place op, finds its out-of-place form among the records that it has left on the tape."""
+    """Returns an in-place op's out-of-place form, from the records that it has left on the tape."""
     if is_mutable(op):
         stem = op.overloadpacket.__name__.strip("_")
         for record in reversed(records):

@@ -24,6 +24,8 @@ class ProfileFigures(NamedTuple):
 
 
 class ProfileRow(NamedTuple):
+    """One line of the table: the name of a module or an op, and its costs."""
+
     label: str
     figures: ProfileFigures
 
