@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from funcpar._torch.autograd import under_torch_func
+
 
 def mask_shape(shape: Sequence[int]) -> tuple[int, ...]:
     """Returns the shape of the mask of a tensor `[..., C]`."""
@@ -21,10 +23,14 @@ def pack(x: Tensor) -> Tensor:
     bits = x.detach().bool()
     if spare_bits := -x.shape[-1] % 8:
         bits = F.pad(bits, (0, spare_bits))
+    eights = bits.reshape(*mask_shape(x.shape), 8)
+    if under_torch_func():  # Before PyTorch 2.13, vmap cannot view a tensor as another dtype.
+        weights = 1 << torch.arange(8, dtype=torch.uint8, device=x.device)
+        return (eights.to(torch.uint8) * weights).sum(-1, dtype=torch.uint8)
     # Eight booleans are one little-endian int64, whose bit `8 * k` this product moves to bit `56 + k`.
-    # Summing rows of eight instead would make a CPU step of ResNet-50 about 3% slower.
-    eights = bits.reshape(*mask_shape(x.shape), 8).contiguous().view(torch.int64).squeeze(-1)
-    return ((eights * 0x0102040810204080) >> 56).to(torch.uint8)
+    # The sum above would make a CPU step of ResNet-50 about 3% slower.
+    words = eights.contiguous().view(torch.int64).squeeze(-1)
+    return ((words * 0x0102040810204080) >> 56).to(torch.uint8)
 
 
 def unpack(mask: Tensor, n_cols: int, dtype: torch.dtype = torch.bool) -> Tensor:

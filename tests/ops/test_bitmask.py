@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from funcpar.ops import bitmask
 
@@ -26,3 +27,11 @@ def test_round_trip(dtype, shape, transposed):
     assert (mask.shape, mask.dtype) == (bitmask.mask_shape(shape), torch.uint8)
     assert torch.equal(bitmask.unpack(mask, shape[-1]), y > 0)
     assert torch.equal(bitmask.select(grad, mask), torch.where(y > 0, grad, 0))
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_vmap_packs_without_a_view_that_pytorch_2_11_cannot_map(dim):
+    y, mapped = torch.randn(3, 16, 13).relu(), torch.vmap(bitmask.pack, dim)
+    assert torch.equal(mapped(y), torch.stack([bitmask.pack(sample) for sample in y.unbind(dim)]))
+    graph = make_fx(lambda y: mapped(y))(y).graph
+    assert torch.ops.aten.view.dtype not in [node.target for node in graph.nodes]
