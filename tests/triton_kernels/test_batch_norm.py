@@ -62,7 +62,7 @@ def test_each_direction_moves_the_fewest_bytes(residual, forward, backward):
     size = 512 * 32 * 2
     for traffic, least in (passes[False], forward * size), (passes[True], backward * size):
         moved, least = traffic.loaded + traffic.stored, least + residual * size // 16
-        matrices = ("x", "residual", "y", "mask", "grad", "passed", "dx", "partials")
+        matrices = ("x", "residual", "y", "mask", "grad", "masked_grad", "dx", "partials")
         assert least <= sum(moved[name] for name in matrices) <= 1.03 * least
 
 
