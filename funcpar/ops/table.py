@@ -1,10 +1,12 @@
 """The list of all fused ops."""
 
+import copyreg
 from typing import Any
 
 from funcpar.ops.attention import DROPOUT_ATTENTION
 from funcpar.ops.batchnorm.function import BATCH_NORM
 from funcpar.ops.dropout import BIAS_DROPOUT_ADD
+from funcpar.ops.fused_op import FusedOp
 from funcpar.ops.gelu import BIAS_GELU
 from funcpar.ops.relu import ADD_RELU
 from funcpar.ops.uniform import UNIFORM
@@ -12,6 +14,15 @@ from funcpar.ops.uniform import UNIFORM
 FUSED_OPS = (BIAS_GELU, BIAS_DROPOUT_ADD, ADD_RELU, BATCH_NORM, DROPOUT_ATTENTION, UNIFORM)
 
 _BY_FORWARD_OP = {fused.forward.op: fused for fused in FUSED_OPS}
+_BY_NAME = {fused.name: fused for fused in FUSED_OPS}
+
+
+def _fused_op_named(name: str) -> FusedOp:
+    return _BY_NAME[name]
+
+
+# `funcpar check` sends records to its worker processes. They hold registered ops, so they go by name.
+copyreg.pickle(FusedOp, lambda fused: (_fused_op_named, (fused.name,)))
 
 
 def counted_name(call: Any) -> str | None:
