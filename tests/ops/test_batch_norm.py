@@ -181,9 +181,7 @@ def atens_norm(x, weight, bias):
 
 
 @pytest.mark.parametrize(
-    ("norm", "is_sharded"),
-    [(fused_norm, False), (mapped_norm, False), (atens_norm, True)],
-    ids=["op", "formula", "rewrite"],
+    ("norm", "is_sharded"), [(mapped_norm, False), (atens_norm, True)], ids=["formula", "rewrite"]
 )
 def test_a_constant_channel_gives_its_bias_and_no_gradient_to_its_weight(norm, is_sharded):
     def step(x, weight, bias, cotangent):

@@ -3,9 +3,9 @@
 Everything but the Triton kernels computes with these functions. A batch is summarised by its moments, of
 shape `[3, C]`: each channel's count, mean, and sum of squared deviations. Those of batches can be merged.
 
-As in the kernels, the mean is subtracted from `x` first. Folding it into the bias would save a pass, but
-a channel whose mean is large beside its deviation would lose its result and its gradients to rounding.
-A caller that does not differentiate may give an `out` to write to, which saves a copy.
+As in the kernels, the mean is subtracted from `x` first, or a channel whose mean is large beside its
+deviation would lose its gradients to rounding. A caller that does not differentiate may give an `out` to
+write to, which saves a copy.
 """
 
 import math
@@ -51,6 +51,8 @@ class Normalizer(NamedTuple):
     inverse_std: Tensor
     scale: Tensor
     bias: Tensor
+    is_folded: bool = False
+    """Whether `bias` has the mean's share in it already, so that the result is `x * scale + bias`."""
 
     @staticmethod
     def of(mean: Tensor, inverse_std: Tensor, weight: Tensor | None, bias: Tensor | None) -> "Normalizer":
@@ -58,15 +60,23 @@ class Normalizer(NamedTuple):
         scale = inverse_std if weight is None else inverse_std * weight
         return Normalizer(mean, inverse_std, scale, torch.zeros_like(mean) if bias is None else bias)
 
+    def folded(self) -> "Normalizer":
+        """Returns a normalizer that saves a pass over `x`, and rounds exactly as ATen's CPU kernel does.
+
+        It must not be differentiated, since the weight's gradient would be a difference of two large sums.
+        """
+        return self._replace(bias=torch.addcmul(self.bias, self.mean, self.scale, value=-1), is_folded=True)
+
     def normalize(
         self, x: Tensor, residual: Tensor | None = None, relu: bool = False, out: Tensor | None = None
     ) -> Tensor:
         """Normalises `x`, adds the residual, and applies a ReLU if asked."""
-        centered = x - self.mean
+        if not self.is_folded:
+            x = x - self.mean
         if residual is None:
-            y = torch.addcmul(self.bias, centered, self.scale, out=out)
+            y = torch.addcmul(self.bias, x, self.scale, out=out)
         else:
-            y = torch.add(torch.addcmul(self.bias, centered, self.scale), residual, out=out)
+            y = torch.add(torch.addcmul(self.bias, x, self.scale), residual, out=out)
         return y.relu_() if relu else y
 
     def gradient_before_relu(self, grad: Tensor, x: Tensor) -> Tensor:

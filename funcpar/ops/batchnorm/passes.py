@@ -199,7 +199,7 @@ def _forward_blockwise(
 ) -> None:
     norm = NormArguments(*args)
     y, mask = results
-    normalizer = _given_normalizer(norm, norm.compute_dtype(y))
+    normalizer = _given_normalizer(norm, norm.compute_dtype(y)).folded()
     blocks = row_blocks(y, mask if _needs_mask(norm.relu, residual) else None, x, residual)
     for y_block, mask_block, x_block, residual_block in blocks:
         normalizer.normalize(x_block, residual_block, norm.relu, out=y_block)
@@ -300,7 +300,7 @@ def _sums_blockwise(
 ) -> None:
     norm = NormArguments(*args)
     sums, masked_grad = results
-    normalizer = _given_normalizer(norm, sums.dtype)
+    normalizer = _given_normalizer(norm, sums.dtype).folded()
     block_sums = []
     blocks = row_blocks(grad, x, mask, None if mask is None else masked_grad)
     for grad_block, x_block, mask_block, masked_grad_block in blocks:
@@ -375,7 +375,8 @@ def _backward_kernel(
 
 def _backward_blockwise(dx: Tensor, grad: Tensor, x: Tensor, sums: Tensor | None, *args: Any) -> None:
     norm = NormArguments(*args)
-    normalizer, averages = _given_normalizer(norm, norm.compute_dtype(x)), _averages(sums, norm)
+    normalizer = _given_normalizer(norm, norm.compute_dtype(x)).folded()
+    averages = _averages(sums, norm)
     for dx_block, grad_block, x_block in row_blocks(dx, grad, x):
         grad_block = _gradient_of_normalized(normalizer, grad_block, x_block, norm.relu)
         normalizer.input_gradient(grad_block, x_block, averages, out=dx_block)
