@@ -347,7 +347,8 @@ def the_meta_recipe(to_empty, s):
 def only_rank_0_has_weights(s):
     with torch.device("meta" if s.rank else "cpu"):
         model = s.build(lambda: nn.Sequential(Tied(), normed()))
-    mean, optimizer = model[1][1].running_mean, AdamW(model.parameters(), 0.1)
+    # Two biases have a gradient of zero, whose rounding errors the default eps would turn into steps.
+    mean, optimizer = model[1][1].running_mean, AdamW(model.parameters(), 0.1, eps=1e-3)
     return train(s.shard(model), optimizer), mean, model[0].decayed
 
 
