@@ -12,6 +12,7 @@ from torch import Tensor
 
 from funcpar._torch.ops import Op, is_mutable, result_count
 from funcpar._torch.tracing import FakeTensorMode, forget_value, in_backward, is_plain_fake, make_fake
+from funcpar.capture.norm_dtypes import real_dtypes
 from funcpar.capture.origins import Origins
 from funcpar.errors import CaptureError
 from funcpar.ir.graph import BACKWARD, FORWARD, UPDATE, Origin, leaves
@@ -120,11 +121,19 @@ class Recorder(FakeTensorMode):
             raise CaptureError(
                 f"{op} changes a tensor in a way that cannot be captured. Use its out-of-place form."
             )
-        out = self._as_new_values(out, tensors_in(args))
+        operands = tensors_in(args)
+        if dtypes := real_dtypes(op, operands):
+            out = tuple(self._with_dtype(result, dtype) for result, dtype in zip(out, dtypes, strict=True))
+        out = self._as_new_values(out, operands)
         self.append(op, args, kwargs, out)
         if key is not None and _cache_key(out) is not None:
             self._result_layouts[key] = map_tensors(_layout_of, out)
         return out
+
+    def _with_dtype(self, result: Any, dtype: torch.dtype) -> Tensor | None:
+        if result is None:
+            return None
+        return make_fake(self, result.shape, result.stride(), dtype, result.fake_device)
 
     def _as_new_values(self, out: Any, operands: list[Tensor]) -> Any:
         """Replaces each result that is an operand itself, as some shape functions give, with a new value."""
