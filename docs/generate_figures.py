@@ -31,6 +31,21 @@ _WORKLOADS = {
     _RESNET: "ResNet-18, SGD, 32 images of 224 x 224",
 }
 """The pages' description of each workload of `benchmarks/step_time.py`."""
+_PLANNED = {
+    "distilgpt2": "distilgpt2, 8 x 128 tokens, `(2, 2)`",
+    "llama-8b": "Llama-3-8B, 64 x 4,096 tokens, `(8, 8)` H100",
+    "llama-70b": "Llama-3-70B, 256 x 4,096 tokens, `(4, 8, 8)` H100",
+    "llama-8b-320-blocks": "Llama-3-8B with 320 blocks, `(8, 8)` H100",
+}
+_PINNED = {
+    "experts-gpt2-xl-16": "GPT-2 XL, 16 x 1,024",
+    "experts-gpt2-xl-512": "GPT-2 XL, 512 x 1,024",
+    "experts-llama-8b-8": "Llama-3-8B, 8 x 4,096",
+    "experts-llama-8b-64": "Llama-3-8B, 64 x 4,096",
+    "experts-resnet-50-64": "ResNet-50, 64",
+    "experts-resnet-50-8192": "ResNet-50, 8,192",
+}
+"""The same for the cases of `benchmarks/planning.py`: those that are timed, and those with pinned layouts."""
 
 Row = dict[str, Any]
 
@@ -299,6 +314,38 @@ def small_cards() -> str:
     return table(["model, cut to a few layers", "batch", "card", *_GPU_MEMORY_COLUMNS], lines)
 
 
+def planning_time() -> str:
+    """Returns the table of the time and the memory that planning takes."""
+    results, lines = read("planning"), []
+    for case, description in _PLANNED.items():
+        row = results[case]
+        times = [f"{row[key]:.3g} s" for key in ("seconds", "cpu seconds", "search cpu seconds")]
+        gap = f"{row['gap']:.2%}" if row["gap"] >= 1e-4 else "under 0.01%"
+        peak = f"{row['predicted GiB']:.3g} GiB{', recomputing' if row['recomputes'] else ''}"
+        lines.append([description, *times, f"{row['process GiB']:.1f} GiB", gap, peak])
+    header = ["case", "wall time", "CPU time", "of which search", "process memory", "gap", "predicted peak"]
+    return f"{table(header, lines)}\n\nMeasured on {machine('planning')}."
+
+
+def pinned_layouts() -> str:
+    """Returns the table of well-known layouts' predicted times over the free plan's."""
+    results, lines = read("planning"), []
+    for case, description in _PINNED.items():
+        pinned = results[case]
+        free = pinned.pop("free")
+        cells = [row if isinstance(row, str) else f"{row['over free']:.3g}" for row in pinned.values()]
+        lines.append([description, f"{free['predicted seconds'] * 1e3:.3g} ms", *cells])
+    return table(["model, batch", "free plan", *pinned], lines)
+
+
+def accumulation() -> str:
+    """Returns the table of predicted peaks by the number of micro-batches."""
+    lines = []
+    for turns, row in read("accumulation").items():
+        lines.append([turns, f"{row['GiB with room']:.2f} GiB", f"{row['smallest GiB']:.2f} GiB"])
+    return table(["micro-batches", "peak with room to spare", "smallest peak found"], lines)
+
+
 def page_size() -> str:
     """Returns the paragraph on the size and speed of a large plan's page."""
     row = read("plan_page")["llama-70b"]
@@ -346,6 +393,9 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "page-size": page_size,
     "random-runs": random_runs,
     "contest": contest,
+    "planning-time": planning_time,
+    "pinned-layouts": pinned_layouts,
+    "accumulation": accumulation,
 }
 
 
