@@ -1,4 +1,4 @@
-"""The predicted memory and time of a step that accumulates gradients over several turns, under FSDP's layout.
+"""The predicted memory and time of a step that accumulates gradients over microbatches, under FSDP's layout.
 
     python benchmarks/accumulation.py
 

@@ -339,11 +339,11 @@ def pinned_layouts() -> str:
 
 
 def accumulation() -> str:
-    """Returns the table of predicted peaks by the number of micro-batches."""
+    """Returns the table of predicted peaks by the number of microbatches."""
     lines = []
     for turns, row in read("accumulation").items():
         lines.append([turns, f"{row['GiB with room']:.2f} GiB", f"{row['smallest GiB']:.2f} GiB"])
-    return table(["micro-batches", "peak with room to spare", "smallest peak found"], lines)
+    return table(["microbatches", "peak with room to spare", "smallest peak found"], lines)
 
 
 def page_size() -> str:

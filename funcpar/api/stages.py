@@ -16,24 +16,24 @@ from funcpar.runtime.ranks import Key
 
 
 def run_stages(cache: StageCache, arguments: Arguments, is_warmup: bool = False) -> ForwardPass:
-    """Runs one call on this rank. In a loop, the cache has every stage's answer ready but the last.
+    """Runs one call on this rank. After a first call, the cache answers for all stages but the running.
 
     Call it within `together`: the results are sure to be right only once that block has ended on all ranks.
     """
     mesh = cache.function.mesh
     ranks = ranks_of(mesh)
 
-    # 1. Trace the function, and work out what to ask the planner. Each rank does so alone.
+    # Trace. Each rank also works out alone what to ask the planner, and a header that describes its call.
     with interruptible():
         traced, call = cache.trace(arguments, will_run=True, on_all_ranks=True)
         query = cache.query(traced, call)
         header = cache.header(traced, query, call, is_warmup)
 
-    # 2. Plan. Only rank 0 does, and only if the ranks' headers show that they hold no common plan.
-    def search() -> SavedSchedule:
+    # Plan. Only rank 0 does, and only if the ranks' headers show that they hold no common plan.
+    def find_schedule() -> SavedSchedule:
         return cache.plan(query).saved_schedule
 
-    # 3. Compile rank 0's plan for this rank, and 4. run it.
+    # Compile rank 0's plan for this rank, and run it.
     def run(random_key: Key, new_schedule: SavedSchedule | None) -> ForwardPass:
         if new_schedule:
             cache.adopt(query, new_schedule, is_agreed=not is_warmup)
@@ -42,7 +42,8 @@ def run_stages(cache: StageCache, arguments: Arguments, is_warmup: bool = False)
         return run_forward(executable, traced, call, random_key, is_warmup)
 
     try:
-        forward = ranks.call(header, search, run)
+        # This compares the headers, and calls the two functions. If rank 0's key differs, it runs again.
+        forward = ranks.call(header, find_schedule, run)
     except RuntimeError as error:
         if is_out_of_memory(error):
             raise explained(error, cache.plan(query).plan, mesh.is_simulated) from None

@@ -101,6 +101,7 @@ def _trace_until_fusions_hold(
                 if not failed_sites:
                     unless_kept.pop_all()
                     return RawTrace(tracer, key, fusion.streams, forward, pullback, tape, outputs)
+        assert not failed_sites <= unfusable_sites, "a pattern was finished without `Fusion.recall`"
         unfusable_sites |= failed_sites
 
 

@@ -52,7 +52,8 @@ def with_gradient_sums(
     for value in cast:
         values[value] = dataclasses.replace(values[value], sum_dtype=dtypes[value])
 
-    # A partial sum must not pass on into other values, such as a new parameter, to be completed there.
+    # The ranks must sum a gradient before it goes into any other value, such as a new parameter. Summing
+    # that value instead would use the wrong dtype.
     without_linearity = functools.cache(_without_linearity)
     nodes = []
     for node in graph.nodes:
@@ -99,7 +100,7 @@ def _parameter_dtypes(graph: Graph) -> Dtypes:
 
 
 def _with_terms(gradients: Dtypes, graph: Graph) -> Dtypes:
-    """Adds the values that go into nothing but these gradients, back to the op that sums over the batch.
+    """Also maps the values that feed only these gradients, back to the op that sums over the batch.
 
     That op's operands are activations and their gradients, which keep their dtypes.
     """

@@ -25,8 +25,8 @@ FORWARD, RECOMPUTE, BACKWARD, UPDATE = "forward", "recompute", "backward", "upda
 """The phases: which part of a training step an op belongs to. A graph may go through each many times."""
 
 CAPTURE_REVISION = 2
-"""Raise this in any release that captures some function as another graph than the last release did. A plan
-file names its revision, and one from another is searched again where its graph's fingerprint differs."""
+"""Raise this, once for each release, when a change such as a new fusion gives any function a different graph.
+A plan file from another revision is then searched again where its graph differs, and not refused."""
 
 _IDENTITY = Rule("... -> ...", view=True)
 _may_alias = functools.cache(may_alias)

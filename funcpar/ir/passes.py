@@ -12,7 +12,8 @@ from funcpar.ir.regions import regions_of
 class BoundaryConstraint(NamedTuple):
     """Pins an input before its first use, or an output after its last op, to a layout inside the graph.
 
-    This serves a layout that the caller asked for, but that no DTensor can hold at the boundary itself.
+    This serves a spec that no DTensor can hold, such as 25 attention heads split over 8 ranks. The tensor
+    enters or leaves the call in a layout that a DTensor can hold, and has the spec's layout inside.
     """
 
     is_output: bool

@@ -1,7 +1,7 @@
 """Divides a graph into regions: stretches of consecutive nodes that make up one pass or one update.
 
 A plain training step has three regions: forward, backward and update. A step that accumulates gradients has a
-forward and a backward region for each turn. What is made for the sake of one pass belongs to its region:
+forward and a backward region for each microbatch. What is made for one pass belongs to its region:
 
 - where memory is short, a gathered copy of a value serves the readers in one region;
 - a recomputed value serves the one backward region that its node stands in;
@@ -35,7 +35,7 @@ def regions_of(graph: Graph) -> list[Region]:
 
 
 def region_of_each_node(graph: Graph) -> list[Region]:
-    """Returns each node's region. One more entry, for the moment when the graph returns, is the last one."""
+    """Returns each node's region. The last region is repeated once more, for the graph's return."""
     regions = regions_of(graph)
     return [region for region in regions for _ in region.nodes] + regions[-1:]
 

@@ -52,7 +52,7 @@ class Schedule(NamedTuple):
     outputs: tuple[Slot, ...]
     cost: float
     """The seconds that the search estimated for it."""
-    bound: float
+    lower_bound: float
     """The search's lower bound on the cost of any schedule."""
     recomputed: tuple[int, ...] = ()
     """The nodes that backward runs again. The instructions refer to the graph that has those copies."""
@@ -62,7 +62,7 @@ class Schedule(NamedTuple):
     @property
     def gap(self) -> float:
         """The share of its cost by which the schedule may at most be worse than the best."""
-        return (self.cost - self.bound) / self.cost if self.cost else 0.0
+        return (self.cost - self.lower_bound) / self.cost if self.cost else 0.0
 
 
 class SavedSchedule(NamedTuple):
@@ -76,7 +76,8 @@ class SavedSchedule(NamedTuple):
     schedule: Schedule
     hardware: Hardware
     memory_limit: int
-    """The order of collectives depends on the hardware and this limit, and hosts may differ in both."""
+    """The bytes that the call itself may take: the limit, less any room that is left for the caller's
+    optimizer. It is sent with `hardware`, because both decide how every rank orders its collectives."""
     reduce_dtype: torch.dtype | None = None
     revision: int = CAPTURE_REVISION
     """The revision of capture that made the graph."""

@@ -61,7 +61,8 @@ class GraphOutput:
     name: str
     """What to call it in a message, such as `result.loss`."""
     input: GraphInput | None = None
-    """The input that it updates, whose place in Python state it takes, or whose gradient it is."""
+    """For an update, the input that is changed. For a stored tensor, the input that it replaces in Python
+    state, if any. For a gradient, the input that it belongs to."""
     requires_grad: bool = False
     """Whether autograd would record, in the plain function, how it was computed."""
 

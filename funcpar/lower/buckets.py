@@ -10,7 +10,7 @@ from torch import Tensor
 
 from funcpar.core.layout import Coordinate, EqualShares, Grid, Layout, local_shape, memory_order
 from funcpar.core.meta import Meta
-from funcpar.rules.reshard import Code, Exchange, ReshardStep, flatten, row_of, step_code, step_dtypes
+from funcpar.rules.reshard import Code, ReshardStep, Transfer, flatten, row_of, step_code, step_dtypes
 
 
 class Member(NamedTuple):
@@ -25,7 +25,7 @@ class Packing(NamedTuple):
     """One rank's code for a bucket: `pack` makes the buffer to send, and `unpack` reads the one received."""
 
     pack: Callable[..., Tensor]
-    exchange: Exchange
+    transfer: Transfer
     unpack: Callable[[Tensor], list[Tensor]]
     sent: Meta
     """Describes the buffer that `pack` returns."""
@@ -69,18 +69,18 @@ def packing(
 
 
 def _alone(code: Code, sent: Meta) -> Packing:
-    before, exchange, after = code
-    assert exchange is not None and after is not None
-    return Packing(before, exchange, lambda flat: [after(flat)], sent)
+    before, transfer, after = code
+    assert transfer is not None and after is not None
+    return Packing(before, transfer, lambda flat: [after(flat)], sent)
 
 
 def _together(codes: Sequence[Code], sent: Meta, result_sizes: list[int]) -> Packing:
     """The buffers hold every member's share for the first rank, then for the second, and so on."""
-    exchanges = [code.exchange for code in codes if code.exchange]
+    exchanges = [code.transfer for code in codes if code.transfer]
     afters = [code.after for code in codes if code.after]
-    send_counts = [exchange.send for exchange in exchanges]
-    receive_counts = [exchange.receive for exchange in exchanges]
-    exchange = exchanges[0]._replace(
+    send_counts = [transfer.send for transfer in exchanges]
+    receive_counts = [transfer.receive for transfer in exchanges]
+    transfer = exchanges[0]._replace(
         send=tuple(map(sum, zip(*send_counts))), receive=tuple(map(sum, zip(*receive_counts)))
     )
     sent_blocks, received_blocks = _rank_blocks(send_counts), _rank_blocks(receive_counts)
@@ -88,7 +88,7 @@ def _together(codes: Sequence[Code], sent: Meta, result_sizes: list[int]) -> Pac
 
     def pack(*pieces: Tensor) -> Tensor:
         flats = [code.before(piece) for code, piece in zip(codes, pieces)]
-        if not exchange.send:  # all ranks get the whole buffer
+        if not transfer.send:  # all ranks get the whole buffer
             return torch.cat(flats)
         packed = flats[0].new_empty(sent.shape)
         for in_bucket, in_members in sent_blocks:
@@ -98,7 +98,7 @@ def _together(codes: Sequence[Code], sent: Meta, result_sizes: list[int]) -> Pac
 
     def unpack(flat: Tensor) -> list[Tensor]:
         """Each result gets its own memory, so that it does not keep the others alive."""
-        if not exchange.receive:  # the buffer is one sum, not a share from each rank
+        if not transfer.receive:  # the buffer is one sum, not a share from each rank
             flats = torch.ops.aten.split_with_sizes_copy.default(flat, result_sizes)
         else:
             flats = [flat.new_empty(size) for size in received_sizes]
@@ -108,7 +108,7 @@ def _together(codes: Sequence[Code], sent: Meta, result_sizes: list[int]) -> Pac
                 torch.split_with_sizes_copy(in_bucket.of(flat), widths, 1, out=columns)
         return [after(part) for after, part in zip(afters, flats)]
 
-    return Packing(pack, exchange, unpack, sent)
+    return Packing(pack, transfer, unpack, sent)
 
 
 class _RankBlock(NamedTuple):
@@ -154,4 +154,4 @@ def _code(member: Member, grid: Grid, coordinate: Coordinate, skips_copy: bool) 
         piece = piece.permute(order)
         return flatten(piece if skips_copy else piece.clone(memory_format=torch.contiguous_format))
 
-    return Code(before, code.exchange, lambda flat: flat.view(shape_in_memory).permute(inverse_order))
+    return Code(before, code.transfer, lambda flat: flat.view(shape_in_memory).permute(inverse_order))

@@ -3,7 +3,7 @@
 The program takes a link, which carries out its collectives, and a list of inputs. It empties the list, so
 that each input can be freed after its last use. It calls three methods of the link:
 
-- `start(exchange, flat)` begins a collective. That node's `meta["sent"]` describes the buffer `flat`.
+- `start(transfer, flat)` begins a collective. That node's `meta["sent"]` describes the buffer `flat`.
 - `wait(started)` returns the buffer that was received.
 - `commit()` comes before any donated input is overwritten.
 """
@@ -35,7 +35,7 @@ EAGER = "eager"
 VIEW = "view"
 """The key that says whether the node is too cheap to be worth compiling."""
 CALL = "call"
-"""The key of the graph's call, of which the node runs this rank's piece."""
+"""The key of the `Call` on whole tensors that the node carries out on this rank's pieces."""
 
 
 def lower(timeline: Timeline, coordinate: Coordinate, compiling: bool = False) -> fx.Graph:
@@ -73,9 +73,9 @@ def _write_start(
 ) -> Callable[[], list[fx.Node]]:
     """Writes the start of a bucket. Returns a function that writes its wait and gives its results."""
     program = link.graph
-    pack, exchange, unpack, sent = packing(members, grid, coordinate, may_overwrite)
+    pack, transfer, unpack, sent = packing(members, grid, coordinate, may_overwrite)
     packed = _write_eager_call(program, pack, "pack", *pieces)
-    started = program.call_method("start", (link, tuple(exchange), packed))
+    started = program.call_method("start", (link, tuple(transfer), packed))
     started.meta["sent"] = sent
 
     def write_wait() -> list[fx.Node]:
@@ -154,7 +154,7 @@ class _ProgramWriter:
         return self._program
 
     def _take_inputs(self) -> None:
-        inputs, tensors = self._program.placeholder("inputs"), range(self._tasks.inputs)
+        inputs, tensors = self._program.placeholder("inputs"), range(self._tasks.input_count)
         for tensor in reversed(tensors):
             self._nodes[tensor] = self._program.call_method("pop", (inputs,))
         self._unknown_strides.update(tensors)

@@ -1,7 +1,8 @@
 """The record that describes a fused op: a `FusedOp`, with a `FusedPass` for each of its passes.
 
-Each op's module ends with its record, and `table.py` lists the records. The sharding rules, `plan.kernels`,
-`funcpar.warmup` and `funcpar check` all read that list. `gelu.py` is the simplest example.
+Each op's module ends with its record, and `table.py` lists the records. The sharding rules, `plan.kernels`
+and `funcpar.warmup` all read that list. `gelu.py` is the simplest example. For `funcpar check`, an op also
+needs cases in `cli/check/kernels.py` and `cli/check/speed.py`.
 
 Two parts of an op stand elsewhere. Its Triton source is in `funcpar.triton_kernels`, so that Triton is only
 imported when a kernel runs. The pattern that finds it in a model's code is in `funcpar.capture.fusions`,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from funcpar.ir.graph import UPDATE, Graph
 from funcpar.ir.regions import Region, backward_regions
-from funcpar.ir.timeline.placement import SMALL_COLLECTIVE
+from funcpar.ir.timeline.placement import MAX_BUCKETED_SIZE
 from funcpar.planner.request import Request
 from funcpar.rules.reshard import ReshardStep, row_of
 
@@ -29,7 +29,7 @@ class OverlapBudget(NamedTuple):
         if row.collective is None:
             return time
         latency, _ = request.hardware.link(request.grid, step.axes)
-        if time <= (1 + SMALL_COLLECTIVE) * latency:
+        if time <= (1 + MAX_BUCKETED_SIZE) * latency:
             time -= _LATENCY_SAVED * latency
         available = self.seconds * (_FORWARD_SHARE if row.prefetched else _BACKWARD_SHARE)
         return time - request.hardware.overlap * min(time, available)

@@ -18,7 +18,7 @@ from funcpar.core.mesh import Mesh, as_mesh
 from funcpar.core.meta import Meta
 from funcpar.errors import RankError
 from funcpar.lower import lower_route
-from funcpar.rules.reshard import Exchange, route
+from funcpar.rules.reshard import Transfer, route
 from funcpar.runtime.agreement import MID_CALL
 from funcpar.runtime.link import Link, ProgramCollective
 from funcpar.runtime.ranks import Pieces, Program, nothing
@@ -77,9 +77,9 @@ class Communicator:
         collectives: list[ProgramCollective | None] = []
         for node in graph.nodes:
             if _calls_link(node, "start"):
-                exchange, sent = Exchange(*node.args[1]), node.meta["sent"]
-                group = self.group(exchange.axes, sent.device.type)
-                collectives.append(ProgramCollective(exchange, sent, group))
+                transfer, sent = Transfer(*node.args[1]), node.meta["sent"]
+                group = self.group(transfer.axes, sent.device.type)
+                collectives.append(ProgramCollective(transfer, sent, group))
             elif _calls_link(node, "commit"):
                 collectives.append(None)
         forward = fx.GraphModule(torch.nn.Module(), graph).forward

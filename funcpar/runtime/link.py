@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from funcpar.core.meta import Meta
-from funcpar.rules.reshard import Exchange
+from funcpar.rules.reshard import Transfer
 from funcpar.runtime.agreement import Agreement
 from funcpar.runtime.collectives import WaitForResult, start_collective
 
@@ -16,7 +16,7 @@ from funcpar.runtime.collectives import WaitForResult, start_collective
 class ProgramCollective(NamedTuple):
     """One of a program's collectives, with all that a rank needs to take part in it."""
 
-    exchange: Exchange
+    transfer: Transfer
     sent: Meta
     """The shape, dtype and device of this rank's buffer."""
     group: dist.ProcessGroup
@@ -51,7 +51,7 @@ class Link:
     def start(self, description: tuple, buffer: Tensor) -> int:
         """Starts the next collective, and returns a handle for `wait`.
 
-        `description` repeats the collective's `Exchange`, which this knows from `collectives` already.
+        `description` is not used: `Communicator.load` has already read it from the program.
         """
         position = self._next_position
         collective = self._collectives[position]
@@ -59,7 +59,7 @@ class Link:
         if not self._others_count_on_this_rank:
             self._check_in()
         with self._agreement.connections.noticing_lost_ranks():
-            self._pending[position] = start_collective(collective.exchange, buffer, collective.group)
+            self._pending[position] = start_collective(collective.transfer, buffer, collective.group)
         self._next_position += 1
         return position
 

@@ -32,7 +32,7 @@ from funcpar.core.meta import Meta
 from funcpar.core.spec import P, resolve, splits_of
 from funcpar.core.transfer import to_device
 from funcpar.errors import ArgumentError, RankError
-from funcpar.rules.reshard import Exchange
+from funcpar.rules.reshard import Transfer
 from funcpar.runtime.agreement import Facts, PooledFacts
 from funcpar.runtime.checksums import checksum
 from funcpar.runtime.collectives import start_collective
@@ -175,12 +175,12 @@ class _PieceJoiner:
             )
         shapes = self._shapes_by_coordinate()
         counts = tuple(math.prod(shape) for shape in shapes.values())
-        exchange = Exchange("all_gather", communicator.all_axes, receive=counts)
-        group = communicator.group(exchange.axes, piece.device.type)
+        transfer = Transfer("all_gather", communicator.all_axes, receive=counts)
+        group = communicator.group(transfer.axes, piece.device.type)
         buffer = piece.contiguous().view(-1)
         communicator.agreement.check_in(_ACTIVITY)
         with communicator.agreement.connections.noticing_lost_ranks():
-            wait = start_collective(exchange, buffer, group)
+            wait = start_collective(transfer, buffer, group)
             gathered = wait()
         pieces = {}
         for (coordinate, shape), flat_piece in zip(shapes.items(), gathered.split(counts)):

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from funcpar.core.hardware import Hardware
 from funcpar.core.mesh import Mesh, as_mesh
-from funcpar.rules.reshard import RESHARDS, Exchange
+from funcpar.rules.reshard import RESHARDS, Transfer
 from funcpar.runtime.allocator import reusing_buffers
 from funcpar.runtime.collectives import WaitForResult, start_collective
 from funcpar.runtime.communicator import communicator_of
@@ -155,10 +155,10 @@ class _HardwareTimer:
         assert self._communicator is not None
         ranks, group = self._grid[axis], self._communicator.group((axis,), self._device.type)
         share = max(nbytes // _FLOAT32_BYTES // ranks, 1)
-        exchange = Exchange(kind, (axis,), send=(share,) * ranks, receive=(share,) * ranks)
+        transfer = Transfer(kind, (axis,), send=(share,) * ranks, receive=(share,) * ranks)
         length = share if _TIMED_COLLECTIVES[kind].input_is_share else share * ranks
         buffer = torch.zeros(length, device=self._device)
-        return lambda: start_collective(exchange, buffer, group)
+        return lambda: start_collective(transfer, buffer, group)
 
     def _collective_seconds(self, start: Callable[[], WaitForResult], repeats: int = 1) -> float:
         def start_and_wait() -> None:

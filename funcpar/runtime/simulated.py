@@ -16,7 +16,7 @@ from funcpar.core.meta import Meta
 from funcpar.core.transfer import to_device
 from funcpar.errors import ArgumentError
 from funcpar.ir.schedule import SavedSchedule
-from funcpar.rules.reshard import Exchange
+from funcpar.rules.reshard import Transfer
 from funcpar.runtime.collectives import COLLECTIVES
 from funcpar.runtime.ranks import CallHeader, FindSchedule, Key, Pieces, Program, T, is_dtensor, nothing
 
@@ -27,7 +27,7 @@ NodesWithFrees = list[tuple[fx.Node, list[fx.Node]]]
 class _AtCollective(NamedTuple):
     """A simulated rank waits for a collective."""
 
-    exchange: Exchange
+    transfer: Transfer
     buffer: Tensor
 
 
@@ -104,14 +104,14 @@ class SimulatedRanks:
 
     def _run_collective(self, stops: list[_AtCollective], results: list[Any]) -> None:
         """Runs the collective in each group of ranks, and puts each rank's result in `results`."""
-        first = stops[0].exchange
+        first = stops[0].transfer
         groups = defaultdict(list)
         for rank, coordinate in enumerate(self.coordinates):
             on_other_axes = tuple(index for axis, index in enumerate(coordinate) if axis not in first.axes)
             groups[on_other_axes].append(rank)
         collective = COLLECTIVES[first.kind].simulated
         for group in groups.values():
-            exchanges = [stops[rank].exchange for rank in group]
+            exchanges = [stops[rank].transfer for rank in group]
             buffers = [stops[rank].buffer for rank in group]
             for rank, result in zip(group, collective(exchanges, buffers)):
                 results[rank] = result
@@ -169,7 +169,7 @@ def _interpret(nodes: NodesWithFrees, inputs: list[Tensor]) -> Generator[Any, An
         elif node.target == "pop":
             values[node] = inputs.pop()
         elif node.target == "start":
-            values[node] = _AtCollective(exchange=Exchange(*args[1]), buffer=args[2])
+            values[node] = _AtCollective(transfer=Transfer(*args[1]), buffer=args[2])
         elif node.target == "wait":
             values[node] = yield args[1]  # the value of the `start` node
         elif node.target == "commit":

@@ -16,7 +16,7 @@ import funcpar
 from funcpar import Mesh, P, from_local, gather, shard
 from funcpar.core.layout import make_layout
 from funcpar.core.meta import Meta
-from funcpar.rules.reshard import Exchange
+from funcpar.rules.reshard import Transfer
 from funcpar.runtime import ranks_of
 from funcpar.runtime.collectives import start_collective
 from tests.layouts import axes_of, piece_of, random_dims
@@ -33,7 +33,7 @@ def collectives(mesh, dtypes):
     group = ranks_of(mesh).communicator.group(axes, "cuda")
 
     def run(kind, flat, send=(), receive=()):
-        call = Exchange(kind, axes, tuple(send), tuple(receive))
+        call = Transfer(kind, axes, tuple(send), tuple(receive))
         result = start_collective(call, flat.to(mesh.device), group)()
         assert result.device == mesh.device
         return result.cpu()

@@ -20,7 +20,7 @@ from funcpar.api.running.header import HeaderTemplate, call_header, header_templ
 from funcpar.api.running.programs import Programs, load_programs
 from funcpar.api.tracing.draws import with_rank_0s_draws
 from funcpar.api.tracing.target import Target, target_of
-from funcpar.api.tracing.trace import make_traced
+from funcpar.api.tracing.trace import capture_call, make_traced
 from funcpar.api.tracing.traced import CallInputs, Traced
 from funcpar.capture import Captured
 from funcpar.capture.state import Mismatch
@@ -29,10 +29,10 @@ from funcpar.ir.schedule import SavedSchedule
 from funcpar.rules.user import rules_version
 from funcpar.runtime import CallHeader, Ranks
 
-_SLOW_TO_MAKE = 64
+_MOST_COSTLY_ENTRIES = 64
 """How many traces, plans and programs a function keeps."""
-_QUICK_TO_MAKE = 4
-"""For how many keys it keeps the things that take a pass over a call's tensors."""
+_MOST_CHEAP_ENTRIES = 4
+"""How many headers, executables and other values it keeps that are quick to make again."""
 
 
 class _TraceKey(NamedTuple):
@@ -51,15 +51,15 @@ class StageCache:
         """The plan that new calls must follow. A module drops it once its example has been planned."""
         self.layouts = IncomingLayouts(function.mesh)
 
-        self._traces = Recent[Traced](_SLOW_TO_MAKE)
-        self._queries = Recent[PlanQuery](_SLOW_TO_MAKE)
-        self._plans = Recent[Planned](_SLOW_TO_MAKE)
-        self._programs = Recent[Programs](_SLOW_TO_MAKE)
+        self._traces = Recent[Traced](_MOST_COSTLY_ENTRIES)
+        self._queries = Recent[PlanQuery](_MOST_COSTLY_ENTRIES)
+        self._plans = Recent[Planned](_MOST_COSTLY_ENTRIES)
+        self._programs = Recent[Programs](_MOST_COSTLY_ENTRIES)
 
-        self._trace_keys = Recent[_TraceKey](_QUICK_TO_MAKE)
-        self._queries_of_calls = Recent[PlanQuery](_QUICK_TO_MAKE)
-        self._header_templates = Recent[HeaderTemplate](_QUICK_TO_MAKE)
-        self._executables = Recent[Executable](_QUICK_TO_MAKE)
+        self._trace_keys = Recent[_TraceKey](_MOST_CHEAP_ENTRIES)
+        self._queries_of_calls = Recent[PlanQuery](_MOST_CHEAP_ENTRIES)
+        self._header_templates = Recent[HeaderTemplate](_MOST_CHEAP_ENTRIES)
+        self._executables = Recent[Executable](_MOST_CHEAP_ENTRIES)
 
         self._agreed: weakref.WeakSet[Planned] = weakref.WeakSet()
         """The plans that all ranks are known to hold."""
@@ -81,7 +81,7 @@ class StageCache:
         )
         mismatches = []
         for traced in self._traces.under(trace_key):
-            if traced.suits(target):
+            if traced.has_autocast_of(target):
                 call = traced.match(arguments, key)
                 if not isinstance(call, Mismatch):
                     return self._traces.use(trace_key, traced), call
@@ -112,11 +112,11 @@ class StageCache:
     def plan(self, query: PlanQuery) -> Planned:
         """The plan that this rank holds for the query. If it holds none, it searches."""
 
-        def search() -> Planned:
+        def make() -> Planned:
             with showing_progress(self.function.title):
                 return make_planned(query, query.given_schedule or search_schedule(query))
 
-        return self._plans.get(query, search)
+        return self._plans.get(query, make)
 
     def adopt(self, query: PlanQuery, schedule: SavedSchedule, is_agreed: bool) -> Planned:
         """Makes rank 0's schedule the plan for the query.
@@ -150,7 +150,9 @@ class StageCache:
 
     def _capture(self, arguments: Arguments, target: Target, on_all_ranks: bool) -> Captured:
         def capture() -> Captured:
-            return capture_for_plan(self.given_plan, self.function, arguments, target)
+            if self.given_plan:
+                return capture_for_plan(self.given_plan, self.function, arguments, target)
+            return capture_call(self.function, arguments, target, arguments.backward)
 
         with showing_progress(self.function.title):
             captured = capture()

@@ -21,12 +21,10 @@ from funcpar.planner.plan import Plan
 _NO_BACKWARD = "Its plan was made without a backward pass. Make one for arguments that require gradients."
 
 
-def capture_for_plan(
-    plan: Plan | None, function: UserFunction, arguments: Arguments, target: Target
-) -> Captured:
+def capture_for_plan(plan: Plan, function: UserFunction, arguments: Arguments, target: Target) -> Captured:
     """Captures a call. If the plan has no backward pass, neither has the capture, and `backward()` raises."""
     captured = capture_call(function, arguments, target, arguments.backward)
-    if plan is None or not captured.signature.has_backward or _has_backward(plan, captured):
+    if not captured.signature.has_backward or _has_backward(plan, captured):
         return captured
     captured = capture_call(function, arguments, target, Backward.NEVER)
     return dataclasses.replace(captured, refusal=_NO_BACKWARD, reads_grad_flags=True)

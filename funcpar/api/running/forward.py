@@ -26,7 +26,7 @@ def run_forward(
     writes = writes_of(traced, call)
     finish = functools.partial(finish_call, traced, writes, call.tensors, executable.node_outputs)
     inputs = graph_inputs(signature, call.tensors, random_key)
-    # A donated tensor cannot be asked afterwards. One that requires gradients is never taken.
+    # Read `requires_grad` now: a donated tensor is unusable after the run.
     grad_inputs = []
     if traced.captured.refusal:
         grad_inputs = [x for x in call.tensors if x.requires_grad]
@@ -85,7 +85,7 @@ def _run_program(
     ]
 
     if programs.backward:
-        # Autograd only notices changes to what is saved, and a DTensor counts its own apart from its piece's.
+        # A DTensor and its piece have separate version counters. Save both, so that autograd sees any edit.
         saved += [inputs[position] for position in programs.backward.halves.read_inputs]
         saved += [joined[index] for index in programs.backward.halves.read_results]
     return [joined[index] for index in executable.first_occurrences], saved

@@ -89,8 +89,8 @@ class Traced:
                 return Mismatch(f"the shape of {python_state.guard.name_of(place)}")
         return Mismatch("")
 
-    def suits(self, target: Target) -> bool:
-        """Whether it followed the same device's autocast as a trace for this target would, if any."""
+    def has_autocast_of(self, target: Target) -> bool:
+        """Whether the trace used no autocast, or the autocast rules of the device that the target has."""
         return not self.captured.uses_autocast or self.target.as_on_gpu == target.as_on_gpu
 
     @cached_property

@@ -69,8 +69,8 @@ class FusionSite:
     """One place in the traced function where a pattern starts."""
 
     number: int
-    """The number of the torch call that starts it. Sites themselves are not counted, because leaving one out
-    lets others start in the next trace."""
+    """The number of the torch call that starts it. Calls are counted, and not sites, so that the number
+    stays the same when the function is traced again without some other site."""
     modes: tuple[Any, ...]
     """The state of autograd and autocast at that call, which must be the same at the pattern's last."""
     replaced: list[Record]
@@ -203,7 +203,8 @@ class Fusion(TorchFunctionMode):
         site = match.site
         site.is_fused = True
         if fused.requires_grad:
-            # The two forms save different tensors, and backward reads what was written through `.data`.
+            # A write through `.data` escapes autograd's version check. The fused and the unfused ops save
+            # different tensors, so after such a write they would give different gradients.
             site.saved.append(_watch(fused, unversioned_writes))
             site.saved += [_watch(snapshot.tensor, unversioned_writes) for snapshot in match.snapshots]
             if saved is not None:

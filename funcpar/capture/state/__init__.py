@@ -22,6 +22,7 @@ To guard something new, add one of these:
     a type that cannot change, and so goes by `==`      a row of `_CONSTANT_TYPES` in constants.py
     a fact about an object, such as its length          a rule in `PROPERTY_RULES` in properties.py
     something that no check can cover, such as a clock  a case in effects.py, so that each call is traced anew
+    a global setting that C code reads                  a function in `_SETTINGS` in api/call_key.py
 """
 
 from funcpar.capture.state.arguments import ArgumentCopies, is_object, subtrees_of

@@ -249,7 +249,7 @@ def _slot_names(cls: type) -> list[str]:
 
 
 _TRANSPARENT = {*_KINDS, object, OrderedDict, defaultdict, types.SimpleNamespace} - {np.ndarray, array.array}
-"""The types written in C whose kind and `__dict__` show all their state."""
+"""The types written in C whose state is all in their items, their `__dict__` and their guarded properties."""
 
 
 @functools.lru_cache(maxsize=4096)

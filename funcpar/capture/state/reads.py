@@ -195,9 +195,9 @@ class ReadSet:
         for key in keys:
             self.use(self._read(snapshot, key))
 
-    def guard_idle_assignments(self) -> None:
+    def treat_unchanged_assignments_as_reads(self) -> None:
         """Treats setting an attribute to the constant that it already had as a read, and not as a write. A
-        call that writes costs the ranks one more exchange."""
+        call that writes must wait for one more round of messages between the ranks."""
         for snapshot in list(self.snapshots):
             for name in list(snapshot.assigned):
                 old = snapshot.value_before(name)

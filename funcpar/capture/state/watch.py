@@ -112,7 +112,7 @@ class Watch:
             returned: The tensors that the function has returned, on which it may have set attributes.
         """
         self._check_no_stand_in_as_key()
-        self._reads.guard_idle_assignments()
+        self._reads.treat_unchanged_assignments_as_reads()
         for tensor, stand_in in self._copies.tensors:
             # A change to an attribute is noticed only if its name is among these.
             self._reads.names.update(user_attributes(stand_in).keys() - vars(tensor).keys())

@@ -30,7 +30,7 @@ class TimedAction(NamedTuple):
 
 
 class Timeline(NamedTuple):
-    """What every rank does in one call, in order. Both the predictions and the program are made from it."""
+    """What every rank does in one call, in order. Predictions and programs are made from it."""
 
     tasks: Tasks
     events: list[TimedAction]

@@ -19,21 +19,21 @@ class Peak(NamedTuple):
 class CollectiveMemory(NamedTuple):
     """Says which memory one member of a bucket needs, and when. Sizes are those of temporary buffers."""
 
-    at_start: int
+    bytes_at_start: int
     sent: int
     received: int
-    """These two are held from the bucket's start until it is awaited."""
-    at_wait: int
+    """The `sent` and `received` bytes are held from the bucket's start until it is awaited."""
+    bytes_at_wait: int
     reads_operand_until_wait: bool
-    """Otherwise the operand is copied, or overwritten, at the start."""
+    """If False, the operand is copied, or overwritten, at the start."""
     makes_result_at_wait: bool
-    """Otherwise the result is allocated at the start, and received into."""
+    """If False, the result is allocated at the start, and received into."""
 
 
 def collective_memory(tasks: Tasks, task: Task, is_alone: bool) -> CollectiveMemory:
     """Returns the memory of a collective that is alone in its bucket, or shares it with others."""
     (operand,), (result,) = task.reads, task.writes
-    sent, received, at_start = tasks.staging(task)
+    sent, received, bytes_at_start = tasks.staging(task)
     dtypes, in_place = tasks.dtypes(task), task.row.in_place
     if is_alone:
         # A result that is received in the order of its dimensions is then copied into its own order.
@@ -44,13 +44,13 @@ def collective_memory(tasks: Tasks, task: Task, is_alone: bool) -> CollectiveMem
         if not in_place:
             sent = source_bytes
         received = max(received, target_bytes)
-        at_start = tasks.sizes[operand] if dtypes.casts_operand else 0
+        bytes_at_start = tasks.sizes[operand] if dtypes.casts_operand else 0
         needs_final_copy = dtypes.casts_result
     return CollectiveMemory(
-        at_start,
+        bytes_at_start,
         sent,
         received,
-        at_wait=tasks.sizes[result] if needs_final_copy else 0,
+        bytes_at_wait=tasks.sizes[result] if needs_final_copy else 0,
         reads_operand_until_wait=is_alone and not in_place and not dtypes.casts_operand,
         makes_result_at_wait=received > 0 or dtypes.casts_result,
     )
@@ -108,7 +108,7 @@ class MemoryLedger:
         """Extends the lives of the inputs and outputs that the caller holds."""
         tasks, last_use = self._tasks, self._last_use
         commit = next((time for time, action in enumerate(actions) if action.kind == COMMIT), self._end)
-        for tensor in range(tasks.inputs):
+        for tensor in range(tasks.input_count):
             if tensor in tasks.settings.released:
                 last_use[tensor] = max(last_use[tensor], 0)
             elif tensor in tasks.donated:
@@ -122,7 +122,7 @@ class MemoryLedger:
 
     def _follow(self, actions: Sequence[Action]) -> None:
         tasks = self._tasks
-        for tensor in range(tasks.inputs):
+        for tensor in range(tasks.input_count):
             self._allocate(tensor, 0)
         start_times: dict[tuple[int, ...], int] = {}
         for time, (kind, members) in enumerate(actions):
@@ -170,9 +170,9 @@ class MemoryLedger:
             and self._is_expendable(operand, start)
         )
         staged = memory.sent if works_on_operand else memory.sent + memory.received
-        self._add_temporary(memory.at_start, operand, start, start)
+        self._add_temporary(memory.bytes_at_start, operand, start, start)
         self._add_temporary(staged, result, start, wait)
-        self._add_temporary(memory.at_wait, result, wait, wait)
+        self._add_temporary(memory.bytes_at_wait, result, wait, wait)
         if not works_on_operand:
             self._allocate(result, wait if memory.makes_result_at_wait else start)
         elif dtypes.casts_result:  # the sum lies in the operand's memory until it is cast
@@ -193,7 +193,7 @@ class MemoryLedger:
         return same_layout and same_strides and is_read_once
 
     def _is_expendable(self, tensor: int, time: int) -> bool:
-        """Returns whether this action is the last to need the tensor's memory, and the tensor fills that."""
+        """Returns whether the tensor spans a whole allocation, which nothing needs after this action."""
         owner = self.owner[tensor]
         if owner in self._tasks.settings.released:
             return False

@@ -1,7 +1,7 @@
 """Turns a choice of when each collective starts and is awaited into the list of actions that a rank runs.
 
-Ops keep the schedule's order, and a position is a task's index in it. Collectives and views float: they have
-no fixed position, and run anywhere between the op that makes their operand and the first that needs them.
+Ops keep the schedule's order, and a position is a task's index in it. Collectives and views are
+*movable*: they run anywhere between the op that makes their operand and the first op that needs them.
 """
 
 from collections import defaultdict
@@ -29,15 +29,15 @@ class Order(NamedTuple):
 
 
 class Dependencies:
-    """Records which task makes each tensor, and which tasks float."""
+    """Records which task makes each tensor, and which tasks are movable."""
 
     def __init__(self, tasks: Tasks) -> None:
         self.tasks = tasks
         self.maker = {tensor: position for position, task in enumerate(tasks.tasks) for tensor in task.writes}
         """The position of the task that writes each tensor. Inputs have none."""
         self.collectives = [position for position, task in enumerate(tasks.tasks) if task.is_collective]
-        self.floats = [task.is_view or task.is_collective for task in tasks.tasks]
-        self._float_casts_of_inputs()
+        self.is_movable = [task.is_view or task.is_collective for task in tasks.tasks]
+        self._make_ops_on_inputs_movable()
         self.commit = self._find_commit()
         """The position from which donated inputs may be overwritten, or None if there are none."""
 
@@ -46,7 +46,7 @@ class Dependencies:
         return [Bucket((position,), position, position) for position in self.collectives]
 
     def order(self, buckets: Sequence[Bucket]) -> Order:
-        """Lists the actions. All that one needs is put before it, so no buckets can give a wrong order."""
+        """Lists the actions, each after those that it depends on. So the order is valid for any buckets."""
         due: dict[int, list[_Pending]] = defaultdict(list)
         for bucket in sorted(buckets, key=lambda bucket: bucket.wait):
             due[bucket.start].append((START, bucket.members))
@@ -67,12 +67,12 @@ class Dependencies:
             if position == end:
                 for action in writer.makers_of(self.tasks.outputs):
                     writer.write(action)
-            elif not self.floats[position]:
+            elif not self.is_movable[position]:
                 writer.write((RUN, (position,)))
             positions += [position] * (len(writer.actions) - len(positions))
         return Order(writer.actions, positions)
 
-    def _float_casts_of_inputs(self) -> None:
+    def _make_ops_on_inputs_movable(self) -> None:
         """Lets an op on one input, such as a weight's cast, move with the collectives that alone read it."""
         tasks = self.tasks
         read_locally = {tensor for task in tasks.tasks if not task.is_collective for tensor in task.reads}
@@ -82,8 +82,8 @@ class Dependencies:
             if operand not in self.maker or operand in read_locally:
                 continue
             maker = tasks.tasks[self.maker[operand]]
-            if len(maker.reads) == len(maker.writes) == 1 and maker.reads[0] < tasks.inputs:
-                self.floats[self.maker[operand]] = True
+            if len(maker.reads) == len(maker.writes) == 1 and maker.reads[0] < tasks.input_count:
+                self.is_movable[self.maker[operand]] = True
 
     def _find_commit(self) -> int | None:
         tasks = self.tasks
@@ -94,7 +94,7 @@ class Dependencies:
             if (
                 tasks.regions[position] == region
                 and tasks.phase(task) == UPDATE
-                and not self.floats[position]
+                and not self.is_movable[position]
             ):
                 return position
         return 0

@@ -17,9 +17,10 @@ from funcpar.ir.timeline.ledger import collective_memory
 from funcpar.ir.timeline.order import Bucket, Dependencies
 from funcpar.ir.timeline.tasks import Task, Tasks
 
-SMALL_COLLECTIVE = 2
-"""The largest collective that is worth copying into a bucket, in what the link carries during one latency."""
-_FULL_BUCKET = 16
+MAX_BUCKETED_SIZE = 2
+"""The size of the largest collective that is worth copying into a bucket, in units of the link's latency
+times its bandwidth."""
+_FULL_BUCKET_SIZE = 16
 """The size of a full bucket, in the same unit."""
 _MARGIN = 2
 """A collective is given this many times its predicted time to finish behind the ops."""
@@ -35,9 +36,11 @@ class BucketPlacer:
 
     def __init__(self, dependencies: Dependencies, room: np.ndarray, in_place: Container[int]) -> None:
         tasks = self._tasks = dependencies.tasks
-        self._maker, self._floats = dependencies.maker, dependencies.floats
+        self._maker, self._is_movable = dependencies.maker, dependencies.is_movable
         self._room, self._in_place = room, in_place
-        op_times = [0.0 if floats else tasks.time(task) for task, floats in zip(tasks.tasks, self._floats)]
+        op_times = [
+            0.0 if is_movable else tasks.time(task) for task, is_movable in zip(tasks.tasks, self._is_movable)
+        ]
         self._clock = list(itertools.accumulate(op_times, initial=0.0))
         """The seconds of computing before each position."""
         self._pause = 0
@@ -67,9 +70,9 @@ class BucketPlacer:
         return placed
 
     def _find_deadlines(self) -> tuple[list[int], list[float]]:
-        """Returns two figures for each floating task.
+        """Returns two figures for each movable task.
 
-        One is the position of the first op that depends on it. The other is the seconds of the floating tasks
+        One is the position of the first op that depends on it. The other is the seconds of the movable tasks
         that must run between it and that op.
         """
         tasks = self._tasks
@@ -78,7 +81,7 @@ class BucketPlacer:
         tail_time = [0.0] * count
         for position in reversed(range(count)):
             task = tasks.tasks[position]
-            if self._floats[position]:
+            if self._is_movable[position]:
                 deadline, tail = needed_at[position], tail_time[position] + tasks.time(task)
             else:
                 deadline, tail = position, 0.0
@@ -92,7 +95,7 @@ class BucketPlacer:
         """Returns the fixed op or the collective that makes a collective's operand; None for an input."""
         tasks = self._tasks.tasks
         maker = self._maker.get(tasks[position].reads[0])
-        while maker is not None and self._floats[maker] and not tasks[maker].is_collective:
+        while maker is not None and self._is_movable[maker] and not tasks[maker].is_collective:
             maker = self._maker.get(tasks[maker].reads[0])
         return maker
 
@@ -119,7 +122,7 @@ class BucketPlacer:
     def _find_region_floors(self) -> list[int]:
         """Returns, for each position, where the previous region of the same kind ended, or 0.
 
-        Nothing is prefetched from before there, so the copies for later turns of a loop cannot pile up.
+        Nothing is prefetched from before there, so the copies for later microbatches cannot pile up.
         """
         floors: list[int] = []
         end_of_kind: dict[str, int] = defaultdict(int)
@@ -155,12 +158,12 @@ class BucketPlacer:
             size = max(tasks.sent_bytes(task))
             latency, bandwidth = settings.hardware.link(settings.grid, task.step.axes)
             bytes_per_latency = latency * bandwidth
-            if size <= SMALL_COLLECTIVE * bytes_per_latency:
+            if size <= MAX_BUCKETED_SIZE * bytes_per_latency:
                 sort = self._sort_of(position)
                 index = open_buckets.get(sort)
                 if index is not None:
                     members, start, wait = buckets[index]
-                    if ready <= wait and sizes[index] + size <= _FULL_BUCKET * bytes_per_latency:
+                    if ready <= wait and sizes[index] + size <= _FULL_BUCKET_SIZE * bytes_per_latency:
                         buckets[index] = Bucket((*members, position), max(start, ready), wait)
                         sizes[index] += size
                         continue
@@ -173,11 +176,11 @@ class BucketPlacer:
         """Returns a key that is equal for the collectives that may share a bucket."""
         tasks, task = self._tasks, self._tasks.tasks[position]
         device = tasks.meta(task.reads[0]).device
-        # One that frees memory does not wait for those of a loop's later turns, or their operands pile up.
-        turn, producer = 0, self._producers[position]
+        # Reduce-scatters of different microbatches stay apart, or all their operands would pile up.
+        microbatch, producer = 0, self._producers[position]
         if task.row.awaited_early and producer is not None:
-            turn = bisect.bisect_right(self._forward_starts, producer)
-        return task.step.kind, task.step.axes, tasks.dtypes(task), device, position < self._pause, turn
+            microbatch = bisect.bisect_right(self._forward_starts, producer)
+        return task.step.kind, task.step.axes, tasks.dtypes(task), device, position < self._pause, microbatch
 
     def _overlapped(self, buckets: list[Bucket]) -> list[Bucket]:
         """Narrows each bucket's span to what it needs to run behind the ops, where that saves memory."""
@@ -256,9 +259,9 @@ class BucketPlacer:
         tasks, (members, start, wait) = self._tasks, bucket
         task, is_alone = tasks.tasks[home], len(members) == 1
         memory = collective_memory(tasks, task, is_alone)
-        yield Allocation(memory.at_start, start, start)
+        yield Allocation(memory.bytes_at_start, start, start)
         yield Allocation(memory.sent + memory.received, start, wait)
-        yield Allocation(memory.at_wait, wait, wait)
+        yield Allocation(memory.bytes_at_wait, wait, wait)
 
         (operand,), (result,) = task.reads, task.writes
         if is_alone and result in self._in_place:
@@ -268,7 +271,7 @@ class BucketPlacer:
         yield Allocation(result_size, wait if memory.makes_result_at_wait else start, home - 1)
         yield Allocation(operand_size, home + 1, operand_freed_after)
         maker = self._maker.get(operand)
-        if maker is not None and self._floats[maker] and not tasks.tasks[maker].is_view:
+        if maker is not None and self._is_movable[maker] and not tasks.tasks[maker].is_view:
             # The operand is now made earlier too.
             yield Allocation(operand_size, start, min(operand_freed_after, home - 1))
         elif not task.row.prefetched:

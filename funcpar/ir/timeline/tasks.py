@@ -40,9 +40,11 @@ class TimelineSettings(NamedTuple):
     pauses_after_forward: bool = False
     """Whether the caller's code runs between forward and backward. No collective may span that pause."""
     released: frozenset[int] = frozenset()
-    """The positions of the inputs that are freed after their last use, but never overwritten."""
+    """The positions of a backward program's inputs that it frees after their last use. Unlike donated inputs
+    they are never overwritten, since backward may run twice."""
     forward_only: frozenset[int] = frozenset()
-    """The positions of the inputs whose memory counts only until the pause."""
+    """The positions of the cotangents that backward will probably not be given. Their memory counts during
+    forward alone, where it stands for the last call's results, which a loop still holds."""
 
 
 class Task(NamedTuple):
@@ -87,7 +89,7 @@ class Tasks:
 
     def __init__(self, schedule: Schedule, graph: Graph, settings: TimelineSettings) -> None:
         self.graph, self.settings = graph, settings
-        self.inputs = len(schedule.inputs)
+        self.input_count = len(schedule.inputs)
         donated_values = set(schedule.donated)
         self.donated = frozenset(
             tensor for tensor, slot in enumerate(schedule.inputs) if slot.value in donated_values

@@ -30,7 +30,7 @@ def site_of(origin: Origin) -> CodeSite:
 
 
 def _as_imported(file: str) -> str:
-    """Returns a path from its import root. Pages and plans are passed around, and must not show the rest."""
+    """Returns a path relative to `sys.path`, so that a shared plan does not reveal the user's folders."""
     path = Path(file)
     roots = [root for root in map(os.path.abspath, sys.path) if path.is_relative_to(root)]
     return path.relative_to(max(roots, key=len)).as_posix() if roots else path.name
@@ -67,7 +67,7 @@ def causes_of(
 
 
 def _reasons(tasks: Tasks) -> Iterator[tuple[Task, str, Node | None]]:
-    """Yields each collective with its reason, which has a gap for an op's name, and the node to blame.
+    """Yields each collective with its reason and the node to blame. A `{}` in the reason is for its name.
 
     A reduction is due to the op that first left partial values, however many ops have passed them on. Any
     other collective is due to the first op that reads its result.

@@ -1,4 +1,8 @@
-"""Converts each part of a plan to plain JSON values for its file, and back."""
+"""Converts each part of a plan to plain JSON values for its file, and back.
+
+The keys belong to the file format, so two differ from the code: "detours" are the boundary constraints, and
+"work" has the ops' events.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -80,7 +84,7 @@ def _write_schedule(schedule: Schedule) -> Body:
     instructions = [_write_instruction(instruction, layouts) for instruction in schedule.instructions]
     return {
         "cost": schedule.cost,
-        "bound": schedule.bound,
+        "bound": schedule.lower_bound,
         "recomputed": schedule.recomputed,
         "donated": schedule.donated,
         "inputs": inputs,
@@ -100,7 +104,7 @@ def _read_schedule(body: Body) -> Schedule:
         instructions=tuple(_read_instruction(stored, layouts) for stored in body["instructions"]),
         outputs=tuple(Slot(value, layouts[index]) for value, index in body["outputs"]),
         cost=body["cost"],
-        bound=body["bound"],
+        lower_bound=body["bound"],
         recomputed=tuple(body["recomputed"]),
         donated=tuple(body.get("donated", ())),
     )

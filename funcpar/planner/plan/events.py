@@ -7,7 +7,7 @@ seconds from the start of the call.
 from typing import NamedTuple
 
 RESHARD = "reshard"
-"""The name that stands in for an op's on a reshard that needs no other device."""
+"""The `OpEvent.name` of a reshard that needs no other device."""
 
 
 class CodeSite(NamedTuple):
@@ -81,4 +81,4 @@ class CallEvents(NamedTuple):
     memory: tuple[tuple[float, int], ...]
     """Pairs of a time and the bytes in use on the fullest device from then on."""
     at_peak: tuple[tuple[str, int], ...]
-    """Pairs of a name and its bytes at the peak. A name is an argument's, or that of what a phase makes."""
+    """The bytes at the peak by category: an argument's name, "activations", "gradients" and so on."""

@@ -81,7 +81,7 @@ def _planned_tensor(
 
 
 def _closed_over_names(graph: Graph) -> dict[int, str]:
-    """Names, by position, each closed-over input that a module reads, for the first module that does."""
+    """Maps the position of each closed-over input to a name, taken from the first module that reads it."""
     first_readers = {value: node.origin for node in reversed(graph.nodes) for value in node.operands}
     names = {}
     counts: Counter[str] = Counter()

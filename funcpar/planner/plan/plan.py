@@ -49,7 +49,8 @@ class Plan:
     out_specs: Any
     """A `P` for every tensor, in the structure of the result."""
     program: ExportedProgram | None = None
-    """The graph that was planned. A plan from a file has none; `shard(..., plan=plan).plan(*args)` has."""
+    """The graph that was planned. None for a loaded plan: to get it, call
+    `shard(..., plan=plan).plan(*args)`."""
     time: float
     """Predicted seconds per call."""
     peak_memory: int

@@ -5,7 +5,7 @@
 `routes.py` finds the cheapest sequence of steps between two layouts.
 """
 
-from funcpar.rules.reshard.code import Code, Exchange, flatten
+from funcpar.rules.reshard.code import Code, Transfer, flatten
 from funcpar.rules.reshard.costs import (
     StepDtypes,
     local_bytes,
@@ -23,13 +23,13 @@ from funcpar.rules.reshard.table import RESHARDS, ReshardRow, join, row_of, step
 __all__ = [
     "RESHARDS",
     "Code",
-    "Exchange",
     "Place",
     "ReshardRow",
     "ReshardStep",
     "Routes",
     "Staging",
     "StepDtypes",
+    "Transfer",
     "flatten",
     "is_step",
     "join",

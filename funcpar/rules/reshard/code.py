@@ -18,20 +18,22 @@ from funcpar.rules.reshard.step import Place, ReshardStep
 LocalFunction = Callable[[Tensor], Tensor]
 
 
-class Exchange(NamedTuple):
+class Transfer(NamedTuple):
     """One rank's side of a collective: how many elements it sends to and gets from each rank of its group."""
 
     kind: str
     axes: tuple[int, ...]
     send: tuple[int, ...] = ()
+    """Empty if the whole buffer goes to every rank, as in an all-gather or an all-reduce."""
     receive: tuple[int, ...] = ()
+    """Empty if what arrives is summed into one buffer, as in a reduce-scatter or an all-reduce."""
 
 
 class Code(NamedTuple):
     """What one rank runs for a step. A step without a collective has only `before`."""
 
     before: LocalFunction
-    exchange: Exchange | None = None
+    transfer: Transfer | None = None
     after: LocalFunction | None = None
 
 
@@ -81,22 +83,22 @@ def keep_on_first(local: StepOnRank) -> Code:
 
 
 def all_gather(local: StepOnRank) -> Code:
-    exchange = Exchange("all_gather", local.step.axes, receive=_receive_counts(local))
-    return Code(flatten, exchange, _unpacker(local))
+    transfer = Transfer("all_gather", local.step.axes, receive=_receive_counts(local))
+    return Code(flatten, transfer, _unpacker(local))
 
 
 def all_to_all(local: StepOnRank) -> Code:
-    exchange = Exchange("all_to_all", local.step.axes, _send_counts(local), _receive_counts(local))
-    return Code(_packer(local), exchange, _unpacker(local))
+    transfer = Transfer("all_to_all", local.step.axes, _send_counts(local), _receive_counts(local))
+    return Code(_packer(local), transfer, _unpacker(local))
 
 
 def reduce_scatter(local: StepOnRank) -> Code:
-    exchange = Exchange("reduce_scatter", local.step.axes, send=_send_counts(local))
-    return Code(_packer(local), exchange, local.as_target)
+    transfer = Transfer("reduce_scatter", local.step.axes, send=_send_counts(local))
+    return Code(_packer(local), transfer, local.as_target)
 
 
 def all_reduce(local: StepOnRank) -> Code:
-    return Code(flatten, Exchange("all_reduce", local.step.axes), local.as_target)
+    return Code(flatten, Transfer("all_reduce", local.step.axes), local.as_target)
 
 
 def gather_and_fold(local: StepOnRank) -> Code:
@@ -108,8 +110,8 @@ def gather_and_fold(local: StepOnRank) -> Code:
     assert step.source.monoid is not None
     fold = MONOIDS[step.source.monoid].fold
     ranks = step.ranks(local.grid)
-    exchange = Exchange("all_gather", step.axes, receive=(math.prod(local.source_shape),) * ranks)
-    return Code(flatten, exchange, lambda flat: fold(flat.view(ranks, *local.target_shape)))
+    transfer = Transfer("all_gather", step.axes, receive=(math.prod(local.source_shape),) * ranks)
+    return Code(flatten, transfer, lambda flat: fold(flat.view(ranks, *local.target_shape)))
 
 
 def _send_counts(local: StepOnRank) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from funcpar.core.layout import Grid, Layout, Piece, Shape, Split, assemble, peel
-from funcpar.rules.reshard.code import Code, Exchange, StepOnRank, flatten
+from funcpar.rules.reshard.code import Code, StepOnRank, Transfer, flatten
 from funcpar.rules.reshard.step import ReshardStep
 
 
@@ -44,18 +44,18 @@ def in_rank_order(step: ReshardStep, shape: Shape, grid: Grid) -> bool:
 
 def all_gather(local: StepOnRank) -> Code:
     parts = _GroupParts(local, local.target_shape)
-    exchange = Exchange("all_gather", local.step.axes, receive=parts.counts)
+    transfer = Transfer("all_gather", local.step.axes, receive=parts.counts)
     if in_rank_order(local.step, local.whole_shape, local.grid):
-        return Code(flatten, exchange, local.as_target)
-    return Code(flatten, exchange, parts.unpack)
+        return Code(flatten, transfer, local.as_target)
+    return Code(flatten, transfer, parts.unpack)
 
 
 def reduce_scatter(local: StepOnRank) -> Code:
     parts = _GroupParts(local, local.source_shape)
-    exchange = Exchange("reduce_scatter", local.step.axes, send=parts.counts)
+    transfer = Transfer("reduce_scatter", local.step.axes, send=parts.counts)
     if in_rank_order(local.step, local.whole_shape, local.grid):
-        return Code(flatten, exchange, local.as_target)
-    return Code(parts.pack, exchange, local.as_target)
+        return Code(flatten, transfer, local.as_target)
+    return Code(parts.pack, transfer, local.as_target)
 
 
 class _GroupParts:

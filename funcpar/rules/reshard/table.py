@@ -1,7 +1,8 @@
 """The table of reshards: one row for each kind of step, and the layouts between which each kind leads.
 
+A step needs a `Layout` for its source and one for its target, and only one kind of step may join each pair.
 To add a kind, add its row to `RESHARDS` and yield its steps from `possible_steps`. A new collective also
-needs its code in `runtime/collectives/`, whose `__init__.py` lists the steps.
+needs its code in `runtime/collectives/`, whose `__init__.py` has the recipe.
 """
 
 import itertools
@@ -32,7 +33,7 @@ class ReshardRow:
     sent: Callable[[int], float] = lambda ranks: 0
     """What one device of a group sends, as a share of the larger of its input and output."""
     staging: Mapping[str, Callable[[Payload], Staging]] = field(default_factory=dict)
-    """For each backend, the temporary buffers that the collective takes."""
+    """For each backend, the temporary buffers that it takes. A row with a `collective` must have both."""
     joined_code: Callable[[StepOnRank], Code] | None = None
     """The code of one step that replaces several of this kind over different axes, if there can be one."""
     is_view: Callable[[ReshardStep], bool] = lambda step: False
@@ -121,7 +122,10 @@ _DTYPES_THAT_BACKENDS_SUM = (
 
 
 def possible_steps(meta: Meta, layouts: Sequence[Layout], grid: Grid) -> Iterator[ReshardStep]:
-    """Yields the steps between these layouts, which must include all that is left of them without an axis."""
+    """Yields the steps between these layouts, at most one for each pair.
+
+    With any layout, `layouts` must also have those that result from making one of its axes replicated.
+    """
     # For a layout and an axis that it does not use: the layouts that add a split over that axis.
     finer: dict[tuple[Layout, int], list[tuple[Layout, Place]]] = defaultdict(list)
     for layout in layouts:

@@ -2,10 +2,13 @@
 
 To add a collective:
 
-1. Add its row to the table in `funcpar/rules/reshard/table.py`, which says when it serves and what it costs.
+1. Add its row to the table in `funcpar/rules/reshard/table.py`, and yield its steps from
+   `possible_steps` there.
 2. Write its function in each of `gloo.py`, `nccl.py` and `simulated.py`, or one in `common.py` if the same
    code suits both real backends.
-3. List the three in `COLLECTIVES` below, under the `kind` of the row's `Exchange`.
+3. List the three in `COLLECTIVES` below, under the `kind` of the row's `Transfer`.
+4. Give it a colour in `report/page.css`, and a case in `cli/check/collectives.py`. It is priced at the
+   all-reduce's bandwidth, unless `Hardware` gets a field `<name>_speed` for `runtime/measure.py` to fill.
 """
 
 import functools
@@ -14,7 +17,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
-from funcpar.rules.reshard import Exchange
+from funcpar.rules.reshard import Transfer
 from funcpar.runtime.collectives import common, gloo, nccl, simulated
 from funcpar.runtime.collectives.common import StartCollective, WaitForResult
 
@@ -39,19 +42,19 @@ COLLECTIVES = {
 }
 
 
-def start_collective(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
+def start_collective(transfer: Transfer, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
     """Starts a collective on real ranks, and returns the function that waits for its result.
 
     Ranks that share a GPU must use gloo, since NCCL refuses them. gloo has only some of the collectives for
     CUDA tensors, so the buffer then goes through the host, which waits for the GPU.
     """
-    implementations = COLLECTIVES[exchange.kind]
+    implementations = COLLECTIVES[transfer.kind]
     if not buffer.is_cuda:
-        return implementations.gloo(exchange, buffer, group)
+        return implementations.gloo(transfer, buffer, group)
     if not _uses_gloo_for_cuda(group):
-        return implementations.nccl(exchange, buffer, group)
+        return implementations.nccl(transfer, buffer, group)
     device = buffer.device
-    wait = implementations.gloo(exchange, buffer.cpu(), group)
+    wait = implementations.gloo(transfer, buffer.cpu(), group)
     return lambda: wait().to(device)
 
 

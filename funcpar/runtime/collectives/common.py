@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from funcpar.rules.reshard import Exchange
+from funcpar.rules.reshard import Transfer
 
 WaitForResult = Callable[[], Tensor]
 """Waits for a collective that has started, and returns its result.
@@ -16,7 +16,7 @@ Until then it keeps the buffers alive, and nobody may write to them. With NCCL t
 collective's stream waits for the work that is queued on the current one, and this makes the current stream
 wait in turn.
 """
-StartCollective = Callable[[Exchange, Tensor, dist.ProcessGroup], WaitForResult]
+StartCollective = Callable[[Transfer, Tensor, dist.ProcessGroup], WaitForResult]
 """Starts a collective, given this rank's counts of elements to send and to receive, and its flat buffer."""
 
 _SUMMED_AS = {
@@ -47,21 +47,21 @@ def after(works: list[Any], finish: Callable[[], Tensor]) -> WaitForResult:
 def summing_any_dtype(start: StartCollective) -> StartCollective:
     """Extends a collective that sums to the dtypes that NCCL or gloo cannot add."""
 
-    def start_any_dtype(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
+    def start_any_dtype(transfer: Transfer, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
         dtype = buffer.dtype
         if dtype.is_complex:
-            in_reals = exchange._replace(send=tuple(2 * count for count in exchange.send))
+            in_reals = transfer._replace(send=tuple(2 * count for count in transfer.send))
             wait = start(in_reals, as_bytes(buffer).view(dtype.to_real()), group)
             return lambda: as_bytes(wait()).view(dtype)
         if dtype in _SUMMED_AS:
-            wait = start(exchange, buffer.to(_SUMMED_AS[dtype]), group)
+            wait = start(transfer, buffer.to(_SUMMED_AS[dtype]), group)
             return lambda: wait().to(dtype)
-        return start(exchange, buffer, group)
+        return start(transfer, buffer, group)
 
     return start_any_dtype
 
 
 @summing_any_dtype
-def all_reduce(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
+def all_reduce(transfer: Transfer, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
     work = dist.all_reduce(buffer, group=group, async_op=True)
     return after([work], lambda: buffer)

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from funcpar.rules.reshard import Exchange, sums_by_gathering
+from funcpar.rules.reshard import Transfer, sums_by_gathering
 from funcpar.runtime.collectives import common
 from funcpar.runtime.collectives.common import WaitForResult, after
 
@@ -21,19 +21,19 @@ _TAG = 0x46500
 """Keeps these messages apart from the user's own. Those between two ranks arrive in order."""
 
 
-def all_gather(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
-    result = buffer.new_empty(sum(exchange.receive))
-    local_share, peers_shares = _split_shares(result, exchange.receive, group)
+def all_gather(transfer: Transfer, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
+    result = buffer.new_empty(sum(transfer.receive))
+    local_share, peers_shares = _split_shares(result, transfer.receive, group)
     works = _start_messages(group, sent=[buffer] * len(peers_shares), received=peers_shares)
     local_share.copy_(buffer)
     return after(works, lambda: result)
 
 
-def all_reduce(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
+def all_reduce(transfer: Transfer, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
     ranks, count = group.size(), buffer.numel()
     if not sums_by_gathering(buffer.nbytes, ranks):
-        return common.all_reduce(exchange, buffer, group)
-    wait_for_terms = all_gather(exchange._replace(receive=(count,) * ranks), buffer, group)
+        return common.all_reduce(transfer, buffer, group)
+    wait_for_terms = all_gather(transfer._replace(receive=(count,) * ranks), buffer, group)
 
     def finish() -> Tensor:
         # Every rank adds the terms in the same order, so all get the same bits.
@@ -46,8 +46,8 @@ def all_reduce(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> 
     return finish
 
 
-def reduce_scatter(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
-    local_term, peers_shares = _split_shares(buffer, exchange.send, group)
+def reduce_scatter(transfer: Transfer, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
+    local_term, peers_shares = _split_shares(buffer, transfer.send, group)
     received_terms = [local_term.new_empty(local_term.shape) for _ in peers_shares]
     works = _start_messages(group, sent=peers_shares, received=received_terms)
 
@@ -60,10 +60,10 @@ def reduce_scatter(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup)
     return after(works, finish)
 
 
-def all_to_all(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
-    result = buffer.new_empty(sum(exchange.receive))
-    kept_share, sent_shares = _split_shares(buffer, exchange.send, group)
-    local_share, received_shares = _split_shares(result, exchange.receive, group)
+def all_to_all(transfer: Transfer, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
+    result = buffer.new_empty(sum(transfer.receive))
+    kept_share, sent_shares = _split_shares(buffer, transfer.send, group)
+    local_share, received_shares = _split_shares(result, transfer.receive, group)
     works = _start_messages(group, sent=sent_shares, received=received_shares)
     local_share.copy_(kept_share)
     return after(works, lambda: result)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from funcpar.core.layout import EqualShares, equal_shares
-from funcpar.rules.reshard import Exchange
+from funcpar.rules.reshard import Transfer
 from funcpar.runtime.collectives.common import WaitForResult, after, as_bytes, summing_any_dtype
 
 # Newer releases of PyTorch renamed these two, and warn about the old names.
@@ -16,10 +16,10 @@ _all_gather_equal = getattr(dist, "all_gather_single", None) or dist.all_gather_
 _reduce_scatter_equal = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
-def all_gather(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
-    share_runs = equal_shares(exchange.receive)
+def all_gather(transfer: Transfer, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
+    share_runs = equal_shares(transfer.receive)
     width = max(shares.length for shares in share_runs)
-    padded = buffer.new_empty(width * len(exchange.receive))
+    padded = buffer.new_empty(width * len(transfer.receive))
     if buffer.numel() < width:  # NCCL gathers in place from this rank's row
         row = padded.narrow(0, group.rank() * width, width)
         row[: buffer.numel()] = buffer
@@ -28,7 +28,7 @@ def all_gather(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> 
     def finish() -> Tensor:
         if len(share_runs) == 1:
             return padded
-        result, rows = padded.new_empty(sum(exchange.receive)), padded.view(-1, width)
+        result, rows = padded.new_empty(sum(transfer.receive)), padded.view(-1, width)
         for shares in share_runs:
             shares.of(result).copy_(_without_padding(rows, shares))
         return result
@@ -38,23 +38,23 @@ def all_gather(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> 
 
 
 @summing_any_dtype
-def reduce_scatter(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
-    share_runs = equal_shares(exchange.send)
+def reduce_scatter(transfer: Transfer, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
+    share_runs = equal_shares(transfer.send)
     width = max(shares.length for shares in share_runs)
     if len(share_runs) > 1:
-        rows = buffer.new_empty(len(exchange.send), width)  # the sums of the padding are dropped
+        rows = buffer.new_empty(len(transfer.send), width)  # the sums of the padding are dropped
         for shares in share_runs:
             _without_padding(rows, shares).copy_(shares.of(buffer))
         buffer = rows.view(-1)
     result = buffer.new_empty(width)
     work = _reduce_scatter_equal(result, buffer, group=group, async_op=True)
-    return after([work], lambda: result[: exchange.send[group.rank()]])
+    return after([work], lambda: result[: transfer.send[group.rank()]])
 
 
-def all_to_all(exchange: Exchange, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
-    result = buffer.new_empty(sum(exchange.receive))
-    received_bytes = [count * buffer.itemsize for count in exchange.receive]
-    sent_bytes = [count * buffer.itemsize for count in exchange.send]
+def all_to_all(transfer: Transfer, buffer: Tensor, group: dist.ProcessGroup) -> WaitForResult:
+    result = buffer.new_empty(sum(transfer.receive))
+    received_bytes = [count * buffer.itemsize for count in transfer.receive]
+    sent_bytes = [count * buffer.itemsize for count in transfer.send]
     work = dist.all_to_all_single(
         as_bytes(result), as_bytes(buffer), received_bytes, sent_bytes, group, async_op=True
     )

@@ -445,6 +445,17 @@ def files_logs_and_threads(run):
 
 
 @loop
+def containers_with_the_same_items_and_other_settings(run):
+    state = types.SimpleNamespace(window=collections.deque(maxlen=2), scales=collections.defaultdict(int))
+    fn, x = run.shard(lambda x: x * state.window.maxlen + state.scales.default_factory()), run.rows()
+    yield fn(x)
+    state.window = collections.deque(maxlen=3)
+    yield fn(x)
+    state.scales.default_factory = lambda: 5
+    yield fn(x)
+
+
+@loop
 def state_without_a_name_in_the_code(run):
     class Size(enum.Enum):
         SMALL = 1
