@@ -42,11 +42,17 @@ def philox(counter: Sequence[Any], key: Sequence[Any], rounds: int = ROUNDS) -> 
     k0, k1 = key
     for _ in range(rounds):
         product0, product2 = c0 * MULTIPLIERS[0], c2 * MULTIPLIERS[1]
-        c0 = ((product2 >> 32) ^ c1 ^ k0) & WORD
-        c2 = ((product0 >> 32) ^ c3 ^ k1) & WORD
-        c1, c3 = product2 & WORD, product0 & WORD
+        c0, c2 = _mixed(product2, c1, k0), _mixed(product0, c3, k1)
+        c1, c3 = product2, product0  # only their low halves count
         k0, k1 = (k0 + KEY_STEPS[0]) & WORD, (k1 + KEY_STEPS[1]) & WORD
-    return c0, c1, c2, c3
+    return c0, c1 & WORD, c2, c3 & WORD
+
+
+def _mixed(product: Any, word: Any, key: Any) -> Any:
+    """Returns the exclusive or of a product's high half, a word and a key."""
+    mixed = (product >> 32) ^ word ^ key
+    mixed &= WORD
+    return mixed
 
 
 def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """The fused op `bias_gelu`: `gelu(x + bias)` in one pass, which keeps only its arguments for backward."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,10 @@ from funcpar.ops.operands import (
     empty_contiguous,
     row_blocks,
 )
+
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+"""The coefficients of `h` and of `h ** 3` in the tanh form, doubled."""
 
 
 def bias_gelu(x: Tensor, bias: Tensor, approximate: str = "tanh") -> Tensor:
@@ -45,7 +50,12 @@ def _apply(x: Tensor, bias: Tensor, approximate: str) -> Tensor:
 
 def _forward_formula(x: Tensor, bias: Tensor, approximate: str) -> Tensor:
     dtype = compute_dtype(x, bias)
-    return F.gelu(x.to(dtype) + bias.to(dtype), approximate=approximate).to(x.dtype)
+    h = x.to(dtype) + bias.to(dtype)
+    if approximate == "none":
+        return F.gelu(h).to(x.dtype)
+    # The tanh form's `(1 + tanh(u)) / 2` is `sigmoid(2 * u)`, which a CPU computes in half the time.
+    twice_u = torch.addcmul(h.new_full((), _LINEAR), h, h, value=_CUBIC) * h
+    return (h * twice_u.sigmoid()).to(x.dtype)
 
 
 def _forward_kernel(runner: Any, out: Tensor, x: Tensor, bias: Tensor, approximate: str) -> None:

@@ -92,12 +92,15 @@ class _HardwareTimer:
     def with_device_figures(self, hardware: Hardware) -> Hardware:
         large = self._varied(self._sizes.copy_bytes // _FLOAT32_BYTES)
         small = self._varied(16)
+        # A new result would have to be faulted in each time on a CPU, whereas a plan reuses its buffers.
+        result = torch.zeros_like(large)
+        copy_seconds = self._seconds(lambda: torch.mul(large, 2, out=result))
         return dataclasses.replace(
             hardware,
             flops_16=self._flops(torch.bfloat16),
             flops_32=self._flops(torch.float32),
             flops_64=self._flops(torch.float64),
-            memory_bandwidth=2 * large.nbytes / self._seconds(lambda: large * 2),  # one read and one write
+            memory_bandwidth=2 * large.nbytes / copy_seconds,  # one read and one write
             launch=self._seconds(lambda: torch.ops.aten.add.Tensor(small, small), repeats=500),
         )
 

@@ -22,7 +22,7 @@ def moments_of(x: Tensor) -> Tensor:
     """Returns each channel's count, mean and sum of squared deviations, stacked."""
     x, count = x.to(compute_dtype(x)), math.prod(x.shape[:-1])
     mean = column_sums(x) / max(count, 1)
-    return torch.stack([torch.full_like(mean, count), mean, column_sums((x - mean).square())])
+    return torch.stack([torch.full_like(mean, count), mean, column_sums((x - mean).pow_(2))])
 
 
 def updated_statistics(
