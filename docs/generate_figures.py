@@ -346,6 +346,17 @@ def accumulation() -> str:
     return table(["microbatches", "peak with room to spare", "smallest peak found"], lines)
 
 
+def checkpoint_memory() -> str:
+    """Returns the table of a rank's peak memory while a model is initialised, loaded and saved."""
+    stages, lines = ("init", "load safetensors", "load", "save"), []
+    for ranks, row in read("large_model")["bytes_by_ranks"].items():
+        peaks = [f"{mib(row[f'{stage}: tensors'])} ({mib(row[f'{stage}: resident'])})" for stage in stages]
+        lines.append([ranks, mib(row["pieces"]), *peaks])
+    return table(
+        ["ranks", "its pieces", "initialise", "load safetensors", "load a checkpoint", "save"], lines
+    )
+
+
 def page_size() -> str:
     """Returns the paragraph on the size and speed of a large plan's page."""
     row = read("plan_page")["llama-70b"]
@@ -393,6 +404,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "page-size": page_size,
     "random-runs": random_runs,
     "contest": contest,
+    "checkpoint-memory": checkpoint_memory,
     "planning-time": planning_time,
     "pinned-layouts": pinned_layouts,
     "accumulation": accumulation,
