@@ -9,7 +9,7 @@ alone. `lr` may be a function of the step count: a 0-dim tensor, which is 0 in t
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -172,6 +172,11 @@ def _can_fuse(lr: Tensor, *tensors: Tensor) -> bool:
 
 
 def _first_step(params: Any) -> Tensor:
+    if isinstance(params, Iterator):
+        raise ArgumentTypeError(
+            "init takes a dict or a list of parameters, but got an iterator. Pass "
+            "dict(model.named_parameters())."
+        )
     device = next((p.device for p in tree_leaves(params) if isinstance(p, Tensor)), None)
     return torch.zeros((), dtype=torch.int64, device=device)
 

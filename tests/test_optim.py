@@ -91,3 +91,9 @@ def test_mistakes():
     ]:
         with pytest.raises(funcpar.Error, match=words):
             call()
+
+
+@pytest.mark.parametrize("optimizer", [funcpar.optim.sgd(0.1), funcpar.optim.adamw()])
+def test_init_refuses_a_generator_of_parameters(optimizer):
+    with pytest.raises(funcpar.Error, match="named_parameters"):
+        optimizer.init(torch.nn.Linear(2, 2).parameters())

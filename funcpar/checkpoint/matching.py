@@ -37,6 +37,8 @@ class Matcher:
         for key, item in saved.items():
             if key in like or key in keys_as_text or (needs_every_tensor and isinstance(item, SavedTensor)):
                 chosen[key] = item
+        if not chosen and has_leaf(like, Tensor):
+            chosen = dict(saved)  # this cannot match, and the error then lists the checkpoint's own keys
         return self._match_container(chosen, like, ())
 
     def _match_node(self, saved: Any, like: Any, keys: Keys) -> Any:

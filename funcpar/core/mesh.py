@@ -40,7 +40,10 @@ class Mesh:
         **axes: int,
     ) -> None:
         if not axes:
-            raise ArgumentError("A mesh needs at least one axis, as in Mesh(data=2).")
+            raise ArgumentError(
+                "A mesh needs at least one axis, as in Mesh(data=2). An axis may have any name but device, "
+                "hardware and simulate."
+            )
         self.axis_names = tuple(axes)
         self.grid: Grid = tuple(_axis_size(name, size) for name, size in axes.items())
         self.given_device = None if device is None else _parse_device(device)

@@ -219,3 +219,16 @@ def test_pytorch_reads_ours_and_we_read_pytorchs(path):
     assert "'loader'" in error_of(funcpar.load, theirs)
     assert_same(again(tree(3), theirs), tree(3))
     assert not list(theirs.glob("__*"))
+
+
+def test_a_like_that_lacks_the_outer_key_is_told_the_checkpoints_keys(tmp_path):
+    weights = {"weight": torch.ones(2)}
+    funcpar.save({"model": weights}, tmp_path / "saved")
+    with pytest.raises(funcpar.Error, match="There it has 'model'"):
+        funcpar.load(tmp_path / "saved", like=weights)
+
+
+def test_a_file_of_torch_save_is_sent_to_torch_load(tmp_path):
+    torch.save({"weight": torch.ones(2)}, tmp_path / "weights.pt")
+    with pytest.raises(funcpar.Error, match=r"Read it with torch\.load"):
+        funcpar.load(tmp_path / "weights.pt")

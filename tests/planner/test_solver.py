@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from funcpar.planner.solver import Hold, Problem, search, solve
+from funcpar.planner.solver import Hold, Problem, integer, search, solve
 from funcpar.planner.solver.effort import Effort
 from funcpar.planner.solver.folding import fold, repeated_classes
 from funcpar.planner.solver.lagrange import Relaxation
@@ -228,3 +228,16 @@ def test_the_answer_repeats_and_progress_rises(monkeypatch):
     problem = dataclasses.replace(problem, limit=0.8 * solve(problem).peak)
     assert solve(problem, seen.append) == solve(problem)
     assert len(seen) > 10 and seen == sorted(seen) and 0 <= seen[0] < seen[-1] <= 1
+
+
+def test_integer_programs_that_run_out_of_time_leave_an_answer_and_a_true_bound(monkeypatch):
+    problems = [random_problem(seed) for seed in range(20)]
+    problems = [dataclasses.replace(problem, limit=150) for problem in problems]
+    exact = [solve(problem) for problem in problems]
+    monkeypatch.setattr(integer, "_MOST_SECONDS", 0)
+    for problem, best in zip(problems, exact):
+        answer = solve(problem)
+        if best.peak <= problem.limit:
+            assert answer.bound <= best.cost * ROUNDING
+        if answer.peak <= problem.limit:
+            assert best.cost <= answer.cost * ROUNDING

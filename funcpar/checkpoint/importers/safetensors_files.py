@@ -8,6 +8,7 @@ all that a rank has touched stays resident until the file is closed.
 import json
 import math
 import re
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -119,6 +120,11 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int]:
                 header_length = int.from_bytes(file.read(8), "little")
                 header = json.loads(file.read(header_length))
         except safetensors.SafetensorError as error:
+            if zipfile.is_zipfile(file):
+                raise FileError(
+                    f"{path} is a zip archive, as torch.save writes. Read it with torch.load. funcpar.load "
+                    "takes the folder that funcpar.save wrote, or a safetensors file."
+                ) from error
             raise damaged(path, f"is truncated or is not a safetensors file ({error})") from error
         return header, file.tell()
 

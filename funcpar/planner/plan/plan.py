@@ -113,6 +113,16 @@ class Plan:
                 f"Cannot write the page {path}: {error.strerror}. Choose another path."
             ) from error
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A plan is pickled with what its file would hold, since PyTorch's ops cannot be pickled."""
+        return vars(self) | {"program": None, "timeline": None}
+
+    def __copy__(self) -> "Plan":
+        return self  # it is frozen, and a copy made from `__getstate__` would lose its program
+
+    def __deepcopy__(self, memo: Any) -> "Plan":
+        return self
+
     def _repr_html_(self) -> str:
         return Plan.reports.framed_page(self)
 

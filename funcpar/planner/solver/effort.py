@@ -1,6 +1,7 @@
 """Measures the solver's work, and says how much of it a gap between cost and bound justifies.
 
 Work is counted in array entries touched, never in seconds, so that a problem always gets the same answer.
+The one exception is an integer program that reaches its time limit (`integer.py`).
 """
 
 from collections.abc import Callable

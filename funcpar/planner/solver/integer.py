@@ -8,7 +8,9 @@ from funcpar.planner.solver.elimination import restrict
 from funcpar.planner.solver.packed import Packed, offsets
 
 _MOST_BRANCHES = 200
-_OPTIMAL, _INFEASIBLE = 0, 2  # statuses of scipy's `milp`
+_MOST_SECONDS = 10
+"""HiGHS can spend minutes on a program before its first branch, and only the clock can limit that."""
+_OPTIMAL, _TIME_LIMIT, _INFEASIBLE = 0, 1, 2  # statuses of scipy's `milp`
 
 
 class Solved(NamedTuple):
@@ -17,6 +19,7 @@ class Solved(NamedTuple):
     choice: np.ndarray | None
     bound: float
     """It holds only among the given states, and is infinite if no choice among them fits."""
+    timed_out: bool
 
 
 def count_variables(packed: Packed, states: list[np.ndarray]) -> int:
@@ -98,13 +101,13 @@ def solve_exactly(
         ),
         integrality=np.arange(variable_count) < first[-1],
         bounds=optimize.Bounds(0, np.where(allowed, 1.0, 0.0)),
-        options={"node_limit": _MOST_BRANCHES, "mip_rel_gap": 0},
+        options={"node_limit": _MOST_BRANCHES, "time_limit": _MOST_SECONDS, "mip_rel_gap": 0},
     )
+    timed_out = result.status == _TIME_LIMIT
     if result.x is None:
-        return Solved(None, np.inf if result.status == _INFEASIBLE else -np.inf)
+        return Solved(None, np.inf if result.status == _INFEASIBLE else -np.inf, timed_out)
     choice = np.array(
         [each[result.x[offset : offset + len(each)].argmax()] for each, offset in zip(states, first)]
     )
-    return Solved(
-        choice, packed.costs(choice).sum() if result.status == _OPTIMAL else result.mip_dual_bound * cost_unit
-    )
+    bound = packed.costs(choice).sum() if result.status == _OPTIMAL else result.mip_dual_bound * cost_unit
+    return Solved(choice, bound, timed_out)

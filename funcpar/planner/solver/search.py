@@ -193,7 +193,9 @@ class Search:
             times = np.arange(len(whole.capacity))
         for _ in range(_INTEGER_ROUNDS):
             cost_limit = self.best.cost * (1 + EXACT_GAP) if self.best.fits else whole.forbidden_cost / 2
-            choice, bound = solve_exactly(whole, states, times, max(self.bound, cost_limit / 1e7), cost_limit)
+            choice, bound, timed_out = solve_exactly(
+                whole, states, times, max(self.bound, cost_limit / 1e7), cost_limit
+            )
             self._effort.spend(_VARIABLE_WORK * count_variables(whole, states))
             if choice is None:
                 return
@@ -202,7 +204,7 @@ class Search:
             if complete:
                 self.bound = max(self.bound, bound)
             more_times = np.union1d(times, np.flatnonzero(peaks(whole, trial)))
-            if len(more_times) == len(times):
+            if timed_out or len(more_times) == len(times):
                 return
             times = more_times
 

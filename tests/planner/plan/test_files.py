@@ -1,6 +1,8 @@
+import copy
 import dataclasses
 import json
 import os
+import pickle
 from pathlib import Path
 
 import pytest
@@ -228,3 +230,12 @@ def test_a_bad_hardware_file_is_a_clear_error(tmp_path, fields, words):
     (tmp_path / "h.json").write_text(f'{{"format": "funcpar-hardware", "version": 1, {fields}}}')
     with pytest.raises(funcpar.Error, match=words):
         Mesh(a=2, hardware=tmp_path / "h.json")
+
+
+def test_a_plan_is_pickled_with_what_its_file_holds_and_copied_whole():
+    x = torch.arange(8.0)
+    plan = shard(torch.sin, MESH).plan(x)
+    restored = pickle.loads(pickle.dumps(plan))
+    assert str(restored) == str(plan) and restored.program is None
+    assert_close(shard(torch.sin, MESH, plan=restored)(x), x.sin())
+    assert copy.deepcopy(plan).program is not None
