@@ -163,7 +163,7 @@ def cards(count: int = CARDS) -> Iterator[None]:
     from tests.mock_gpu.world import as_rank_0_of
 
     # transformers reads the positions to see that sequences are not packed, and this card has no values.
-    not_packed = mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None)
+    not_packed = mock.patch("transformers.masking_utils.find_packed_sequence_indices", lambda *_: None)
     with as_rank_0_of(count), not_packed:
         card = torch.cuda.get_device_properties().total_memory
         torch.cuda.set_per_process_memory_fraction(1 - OUTSIDE_THE_ALLOCATOR / card)

@@ -333,7 +333,7 @@ def pinned_layouts() -> str:
     for case, description in _PINNED.items():
         pinned = results[case]
         free = pinned.pop("free")
-        cells = [row if isinstance(row, str) else f"{row['over free']:.3g}" for row in pinned.values()]
+        cells = [row if isinstance(row, str) else f"{row['over free']:#.3g}" for row in pinned.values()]
         lines.append([description, f"{free['predicted seconds'] * 1e3:.3g} ms", *cells])
     return table(["model, batch", "free plan", *pinned], lines)
 
