@@ -97,7 +97,9 @@ def _batch_norm(relu: bool, residual: bool) -> Case:
             y += z.movedim(-1, 1)
         return (y.relu_() if relu else y).movedim(1, -1)
 
-    return Case(fused, eager, "xwwss" + "x" * residual, 3 + residual, 5 + residual, kept=1, masked=residual)
+    if residual:
+        return Case(fused, eager, "xwwssx", forward=4, backward=6, kept=1, masked=True)
+    return Case(fused, eager, "xwwss", forward=3, backward=5, kept=1)
 
 
 CASES = {

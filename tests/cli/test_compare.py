@@ -44,10 +44,9 @@ def test_a_device_on_which_eager_is_wrong_too_does_not_pass():
 def with_fused(name, replacement):
     """The outcome of a kernel's check, if `replacement(fused, **arguments)` stood in for the op."""
     run = next(check.run for check in kernels.small_checks() if check.name == name)
-    op = next(op for op in kernels.FUSED_OPS if op.name == run.args[0])
+    op, *other_args = run.args
     faulty = dataclasses.replace(op, function=lambda **arguments: replacement(op.function, **arguments))
-    with mock.patch.object(kernels, "FUSED_OPS", [faulty]):
-        return run(CPU)
+    return run.func(faulty, *other_args, CPU)
 
 
 def test_the_other_form_of_gelu_is_wrong_in_float32():

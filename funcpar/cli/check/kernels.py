@@ -18,7 +18,6 @@ from funcpar.ops.dropout import BIAS_DROPOUT_ADD
 from funcpar.ops.fused_op import FusedOp
 from funcpar.ops.gelu import BIAS_GELU
 from funcpar.ops.relu import ADD_RELU
-from funcpar.ops.table import FUSED_OPS
 from funcpar.ops.uniform import UNIFORM
 
 PRECISIONS = (torch.bfloat16, torch.float32, torch.float16)
@@ -237,14 +236,14 @@ def small_checks() -> Iterator[Check]:
     for precision in PRECISIONS:
         for each in OP_CASES:
             for title_suffix, cases in each.small.items():
-                run = functools.partial(check_op, each.op.name, each.draw_arguments, cases, precision)
+                run = functools.partial(check_op, each.op, each.draw_arguments, cases, precision)
                 yield Check(f"{each.op.name}{title_suffix}, {dtype_name(precision)}", run)
 
 
 def large_checks() -> Iterator[Check]:
     """Yields one check of each op at a real model's size."""
     for each in OP_CASES:
-        run = functools.partial(check_op, each.op.name, each.draw_arguments, [each.large], torch.bfloat16)
+        run = functools.partial(check_op, each.op, each.draw_arguments, [each.large], torch.bfloat16)
         yield Check(f"{each.op.name}, large, bfloat16", run)
 
 
@@ -253,17 +252,13 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def check_op(
-    op_name: str,
+    op: FusedOp,
     draw_arguments: DrawArguments,
     cases: list[Case],
     precision: torch.dtype,
     device: torch.device,
 ) -> Outcome:
-    """Compares the op with its reference in float64. The tolerance goes by eager's own error.
-
-    The op goes by its name, because a check is pickled on its way to a worker.
-    """
-    op = next(each for each in FUSED_OPS if each.name == op_name)
+    """Compares the op with its reference in float64. The tolerance goes by eager's own error."""
     comparison = Comparison()
     last_calls: list[Callable[[], object]] = []
     for case in cases:
