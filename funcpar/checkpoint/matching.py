@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from funcpar.checkpoint.load_planner import read_pickle
 from funcpar.checkpoint.optimizers import is_fresh_state_dict, like_for_state_dict
-from funcpar.checkpoint.reader import SavedPickle, SavedTensor
+from funcpar.checkpoint.reader import SavedPickle, SavedTensor, key_as_saved
 from funcpar.checkpoint.trees import Keys, has_leaf, is_sequence, items_of, show_path, with_items
 from funcpar.errors import ArgumentError, MismatchError
 
@@ -38,7 +38,7 @@ class Matcher:
             if key in like or key in keys_as_text or (needs_every_tensor and isinstance(item, SavedTensor)):
                 chosen[key] = item
         if not chosen and has_leaf(like, Tensor):
-            chosen = dict(saved)  # this cannot match, and the error then lists the checkpoint's own keys
+            self._require_keys(saved, like, ())
         return self._match_container(chosen, like, ())
 
     def _match_node(self, saved: Any, like: Any, keys: Keys) -> Any:
@@ -73,12 +73,8 @@ class Matcher:
         if is_fresh_state_dict(like):
             self._refuse_fresh_optimizer_state(saved, like, keys)
 
-        # `torch.distributed.checkpoint.save` makes every key a string, and drops empty dicts.
-        saved_key_of = {key: key if key in saved_items else str(key) for key in like_items}
-        for key, item in like_items.items():
-            if saved_key_of[key] not in saved_items and items_of(item) != {}:
-                fix = f"There it has {_show_some_keys(saved_items)}. Check the path"
-                raise self._mismatch((*keys, key), "is not", fix)
+        self._require_keys(saved_items, like_items, keys)
+        saved_key_of = {key: key_as_saved(key, saved_items) for key in like_items}
         matched_keys = set(saved_key_of.values())
         unmatched = {key: item for key, item in saved_items.items() if key not in matched_keys}
         for key, item in unmatched.items():
@@ -92,6 +88,13 @@ class Matcher:
         for key, item in unmatched.items():
             items[key] = self._read_as_saved(item)
         return with_items(like, items)
+
+    def _require_keys(self, saved: Mapping[Any, Any], like: Mapping[Any, Any], keys: Keys) -> None:
+        """Raises if `like` has a key that `saved` lacks. PyTorch's `save` drops empty dicts, so they pass."""
+        for key, item in like.items():
+            if key_as_saved(key, saved) not in saved and items_of(item) != {}:
+                fix = f"There it has {_show_some_keys(saved)}. Check the path"
+                raise self._mismatch((*keys, key), "is not", fix)
 
     def _read_as_saved(self, saved: Any) -> Any:
         """Returns a part for which `like` gives no layouts. Its tensors come back whole."""
@@ -143,7 +146,7 @@ def _show_tensor(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
     return f"{str(dtype).removeprefix('torch.')}{list(shape)}"
 
 
-def _show_some_keys(items: dict[Any, Any]) -> str:
+def _show_some_keys(items: Mapping[Any, Any]) -> str:
     shown = [repr(key) for key in list(items)[:3]]
     if len(items) > 3:
         shown.append("...")

@@ -10,7 +10,7 @@ from torch.optim import LBFGS, Optimizer
 
 from funcpar._torch.dtensor import local_of, maker_like
 from funcpar.checkpoint.load_planner import read_pickle
-from funcpar.checkpoint.reader import SavedPickle, SavedTensor
+from funcpar.checkpoint.reader import SavedPickle, SavedTensor, key_as_saved
 from funcpar.runtime.split.tensor import SplitTensor
 
 
@@ -43,8 +43,7 @@ def like_for_state_dict(optimizer: Optimizer, saved: Any, mismatch: Callable[[st
     parameters = dict(zip(all_keys, parameters_of(optimizer)))
     saved_state, states = saved.get("state", {}), {}
     for key in parameters:
-        # `torch.distributed.checkpoint.save` makes every key a string.
-        saved_key = key if key in saved_state else str(key)
+        saved_key = key_as_saved(key, saved_state)
         if saved_key in saved_state:
             states[key] = saved_state[saved_key]
 

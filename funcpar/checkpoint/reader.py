@@ -9,7 +9,7 @@ import abc
 import io
 import os
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -120,6 +120,11 @@ class SavedTree(NamedTuple):
     """The saved structure, whose leaves are `SavedTensor`s, `SavedPickle`s and plain Python values."""
     fingerprint: Hashable
     """Tells this checkpoint from another, so that the ranks can check that they opened the same one."""
+
+
+def key_as_saved(key: Any, saved: Container[Any]) -> Any:
+    """Returns the key to look up in a saved container. DCP's own `save` makes every key a string."""
+    return key if key in saved else str(key)
 
 
 def saved_entries(reader: ExtentReader, may_change_precision: bool = False) -> dict[str, Any]:
