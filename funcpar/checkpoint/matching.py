@@ -30,6 +30,7 @@ class Matcher:
         """Returns the result. At the top level `like` may leave out parts, though not a model's tensors."""
         if not (isinstance(saved, Mapping) and isinstance(like, Mapping) and like):
             return self._match_node(saved, like, ())
+        self._require_keys(saved, like, ())
         is_flat = all(items_of(item) is None for item in saved.values())
         needs_every_tensor = is_flat and has_leaf(like, Tensor)
         keys_as_text = {str(key) for key in like}
@@ -37,8 +38,6 @@ class Matcher:
         for key, item in saved.items():
             if key in like or key in keys_as_text or (needs_every_tensor and isinstance(item, SavedTensor)):
                 chosen[key] = item
-        if not chosen and has_leaf(like, Tensor):
-            self._require_keys(saved, like, ())
         return self._match_container(chosen, like, ())
 
     def _match_node(self, saved: Any, like: Any, keys: Keys) -> Any:

@@ -228,6 +228,12 @@ def test_a_like_that_lacks_the_outer_key_is_told_the_checkpoints_keys(tmp_path):
         funcpar.load(tmp_path / "saved", like=weights)
 
 
+@pytest.mark.parametrize("like", [{"steps": 0}, {"model": None, "steps": 0}])
+def test_a_misspelt_key_is_told_the_keys_that_like_leaves_out_too(like, path):
+    funcpar.save({"model": {"w": W}, "step": 3}, path)
+    assert "There it has 'model', 'step'." in error_of(funcpar.load, path, like)
+
+
 def test_a_file_of_torch_save_is_sent_to_torch_load(tmp_path):
     torch.save({"weight": torch.ones(2)}, tmp_path / "weights.pt")
     with pytest.raises(funcpar.Error, match=r"Read it with torch\.load"):
