@@ -13,6 +13,7 @@ from funcpar.checkpoint.load_planner import read_pickle
 from funcpar.checkpoint.optimizers import is_fresh_state_dict, like_for_state_dict
 from funcpar.checkpoint.reader import SavedPickle, SavedTensor, key_as_saved
 from funcpar.checkpoint.trees import Keys, has_leaf, is_sequence, items_of, show_path, with_items
+from funcpar.core.meta import show_type
 from funcpar.errors import ArgumentError, MismatchError
 
 
@@ -52,8 +53,8 @@ class Matcher:
 
     def _match_tensor(self, saved: Any, like: Tensor, keys: Keys) -> Any:
         if not isinstance(saved, SavedTensor):
-            raise self._mismatch(keys, f"is a tensor, but is {_show_type(saved)}")
-        wanted, found = _show_tensor(like.dtype, like.shape), _show_tensor(saved.dtype, saved.shape)
+            raise self._mismatch(keys, f"is a tensor, but is {_show_kind(saved)}")
+        wanted, found = show_type(like.dtype, like.shape), show_type(saved.dtype, saved.shape)
         fault = f"is {wanted}, but {saved.name!r} is {found}"
         if like.shape != saved.shape:
             raise self._mismatch(keys, fault)
@@ -64,7 +65,7 @@ class Matcher:
     def _match_container(self, saved: Any, like: Any, keys: Keys) -> Any:
         like_items, saved_items = items_of(like) or {}, items_of(saved)
         if saved_items is None:
-            raise self._mismatch(keys, f"is {_show_type(like)}, but is {_show_type(saved)}")
+            raise self._mismatch(keys, f"is {_show_kind(like)}, but is {_show_kind(saved)}")
         if is_sequence(like) and is_sequence(saved) and len(like) != len(saved):
             raise self._mismatch(keys, f"has {len(like)} items, but has {len(saved)}")
         if hasattr(like, "_fields") and getattr(saved, "_fields", like._fields) != like._fields:
@@ -137,12 +138,8 @@ def _is_users_container(like: Any, saved: Any) -> bool:
     return not is_builtin and items_of(like) is not None and items_of(saved) is not None
 
 
-def _show_type(node: Any) -> str:
+def _show_kind(node: Any) -> str:
     return "a tensor" if isinstance(node, SavedTensor) else f"a {type(node).__name__}"
-
-
-def _show_tensor(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
-    return f"{str(dtype).removeprefix('torch.')}{list(shape)}"
 
 
 def _show_some_keys(items: Mapping[Any, Any]) -> str:
