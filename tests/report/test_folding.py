@@ -22,7 +22,7 @@ def test_a_block_is_the_outermost_of_many_siblings():
     assert set(blocks_of(modules).values()) == {f"stages.0.layers.{i}" for i in range(6)}
 
 
-def course(*turns):
+def events_of(*turns):
     """Each op takes one second."""
     work = [
         OpEvent(name, phase, CodeSite(module, "", "", 0, ""), at, at + 1)
@@ -34,7 +34,7 @@ def course(*turns):
 def test_only_blocks_like_an_earlier_one_are_folded():
     names = ["mm", "mm", "mm", "tanh", "mm", "tanh", "mm"]
     forward = [(f"h.{i}.f", name, "forward") for i, name in enumerate(names)]
-    folds = folds_of(course(*forward, ("head", "mm", "forward")))
+    folds = folds_of(events_of(*forward, ("head", "mm", "forward")))
     assert [fold[:3] for fold in folds] == [(1, 3, "h.{1..2}"), (4, 7, "h.{4..6}")]
 
 
@@ -42,5 +42,5 @@ def test_backward_and_the_update_fold_too():
     turns = [(f"h.{i}", "mm", "forward") for i in range(5)] + [
         (f"h.{4 - i}", "mm", "backward") for i in range(5)
     ]
-    folds = folds_of(course(*turns, *[("", "add", "update")] * 10))
+    folds = folds_of(events_of(*turns, *[("", "add", "update")] * 10))
     assert [fold[:2] for fold in folds] == [(1, 5), (6, 10), (pytest.approx(12), 20)]

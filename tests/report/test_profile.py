@@ -343,8 +343,12 @@ def test_errors_name_the_cause_and_leave_no_hook_behind():
 
 
 def test_a_function_that_seeds_leaves_the_generator_alone():
+    def seeding(x):
+        torch.manual_seed(123)
+        return x.sin()
+
     before = torch.get_rng_state()
-    funcpar.profile(lambda x: (torch.manual_seed(123), x.sin())[1], meta(3))
+    funcpar.profile(seeding, meta(3))
     assert torch.equal(torch.get_rng_state(), before)
 
 
