@@ -11,8 +11,9 @@ from torch.optim import Optimizer
 
 from funcpar.checkpoint.load_planner import read_pickle
 from funcpar.checkpoint.optimizers import is_fresh_state_dict, like_for_state_dict
-from funcpar.checkpoint.reader import SavedPickle, SavedTensor
+from funcpar.checkpoint.reader import SavedPickle, SavedTensor, key_as_saved
 from funcpar.checkpoint.trees import Keys, has_leaf, is_sequence, items_of, show_path, with_items
+from funcpar.core.meta import show_type
 from funcpar.errors import ArgumentError, MismatchError
 
 
@@ -30,6 +31,7 @@ class Matcher:
         """Returns the result. At the top level `like` may leave out parts, though not a model's tensors."""
         if not (isinstance(saved, Mapping) and isinstance(like, Mapping) and like):
             return self._match_node(saved, like, ())
+        self._require_keys(saved, like, ())
         is_flat = all(items_of(item) is None for item in saved.values())
         needs_every_tensor = is_flat and has_leaf(like, Tensor)
         keys_as_text = {str(key) for key in like}
@@ -37,8 +39,6 @@ class Matcher:
         for key, item in saved.items():
             if key in like or key in keys_as_text or (needs_every_tensor and isinstance(item, SavedTensor)):
                 chosen[key] = item
-        if not chosen and has_leaf(like, Tensor):
-            chosen = dict(saved)  # this cannot match, and the error then lists the checkpoint's own keys
         return self._match_container(chosen, like, ())
 
     def _match_node(self, saved: Any, like: Any, keys: Keys) -> Any:
@@ -53,8 +53,8 @@ class Matcher:
 
     def _match_tensor(self, saved: Any, like: Tensor, keys: Keys) -> Any:
         if not isinstance(saved, SavedTensor):
-            raise self._mismatch(keys, f"is a tensor, but is {_show_type(saved)}")
-        wanted, found = _show_tensor(like.dtype, like.shape), _show_tensor(saved.dtype, saved.shape)
+            raise self._mismatch(keys, f"is a tensor, but is {_show_kind(saved)}")
+        wanted, found = show_type(like.dtype, like.shape), show_type(saved.dtype, saved.shape)
         fault = f"is {wanted}, but {saved.name!r} is {found}"
         if like.shape != saved.shape:
             raise self._mismatch(keys, fault)
@@ -65,7 +65,7 @@ class Matcher:
     def _match_container(self, saved: Any, like: Any, keys: Keys) -> Any:
         like_items, saved_items = items_of(like) or {}, items_of(saved)
         if saved_items is None:
-            raise self._mismatch(keys, f"is {_show_type(like)}, but is {_show_type(saved)}")
+            raise self._mismatch(keys, f"is {_show_kind(like)}, but is {_show_kind(saved)}")
         if is_sequence(like) and is_sequence(saved) and len(like) != len(saved):
             raise self._mismatch(keys, f"has {len(like)} items, but has {len(saved)}")
         if hasattr(like, "_fields") and getattr(saved, "_fields", like._fields) != like._fields:
@@ -73,12 +73,8 @@ class Matcher:
         if is_fresh_state_dict(like):
             self._refuse_fresh_optimizer_state(saved, like, keys)
 
-        # `torch.distributed.checkpoint.save` makes every key a string, and drops empty dicts.
-        saved_key_of = {key: key if key in saved_items else str(key) for key in like_items}
-        for key, item in like_items.items():
-            if saved_key_of[key] not in saved_items and items_of(item) != {}:
-                fix = f"There it has {_show_some_keys(saved_items)}. Check the path"
-                raise self._mismatch((*keys, key), "is not", fix)
+        self._require_keys(saved_items, like_items, keys)
+        saved_key_of = {key: key_as_saved(key, saved_items) for key in like_items}
         matched_keys = set(saved_key_of.values())
         unmatched = {key: item for key, item in saved_items.items() if key not in matched_keys}
         for key, item in unmatched.items():
@@ -92,6 +88,13 @@ class Matcher:
         for key, item in unmatched.items():
             items[key] = self._read_as_saved(item)
         return with_items(like, items)
+
+    def _require_keys(self, saved: Mapping[Any, Any], like: Mapping[Any, Any], keys: Keys) -> None:
+        """Raises if `like` has a key that `saved` lacks. PyTorch's `save` drops empty dicts, so they pass."""
+        for key, item in like.items():
+            if key_as_saved(key, saved) not in saved and items_of(item) != {}:
+                fix = f"There it has {_show_some_keys(saved)}. Check the path"
+                raise self._mismatch((*keys, key), "is not", fix)
 
     def _read_as_saved(self, saved: Any) -> Any:
         """Returns a part for which `like` gives no layouts. Its tensors come back whole."""
@@ -135,15 +138,11 @@ def _is_users_container(like: Any, saved: Any) -> bool:
     return not is_builtin and items_of(like) is not None and items_of(saved) is not None
 
 
-def _show_type(node: Any) -> str:
+def _show_kind(node: Any) -> str:
     return "a tensor" if isinstance(node, SavedTensor) else f"a {type(node).__name__}"
 
 
-def _show_tensor(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
-    return f"{str(dtype).removeprefix('torch.')}{list(shape)}"
-
-
-def _show_some_keys(items: dict[Any, Any]) -> str:
+def _show_some_keys(items: Mapping[Any, Any]) -> str:
     shown = [repr(key) for key in list(items)[:3]]
     if len(items) > 3:
         shown.append("...")
