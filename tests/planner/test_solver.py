@@ -232,12 +232,13 @@ def test_the_answer_repeats_and_progress_rises(monkeypatch):
 
 def test_integer_programs_that_run_out_of_time_leave_an_answer_and_a_true_bound(monkeypatch):
     problems = [random_problem(seed) for seed in range(20)]
-    problems = [dataclasses.replace(problem, limit=150) for problem in problems]
-    exact = [solve(problem) for problem in problems]
+    problems = [dataclasses.replace(problem, limit=0.9 * solve(problem).peak) for problem in problems]
+    exact = [(problem, solve(problem)) for problem in problems]
+    fitting = [(problem, best) for problem, best in exact if best.peak <= problem.limit]
+    assert len(fitting) >= 10
     monkeypatch.setattr(integer, "_MOST_SECONDS", 0)
-    for problem, best in zip(problems, exact):
+    for problem, best in fitting:
         answer = solve(problem)
-        if best.peak <= problem.limit:
-            assert answer.bound <= best.cost * ROUNDING
+        assert answer.bound <= best.cost * ROUNDING
         if answer.peak <= problem.limit:
             assert best.cost <= answer.cost * ROUNDING

@@ -64,10 +64,8 @@ def launches(dtype, width, length=1024, mask_shape=None):
 
     x, stats = meta(2, length, 4, width).transpose(1, 2), meta(2, 4, 2, length, dtype=torch.float32)
     dropout = KernelMask(meta(2, dtype=torch.int64), threshold=2**30, scale=4 / 3, stream=0)
-    problem, found = (
-        attention.AttentionInputs(x, x, x, mask_shape and meta(*mask_shape), dropout, True, 0.1),
-        [],
-    )
+    problem = attention.AttentionInputs(x, x, x, mask_shape and meta(*mask_shape), dropout, True, 0.1)
+    found = []
     attention.forward(found.append, problem, x, stats)
     attention.backward(found.append, problem, x, x, stats, x, x, x)
     return found
