@@ -125,9 +125,10 @@ def _merge_groups(fusion: Fusion, run: Run, input: Tensor, *args: Any, **kwargs:
 
 
 def _repeat_interleave(
-    fusion: Fusion, run: Run, input: Tensor, repeats: Any = None, dim: Any = None, **kwargs: Any
+    fusion: Fusion, run: Run, input: Any = None, repeats: Any = None, dim: Any = None, **kwargs: Any
 ) -> Any:
-    if input.ndim != 4 or not isinstance(repeats, int) or dim not in (1, -3):
+    # With a tensor of `repeats`, the function may be given no `input`.
+    if not isinstance(repeats, int) or input.ndim != 4 or dim not in (1, -3):
         return NotImplemented
     match, heads = _start_repeat(fusion, input)
     return fusion.note(run(), match, RepeatedHeads(lambda: heads))

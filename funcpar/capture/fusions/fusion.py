@@ -36,6 +36,9 @@ Steps = list[tuple[PatternStep, list[Any]]]
 """A pattern's steps, each with every torch function that spells its call."""
 
 _TOUCHES_GRADIENT = {Tensor.register_hook, Tensor.retain_grad, *CALLS_AUTOGRAD}
+_NEVER_FUSED_KEYWORDS = frozenset({"out", "x", "x1", "a"})
+"""A call with one of these runs as written. All but `out` are NumPy's names for `input`, which PyTorch
+accepts too, but no step does."""
 
 
 class TensorSnapshot(NamedTuple):
@@ -149,7 +152,7 @@ class Fusion(TorchFunctionMode):
         if func in _TOUCHES_GRADIENT:
             self._note_use_of_gradients(func, tensors_in((args, tuple(kwargs.values()))))
         step = self._patterns.get(func)
-        if step is not None and "out" not in kwargs:
+        if step is not None and _NEVER_FUSED_KEYWORDS.isdisjoint(kwargs):
             self._call_count += 1
             result = step(self, lambda: func(*args, **kwargs), *args, **kwargs)
             if result is not NotImplemented:

@@ -244,3 +244,18 @@ def test_fusion_under_autocast():
     args, sharded = [x.float() / 2 for x in arguments()], shard(with_gradients(f), MESH, in_specs=SPECS)
     assert_close(sharded(*args), with_gradients(f)(*args), rtol=0.05, atol=0.05)
     assert sharded.plan(*args).kernels == {"bias_gelu": 1}
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: torch.relu(x=x + x),
+        lambda x: torch.reshape(a=x, shape=(-1,)),
+        lambda x: torch.flatten(x1=x),
+        lambda x: F.linear(x=x, weight=x),
+        lambda x: torch.repeat_interleave(repeats=torch.ones_like(x[0], dtype=torch.int64), output_size=3),
+    ],
+)
+def test_a_call_without_an_operand_named_input_runs_as_written(fn):
+    x = torch.randn(4, 3)
+    assert_close(shard(fn, MESH)(x), fn(x))
