@@ -55,15 +55,14 @@ def _check_parts(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     captured = capture(lambda *stand_ins: tensors_in(run(*stand_ins)), copies, {})
     checker = _CheckingInterpreter(captured.program.graph_module)
     checker.extra_traceback = False
-    outputs = checker.run(
-        *graph_inputs(captured.signature, [*captured.closed_over, *copies], random_key=(1, 2))
-    )
+    signature = captured.graph.signature
+    outputs = checker.run(*graph_inputs(signature, [*captured.closed_over, *copies], random_key=(1, 2)))
     if draws(op, args, kwargs) or "empty" in op.name():
         return  # there is nothing to compare such results with
 
     expected = run(*copies)
     not_comparable = bind_call(make_call(op, args, kwargs, expected)).invariant
-    pairs = zip(captured.signature.results, tensors_in(expected), strict=True)
+    pairs = zip(signature.results, tensors_in(expected), strict=True)
     for index, (result, expected_result) in enumerate(pairs):
         if index not in not_comparable:
             _compare(outputs[result.position], expected_result, tensors, f"{op}, as capture takes it apart,")

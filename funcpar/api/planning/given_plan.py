@@ -24,7 +24,7 @@ _NO_BACKWARD = "Its plan was made without a backward pass. Make one for argument
 def capture_for_plan(plan: Plan, function: UserFunction, arguments: Arguments, target: Target) -> Captured:
     """Captures a call. If the plan has no backward pass, neither has the capture, and `backward()` raises."""
     captured = capture_call(function, arguments, target, arguments.backward)
-    if not captured.signature.has_backward or _has_backward(plan, captured):
+    if not captured.graph.signature.has_backward or _has_backward(plan, captured):
         return captured
     captured = capture_call(function, arguments, target, Backward.NEVER)
     return dataclasses.replace(captured, refusal=_NO_BACKWARD, reads_grad_flags=True)
@@ -63,7 +63,7 @@ def stored_limit(plan: Plan, device: str) -> int | None:
 
 def _has_backward(plan: Plan, captured: Captured) -> bool:
     """Whether a plan for this function has gradients among its outputs."""
-    signature = captured.signature
+    signature = captured.graph.signature
     if len(plan.schedule.outputs) <= len(signature.updates) + len(plan.results):
         return False
     # In funcpar 0.1 a buffer that the function rebinds was one more update, and not a stored tensor.

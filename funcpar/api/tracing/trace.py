@@ -53,7 +53,7 @@ def make_traced(
 def _with_sum_dtypes(captured: Captured, function: UserFunction, arguments: Arguments) -> Graph:
     """The graph with `reduce_dtype` applied. That is for parameters' gradients, and only a module tells
     which of the arguments are no parameters."""
-    signature = captured.signature
+    signature = captured.graph.signature
     gradients_of_data = []
     if function.options.is_module:
         parameters = arguments.args[0]

@@ -67,7 +67,7 @@ class Traced:
 
     @property
     def signature(self) -> Signature:
-        return self.captured.signature
+        return self.graph.signature
 
     def match(self, arguments: Arguments, key: CallKey) -> CallInputs | Mismatch:
         """The inputs of a call with arguments like the traced ones, or what keeps the trace from holding.
