@@ -25,6 +25,7 @@ from funcpar.capture.tape import LITERALS, Record, Recorder
 from funcpar.capture.tracer import Tracer
 from funcpar.core.meta import Meta
 from funcpar.errors import CaptureError
+from funcpar.ir.graph import read_graph
 from funcpar.ir.signature import GraphInput, InputRole, OutputRole, SignatureBuilder
 
 
@@ -80,7 +81,7 @@ def assemble(
     call_indices = signature.call_indices()
     return Captured(
         program=program,
-        signature=signature.build(),
+        graph=read_graph(program, signature.build()),
         closed_over=real_closed_over,
         result_tree=forward.result_tree,
         result_leaves=tuple(Meta.of(leaf) if isinstance(leaf, Tensor) else leaf for leaf in result_leaves),

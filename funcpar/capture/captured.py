@@ -2,7 +2,6 @@
 
 import enum
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -11,8 +10,7 @@ from torch.export import ExportedProgram
 from funcpar._torch.pytree import TreeSpec
 from funcpar.capture.links import Links
 from funcpar.capture.state import Guard, Writes
-from funcpar.ir.graph import Graph, read_graph
-from funcpar.ir.signature import Signature
+from funcpar.ir.graph import Graph
 
 
 class PythonState(NamedTuple):
@@ -37,7 +35,8 @@ class Captured:
     """One call of a function as a graph, with all that must hold for the graph to stand in for the call."""
 
     program: ExportedProgram
-    signature: Signature
+    graph: Graph
+    """The same program as the planner reads it, with its signature."""
     closed_over: tuple[Tensor, ...]
     """The tensors that the function closed over in the traced call, and its literals."""
     result_tree: TreeSpec
@@ -63,10 +62,6 @@ class Captured:
     """Whether the function runs under autocast, whose policy depends on the device."""
     as_on_gpu: bool
     """Whether it was traced on the CPU under CUDA's autocast policy."""
-
-    @cached_property
-    def graph(self) -> Graph:
-        return read_graph(self.program, self.signature)
 
 
 class Backward(enum.Enum):
