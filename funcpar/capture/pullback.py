@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +19,7 @@ from funcpar.capture.inputs import Input, Inputs
 from funcpar.capture.state import StoredTensor
 from funcpar.capture.tape import Record
 from funcpar.capture.tracer import Tracer
+from funcpar.core.layout import memory_order
 from funcpar.errors import CaptureError
 
 Edge = tuple[Node, int]
@@ -154,11 +154,9 @@ def _seeds_above(node: Node, seeds: dict[int, Tensor], boundary: Container[Any])
 
 def _dense_strides(tensor: Tensor) -> list[int]:
     """Returns strides with the tensor's order in memory, but with neither gaps nor overlaps."""
-    # A broadcast dimension, whose stride is 0, goes outermost.
-    innermost_first = sorted(reversed(range(tensor.ndim)), key=lambda dim: tensor.stride(dim) or math.inf)
     strides = [0] * tensor.ndim
     stride = 1
-    for dim in innermost_first:
+    for dim in reversed(memory_order(tensor.stride())):
         strides[dim] = stride
         stride *= max(tensor.shape[dim], 1)
     return strides

@@ -123,17 +123,13 @@ class Recorder(FakeTensorMode):
             )
         operands = tensors_in(args)
         if dtypes := real_dtypes(op, operands):
-            out = tuple(self._with_dtype(result, dtype) for result, dtype in zip(out, dtypes, strict=True))
+            pairs = zip(out, dtypes, strict=True)
+            out = tuple(None if result is None else self.like(result, dtype=dtype) for result, dtype in pairs)
         out = self._as_new_values(out, operands)
         self.append(op, args, kwargs, out)
         if key is not None and _cache_key(out) is not None:
             self._result_layouts[key] = map_tensors(_layout_of, out)
         return out
-
-    def _with_dtype(self, result: Any, dtype: torch.dtype) -> Tensor | None:
-        if result is None:
-            return None
-        return make_fake(self, result.shape, result.stride(), dtype, result.fake_device)
 
     def _as_new_values(self, out: Any, operands: list[Tensor]) -> Any:
         """Replaces each result that is an operand itself, as some shape functions give, with a new value."""
@@ -149,9 +145,11 @@ class Recorder(FakeTensorMode):
             return type(cached)(map(self._from_layouts, cached))
         return cached
 
-    def like(self, tensor: Tensor, device: torch.device | None = None) -> Tensor:
-        """Makes a new value with the tensor's shape, strides and dtype, and records nothing."""
-        return make_fake(self, tensor.shape, tensor.stride(), tensor.dtype, device or tensor.device)
+    def like(
+        self, tensor: Tensor, device: torch.device | None = None, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """Makes a new value like the tensor, but for any device or dtype given. It records nothing."""
+        return make_fake(self, tensor.shape, tensor.stride(), dtype or tensor.dtype, device or tensor.device)
 
     def append(self, op: Op, args: Any, kwargs: dict[str, Any], out: Any) -> None:
         """Writes an op on the tape, with the current phase and origin."""

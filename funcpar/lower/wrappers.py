@@ -8,8 +8,8 @@ from torch import Tensor, fx
 
 from funcpar._torch.memory import share_memory
 from funcpar._torch.ops import Op
+from funcpar.capture.tape import tensors_in
 from funcpar.core.transfer import to_device
-from funcpar.ir.graph import leaves
 from funcpar.ops.prepared import CallSite
 
 Function = Callable[..., Any]
@@ -41,7 +41,7 @@ def with_fresh_results(function: Function) -> Function:
         return result
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        operands = [leaf for leaf in leaves((args, tuple(kwargs.values()))) if isinstance(leaf, Tensor)]
+        operands = tensors_in((args, tuple(kwargs.values())))
         return made_fresh(function(*args, **kwargs), operands)
 
     call.__name__ = call.__qualname__ = function.__name__.replace(".", "_").strip("<>") + "_"
