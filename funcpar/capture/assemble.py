@@ -105,11 +105,10 @@ def assemble(
 def _add_outputs(signature: SignatureBuilder, trace: RawTrace) -> None:
     """Adds the updates, the returned and the stored tensors, and what the backward pass gives."""
     forward, pullback = trace.forward, trace.pullback
-    for index, input in enumerate(forward.mutated):
+    requires_grad = (position in forward.seeds for position in range(len(forward.outputs)))
+    for input in forward.mutated:
         updated = signature.input_for(input.fake)
-        signature.add_output(OutputRole.UPDATE, updated.name, updated, requires_grad=index in forward.tracked)
-
-    requires_grad = iter(forward.differentiable)
+        signature.add_output(OutputRole.UPDATE, updated.name, updated, requires_grad=next(requires_grad))
     for name, leaf in named_leaves(tree_unflatten(forward.result_leaves, forward.result_tree), "result"):
         if isinstance(leaf, Tensor):
             signature.add_output(OutputRole.RETURNED, name, requires_grad=next(requires_grad))

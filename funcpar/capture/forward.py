@@ -25,8 +25,6 @@ class TracedForward:
     outputs: list[Tensor]
     """The values on the tape of the `mutated` inputs, followed by those of the results."""
     mutated: list[Input]
-    tracked: tuple[int, ...]
-    """The positions in `mutated` of the changes that autograd has recorded."""
     result_leaves: list[Any]
     """The leaves of what the function returned, with fake tensors."""
     result_tree: TreeSpec
@@ -34,10 +32,9 @@ class TracedForward:
     """Each tensor that is stored and not also returned, with its value on the tape."""
     stored_positions: tuple[int, ...]
     """For each tensor that is stored, returned or not, its position among the results."""
-    differentiable: tuple[bool, ...]
-    """For each result, whether it requires gradients."""
     seeds: dict[int, Tensor]
-    """The outputs that a backward pass may start from, as stand-ins, by their position in `outputs`."""
+    """The outputs that a backward pass may start from, as stand-ins, by their position in `outputs`. They are
+    the changes that autograd has recorded, and the results that require gradients."""
     changed_requires_grad: list[Input]
     links: Links
     mutation_depends_on_strides: bool
@@ -67,7 +64,6 @@ def read_forward(tracer: Tracer, fusion: Fusion, leaves: list[Any], result_tree:
         stored_positions.append(positions[id(tensor)])
 
     # `from_functional` records the ops that bring a tensor up to date, so the order here is the graph's.
-    differentiable = tuple(tensor.requires_grad for tensor in results)
     result_leaves = [from_functional(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
     result_values = [from_functional(tensor) for tensor in results]
     mutated = _mutated_inputs(tracer)
@@ -77,7 +73,6 @@ def read_forward(tracer: Tracer, fusion: Fusion, leaves: list[Any], result_tree:
     for position, input in enumerate(mutated):
         if input.stand_in.grad_fn is not input.initial_grad_fn:
             seeds[position] = input.stand_in
-    tracked = tuple(seeds)
     for position, tensor in enumerate(results, start=len(mutated)):
         if tensor.requires_grad:
             seeds[position] = tensor
@@ -87,12 +82,10 @@ def read_forward(tracer: Tracer, fusion: Fusion, leaves: list[Any], result_tree:
     return TracedForward(
         outputs=new_values + result_values,
         mutated=mutated,
-        tracked=tracked,
         result_leaves=result_leaves,
         result_tree=result_tree,
         stored=list(zip(only_stored, result_values[len(returned) :], strict=True)),
         stored_positions=tuple(stored_positions),
-        differentiable=differentiable,
         seeds=seeds,
         changed_requires_grad=[] if inputs.in_transform else inputs.with_changed_requires_grad(),
         links=find_links(results, stand_ins_by_fake, fusion.has_hooks),
