@@ -40,7 +40,7 @@ def capture(
     names: Sequence[str] | None = None,
     place: Callable[[Tensor], torch.device] = own_device,
     backward: Backward = Backward.NEVER,
-    enclosed: bool = False,
+    in_transform: bool = False,
     as_on_gpu: bool = False,
 ) -> Captured:
     """Captures `fn(*args, **kwargs)` as a graph, without running any op on data.
@@ -49,12 +49,12 @@ def capture(
         names: A name for each leaf of the arguments.
         place: Returns the device on which to trace a tensor.
         backward: Says when to add a backward pass.
-        enclosed: Whether the caller is inside a `torch.func` transform.
+        in_transform: Whether the caller is inside a `torch.func` transform.
         as_on_gpu: Whether a trace on the CPU follows CUDA's autocast, for a plan that is made without a GPU.
     """
 
     def new_tracer() -> Tracer:
-        return Tracer(fn, place, in_transform=enclosed, as_on_gpu=as_on_gpu)
+        return Tracer(fn, place, in_transform=in_transform, as_on_gpu=as_on_gpu)
 
     autocast = autocast_as_on_gpu() if as_on_gpu else contextlib.nullcontext()
     with tracing(), without_saved_tensor_hooks(), autocast:

@@ -27,7 +27,7 @@ def capture_call(
             names=arguments.leaf_names,
             place=target.device_of,
             backward=backward,
-            enclosed=arguments.under_transform,
+            in_transform=arguments.under_transform,
             as_on_gpu=target.as_on_gpu,
         )
 
