@@ -18,16 +18,17 @@ class PythonState(NamedTuple):
 
     guard: Guard
     sources: tuple[int | None, ...]
-    """Where a call's `State` has each closed-over input. None for one that never changes, as a literal."""
+    """For each closed-over input, the number by which a call's `State` gives its tensor. It is None for one
+    that never changes, such as a literal."""
     inspected: tuple[int, ...]
-    """Where it has the tensors that the function looked at, but that the program does not read."""
+    """The numbers in `State` of the tensors that the function looked at, but the program does not read."""
     writes: Writes
     computed: tuple[int, ...]
     """For each tensor that the writes take from the program, its index in `Signature.results`."""
     unrepeatable: str | None
     """What the function does that has to be traced anew for every call, such as "draws from random"."""
     generators: list[Any]
-    """Those of Python and NumPy that it can reach, if it draws from any."""
+    """The random generators of Python and NumPy that the function can reach, if it draws from any."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,9 +49,11 @@ class Captured:
     touches_gradients: bool
     """Whether it reads or clears an input's `.grad`, which must then be None."""
     reads_grad_flags: bool
+    """Whether the graph may depend on which inputs require gradients."""
     grad_flags: tuple[tuple[int, bool], ...]
     """Each input whose `requires_grad` it changes, by its `GraphInput.call_index`, with the new value."""
     reads_strides: bool
+    """Whether the graph holds only for inputs with the traced strides."""
     links: Links
     needed_cotangents: tuple[frozenset[int], ...]
     """Sets of outputs, by position. A backward pass must have a cotangent for at least one output of each
