@@ -25,6 +25,7 @@ from funcpar.capture.tape import LITERALS, Record, Recorder
 from funcpar.capture.tracer import Tracer
 from funcpar.core.meta import Meta
 from funcpar.errors import CaptureError
+from funcpar.ir.graph import read_graph
 from funcpar.ir.signature import GraphInput, InputRole, OutputRole, SignatureBuilder
 
 
@@ -80,7 +81,7 @@ def assemble(
     call_indices = signature.call_indices()
     return Captured(
         program=program,
-        signature=signature.build(),
+        graph=read_graph(program, signature.build()),
         closed_over=real_closed_over,
         result_tree=forward.result_tree,
         result_leaves=tuple(Meta.of(leaf) if isinstance(leaf, Tensor) else leaf for leaf in result_leaves),
@@ -104,11 +105,10 @@ def assemble(
 def _add_outputs(signature: SignatureBuilder, trace: RawTrace) -> None:
     """Adds the updates, the returned and the stored tensors, and what the backward pass gives."""
     forward, pullback = trace.forward, trace.pullback
-    for index, input in enumerate(forward.mutated):
+    requires_grad = (position in forward.seeds for position in range(len(forward.outputs)))
+    for input in forward.mutated:
         updated = signature.input_for(input.fake)
-        signature.add_output(OutputRole.UPDATE, updated.name, updated, requires_grad=index in forward.tracked)
-
-    requires_grad = iter(forward.differentiable)
+        signature.add_output(OutputRole.UPDATE, updated.name, updated, requires_grad=next(requires_grad))
     for name, leaf in named_leaves(tree_unflatten(forward.result_leaves, forward.result_tree), "result"):
         if isinstance(leaf, Tensor):
             signature.add_output(OutputRole.RETURNED, name, requires_grad=next(requires_grad))

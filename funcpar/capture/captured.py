@@ -2,7 +2,6 @@
 
 import enum
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -11,8 +10,7 @@ from torch.export import ExportedProgram
 from funcpar._torch.pytree import TreeSpec
 from funcpar.capture.links import Links
 from funcpar.capture.state import Guard, Writes
-from funcpar.ir.graph import Graph, read_graph
-from funcpar.ir.signature import Signature
+from funcpar.ir.graph import Graph
 
 
 class PythonState(NamedTuple):
@@ -20,16 +18,17 @@ class PythonState(NamedTuple):
 
     guard: Guard
     sources: tuple[int | None, ...]
-    """Where a call's `State` has each closed-over input. None for one that never changes, as a literal."""
+    """For each closed-over input, the number by which a call's `State` gives its tensor. It is None for one
+    that never changes, such as a literal."""
     inspected: tuple[int, ...]
-    """Where it has the tensors that the function looked at, but that the program does not read."""
+    """The numbers in `State` of the tensors that the function looked at, but the program does not read."""
     writes: Writes
     computed: tuple[int, ...]
     """For each tensor that the writes take from the program, its index in `Signature.results`."""
     unrepeatable: str | None
     """What the function does that has to be traced anew for every call, such as "draws from random"."""
     generators: list[Any]
-    """Those of Python and NumPy that it can reach, if it draws from any."""
+    """The random generators of Python and NumPy that the function can reach, if it draws from any."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +36,8 @@ class Captured:
     """One call of a function as a graph, with all that must hold for the graph to stand in for the call."""
 
     program: ExportedProgram
-    signature: Signature
+    graph: Graph
+    """The same program as the planner reads it, with its signature."""
     closed_over: tuple[Tensor, ...]
     """The tensors that the function closed over in the traced call, and its literals."""
     result_tree: TreeSpec
@@ -49,9 +49,11 @@ class Captured:
     touches_gradients: bool
     """Whether it reads or clears an input's `.grad`, which must then be None."""
     reads_grad_flags: bool
+    """Whether the graph may depend on which inputs require gradients."""
     grad_flags: tuple[tuple[int, bool], ...]
     """Each input whose `requires_grad` it changes, by its `GraphInput.call_index`, with the new value."""
     reads_strides: bool
+    """Whether the graph holds only for inputs with the traced strides."""
     links: Links
     needed_cotangents: tuple[frozenset[int], ...]
     """Sets of outputs, by position. A backward pass must have a cotangent for at least one output of each
@@ -63,10 +65,6 @@ class Captured:
     """Whether the function runs under autocast, whose policy depends on the device."""
     as_on_gpu: bool
     """Whether it was traced on the CPU under CUDA's autocast policy."""
-
-    @cached_property
-    def graph(self) -> Graph:
-        return read_graph(self.program, self.signature)
 
 
 class Backward(enum.Enum):
