@@ -76,7 +76,7 @@ def _has_cached_at_least(count: int, cached_function: Any) -> bool:
     return cached_function.cache_info().currsize >= count
 
 
-_MAXLEN, _DEFAULT_FACTORY = operator.attrgetter("maxlen"), operator.attrgetter("default_factory")
+_MAXLEN = operator.attrgetter("maxlen")
 
 
 def _same_maxlen(snapshot: Snapshot, names: frozenset[str]) -> Property | None:
@@ -86,20 +86,12 @@ def _same_maxlen(snapshot: Snapshot, names: frozenset[str]) -> Property | None:
     return _unchanged(_MAXLEN, snapshot, f"the maxlen of {snapshot.name}")
 
 
-def _same_default_factory(snapshot: Snapshot, names: frozenset[str]) -> Property | None:
-    """A `defaultdict` fills in missing keys with the same function."""
-    if not isinstance(snapshot.value, defaultdict):
-        return None
-    return _unchanged(_DEFAULT_FACTORY, snapshot, f"the default_factory of {snapshot.name}")
-
-
 PROPERTY_RULES: list[Callable[[Snapshot, frozenset[str]], Property | None]] = [
     _same_class,
     _same_structure,
     _no_new_override,
     _cache_not_cleared,
     _same_maxlen,
-    _same_default_factory,
 ]
 """Each rule gets the snapshot of an object that the trace has reached, once the trace's changes are undone,
 and all the names in the trace's code. It returns None if it has nothing to check on that object."""

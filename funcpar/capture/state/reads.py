@@ -120,6 +120,8 @@ class ReadSet:
         if (attributes := kinds.attributes_of(value)) is not None:
             snapshot.attributes = self.reach(attributes, name)
             snapshot.attributes.name_prefix = f"{name}."
+        if isinstance(value, defaultdict):
+            snapshot.default_factory = self.reach(value.default_factory, f"{name}.default_factory")
         self._explore(snapshot)
         return snapshot
 

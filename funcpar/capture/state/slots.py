@@ -37,6 +37,8 @@ def slots_of(holder: Snapshot) -> list[GuardSlot]:
         slots.append(
             GuardSlot(getattr, holder.number, "__dict__", holder.attributes.number, holder.attributes.name)
         )
+    if factory := holder.default_factory:
+        slots.append(GuardSlot(getattr, holder.number, "default_factory", factory.number, factory.name))
     return slots
 
 

@@ -23,6 +23,8 @@ class Snapshot:
     """The snapshot's position in its `ReadSet`. Guards and writes refer to the object by it."""
     attributes: "Snapshot | None" = None
     """The snapshot of the object's `__dict__`."""
+    default_factory: "Snapshot | None" = None
+    """For a `defaultdict`, the snapshot of the function that fills in missing keys."""
     name_prefix: str | None = None
     """For a namespace, which holds attributes or variables, what their names start with in messages."""
 

@@ -456,6 +456,17 @@ def containers_with_the_same_items_and_other_settings(run):
 
 
 @loop
+def state_that_a_default_factory_reads(run):
+    default = 1
+    scales = collections.defaultdict(lambda: default)
+    fn, x = run.shard(lambda x: x * scales["missing"]), run.rows()
+    yield fn(x)
+    default = 2
+    scales.clear()
+    yield fn(x)
+
+
+@loop
 def state_without_a_name_in_the_code(run):
     class Size(enum.Enum):
         SMALL = 1

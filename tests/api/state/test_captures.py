@@ -1,5 +1,6 @@
 """What a change of Python state costs, what is said of it, and what is refused."""
 
+import collections
 import contextlib
 import copy
 import cProfile
@@ -56,6 +57,21 @@ def test_an_equal_graph_keeps_its_plan(counts):
     for model.step in range(3):
         assert model.forward.plan(X) is model.forward.plan()
     assert (counts.captures.call_count, counts.searches.call_count) == (3, 1)
+
+
+def test_a_new_defaultdict_with_a_new_lambda_costs_nothing(counts):
+    state = types.SimpleNamespace()
+
+    def add_up(x):
+        state.totals["x"] += x.abs().sum()
+        return -x
+
+    sharded = shard(add_up, MESH)
+    for _ in range(3):
+        state.totals = collections.defaultdict(lambda: 1.0)
+        sharded(X)
+        assert_close(state.totals["x"], 1 + X.abs().sum())
+    assert counts.captures.call_count == 1
 
 
 def test_state_that_the_trace_did_not_read_costs_nothing(counts):
