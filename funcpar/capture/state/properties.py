@@ -6,6 +6,7 @@ function to `PROPERTY_RULES`.
 
 import functools
 import operator
+import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -61,7 +62,12 @@ def _no_new_override(snapshot: Snapshot, names: frozenset[str]) -> Property | No
     """A user's class gains no member with a name that the code uses, which would hide an inherited one."""
     if snapshot.kind is not kinds.CLASS or snapshot.belongs_to_framework:
         return None
-    return _unchanged(lambda cls: names.intersection(vars(cls)), snapshot, snapshot.name)
+    # Two such methods are equal, unlike two lambdas or partials, so all classes are checked in one batch.
+    return _unchanged(types.MethodType(_members_among, names), snapshot, snapshot.name)
+
+
+def _members_among(names: frozenset[str], cls: type) -> frozenset[str]:
+    return names.intersection(vars(cls))
 
 
 def _cache_not_cleared(snapshot: Snapshot, names: frozenset[str]) -> Property | None:
