@@ -1,8 +1,8 @@
-"""Provides the private PyTorch names that the fused ops need in order to compose with `torch.func`."""
+"""Reads the state of autograd and `torch.func`, mostly so that the fused ops can compose with both."""
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,11 @@ from torch._C import DispatchKey, DispatchKeySet, _functorch
 # The type of `torch.ops.namespace.name.default` has no public name.
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
+from torch.autograd.graph import Node
 
 __all__ = [
     "OpOverload",
+    "earlier_nodes",
     "forward_mode_depth",
     "is_plain_call",
     "records_gradient",
@@ -78,6 +80,18 @@ def is_plain_call(args: Sequence[Any]) -> bool:
 def records_gradient(args: Sequence[Any]) -> bool:
     """Returns whether autograd would record an op on `args`."""
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+
+
+def earlier_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Yields each autograd node that a gradient reaches after it has passed through one of these, once."""
+    pending = list(nodes)
+    seen: set[Node] = set()
+    while pending:
+        for earlier, _ in pending.pop().next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                pending.append(earlier)
+                yield earlier
 
 
 def sample_indices(shared: Tensor) -> list[Tensor]:

@@ -7,6 +7,8 @@ from torch._C import _functorch
 # The base of every batch-norm module, by which optimizers and converters recognise one, has no public name.
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
 
+from funcpar._torch.autograd import under_torch_func
+
 __all__ = ["BatchNormBase", "group_named", "write_statistic"]
 
 
@@ -21,7 +23,7 @@ def write_statistic(target: Tensor, value: Tensor) -> None:
     `torch.func.grad` refuses a write to a tensor that the function closes over, though it lets ATen's batch
     norm update one. This write passes below it in the same way.
     """
-    if not torch._C._are_functorch_transforms_active():
+    if not under_torch_func():
         target.copy_(value)
         return
     bare_target, bare_value = _without_grad_wrappers(target), _without_grad_wrappers(value)

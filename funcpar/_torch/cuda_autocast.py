@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.autocast_blocks import cuda_autocast_dtype, redirecting
-from funcpar._torch.ops import Op, argument_values, parameters_of, split_arguments
+from funcpar._torch.ops import Op, argument_values, ops_named, parameters_of, split_arguments
 from funcpar._torch.patches import Patch, patch_permanently
 from funcpar._torch.pytree import tree_leaves, tree_map_only
 from funcpar._torch.tracing import unobserved
@@ -109,13 +109,8 @@ POLICIES = {name: policy for policy, names in _NAMES for name in names.split()}
 
 def autocast_ops(device_type: str) -> set[Op]:
     """Returns the ATen ops that autocast treats on a type of device, even one that this build lacks."""
-    found = set()
-    for name in torch._C._dispatch_get_registrations_for_dispatch_key(f"Autocast{device_type.upper()}"):
-        namespace, _, qualified = name.partition("::")
-        packet, _, overload = qualified.partition(".")
-        if namespace == "aten":
-            found.add(getattr(getattr(torch.ops.aten, packet), overload or "default"))
-    return found
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(f"Autocast{device_type.upper()}")
+    return {op for op in ops_named(names) if op.namespace == "aten"}
 
 
 def _kernel(op: Op, policy: Policy | None, keys: Any, /, *args: Any, **kwargs: Any) -> Any:

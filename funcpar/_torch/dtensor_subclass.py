@@ -4,14 +4,14 @@ That release hands every DTensor to its dispatcher in C++, whatever its class. T
 run before that is a handler from a dict of ops, so every op gets one.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from funcpar._torch.dynamo import never_compiled
-from funcpar._torch.ops import Op
+from funcpar._torch.ops import Op, ops_named
 from funcpar._torch.patches import Patch, patch_permanently
 
 OpHandler = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
@@ -24,7 +24,7 @@ class _HandlerForEveryOp(dict[Op, OpHandler]):
     """
 
     def __init__(self, handler: OpHandler, originals: dict[Op, OpHandler]) -> None:
-        super().__init__(dict.fromkeys(_every_op(), handler))
+        super().__init__(dict.fromkeys(ops_named(torch._C._dispatch_get_all_op_names()), handler))
         self.originals = originals
 
     def update(self, handlers: Any) -> None:  # type: ignore[override]
@@ -32,15 +32,6 @@ class _HandlerForEveryOp(dict[Op, OpHandler]):
 
     def pop(self, op: Op) -> OpHandler:  # type: ignore[override]
         return self.originals.pop(op)
-
-
-def _every_op() -> Iterator[Op]:
-    for full_name in torch._C._dispatch_get_all_op_names():
-        namespace, _, rest = full_name.partition("::")
-        name, _, overload = rest.partition(".")
-        packet = getattr(getattr(torch.ops, namespace), name, None)
-        if (op := getattr(packet, overload or "default", None)) is not None:
-            yield op
 
 
 def dispatch_to(cls: type[DTensor]) -> None:

@@ -11,6 +11,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
+from funcpar._torch.autograd import earlier_nodes
 from funcpar._torch.wrappers import FORM_HOOK
 
 StopRecomputation = torch.utils.checkpoint._StopRecomputationError
@@ -70,14 +71,9 @@ def has_outside_autograd(tensors: list[Tensor]) -> bool:
         return True
     tensor_ids = {id(tensor) for tensor in tensors}
     grad_fns = {tensor.grad_fn for tensor in tensors if tensor.grad_fn}
-    pending, seen = list(grad_fns), set(grad_fns)
-    while pending:
-        for earlier, _ in pending.pop().next_functions:
-            if earlier in grad_fns or id(getattr(earlier, "variable", None)) in tensor_ids:
-                return True
-            if earlier is not None and earlier not in seen:
-                seen.add(earlier)
-                pending.append(earlier)
+    for node in earlier_nodes(grad_fns):
+        if node in grad_fns or id(getattr(node, "variable", None)) in tensor_ids:
+            return True
     return False
 
 

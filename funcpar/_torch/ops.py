@@ -1,7 +1,7 @@
 """Reads operators' schemas. `OpOverload` and its `_schema` have no public names."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +34,16 @@ def overload_for(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Op:
     if not isinstance(op, torch._ops.OpOverloadPacket):
         return as_op(op)
     return getattr(op, torch._C._jit_resolve_packet(op._qualified_op_name, *args, **kwargs))
+
+
+def ops_named(full_names: Iterable[str]) -> Iterator[Op]:
+    """Yields the op for each of the dispatcher's names, such as "aten::add.Tensor", if `torch.ops` has it."""
+    for full_name in full_names:
+        namespace, _, rest = full_name.partition("::")
+        name, _, overload = rest.partition(".")
+        packet = getattr(getattr(torch.ops, namespace), name, None)
+        if (op := getattr(packet, overload or "default", None)) is not None:
+            yield op
 
 
 class Parameter(NamedTuple):

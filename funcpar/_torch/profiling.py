@@ -2,8 +2,8 @@
 public name."""
 
 from torch import _C, Tensor, autograd
-from torch.autograd.graph import Node
 
+from funcpar._torch.autograd import earlier_nodes
 from funcpar._torch.tracing import in_backward
 
 ACCUMULATES = 2**64 - 1
@@ -29,11 +29,5 @@ def runs_write_to_view() -> bool:
 
 def nodes_behind(outputs: list[Tensor]) -> set[int]:
     """Returns the numbers of the autograd nodes that a backward pass from the outputs runs."""
-    seen: set[Node] = {output.grad_fn for output in outputs if output.grad_fn}
-    pending = list(seen)
-    while pending:
-        for earlier, _ in pending.pop().next_functions:
-            if earlier is not None and earlier not in seen:
-                seen.add(earlier)
-                pending.append(earlier)
-    return {node._sequence_nr() for node in seen}  # type: ignore[attr-defined]
+    grad_fns = {output.grad_fn for output in outputs if output.grad_fn}
+    return {node._sequence_nr() for node in (*grad_fns, *earlier_nodes(grad_fns))}  # type: ignore[attr-defined]

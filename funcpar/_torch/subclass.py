@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.utils.hooks import unserializable_hook
 
-from funcpar._torch.hooks import open_hooks
+from funcpar._torch.hooks import add_hidden_hook
 from funcpar._torch.ops import Op
 from funcpar._torch.patches import Patch, patch_permanently
 from funcpar._torch.wrappers import FORM_HOOK
@@ -77,8 +77,7 @@ def add_first_hook(x: Any, hook: Callable[[Tensor | None], Tensor | None]) -> No
     hooks = x._backward_hooks
     if x.grad_fn is not None:
         # It needs a dict of its own, or the user's next hook after an in-place op would join the old node.
-        open_hooks(x, OrderedDict({FORM_HOOK: hook}))
-        x._backward_hooks = hooks
+        add_hidden_hook(x, hook)
     elif hooks is None:
         x._backward_hooks = OrderedDict({FORM_HOOK: unserializable_hook(hook)})
     elif FORM_HOOK not in hooks:
