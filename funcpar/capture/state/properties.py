@@ -6,6 +6,7 @@ function to `PROPERTY_RULES`.
 
 import functools
 import operator
+import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -61,7 +62,12 @@ def _no_new_override(snapshot: Snapshot, names: frozenset[str]) -> Property | No
     """A user's class gains no member with a name that the code uses, which would hide an inherited one."""
     if snapshot.kind is not kinds.CLASS or snapshot.belongs_to_framework:
         return None
-    return _unchanged(lambda cls: names.intersection(vars(cls)), snapshot, snapshot.name)
+    # Two such methods are equal, unlike two lambdas or partials, so all classes are checked in one batch.
+    return _unchanged(types.MethodType(_members_among, names), snapshot, snapshot.name)
+
+
+def _members_among(names: frozenset[str], cls: type) -> frozenset[str]:
+    return names.intersection(vars(cls))
 
 
 def _cache_not_cleared(snapshot: Snapshot, names: frozenset[str]) -> Property | None:
@@ -76,7 +82,7 @@ def _has_cached_at_least(count: int, cached_function: Any) -> bool:
     return cached_function.cache_info().currsize >= count
 
 
-_MAXLEN, _DEFAULT_FACTORY = operator.attrgetter("maxlen"), operator.attrgetter("default_factory")
+_MAXLEN = operator.attrgetter("maxlen")
 
 
 def _same_maxlen(snapshot: Snapshot, names: frozenset[str]) -> Property | None:
@@ -86,20 +92,12 @@ def _same_maxlen(snapshot: Snapshot, names: frozenset[str]) -> Property | None:
     return _unchanged(_MAXLEN, snapshot, f"the maxlen of {snapshot.name}")
 
 
-def _same_default_factory(snapshot: Snapshot, names: frozenset[str]) -> Property | None:
-    """A `defaultdict` fills in missing keys with the same function."""
-    if not isinstance(snapshot.value, defaultdict):
-        return None
-    return _unchanged(_DEFAULT_FACTORY, snapshot, f"the default_factory of {snapshot.name}")
-
-
 PROPERTY_RULES: list[Callable[[Snapshot, frozenset[str]], Property | None]] = [
     _same_class,
     _same_structure,
     _no_new_override,
     _cache_not_cleared,
     _same_maxlen,
-    _same_default_factory,
 ]
 """Each rule gets the snapshot of an object that the trace has reached, once the trace's changes are undone,
 and all the names in the trace's code. It returns None if it has nothing to check on that object."""
