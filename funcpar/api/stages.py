@@ -31,7 +31,7 @@ def run_stages(cache: StageCache, arguments: Arguments, is_warmup: bool = False)
 
     # Plan. Only rank 0 does, and only if the ranks' headers show that they hold no common plan.
     def find_schedule() -> SavedSchedule:
-        return cache.plan(query).saved_schedule
+        return cache.plan(query).plan.saved_schedule
 
     # Compile rank 0's plan for this rank, and run it.
     def run(random_key: Key, new_schedule: SavedSchedule | None) -> ForwardPass:
@@ -68,6 +68,7 @@ def plan_together(cache: StageCache, arguments: Arguments) -> Planned:
         with interruptible():
             traced, call = cache.trace(arguments, will_run=False, on_all_ranks=True)
             query = cache.query(traced, call)
-        _, schedule = ranks.agree(planning_header(query, call), lambda: cache.plan(query).saved_schedule)
+        header = planning_header(query, call)
+        _, schedule = ranks.agree(header, lambda: cache.plan(query).plan.saved_schedule)
         assert schedule
         return cache.adopt(query, schedule, is_agreed=False)

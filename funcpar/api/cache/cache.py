@@ -126,7 +126,7 @@ class StageCache:
                 their data in full, so this is False unless the data was real.
         """
         planned = self._known_plan(query)
-        if planned is None or planned.saved_schedule != schedule:
+        if planned is None or planned.plan.saved_schedule != schedule:
             planned = self._plans.use(query, make_planned(query, schedule))
         if is_agreed:
             self._agreed.add(planned)
@@ -165,7 +165,7 @@ class StageCache:
         key = traced.graph_key, rules_version()
         for query in self._queries.under(key):
             planned = self._known_plan(query)
-            if query.serves(layouts, planned.schedule if planned else None):
+            if query.serves(layouts, planned.plan.schedule if planned else None):
                 return self._queries.use(key, query)
 
         trained = self._trained_inputs(traced, call.arguments) if self.function.options.is_module else None

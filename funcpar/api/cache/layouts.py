@@ -28,7 +28,7 @@ class IncomingLayouts:
             return
         for index in planned.query.results_like_inputs:
             position = planned.signature.results[index].position
-            self._of_results[results[index]] = planned.schedule.outputs[position].layout
+            self._of_results[results[index]] = planned.plan.schedule.outputs[position].layout
 
     def noted_for(self, arguments: Arguments) -> list[Layout | None] | None:
         """The noted layout of each of the arguments' tensors, or None if nothing at all is noted."""

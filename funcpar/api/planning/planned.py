@@ -6,7 +6,7 @@ from functools import cached_property
 
 from funcpar.api.planning.query import PlanQuery
 from funcpar.ir.graph import Graph
-from funcpar.ir.schedule import SavedSchedule, Schedule
+from funcpar.ir.schedule import SavedSchedule
 from funcpar.ir.signature import Signature
 from funcpar.ir.timeline import Timeline, TimelineSettings, arrange
 from funcpar.planner.plan import Plan, make_plan
@@ -17,19 +17,16 @@ class Planned:
     """A query and its answer. It is the same on every rank, and refers to none."""
 
     query: PlanQuery
-    saved_schedule: SavedSchedule
-    """The answer in the form that rank 0 sends to the others."""
-    timeline: Timeline
     plan: Plan
-    """The answer in the form that users see."""
 
     @property
     def signature(self) -> Signature:
         return self.query.signature
 
     @property
-    def schedule(self) -> Schedule:
-        return self.saved_schedule.schedule
+    def timeline(self) -> Timeline:
+        assert self.plan.timeline  # only a plan from a file lacks one
+        return self.plan.timeline
 
     @property
     def graph(self) -> Graph:
@@ -39,7 +36,7 @@ class Planned:
     @cached_property
     def schedule_hash(self) -> int:
         """A number, never 0, by which ranks tell that they follow the same schedule."""
-        return int(hashlib.sha256(repr(self.saved_schedule).encode()).hexdigest()[:15], 16) or 1
+        return int(hashlib.sha256(repr(self.plan.saved_schedule).encode()).hexdigest()[:15], 16) or 1
 
 
 def make_planned(query: PlanQuery, saved: SavedSchedule) -> Planned:
@@ -65,4 +62,4 @@ def make_planned(query: PlanQuery, saved: SavedSchedule) -> Planned:
         like_arguments=traced.like_arguments,
         like_result=traced.like_result,
     )
-    return Planned(query, saved, timeline, plan)
+    return Planned(query, plan)

@@ -47,13 +47,13 @@ class BackwardPrograms:
             pauses_after_forward=False, forward_only=frozenset()
         )
         self._loaded: dict[_Variant, tuple[Program, Pass]] = {}
-        self.halves = cut(planned.schedule, planned.graph)
+        self.halves = cut(planned.plan.schedule, planned.graph)
 
     def forward_timeline(self) -> Timeline:
         """The forward half, in the order in which it runs."""
         # A loop still holds the last call's results, which take as much memory as their cotangents will.
-        planned = self._planned
-        cotangents = [planned.schedule.inputs[each.position] for each in planned.signature.cotangents]
+        planned, schedule = self._planned, self._planned.plan.schedule
+        cotangents = [schedule.inputs[each.position] for each in planned.signature.cotangents]
         return arrange(self.halves.forward, planned.graph, self._with_room_for(cotangents))
 
     def run(
@@ -98,7 +98,7 @@ class BackwardPrograms:
         return dict(zip(backward.gradients, outputs))
 
     def _load_variant(self, variant: _Variant) -> tuple[Program, Pass]:
-        schedule, signature = self._planned.schedule, self._planned.signature
+        schedule, signature = self._planned.plan.schedule, self._planned.signature
         backward = specialised(self.halves, self._planned.graph, variant.has_cotangent, variant.wanted)
         inputs = backward.schedule.inputs
         released = frozenset(index for index, slot in enumerate(inputs) if slot not in self.halves.held)

@@ -46,7 +46,7 @@ def make_executable(
     planned: Planned, ranks: Ranks, programs: Programs, tensors: Sequence[Tensor]
 ) -> Executable:
     """The executable for calls whose tensors are like these. Every rank must call it at the same point."""
-    signature, schedule, graph = planned.signature, planned.schedule, planned.graph
+    signature, schedule, graph = planned.signature, planned.plan.schedule, planned.graph
     inputs = graph_inputs(signature, tensors, random_key=(0, 0))
     splitters = [
         ranks.splitter(x, graph.values[value], layout) for x, (value, layout) in zip(inputs, schedule.inputs)
@@ -90,7 +90,7 @@ def graph_inputs(signature: Signature, tensors: Sequence[Tensor], random_key: Ke
 
 def _result_joiner(result: GraphOutput, planned: Planned, ranks: Ranks) -> Joiner:
     """A replicated result is a plain tensor if a module returns it, or if it goes into Python state."""
-    value, layout = planned.schedule.outputs[result.position]
+    value, layout = planned.plan.schedule.outputs[result.position]
     may_be_plain = planned.query.function.options.wants_whole or result.role is OutputRole.STORED
     if may_be_plain and layout.is_replicated:
         return lambda pieces: without_base(pieces[0])

@@ -59,13 +59,13 @@ def _run_program(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Returns the outputs of the call's autograd node, and the tensors that it must save for backward."""
     planned, programs = executable.planned, executable.programs
-    donated = planned.schedule.donated
+    schedule = planned.plan.schedule
     # Inductor compiles within the first run, and its failure must not cost the caller any argument.
     may_fail_to_compile = planned.query.function.options.compile and not programs.has_run
-    taken = [] if is_warmup or may_fail_to_compile else takeable(inputs, donated)
+    taken = [] if is_warmup or may_fail_to_compile else takeable(inputs, schedule.donated)
 
     input_pieces = [split(x) for split, x in zip(executable.splitters, inputs)]
-    _copy_shared_pieces(input_pieces, inputs, donated, taken)
+    _copy_shared_pieces(input_pieces, inputs, schedule.donated, taken)
     output_pieces = programs.forward(input_pieces, lambda: take(inputs, taken))
     programs.has_run = True
 
@@ -76,7 +76,7 @@ def _run_program(
         assert update.input
         pieces = by_position.pop(update.position)
         if not is_warmup:
-            value, layout = planned.schedule.outputs[update.position]
+            value, layout = schedule.outputs[update.position]
             executable.ranks.write(inputs[update.input.position], pieces, planned.graph.values[value], layout)
         del pieces
     joined = [
