@@ -37,6 +37,7 @@ class _SGD:
     momentum: float
 
     def init(self, params: Any) -> OptimizerState:
+        _check_not_iterator(params)
         state = {"step": _first_step(params)}
         if self.momentum:
             state["momentum"] = _zeros(params)
@@ -76,6 +77,7 @@ class _AdamW:
     state_dtype: torch.dtype | None
 
     def init(self, params: Any) -> OptimizerState:
+        _check_not_iterator(params)
         moments = {name: _zeros(params, self.state_dtype) for name in ("exp_avg", "exp_avg_sq")}
         return {"step": _first_step(params), **moments}
 
@@ -172,11 +174,7 @@ def _can_fuse(lr: Tensor, *tensors: Tensor) -> bool:
 
 
 def _first_step(params: Any) -> Tensor:
-    if isinstance(params, Iterator):
-        raise ArgumentTypeError(
-            "init takes a dict or a list of parameters, but got an iterator. Pass "
-            "dict(model.named_parameters())."
-        )
+    """Returns a step count of zero, on the parameters' device."""
     device = next((p.device for p in tree_leaves(params) if isinstance(p, Tensor)), None)
     return torch.zeros((), dtype=torch.int64, device=device)
 
@@ -247,6 +245,14 @@ def _leaves_by_path(tree: Any, paths: list[str], name: str) -> dict[str, Any]:
             problem = f"{name} lacks {path}"
         raise ArgumentError(f"{name} must have the structure of params, but {problem}.")
     return leaves
+
+
+def _check_not_iterator(params: Any) -> None:
+    if isinstance(params, Iterator):
+        raise ArgumentTypeError(
+            "init takes a dict or a list of parameters, but got an iterator. Pass "
+            "dict(model.named_parameters())."
+        )
 
 
 def _check_state(state: Any, names: list[str]) -> None:
