@@ -99,6 +99,8 @@ class StageCache:
 
     def query(self, traced: Traced, call: CallInputs) -> PlanQuery:
         """What to ask the planner for the call. Calls that one plan serves get the very same query."""
+        if traced.captured.state.unrepeatable:  # it serves no other call, and its tensors must be freed
+            return self._find_query(traced, call)
         return self._queries_of_calls.get((traced, call.key), lambda: self._find_query(traced, call))
 
     def header(self, traced: Traced, query: PlanQuery, call: CallInputs, is_warmup: bool) -> CallHeader:

@@ -417,6 +417,19 @@ def test_a_profiler_goes_on_after_a_capture():
     assert later.__code__ in {entry.code for entry in profiler.getstats()} and sys.getprofile() is None
 
 
+def test_a_trace_that_serves_one_call_does_not_keep_its_tensors():
+    state, references = {}, []
+    sharded = shard(lambda x: x * state["weight"] * (random.random() < 2), MESH)
+    with pytest.warns(UserWarning, match="every call is captured again"):
+        for _ in range(5):
+            state["weight"] = torch.ones(4)
+            references.append(weakref.ref(state["weight"]))
+            sharded(torch.ones(4))
+    gc.collect()
+    # The first trace stays with the plan, and the last weight is still in use.
+    assert [reference() is None for reference in references[1:-1]] == [True] * 3
+
+
 def test_stored_tensors_of_earlier_calls_are_freed():
     def keep(self, h):
         self.record = record = {"activation": h}
