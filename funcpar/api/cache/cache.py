@@ -35,10 +35,13 @@ _MOST_CHEAP_ENTRIES = 4
 """How many headers, executables and other values it keeps that are quick to make again."""
 
 
-class _TraceKey(NamedTuple):
-    """A call's key with only what tracing sees of its tensors, so that plain ones and DTensors share it."""
+class _KindOfCall(NamedTuple):
+    """What all calls with equal keys share."""
 
     key: CallKey
+    """The first such call's key. Later ones go on with it, since an object is quick to compare to itself."""
+    trace_key: CallKey
+    """The key with only what tracing sees of the tensors, so that plain ones and DTensors share a trace."""
     target: Target
 
 
@@ -56,7 +59,7 @@ class StageCache:
         self._plans = Recent[Planned](_MOST_COSTLY_ENTRIES)
         self._programs = Recent[Programs](_MOST_COSTLY_ENTRIES)
 
-        self._trace_keys = Recent[_TraceKey](_MOST_CHEAP_ENTRIES)
+        self._kinds_of_calls = Recent[_KindOfCall](_MOST_CHEAP_ENTRIES)
         self._queries_of_calls = Recent[PlanQuery](_MOST_CHEAP_ENTRIES)
         self._header_templates = Recent[HeaderTemplate](_MOST_CHEAP_ENTRIES)
         self._executables = Recent[Executable](_MOST_CHEAP_ENTRIES)
@@ -76,8 +79,8 @@ class StageCache:
         """
         mesh = self.function.mesh
         key = call_key(arguments, (mesh.device, mesh.is_simulated, self.layouts.noted_for(arguments)))
-        trace_key, target = self._trace_keys.get(
-            (key, will_run), lambda: self._trace_key(key, arguments, will_run)
+        key, trace_key, target = self._kinds_of_calls.get(
+            (key, will_run), lambda: self._kind_of_call(key, arguments, will_run)
         )
         mismatches = []
         for traced in self._traces.under(trace_key):
@@ -143,12 +146,12 @@ class StageCache:
             (programs, call.key), lambda: make_executable(planned, ranks, programs, call.tensors)
         )
 
-    def _trace_key(self, key: CallKey, arguments: Arguments, will_run: bool) -> _TraceKey:
+    def _kind_of_call(self, key: CallKey, arguments: Arguments, will_run: bool) -> _KindOfCall:
         check_traceable(arguments)
         mesh = self.function.mesh
         target = target_of(mesh, named_hardware(mesh, self.given_plan), arguments.tensors, will_run)
         tensors = [(x.shape, x.dtype, target.device_of(x)) for x in arguments.tensors]
-        return _TraceKey(key._replace(tensors=tensors, devices=target.planned_for), target)
+        return _KindOfCall(key, key._replace(tensors=tensors, devices=target.planned_for), target)
 
     def _capture(self, arguments: Arguments, target: Target, on_all_ranks: bool) -> Captured:
         def capture() -> Captured:

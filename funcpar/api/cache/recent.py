@@ -25,6 +25,7 @@ class Recent(Generic[T]):
     def use(self, key: Any, value: T) -> T:
         """Stores the value under the key, or notes that it has been used again, and returns it."""
         if self._entries and self._entries[0][1] is value:
+            self._entries[0] = key, value  # this very key may come again, and is then quick to compare
             return value
         others = [entry for entry in self._entries if entry[1] is not value]
         self._entries = [(key, value), *others][: self._size]
