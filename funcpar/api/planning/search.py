@@ -1,9 +1,9 @@
 """Answers a `PlanQuery` with a schedule: by the planner's search, or by verifying a stored one."""
 
 import dataclasses
-import warnings
 
 from funcpar.api.planning.query import PlanQuery
+from funcpar.api.warning import warn_at_callers_line
 from funcpar.core.units import show_bytes
 from funcpar.errors import PlanError
 from funcpar.ir.schedule import SavedSchedule, Schedule
@@ -69,10 +69,9 @@ def _warn_of_little_room(query: PlanQuery, peak: int) -> None:
     advice = "Set PYTORCH_ALLOC_CONF=expandable_segments:True, or use more devices or a smaller batch."
     if query.last_resort and query.last_resort.copies_of_inputs:
         advice += " Give the optimizer fused=True, and call zero_grad() before each forward."
-    warnings.warn(
+    warn_at_callers_line(
         f"The smallest plan needs a limit of {show_bytes(peak)}, which leaves less room than the default "
-        f"memory_limit would, so the call may run out of memory. {advice}",
-        stacklevel=2,
+        f"memory_limit would, so the call may run out of memory. {advice}"
     )
 
 
