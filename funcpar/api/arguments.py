@@ -132,7 +132,7 @@ class Arguments:
 
 
 def _tensors_among(leaves: list[Any]) -> list[Tensor]:
-    """It asks about each type once, since a call may have thousands of leaves and few types."""
+    """The leaves that are tensors. Each type is tested once, since there may be thousands of leaves."""
     types = set(map(type, leaves))
     tensor_types = {each for each in types if issubclass(each, Tensor)}
     if tensor_types == types:

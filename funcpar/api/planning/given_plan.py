@@ -118,9 +118,8 @@ def _check_plan(plan: Plan, query: PlanQuery) -> None:
 def _difference_of_graphs(plan: Plan, query: PlanQuery, tensors: list[tuple[str, Meta]]) -> str | None:
     """Says how the plan's graph differs from the query's, which has these arguments and results."""
     planned_tensors = plan.arguments + plan.results
-    if plan.saved_schedule.fingerprint == query.traced.graph.fingerprint and len(planned_tensors) == len(
-        tensors
-    ):
+    is_same_graph = plan.saved_schedule.fingerprint == query.traced.graph.fingerprint
+    if is_same_graph and len(planned_tensors) == len(tensors):
         return None
     if plan.saved_schedule.revision != CAPTURE_REVISION:
         return sign_of_another_function(plan, query)

@@ -22,8 +22,8 @@ def new_query(
     traced: Traced,
     inputs: CallInputs,
     layouts: Sequence[Layout | None],
-    given_plan: Plan | None = None,
-    trained: Collection[int] | None = None,
+    given_plan: Plan | None,
+    trained: Collection[int] | None,
 ) -> PlanQuery:
     """The query for one call.
 
