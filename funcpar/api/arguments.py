@@ -13,7 +13,7 @@ from funcpar._torch.pytree import TreeSpec, tree_flatten, tree_leaves, tree_unfl
 from funcpar.api.fast_trees import flatten
 from funcpar.api.spec_trees import spread
 from funcpar.capture import Backward
-from funcpar.capture.names import named_leaves
+from funcpar.capture.names import named_leaves, subscript
 from funcpar.capture.state import is_object
 from funcpar.core.spec import P
 from funcpar.errors import ArgumentError
@@ -72,7 +72,11 @@ class Arguments:
     @cached_property
     def by_name(self) -> dict[str, Any]:
         """Each whole argument by its name, the positional ones first."""
-        return dict(zip(self._position_names, self.args)) | self.kwargs
+        named = dict(zip(self._position_names, self.args))
+        for name, argument in self.kwargs.items():
+            # A keyword for `**kwargs` may repeat the name of a parameter that is only positional.
+            named[f"kwargs{subscript(name)}" if name in named else name] = argument
+        return named
 
     @cached_property
     def leaf_names(self) -> list[str]:

@@ -34,6 +34,15 @@ def test_pytrees_keywords_and_static_values():
     assert_close(plan.program.module()(params, x, mode="a")[0]["y"], fn(params, x, mode="a")[0]["y"])
 
 
+def test_a_keyword_may_repeat_the_name_of_a_positional_only_parameter():
+    def fn(x, /, **kwargs):
+        return x - 2 * kwargs["x"]
+
+    first, second = torch.randn(4, 3), torch.randn(3)
+    sharded = shard(fn, MESH, in_specs=(P("data", "model"),))
+    assert_close(sharded(first, x=second), fn(first, x=second))
+
+
 def test_functions_without_arguments_or_results():
     assert_close(
         shard(lambda: torch.arange(6.0) + torch.tensor([1.0]), MESH, out_specs=P("model"))(),
