@@ -35,10 +35,13 @@ _MOST_CHEAP_ENTRIES = 4
 """How many headers, executables and other values it keeps that are quick to make again."""
 
 
-class _TraceKey(NamedTuple):
-    """A call's key with only what tracing sees of its tensors, so that plain ones and DTensors share it."""
+class _KindOfCall(NamedTuple):
+    """What all calls with equal keys share."""
 
     key: CallKey
+    """The first such call's key. Later ones go on with it, since an object is quick to compare to itself."""
+    trace_key: CallKey
+    """The key with only what tracing sees of the tensors, so that plain ones and DTensors share a trace."""
     target: Target
 
 
@@ -56,7 +59,7 @@ class StageCache:
         self._plans = Recent[Planned](_MOST_COSTLY_ENTRIES)
         self._programs = Recent[Programs](_MOST_COSTLY_ENTRIES)
 
-        self._trace_keys = Recent[_TraceKey](_MOST_CHEAP_ENTRIES)
+        self._kinds_of_calls = Recent[_KindOfCall](_MOST_CHEAP_ENTRIES)
         self._queries_of_calls = Recent[PlanQuery](_MOST_CHEAP_ENTRIES)
         self._header_templates = Recent[HeaderTemplate](_MOST_CHEAP_ENTRIES)
         self._executables = Recent[Executable](_MOST_CHEAP_ENTRIES)
@@ -76,8 +79,8 @@ class StageCache:
         """
         mesh = self.function.mesh
         key = call_key(arguments, (mesh.device, mesh.is_simulated, self.layouts.noted_for(arguments)))
-        trace_key, target = self._trace_keys.get(
-            (key, will_run), lambda: self._trace_key(key, arguments, will_run)
+        key, trace_key, target = self._kinds_of_calls.get(
+            (key, will_run), lambda: self._kind_of_call(key, arguments, will_run)
         )
         mismatches = []
         for traced in self._traces.under(trace_key):
@@ -99,6 +102,8 @@ class StageCache:
 
     def query(self, traced: Traced, call: CallInputs) -> PlanQuery:
         """What to ask the planner for the call. Calls that one plan serves get the very same query."""
+        if traced.captured.state.unrepeatable:  # it serves no other call, and its tensors must be freed
+            return self._find_query(traced, call)
         return self._queries_of_calls.get((traced, call.key), lambda: self._find_query(traced, call))
 
     def header(self, traced: Traced, query: PlanQuery, call: CallInputs, is_warmup: bool) -> CallHeader:
@@ -126,7 +131,7 @@ class StageCache:
                 their data in full, so this is False unless the data was real.
         """
         planned = self._known_plan(query)
-        if planned is None or planned.saved_schedule != schedule:
+        if planned is None or planned.plan.saved_schedule != schedule:
             planned = self._plans.use(query, make_planned(query, schedule))
         if is_agreed:
             self._agreed.add(planned)
@@ -141,12 +146,12 @@ class StageCache:
             (programs, call.key), lambda: make_executable(planned, ranks, programs, call.tensors)
         )
 
-    def _trace_key(self, key: CallKey, arguments: Arguments, will_run: bool) -> _TraceKey:
+    def _kind_of_call(self, key: CallKey, arguments: Arguments, will_run: bool) -> _KindOfCall:
         check_traceable(arguments)
         mesh = self.function.mesh
         target = target_of(mesh, named_hardware(mesh, self.given_plan), arguments.tensors, will_run)
         tensors = [(x.shape, x.dtype, target.device_of(x)) for x in arguments.tensors]
-        return _TraceKey(key._replace(tensors=tensors, devices=target.planned_for), target)
+        return _KindOfCall(key, key._replace(tensors=tensors, devices=target.planned_for), target)
 
     def _capture(self, arguments: Arguments, target: Target, on_all_ranks: bool) -> Captured:
         def capture() -> Captured:
@@ -165,7 +170,7 @@ class StageCache:
         key = traced.graph_key, rules_version()
         for query in self._queries.under(key):
             planned = self._known_plan(query)
-            if query.serves(layouts, planned.schedule if planned else None):
+            if query.serves(layouts, planned.plan.schedule if planned else None):
                 return self._queries.use(key, query)
 
         trained = self._trained_inputs(traced, call.arguments) if self.function.options.is_module else None
