@@ -66,7 +66,7 @@ def make_plan(
         time=timeline.time,
         recomputation_time=_recomputation_time(timeline),
         peak_memory=timeline.ledger.peak.bytes,
-        kernels=_kernel_counts(graph),
+        kernel_counts=_kernel_counts(graph),
         fallbacks=tuple(sorted(fallbacks)),
         events=events_of(timeline, axes, _boundary_names(graph, closed_over_names)),
     )
@@ -122,7 +122,7 @@ def _recomputation_time(timeline: Timeline) -> float:
     return seconds
 
 
-def _kernel_counts(graph: Graph) -> dict[str, int]:
+def _kernel_counts(graph: Graph) -> tuple[tuple[str, int], ...]:
     """Counts the uses of each fused op. Running one again for backward is no new use."""
     names = [counted_name(node.call) for node in graph.nodes if node.phase != RECOMPUTE]
-    return dict(Counter(name for name in names if name))
+    return tuple(Counter(name for name in names if name).items())

@@ -1,9 +1,10 @@
 """Defines `Plan`, and its file, which is plain JSON. docs/planning.md describes the format."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 from torch.export import ExportedProgram
@@ -55,8 +56,6 @@ class Plan:
     """Predicted seconds per call."""
     peak_memory: int
     """Predicted bytes on the fullest device, the arguments included."""
-    kernels: Mapping[str, int]
-    """The number of forward uses of each fused op."""
     fallbacks: tuple[str, ...]
     """The ops that run replicated because no rule covers them."""
 
@@ -67,11 +66,17 @@ class Plan:
     results: tuple[PlannedTensor, ...]
     closed_over: tuple[PlannedTensor, ...]  # only those that a module reads
     saved_schedule: SavedSchedule  # all that a rank needs to follow the plan
+    kernel_counts: tuple[tuple[str, int], ...]  # the items of `kernels`
     recomputation_time: float  # the part of `time` that is spent on running forward ops again
     events: CallEvents
     timeline: Timeline | None = None  # a plan from a file has none
 
     reports: ClassVar[PlanReports]  # `api/supplied_methods.py` sets this
+
+    @property
+    def kernels(self) -> Mapping[str, int]:
+        """The number of forward uses of each fused op."""
+        return dict(self.kernel_counts)
 
     @property
     def gap(self) -> float:
@@ -121,7 +126,15 @@ class Plan:
         return self  # it is frozen, and a copy made from `__getstate__` would lose its program
 
     def __deepcopy__(self, memo: Any) -> "Plan":
-        return self
+        """Copies the public fields that can be edited. The program's constants are the user's own tensors,
+        such as a model's weights, so the copy refers to the same ones."""
+        constants = self.program.constants.values() if self.program else ()
+        return replace(
+            self,
+            in_specs=copy.deepcopy(self.in_specs, memo),
+            out_specs=copy.deepcopy(self.out_specs, memo),
+            program=copy.deepcopy(self.program, {id(tensor): tensor for tensor in constants}),
+        )
 
     def _repr_html_(self) -> str:
         return Plan.reports.framed_page(self)
@@ -158,7 +171,7 @@ def _write_body(plan: Plan) -> Body:
         "time": plan.time,
         "peak_memory": plan.peak_memory,
         "recomputation_time": plan.recomputation_time,
-        "kernels": dict(plan.kernels),
+        "kernels": plan.kernels,
         "fallbacks": plan.fallbacks,
         **write_events(plan.events),
         "arguments": write_tensors(plan.arguments),
@@ -177,7 +190,7 @@ def _read_body(body: Body) -> Plan:
         time=body["time"],
         peak_memory=body["peak_memory"],
         recomputation_time=body["recomputation_time"],
-        kernels=body["kernels"],
+        kernel_counts=tuple(body["kernels"].items()),
         fallbacks=tuple(body["fallbacks"]),
         events=read_events(body),
         arguments=read_tensors(body["arguments"]),

@@ -239,3 +239,32 @@ def test_a_plan_is_pickled_with_what_its_file_holds_and_copied_whole():
     assert str(restored) == str(plan) and restored.program is None
     assert_close(shard(torch.sin, MESH, plan=restored)(x), x.sin())
     assert copy.deepcopy(plan).program is not None
+
+
+def test_editing_the_counts_of_kernels_leaves_the_plan_alone(tmp_path):
+    plan = shard(lambda x, y: (x + y).relu(), MESH).plan(torch.ones(8, 8), torch.ones(8, 8))
+    plan.save(tmp_path / "plan.json")
+    for each in (plan, load_plan(tmp_path / "plan.json")):
+        each.kernels.clear()
+        assert each.kernels == {"add_relu": 1}
+
+
+def test_a_deep_copy_of_a_plan_is_independent_and_can_be_followed(monkeypatch):
+    weight = 2 * torch.ones(8, requires_grad=True)  # PyTorch cannot copy a tensor that is no leaf
+
+    def scaled(batch):
+        return {"y": batch["x"] * weight}
+
+    batch = {"x": torch.arange(8.0)}
+    plan = shard(scaled, MESH, in_specs=P("data")).plan(batch)
+    program_text = str(plan.program)
+    edited = copy.deepcopy(plan)
+    assert str(edited) == str(plan) and str(edited.program) == program_text
+    edited.in_specs[0].clear()
+    edited.out_specs.clear()
+    next(iter(edited.program.graph.nodes)).name = "renamed"
+    assert plan.in_specs == ({"x": P("data")},) and list(plan.out_specs) == ["y"]
+    assert "renamed" not in str(plan.program.graph)
+
+    monkeypatch.setattr(search, "search", refuse)
+    assert_close(shard(scaled, MESH, plan=copy.deepcopy(plan))(batch), scaled(batch))
