@@ -3,7 +3,7 @@
 `make.py` builds one from a timeline, and `encoding.py` has the parts of its file.
 """
 
-from funcpar.planner.plan.make import make_plan
+from funcpar.planner.plan.make import make_plan, planned_tensors
 from funcpar.planner.plan.plan import Plan, load_plan
 
-__all__ = ["Plan", "load_plan", "make_plan"]
+__all__ = ["Plan", "load_plan", "make_plan", "planned_tensors"]

@@ -1,7 +1,7 @@
 """Builds a `Plan` from a schedule and its timeline."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from funcpar.core.spec import P, spec_of
 from funcpar.ir.graph import RECOMPUTE, Graph
 from funcpar.ir.schedule import SavedSchedule, Slot
-from funcpar.ir.signature import InputRole
+from funcpar.ir.signature import GraphInput, GraphOutput, InputRole
 from funcpar.ir.timeline import RUN, Timeline
 from funcpar.ops.table import counted_name
 from funcpar.planner.plan.plan import Plan
@@ -24,28 +24,16 @@ def make_plan(
     timeline: Timeline,
     *,
     program: ExportedProgram,
-    argument_specs: Sequence[P | None],
-    result_specs: Sequence[P | None],
-    like_arguments: Callable[[Sequence[P]], tuple[Any, ...]],
-    like_result: Callable[[Sequence[P]], Any],
+    arguments: tuple[PlannedTensor, ...],
+    results: tuple[PlannedTensor, ...],
+    in_specs: tuple[Any, ...],
+    out_specs: Any,
 ) -> Plan:
     """Returns the plan whose schedule is `saved`, and which runs as `timeline` says.
 
-    Args:
-        argument_specs: For each argument, the spec that the user wrote, if that fixes its layout.
-        result_specs: The same for each result.
-        like_arguments: Puts one spec for each tensor into the structure of the positional arguments.
-        like_result: Does the same for the function's result.
+    The keyword arguments become the plan's fields of the same names.
     """
     graph, schedule = timeline.tasks.graph, saved.schedule
-    arguments = tuple(
-        _planned_tensor(each.name, schedule.inputs[each.position], graph, axes, spec)
-        for each, spec in zip(graph.signature.arguments, argument_specs, strict=True)
-    )
-    results = tuple(
-        _planned_tensor(each.name, schedule.outputs[each.position], graph, axes, spec)
-        for each, spec in zip(graph.signature.results, result_specs, strict=True)
-    )
     closed_over_names = _closed_over_names(graph)
     closed_over = tuple(
         _planned_tensor(name, schedule.inputs[position], graph, axes)
@@ -56,8 +44,8 @@ def make_plan(
         title=title,
         axes=dict(axes),
         program=program,
-        in_specs=like_arguments([each.spec for each in arguments]),
-        out_specs=like_result([each.spec for each in results]),
+        in_specs=in_specs,
+        out_specs=out_specs,
         arguments=arguments,
         results=results,
         closed_over=closed_over,
@@ -69,6 +57,25 @@ def make_plan(
         kernel_counts=_kernel_counts(graph),
         fallbacks=tuple(sorted(fallbacks)),
         events=events_of(timeline, axes, _boundary_names(graph, closed_over_names)),
+    )
+
+
+def planned_tensors(
+    tensors: Sequence[GraphInput | GraphOutput],
+    users_specs: Sequence[P | None],
+    slots: Sequence[Slot],
+    graph: Graph,
+    axes: Mapping[str, int],
+) -> tuple[PlannedTensor, ...]:
+    """Returns a plan's records of some of a graph's inputs, or of some of its outputs.
+
+    Args:
+        users_specs: For each tensor, the spec that the user wrote, if that fixes its layout.
+        slots: All of the schedule's inputs, or all of its outputs.
+    """
+    return tuple(
+        _planned_tensor(each.name, slots[each.position], graph, axes, spec)
+        for each, spec in zip(tensors, users_specs, strict=True)
     )
 
 
