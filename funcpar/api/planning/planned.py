@@ -9,7 +9,7 @@ from funcpar.ir.graph import Graph
 from funcpar.ir.schedule import SavedSchedule, Schedule
 from funcpar.ir.signature import Signature
 from funcpar.ir.timeline import Timeline, TimelineSettings, arrange
-from funcpar.planner.plan import Plan, make_plan
+from funcpar.planner.plan import Plan, make_plan, planned_tensors
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,15 +54,17 @@ def make_planned(query: PlanQuery, saved: SavedSchedule) -> Planned:
         forward_only=query.unlikely_cotangents,
     )
     timeline = arrange(schedule, graph, settings)
+    arguments = planned_tensors(signature.arguments, query.argument_specs, schedule.inputs, graph, mesh.shape)
+    results = planned_tensors(signature.results, query.result_specs, schedule.outputs, graph, mesh.shape)
     plan = make_plan(
         query.function.title,
         mesh.shape,
         saved,
         timeline,
         program=traced.captured.program,
-        argument_specs=query.argument_specs,
-        result_specs=query.result_specs,
-        like_arguments=traced.like_arguments,
-        like_result=traced.like_result,
+        arguments=arguments,
+        results=results,
+        in_specs=traced.like_arguments([each.spec for each in arguments]),
+        out_specs=traced.like_result([each.spec for each in results]),
     )
     return Planned(query, saved, timeline, plan)
