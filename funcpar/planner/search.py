@@ -94,7 +94,7 @@ def search(request: Request) -> Schedule:
             break
     if best:
         return best.schedule
-    return _search_for_least_memory(request, leanest, too_large, tables)
+    return _search_for_least_memory(request, leanest, leanest_peak, too_large, tables)
 
 
 def _may_gain_from_more_room(solution: _Solution, limit: float) -> bool:
@@ -103,17 +103,23 @@ def _may_gain_from_more_room(solution: _Solution, limit: float) -> bool:
 
 
 def _search_for_least_memory(
-    request: Request, leanest: _RecomputingRequest, too_large: list[_Solution], tables: TableCache
+    request: Request,
+    leanest: _RecomputingRequest,
+    ideal_peak: float,
+    too_large: list[_Solution],
+    tables: TableCache,
 ) -> Schedule:
     """Solves the variant that should need the least memory, and raises if even that does not fit.
 
-    The solver may miss the least peak under one limit and find it under another, so two more are tried: the
-    peak of a perfect division, and one byte. Neither depends on the request's limit, so a caller who raises
-    that to the peak that the error names gets the same answer again.
+    The solver may miss the least peak under one limit and find it under another, so two more are tried:
+    `ideal_peak`, which is the variant's under a perfect division, and one byte. Neither depends on the
+    request's limit, so a caller who raises that to the peak that the error names gets the same answer again.
     """
-    limit = request.memory_limit
-    solutions = [*too_large, _solve(leanest, tables)]
-    for other_limit in (peak_if_divided(leanest.request, math.prod(request.grid)), 1):
+    limit, solutions = request.memory_limit, list(too_large)
+    is_solved = any(solution.graph is leanest.request.graph for solution in too_large)
+    if not is_solved:
+        solutions.append(_solve(leanest, tables))
+    for other_limit in (ideal_peak, 1):
         if solutions[-1].needed_bytes > limit and other_limit != limit:
             solutions.append(_solve(leanest.limited_to(other_limit), tables))
     smallest = min(solutions, key=lambda solution: solution.needed_bytes)
