@@ -5,7 +5,6 @@ from funcpar.rules.binding import Bound, bind, replicated_bound
 from funcpar.rules.notation import Call, Rule, Table
 from funcpar.rules.tables import (
     attention,
-    batch_norm,
     convolutions,
     factories,
     fused,
@@ -22,7 +21,6 @@ from funcpar.rules.tables import (
 
 FAMILIES = (
     attention,
-    batch_norm,
     convolutions,
     factories,
     fused,
