@@ -6,7 +6,6 @@ The model is a Llama with 4 blocks on the meta device, and the mesh has 8 H100s.
 the planner's predictions. Each step is planned with room to spare, and under the smallest limit that it fits.
 """
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +15,7 @@ from measuring import write_results
 
 import funcpar
 from funcpar import Mesh, P
+from funcpar.planner.search import NoPlanFitsError
 
 MESH = Mesh(data=8, hardware="h100")
 CONFIG = transformers.LlamaConfig(
@@ -39,9 +39,9 @@ def accumulating_step(model: torch.nn.Module) -> Callable[..., Any]:
     return step
 
 
-def predictions(model: torch.nn.Module, turns: int) -> dict[str, float]:
+def predictions(model: torch.nn.Module, microbatches: int) -> dict[str, float]:
     params = {name: param.detach() for name, param in model.named_parameters()}
-    batches = [torch.zeros(BATCH, dtype=torch.long, device="meta") for _ in range(turns)]
+    batches = [torch.zeros(BATCH, dtype=torch.long, device="meta") for _ in range(microbatches)]
 
     def plan_under(limit: int | None) -> funcpar.Plan:
         options: dict[str, Any] = {"in_specs": P("data"), "donate_argnums": 0, "memory_limit": limit}
@@ -50,12 +50,12 @@ def predictions(model: torch.nn.Module, turns: int) -> dict[str, float]:
     roomy = plan_under(None)
     try:
         plan_under(1)
-    except funcpar.errors.PlanError as error:
-        (smallest_peak,) = re.findall(r"\((\d+) bytes\)", str(error))
+    except NoPlanFitsError as error:
+        smallest_peak = error.peak
     return {
         "GiB with room": roomy.peak_memory / 2**30,
         "seconds with room": roomy.time,
-        "smallest GiB": int(smallest_peak) / 2**30,
+        "smallest GiB": smallest_peak / 2**30,
     }
 
 
@@ -63,9 +63,9 @@ def main() -> None:
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16)
     results = {}
-    for turns in (1, 2, 3, 4):
-        results[str(turns)] = predictions(model, turns)
-        print(turns, results[str(turns)], flush=True)
+    for microbatches in (1, 2, 3, 4):
+        results[str(microbatches)] = predictions(model, microbatches)
+        print(microbatches, results[str(microbatches)], flush=True)
     write_results("accumulation", results)
 
 

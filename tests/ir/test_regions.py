@@ -1,4 +1,4 @@
-"""A step that accumulates gradients goes through forward and backward once for each turn."""
+"""A step that accumulates gradients goes through forward and backward once for each microbatch."""
 
 import pytest
 import torch
@@ -24,22 +24,22 @@ def step(weights, batches):
     return [weight - 0.1 * gradient for weight, gradient in zip(weights, total)]
 
 
-def arguments(turns, layers=4, width=1024, rows=8192, **options):
+def arguments(microbatches, layers=4, width=1024, rows=8192, **options):
     weights = [torch.randn(width, width, **options) / width**0.5 for _ in range(layers)]
-    return weights, [torch.randn(rows, width, **options) for _ in range(turns)]
+    return weights, [torch.randn(rows, width, **options) for _ in range(microbatches)]
 
 
-def fsdp_plan(turns, memory_limit=None):
+def fsdp_plan(microbatches, memory_limit=None):
     sharded = shard(
         step, Mesh(d=8, hardware="h100"), in_specs=P("d"), donate_argnums=0, memory_limit=memory_limit
     )
-    return sharded.plan(*arguments(turns, device="meta"))
+    return sharded.plan(*arguments(microbatches, device="meta"))
 
 
 BATCH_BYTES = 8192 * 1024 * 4 // 8
 
 
-def test_each_turn_has_regions_of_its_own():
+def test_each_microbatch_has_regions_of_its_own():
     graph = capture(step, arguments(3, width=4, rows=2), {}).graph
     regions = regions_of(graph)
     assert [region.kind for region in regions] == [FORWARD, BACKWARD] * 3 + [UPDATE]
@@ -47,21 +47,21 @@ def test_each_turn_has_regions_of_its_own():
     assert commit_region(graph) == regions[-1]
 
 
-def test_more_turns_fit_in_the_limit_that_two_need():
+def test_more_microbatches_fit_in_the_limit_that_two_need():
     with pytest.raises(PlanError) as refusal:
         fsdp_plan(2, memory_limit=1)
     limit = refusal.value.peak + 2 * BATCH_BYTES
     assert fsdp_plan(4, limit).peak_memory <= limit
 
 
-def test_gradients_of_several_turns_do_not_pile_up_in_one_bucket():
+def test_gradients_of_several_microbatches_do_not_pile_up_in_one_bucket():
     three, four = fsdp_plan(3), fsdp_plan(4)
-    one_turns_gradients = 4 * 1024 * 1024 * 4
-    assert max(each.bytes for each in four.collectives) == one_turns_gradients
+    gradients_of_one_microbatch = 4 * 1024 * 1024 * 4
+    assert max(each.bytes for each in four.collectives) == gradients_of_one_microbatch
     assert four.peak_memory == three.peak_memory + BATCH_BYTES
 
 
-def test_turns_under_the_tightest_limit_give_the_plain_result():
+def test_microbatches_under_the_tightest_limit_give_the_plain_result():
     weights, batches = arguments(2, layers=10, width=8, rows=256, dtype=torch.float64)
     mesh = Mesh(d=4)
     with pytest.raises(PlanError) as refusal:
