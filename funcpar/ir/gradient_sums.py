@@ -58,8 +58,8 @@ def with_gradient_sums(
     nodes = []
     for node in graph.nodes:
         cast_operands = frozenset(index for index, value in enumerate(node.operands) if value in cast)
-        if cast_operands and node.bound.linear and not all(value in dtypes for value in node.results):
-            node = node._replace(bound=without_linearity(node.bound, cast_operands))
+        if cast_operands and node.bound_rule.linear and not all(value in dtypes for value in node.results):
+            node = node._replace(bound_rule=without_linearity(node.bound_rule, cast_operands))
         nodes.append(node)
     return dataclasses.replace(graph, values=tuple(values), nodes=tuple(nodes))
 
@@ -127,7 +127,7 @@ def _contracts(node: Node) -> bool:
 
     A plain sum does not count, for it may follow the product, as it does if a weight is broadcast.
     """
-    return "sum" in node.bound.splittable.values() and node.call.op not in _PLAIN_SUMS
+    return "sum" in node.bound_rule.splittable.values() and node.call.op not in _PLAIN_SUMS
 
 
 def _with_linear_uses(gradients: Dtypes, graph: Graph) -> Dtypes:
@@ -138,7 +138,7 @@ def _with_linear_uses(gradients: Dtypes, graph: Graph) -> Dtypes:
         variables = [value for value in node.operands if value not in constants]
         if node.phase == BACKWARD or not variables or not all(value in dtypes for value in variables):
             continue
-        is_linear = any(len(group) == len(node.operands) for group in node.bound.linear)
+        is_linear = any(len(group) == len(node.operands) for group in node.bound_rule.linear)
         if is_linear:
             widest = _widest(dtypes[value] for value in variables)
             dtypes.update(dict.fromkeys(node.results, widest))

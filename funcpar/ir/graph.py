@@ -46,7 +46,7 @@ class Origin(NamedTuple):
 class Node(NamedTuple):
     """One op of a graph. Its operands and results are the numbers of the graph's values."""
 
-    bound: Bound
+    bound_rule: Bound
     """The op's sharding rule, applied to its shapes. All nodes that make an equal call share this object, so
     that work on one serves the others."""
     call: Call
@@ -59,12 +59,12 @@ class Node(NamedTuple):
 
     @property
     def is_view(self) -> bool:
-        return is_view(self.bound)
+        return is_view(self.bound_rule)
 
     @property
     def is_identity(self) -> bool:
         """Whether the result is the operand itself, so that there is nothing to run."""
-        return self.bound.rule is _IDENTITY
+        return self.bound_rule.rule is _IDENTITY
 
     @property
     def draws(self) -> bool:
@@ -118,7 +118,7 @@ class Graph:
         calls: list[Any] = []
         nodes: list[Any] = []
         for node in self.nodes:
-            call = node.bound.call
+            call = node.bound_rule.call
             key: Hashable = id(call)
             if node.pin is not None:  # it is hashed as the op that capture recorded for it
                 key = call = Call(constrain_op, (call.out, encode(node.pin)), call.returns)

@@ -48,8 +48,8 @@ class DimensionClasses:
                 sizes[value, dim] = size
         merges: list[_Merge] = []
         for number, node in enumerate(graph.nodes):
-            for factor in node.bound.splittable:
-                sizes[number, factor] = node.bound.sizes[factor]
+            for factor in node.bound_rule.splittable:
+                sizes[number, factor] = node.bound_rule.sizes[factor]
             merges += self._unite(number, node)
         self._sizes = {self.find(member): size for member, size in sizes.items()}
 
@@ -103,7 +103,7 @@ class DimensionClasses:
 
     def _unite(self, number: int, node: Node) -> list[_Merge]:
         """Unites each factor of a node with the dimensions that it fills, and returns the other cases."""
-        bound = node.bound
+        bound = node.bound_rule
         merges = []
         for value, term in zip(node.operands + node.results, bound.operands + bound.results):
             for dim, factors in enumerate(term):

@@ -68,10 +68,10 @@ class OptionFinder:
             (value,) = node.results
             layouts = self.of_value(value, self._request.pins[value], at_boundary=False)
             return self._tables.get(
-                (node.bound, id(layouts)),
+                (node.bound_rule, id(layouts)),
                 lambda: self._priced(node, [Strategy((layout,), (layout,)) for layout in layouts]),
             )
-        factors = node.bound.splittable
+        factors = node.bound_rule.splittable
         classes = [self._classes.find((number, factor)) for factor in factors]
         cuts_by_axis = self._update_cuts_by_axis if node.phase == UPDATE else self._cuts_by_axis
         # For each axis, for each factor: the ways to cut it.
@@ -79,9 +79,11 @@ class OptionFinder:
 
         def make() -> OpOptions:
             by_factor = [dict(zip(factors, of_axis)) for of_axis in cuts]
-            return self._priced(node, expand(node.bound, self._grid, by_factor, partial_operands))
+            return self._priced(node, expand(node.bound_rule, self._grid, by_factor, partial_operands))
 
-        return self._tables.get((node.bound, cuts, partial_operands if node.bound.linear else None), make)
+        return self._tables.get(
+            (node.bound_rule, cuts, partial_operands if node.bound_rule.linear else None), make
+        )
 
     def _layouts_under(
         self, pin: Pin | None, shape: Shape, cuts: tuple[tuple[Cut, ...], ...], at_boundary: bool
@@ -109,7 +111,9 @@ class OptionFinder:
 
     def _priced(self, node: Node, strategies: list[Strategy]) -> OpOptions:
         hardware, intern = self._request.hardware, self._tables.intern
-        costs = np.array([work(node.bound, strategy, self._grid, hardware).time for strategy in strategies])
+        costs = np.array(
+            [work(node.bound_rule, strategy, self._grid, hardware).time for strategy in strategies]
+        )
         results = [intern(layouts) for layouts in zip(*(strategy.results for strategy in strategies))]
         operands = [intern(layouts) for layouts in zip(*(strategy.operands for strategy in strategies))]
         may_be_partial_sum = tuple(any(layout.monoid == "sum" for layout in layouts) for layouts in results)

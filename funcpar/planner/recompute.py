@@ -61,7 +61,9 @@ def _levels(request: Request, segmenters: list["_Segmenter"]) -> Iterator[set[in
         return flops <= _CHEAP_FLOPS_PER_BYTE * moved_bytes
 
     short = [segmenter.segments(_SHORT_SEGMENTS) for segmenter in segmenters]
-    cheap = {number for number in _first_segments(short, 1.0) if is_cheap(request.graph.nodes[number].bound)}
+    cheap = {
+        number for number in _first_segments(short, 1.0) if is_cheap(request.graph.nodes[number].bound_rule)
+    }
     for share in _SHARES:
         yield cheap & _first_segments(short, share)
     for share in _SHARES:

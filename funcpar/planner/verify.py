@@ -40,7 +40,7 @@ def verified(schedule: Schedule, request: Request) -> Schedule:
             )
         else:
             node = graph.nodes[instruction.node]
-            strategy = find_strategy(node.bound, instruction.strategy, grid)
+            strategy = find_strategy(node.bound_rule, instruction.strategy, grid)
             if strategy is None:
                 raise _refusal(f"no rule gives its strategy for {node.call.op}")
             instruction = RunOp(instruction.node, strategy)

@@ -18,7 +18,10 @@ def meta(*shape):
 def brute_force(fn, args, mesh, inputs, output):
     """The least time over every combination of strategies. Each value must have one user."""
     graph, grid, hardware = capture(fn, args, {}).graph, mesh.grid, mesh.hardware
-    menus = [[(s, work(n.bound, s, grid, hardware).time) for s in expand(n.bound, grid)] for n in graph.nodes]
+    menus = [
+        [(s, work(n.bound_rule, s, grid, hardware).time) for s in expand(n.bound_rule, grid)]
+        for n in graph.nodes
+    ]
     every = {layout for menu in menus for s, _ in menu for layout in s.operands + s.results}
     routes, moves = {meta: Routes(meta, every, grid, hardware) for meta in graph.values}, {}
 

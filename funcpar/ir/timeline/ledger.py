@@ -143,9 +143,9 @@ class MemoryLedger:
         node = tasks.node(task)
         overwritable: Sequence[Sequence[int]] = ()
         if node is not None:
-            overwritable = self._overwritable(node.bound)
-            if node.bound.rule is not None:
-                for index in node.bound.rule.copies:
+            overwritable = self._overwritable(node.bound_rule)
+            if node.bound_rule.rule is not None:
+                for index in node.bound_rule.rule.copies:
                     self._add_temporary(tasks.sizes[task.reads[index]], task.reads[index], time, time)
             if scratch := tasks.scratch(task):
                 self._add_temporary(scratch, task.writes[0], time, time)

@@ -161,7 +161,7 @@ class Tasks:
         """Returns the predicted seconds of a task that runs alone."""
         instruction = task.instruction
         if isinstance(instruction, RunOp):
-            return self._op_time(self.graph.nodes[instruction.node].bound, instruction.strategy)
+            return self._op_time(self.graph.nodes[instruction.node].bound_rule, instruction.strategy)
         if task.is_view:
             return 0.0
         return self._step_time(instruction.step, self.graph.values[instruction.value])
@@ -172,7 +172,7 @@ class Tasks:
         if not isinstance(instruction, RunOp):
             return 0
         node = self.graph.nodes[instruction.node]
-        size = sum(self._float32_copies(node.bound, instruction.strategy))
+        size = sum(self._float32_copies(node.bound_rule, instruction.strategy))
         formula = CUDA_SCRATCH.get(node.call.op)
         if formula is not None and self.meta(task.reads[0]).device.type == "cuda":
             size += formula(list(map(self._piece, task.reads)), list(map(self._piece, task.writes)))

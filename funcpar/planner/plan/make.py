@@ -39,7 +39,7 @@ def make_plan(
         _planned_tensor(name, schedule.inputs[position], graph, axes)
         for position, name in closed_over_names.items()
     )
-    fallbacks = {str(node.call.op) for node in graph.nodes if node.bound.rule is None and node.results}
+    fallbacks = {str(node.call.op) for node in graph.nodes if node.bound_rule.rule is None and node.results}
     return Plan(
         title=title,
         axes=dict(axes),
