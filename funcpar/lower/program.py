@@ -201,7 +201,9 @@ class _ProgramWriter:
         operands = [self._with_captured_strides(tensor) for tensor in task.reads]
         if node.is_identity:
             return operands
-        call = local_op(node.bound, node.call, instruction.strategy, self._grid, self._coordinate, operands)
+        call = local_op(
+            node.bound_rule, node.call, instruction.strategy, self._grid, self._coordinate, operands
+        )
         overwritten = self._overwritten_operands(task)
         if overwritten and call.function is node.call.op:
             return self._run_in_place(task, node, call, operands, overwritten)

@@ -102,7 +102,7 @@ class OpStrategy:
             if isinstance(instruction, Move):
                 backward.steps.append((graph.values[instruction.value], instruction.step))
             else:
-                backward.ops.append((graph.nodes[instruction.node].bound, instruction.strategy))
+                backward.ops.append((graph.nodes[instruction.node].bound_rule, instruction.strategy))
         return backward
 
     def _in_both_directions(self, cost: Callable[[_Direction], Any]) -> Directions[Any]:

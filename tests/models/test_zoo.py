@@ -53,7 +53,7 @@ def share_of_products(plan):
     """Of the FLOPs of matmuls, convolutions and attention, the fullest device's part."""
     ours = whole = 0
     for run in filter(lambda each: isinstance(each, RunOp), plan.schedule.instructions):
-        bound = plan.timeline.tasks.graph.nodes[run.node].bound
+        bound = plan.timeline.tasks.graph.nodes[run.node].bound_rule
         if any(word in bound.call.op.name() for word in ("mm", "convolution", "attention")):
             ours += work(bound, run.strategy, (2, 2), FAST_LINKS).flops
             whole += work(bound, run.strategy._replace(splits=()), (2, 2), FAST_LINKS).flops
