@@ -1,7 +1,7 @@
 """Converts each part of a plan to plain JSON values for its file, and back.
 
-The keys belong to the file format, so two differ from the code: "detours" are the boundary constraints, and
-"work" has the ops' events.
+The keys belong to the file format, so some differ from the code: "detours" are the boundary constraints,
+"work" has the ops' events, "graph" is the fingerprint, and "capture" the revision.
 """
 
 import json
