@@ -3,6 +3,8 @@
 `ranks.py` has the interface, `Ranks`. `simulated.py` implements it in one process, and `distributed.py` on
 `torch.distributed`. The latter builds on these, each of which imports only from those below it:
 
+- `parameters/`: a module's parameters as DTensors.
+- `redistribute.py`: one value's way between a whole tensor and a DTensor.
 - `split/`: the DTensors that calls return, and the ops on them outside a call.
 - `communicator.py` and `link.py`: a mesh's process groups, and a program's use of them.
 - `collectives/`: each collective's code, for gloo, for NCCL and for simulated ranks.
@@ -13,21 +15,19 @@ Importing DTensor takes a second, so the modules that need it are imported on fi
 """
 
 import contextlib
-from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
 from funcpar.core.layout import Layout
 from funcpar.core.mesh import Mesh
-from funcpar.core.meta import Meta
 from funcpar.runtime.ranks import CallHeader, Pieces, Program, Ranks, is_dtensor
 from funcpar.runtime.simulated import SimulatedRanks
 from funcpar.runtime.split import pickling
 from funcpar.runtime.world import world_agreement
 
-__all__ = ["CallHeader", "Pieces", "Program", "Ranks", "is_dtensor", "joiner_like", "ranks_of", "together"]
+__all__ = ["CallHeader", "Pieces", "Program", "Ranks", "is_dtensor", "ranks_of", "together"]
 
 
 def together(mesh: Mesh) -> contextlib.AbstractContextManager[None]:
@@ -48,20 +48,6 @@ def ranks_of(mesh: Mesh) -> Ranks:
     from funcpar.runtime.distributed import real_ranks  # imports DTensor
 
     return real_ranks(mesh)
-
-
-def joiner_like(x: Tensor, ranks: Ranks, meta: Meta, layout: Layout) -> Callable[[Pieces], Tensor]:
-    """Returns a function that makes a tensor from its pieces in `layout`. The tensor has the type, the layout
-    and the device of `x`, as a gradient of `x` must."""
-    if isinstance(ranks, SimulatedRanks):
-        join, device = ranks.joiner(meta, layout), x.device
-        return join if device == meta.device else lambda pieces: join(pieces).to(device)
-    # These import DTensor.
-    from funcpar.runtime import redistribute
-    from funcpar.runtime.parameters.optimizers import watch_optimizers
-
-    watch_optimizers()
-    return redistribute.joiner_like(x, cast(redistribute.RealRanks, ranks), meta, layout)
 
 
 def _wrap_loaded_piece(piece: Tensor, layout: Layout, place: dict[str, Any]) -> Tensor:

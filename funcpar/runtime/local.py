@@ -36,8 +36,9 @@ from funcpar.rules.reshard import Transfer
 from funcpar.runtime.agreement import Facts, PooledFacts
 from funcpar.runtime.checksums import checksum
 from funcpar.runtime.collectives import start_collective
-from funcpar.runtime.distributed import RealRanks, real_ranks
+from funcpar.runtime.communicator import Communicator, communicator_of
 from funcpar.runtime.origins import mark_results
+from funcpar.runtime.redistribute import splitter
 from funcpar.runtime.split.makers import to_dtensor
 
 NamedPieces = list[tuple[str, Tensor, P]]
@@ -57,8 +58,8 @@ def from_pieces(leaves: NamedPieces, mesh: Mesh) -> list[Tensor]:
     """
     if any(batch_dims(piece) for _, piece, _ in leaves):
         raise ArgumentError(_NOT_UNDER_VMAP)
-    ranks = real_ranks(mesh)
-    agreement = ranks.agreement
+    communicator = communicator_of(mesh)
+    agreement = communicator.agreement
     call_number = agreement.exchanges
     shapes = tuple(tuple(piece.shape) for _, piece, _ in leaves)
     with outside_transforms():
@@ -70,7 +71,7 @@ def from_pieces(leaves: NamedPieces, mesh: Mesh) -> list[Tensor]:
     shapes_by_rank = agreement.share(shapes) if len(pooled["shapes"]) > 1 else [shapes]
     values = []
     for (name, piece, spec), piece_shapes in zip(leaves, zip(*shapes_by_rank)):
-        joiner = _PieceJoiner(ranks, mesh, name, spec, piece_shapes, piece.device)
+        joiner = _PieceJoiner(communicator, mesh, name, spec, piece_shapes, piece.device)
         if is_transformed(piece) or piece.requires_grad or unpack_dual(piece).tangent is not None:
             values.append(_JoinOrCut.apply(piece, joiner, True))
         else:
@@ -126,7 +127,7 @@ class _GlobalValue(NamedTuple):
 class _PieceJoiner:
     """Turns this rank's piece of one tensor into the global value, and a global value into such a piece."""
 
-    ranks: RealRanks
+    communicator: Communicator
     mesh: Mesh
     name: str
     spec: P
@@ -135,39 +136,41 @@ class _PieceJoiner:
     piece_device: torch.device
 
     def join(self, piece: Tensor) -> Tensor:
-        ranks, value = self.ranks, self._global_value()
+        communicator, value = self.communicator, self._global_value()
         piece = to_device(piece.detach(), self.mesh.device)
         if value.pieces_fit:
             meta = Meta(value.shape, piece.dtype, piece.device)
-            piece = ranks.reshard(meta, value.layout, value.dtensor_layout)(piece)
+            piece = communicator.reshard(meta, value.layout, value.dtensor_layout)(piece)
         else:  # pieces of any other sizes are gathered, and split again
             whole = self._gather_uneven(piece)
-            piece = Piece(value.shape, value.dtensor_layout, ranks.grid, ranks.coordinates[0]).take(whole)
+            wanted = Piece(value.shape, value.dtensor_layout, self.mesh.grid, communicator.coordinate)
+            piece = wanted.take(whole)
         if not value.shape:
             return piece
-        return to_dtensor(piece, value.shape, value.dtensor_layout, ranks.device_mesh)
+        return to_dtensor(piece, value.shape, value.dtensor_layout, communicator.device_mesh)
 
     def cut(self, x: Tensor) -> Tensor:
         """Returns the part of a global value that lies where this rank's piece does."""
         value = self._global_value()
         meta = Meta(value.shape, x.dtype, self.mesh.device)
-        split = self.ranks.splitter(x, meta, value.layout if value.pieces_fit else replicated(x.ndim))
+        layout = value.layout if value.pieces_fit else replicated(x.ndim)
+        split = splitter(x, self.communicator, meta, layout)
         (piece,) = split(x)
         if not value.pieces_fit:
             piece = self._cut_uneven(piece)
         return piece.detach().to(self.piece_device)
 
     def _global_value(self) -> _GlobalValue:
-        return _global_value(self.name, self.spec, self.mesh.axis_names, self.ranks.grid, self.piece_shapes)
+        return _global_value(self.name, self.spec, self.mesh.axis_names, self.mesh.grid, self.piece_shapes)
 
     def _splits_by_dim(self) -> Sequence[tuple[Split, ...]]:
         return splits_of(self.spec, len(self.piece_shapes[0]), self.mesh.axis_names, self.name)
 
     def _shapes_by_coordinate(self) -> dict[Coordinate, Shape]:
-        return dict(zip(coordinates(self.ranks.grid), itertools.cycle(self.piece_shapes)))
+        return dict(zip(coordinates(self.mesh.grid), itertools.cycle(self.piece_shapes)))
 
     def _gather_uneven(self, piece: Tensor) -> Tensor:
-        communicator, splits_by_dim = self.ranks.communicator, self._splits_by_dim()
+        communicator, splits_by_dim = self.communicator, self._splits_by_dim()
         if any(split.outer * split.inner > 1 for splits in splits_by_dim for split in splits):
             raise RankError(
                 f"{self.name} is {self.spec}, but the pieces do not have torch.chunk's sizes, as "
@@ -188,7 +191,7 @@ class _PieceJoiner:
         return assemble(pieces, Layout(tuple(splits_by_dim)), communicator.grid)
 
     def _cut_uneven(self, whole: Tensor) -> Tensor:
-        shapes, coordinate = self._shapes_by_coordinate(), self.ranks.coordinates[0]
+        shapes, coordinate = self._shapes_by_coordinate(), self.communicator.coordinate
         piece = whole
         for dim, splits in enumerate(self._splits_by_dim()):
             lengths = _lengths_along(self.name, self.spec, dim, splits, shapes)
@@ -206,7 +209,7 @@ class _JoinOrCut(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Tensor, joiner: _PieceJoiner, joins: bool) -> Tensor:
-        with joiner.ranks.agreement.together(last_activity=None):
+        with joiner.communicator.agreement.together(last_activity=None):
             return joiner.join(x) if joins else joiner.cut(x)
 
     @staticmethod

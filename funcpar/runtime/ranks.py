@@ -105,6 +105,12 @@ class Ranks(Protocol):
         `strides` are those that the result has when the function runs without funcpar.
         """
 
+    def joiner_like(self, x: Tensor, meta: Meta, layout: Layout) -> Callable[[Pieces], Tensor]:
+        """Returns a function that makes a tensor from its pieces in `layout`.
+
+        The tensor has the type, the layout and the device of `x`, as a gradient of `x` must.
+        """
+
     def write(self, target: Tensor, pieces: Pieces, meta: Meta, layout: Layout) -> None:
         """Stores the new value of an input that the function changed in place."""
 

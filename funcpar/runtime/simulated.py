@@ -136,6 +136,10 @@ class SimulatedRanks:
             return lambda pieces: without_base(pieces[0])
         return lambda pieces: without_base(assemble(dict(zip(self.coordinates, pieces)), layout, self._grid))
 
+    def joiner_like(self, x: Tensor, meta: Meta, layout: Layout) -> Callable[[Pieces], Tensor]:
+        join, device = self.joiner(meta, layout), x.device
+        return join if device == meta.device else lambda pieces: join(pieces).to(device)
+
     def write(self, target: Tensor, pieces: Pieces, meta: Meta, layout: Layout) -> None:
         target.copy_(self.joiner(meta, layout)(pieces))
 

@@ -13,7 +13,7 @@ from funcpar import P
 from funcpar._torch.pytree import tree_leaves, tree_map_only
 from funcpar.core.layout import Split, make_layout, storable
 from funcpar.core.spec import resolve
-from funcpar.runtime import ranks_of
+from funcpar.runtime.communicator import communicator_of
 from funcpar.runtime.split.tensor import laid_out
 
 
@@ -37,7 +37,8 @@ def split_at_random(x: Tensor, mesh: funcpar.Mesh, rng: random.Random) -> DTenso
 
 def _leaf(x, mesh, layout):
     layout = storable(tuple(x.shape), layout, mesh.grid)
-    return laid_out(x.detach().clone(), layout, ranks_of(mesh).device_mesh).requires_grad_(x.requires_grad)
+    device_mesh = communicator_of(mesh).device_mesh
+    return laid_out(x.detach().clone(), layout, device_mesh).requires_grad_(x.requires_grad)
 
 
 def assert_same(found, expected, **tolerances):

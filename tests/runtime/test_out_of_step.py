@@ -23,7 +23,8 @@ import funcpar
 from funcpar import Mesh, P, from_local, gather, shard, shard_module
 from funcpar.api.running import backward_programs, programs
 from funcpar.runtime import checksums
-from funcpar.runtime.distributed import RealRanks, whole
+from funcpar.runtime.distributed import RealRanks
+from funcpar.runtime.redistribute import whole
 from funcpar.runtime.world import world_agreement
 from tests.checkpoint.samples import error_of, placed
 from tests.ranks import run_on_ranks

@@ -14,7 +14,6 @@ from funcpar.core.layout import Layout, storable
 from funcpar.core.mesh import Mesh
 from funcpar.core.spec import P, resolve
 from funcpar.runtime.communicator import communicator_of
-from funcpar.runtime.distributed import whole
 from funcpar.runtime.dtensors import layout_of
 from funcpar.runtime.origins import mark_parameters
 from funcpar.runtime.parameters.aliases import Aliases, aliases_outside, find_aliases
@@ -22,7 +21,7 @@ from funcpar.runtime.parameters.optimizers import watch_optimizers
 from funcpar.runtime.parameters.references import ReplacedObject, repoint
 from funcpar.runtime.parameters.replaced import hand_over
 from funcpar.runtime.parameters.state_dicts import laid_out_like, watch_loads
-from funcpar.runtime.redistribute import distributed_as
+from funcpar.runtime.redistribute import distributed_as, whole
 
 _ACTIVITY = "laying out a module's parameters"
 

@@ -13,9 +13,8 @@ from funcpar._torch.wrappers import local_of
 from funcpar.core.layout import replicated
 from funcpar.errors import RankError
 from funcpar.runtime.checksums import checksum
-from funcpar.runtime.distributed import whole
 from funcpar.runtime.dtensors import covers_world, is_replicated, layout_of
-from funcpar.runtime.redistribute import distributed_as
+from funcpar.runtime.redistribute import distributed_as, whole
 from funcpar.runtime.world import world_agreement
 
 _last_load = threading.local()
