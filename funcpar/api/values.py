@@ -45,9 +45,7 @@ def gather(tree: Any) -> Any:
     dtensors: list[tuple[str, Any]] = [(path, x) for path, x in tensors if is_dtensor(x)]
     if not dtensors:
         return tree_map_only(Tensor, lambda x: x, tree)
-    # These import DTensor.
-    from funcpar.runtime.distributed import gathering
-    from funcpar.runtime.redistribute import gathered
+    from funcpar.runtime.redistribute import gathered, gathering  # imports DTensor
 
     with gathering(dtensors):
         return tree_map_only(Tensor, lambda x: gathered(x) if is_dtensor(untransformed(x)) else x, tree)

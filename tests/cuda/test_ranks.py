@@ -58,7 +58,7 @@ def reshards(mesh):
         x = torch.arange(float(math.prod(shape))).view(shape)
         before, after = random_dims(rng, shape, grid), random_dims(rng, shape, grid)
         layouts = make_layout(shape, before, grid), make_layout(shape, after, grid)
-        reshard = ranks_of(mesh).reshard(Meta(shape, x.dtype, mesh.device), *layouts)
+        reshard = ranks_of(mesh).communicator.reshard(Meta(shape, x.dtype, mesh.device), *layouts)
         assert_close(
             reshard(piece_of(x, before, grid, at).to(mesh.device)).cpu(), piece_of(x, after, grid, at)
         )

@@ -78,7 +78,8 @@ def test_any_layout_reaches_any_other_on_real_ranks(grid):
 
 
 def every_dtype():
-    ranks, rows, whole = ranks_of(Mesh(a=2)), Layout(((Split(0),), ())), Layout(((), ()))
+    reshard = ranks_of(Mesh(a=2)).communicator.reshard
+    rows, whole = Layout(((Split(0),), ())), Layout(((), ()))
     for dtype in (
         torch.bool,
         torch.uint8,
@@ -89,8 +90,8 @@ def every_dtype():
         torch.complex64,
     ):
         x = torch.tensor([[1, 0], [0, 0], [1, 1]]).to(dtype)
-        assert torch.equal(ranks.reshard(Meta.of(x), rows, whole)(x.chunk(2)[dist.get_rank()]), x)
-        assert torch.equal(ranks.reshard(Meta.of(x), whole.with_partial([0], "sum"), whole)(x), x + x)
+        assert torch.equal(reshard(Meta.of(x), rows, whole)(x.chunk(2)[dist.get_rank()]), x)
+        assert torch.equal(reshard(Meta.of(x), whole.with_partial([0], "sum"), whole)(x), x + x)
 
 
 def test_collectives_carry_every_dtype():

@@ -11,7 +11,7 @@ from funcpar.api.planning.planned import Planned
 from funcpar.api.running.programs import Programs
 from funcpar.ir.schedule import Slot
 from funcpar.ir.signature import GraphOutput, OutputRole, Signature
-from funcpar.runtime import Pieces, Ranks, joiner_like
+from funcpar.runtime import Pieces, Ranks
 from funcpar.runtime.ranks import Key
 
 Splitter = Callable[[Tensor], Pieces]
@@ -55,7 +55,7 @@ def make_executable(
     def joiner_like_input(output: GraphOutput) -> Joiner:
         assert output.input
         value, layout = schedule.outputs[output.position]
-        return joiner_like(inputs[output.input.position], ranks, graph.values[value], layout)
+        return ranks.joiner_like(inputs[output.input.position], graph.values[value], layout)
 
     recorded_updates = [each for each in signature.updates if each.requires_grad and signature.has_backward]
     node_outputs = (*signature.results, *recorded_updates)

@@ -16,9 +16,9 @@ def with_rank_0s_draws(captured: Captured, mesh: Mesh, capture_again: Callable[[
     """
     if mesh.is_simulated:
         return captured
-    from funcpar.runtime.distributed import real_ranks  # imports DTensor
+    from funcpar.runtime.communicator import communicator_of  # imports DTensor
 
-    agreement = real_ranks(mesh).agreement
+    agreement = communicator_of(mesh).agreement
     generators = captured.state.generators
     own_states = tuple(map(state_of, generators))
     facts = [("states", own_states)] if agreement.connections.rank == 0 else []
