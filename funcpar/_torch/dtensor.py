@@ -28,6 +28,11 @@ stored_local: Any = vars(DTensor)["_local_tensor"]
 """The descriptor of the slot that holds the piece, for a subclass that puts a property in its place."""
 
 
+def read_local_through(cls: type[DTensor], read: Callable[[Tensor], Tensor]) -> None:
+    """Has every read of the piece of a `cls`, even PyTorch's own, call `read`. No public hook sees those."""
+    cls._local_tensor = property(read, stored_local.__set__)  # type: ignore[assignment]
+
+
 def make_spec(
     mesh: DeviceMesh,
     placements: tuple[Placement, ...],

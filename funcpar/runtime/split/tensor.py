@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from funcpar._torch import subclass
-from funcpar._torch.dtensor import local_of, new_dtensor, stored_local
+from funcpar._torch.dtensor import local_of, new_dtensor, read_local_through
 from funcpar._torch.dtensor_subclass import dispatch_to
 from funcpar._torch.dynamo import keep_out_of_graphs, never_compiled
 from funcpar.capture.tape import map_tensors
@@ -202,7 +202,6 @@ class MirrorView(SplitTensor):
     """A view of a split tensor that had to be gathered. Reading its local tensor brings that up to date."""
 
     __slots__ = ()
-    _local_tensor = property(refreshed_local, stored_local.__set__)  # type: ignore[assignment]
 
 
 def wrap(piece: Tensor, info: DTensorInfo, mirror: Mirror | None = None) -> Tensor:
@@ -312,6 +311,7 @@ def _register_with_pytorch() -> None:
     for tensor_class in SplitTensor, MirrorView:
         subclass.allow_in_foreach(tensor_class)
         keep_out_of_graphs(tensor_class)  # a compiled graph would treat it as any DTensor
+    read_local_through(MirrorView, refreshed_local)
     subclass.before_setting_data(_refuse_as_data_of_plain_tensor)
     dispatch_to(SplitTensor)
 
