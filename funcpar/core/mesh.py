@@ -132,13 +132,18 @@ def as_mesh(mesh: Mesh | DeviceMesh) -> Mesh:
         raise ArgumentError(
             f"{mesh} does not hold every rank in row-major order. Pass a whole mesh from init_device_mesh."
         )
-    names = mesh.mesh_dim_names or tuple(f"axis{i}" for i in range(mesh.ndim))
-    axes: dict[str, Any] = dict(zip(names, mesh.shape))
+    axes: dict[str, Any] = axes_of(mesh)
     # A DeviceMesh works on the current device, whatever LOCAL_RANK says.
     device = f"cuda:{torch.cuda.current_device()}" if mesh.device_type == "cuda" else mesh.device_type
     converted = Mesh(device=device, simulate=False, **axes)
     converted.device_mesh = mesh
     return converted
+
+
+def axes_of(mesh: DeviceMesh) -> dict[str, int]:
+    """Returns each axis's size by name. Axes without names are called `axis0`, `axis1` and so on."""
+    names = mesh.mesh_dim_names or tuple(f"axis{i}" for i in range(mesh.ndim))
+    return dict(zip(names, mesh.shape))
 
 
 def _axis_size(name: str, size: Any) -> int:

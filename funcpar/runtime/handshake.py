@@ -8,7 +8,6 @@ first needs the other ranks. By then a GPU has work queued, and does not idle wh
 import functools
 import pickle
 from collections.abc import Callable, Hashable
-from typing import TypeVar
 
 from funcpar.errors import RankError
 from funcpar.ir.schedule import SavedSchedule
@@ -16,9 +15,7 @@ from funcpar.runtime.agreement import Agreement, StartOver
 from funcpar.runtime.checksums import CpuChecksums, checksum, differing_tensor_error
 from funcpar.runtime.interrupts import interruptible
 from funcpar.runtime.matching_pieces import require_same_edits
-from funcpar.runtime.ranks import CallHeader, FindSchedule, Key
-
-T = TypeVar("T")
+from funcpar.runtime.ranks import CallHeader, FindSchedule, Key, T
 
 _ACTIVITY = "starting a sharded call"
 

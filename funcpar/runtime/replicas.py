@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.wrappers import local_of
+from funcpar.core.layout import memory_order
 
 _PARAMETERS_PER_CALL = 16
 """How many parameters are looked at in each call after a plan's first, which looks at all."""
@@ -66,8 +67,8 @@ def _is_replicated_float(tensor: Any) -> bool:
 
 def _sample_sums(tensor: Tensor, start: int) -> tuple[float, float]:
     odd_step = (tensor.numel() // _SAMPLED_ELEMENTS) | 1
-    dims_in_memory_order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    flat = tensor.detach().permute(dims_in_memory_order).reshape(-1)  # in that order this makes no copy
+    order = memory_order(tensor.stride())
+    flat = tensor.detach().permute(order).reshape(-1)  # in that order this makes no copy
     sample = flat[start % odd_step :: odd_step].double()
     total, magnitude = sample.sum().item(), sample.abs().sum().item()
     if not math.isfinite(magnitude):

@@ -111,9 +111,9 @@ class SimulatedRanks:
             groups[on_other_axes].append(rank)
         collective = COLLECTIVES[first.kind].simulated
         for group in groups.values():
-            exchanges = [stops[rank].transfer for rank in group]
+            transfers = [stops[rank].transfer for rank in group]
             buffers = [stops[rank].buffer for rank in group]
-            for rank, result in zip(group, collective(exchanges, buffers)):
+            for rank, result in zip(group, collective(transfers, buffers)):
                 results[rank] = result
 
     def splitter(self, x: Tensor, meta: Meta, layout: Layout) -> Callable[[Tensor], Pieces]:

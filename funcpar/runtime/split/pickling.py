@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from funcpar.core.layout import Layout, Piece, Split
-from funcpar.core.mesh import Mesh
+from funcpar.core.mesh import Mesh, axes_of
 from funcpar.errors import FileError
 
 _VERSION = 1
@@ -44,13 +44,12 @@ def describe_place(piece: Piece, strides: tuple[int, ...], mesh: DeviceMesh) -> 
             f"This saves only one rank's piece of a split tensor, which no other rank can load. {_ADVICE}",
             stacklevel=1,  # always this line, so that a whole state dict warns only once
         )
-    axis_names = mesh.mesh_dim_names or tuple(f"axis{axis}" for axis in range(mesh.ndim))
     return {
         "version": _VERSION,
         "shape": piece.whole,
         "strides": strides,
         "splits": [[tuple(split) for split in splits] for splits in piece.layout.dims],
-        "axes": dict(zip(axis_names, piece.grid)),
+        "axes": axes_of(mesh),
         "coordinate": piece.coordinate,
         "device": mesh.device_type,
     }
