@@ -82,7 +82,7 @@ class Hardware:
                     f"The hardware file {path} has the base {base!r}. The presets are {listed(PRESETS)}."
                 )
             body = asdict(PRESETS[base.lower()]) | {"source": ""} | body
-        if unknown := next((key for key in body if key not in names), None):
+        if (unknown := next((key for key in body if key not in names), None)) is not None:
             (near,) = difflib.get_close_matches(unknown.lower(), [*names, "base"], 1, 0)
             raise FileError(
                 f"The hardware file {path} has the unknown field {unknown!r}. Did you mean {near!r}?"

@@ -217,6 +217,7 @@ def test_a_hardware_file_may_change_a_preset(tmp_path):
     [
         ('"name": "x"', "lacks memory, flops_16"),
         ('"base": "h100", "link_bandwith": 1', "Did you mean 'link_bandwidth'"),
+        ('"base": "h100", "": 1', "the unknown field ''"),
         ('"base": "h100", "launch": "5 us"', "launch must be a positive number"),
         ('"base": "h100", "launch": NaN', "launch must be a positive number"),
         ('"base": "h100", "node_size": 2.5', "whole number"),
