@@ -111,9 +111,9 @@ class SimulatedRanks:
             groups[on_other_axes].append(rank)
         collective = COLLECTIVES[first.kind].simulated
         for group in groups.values():
-            exchanges = [stops[rank].transfer for rank in group]
+            transfers = [stops[rank].transfer for rank in group]
             buffers = [stops[rank].buffer for rank in group]
-            for rank, result in zip(group, collective(exchanges, buffers)):
+            for rank, result in zip(group, collective(transfers, buffers)):
                 results[rank] = result
 
     def splitter(self, x: Tensor, meta: Meta, layout: Layout) -> Callable[[Tensor], Pieces]:
@@ -135,6 +135,10 @@ class SimulatedRanks:
         if layout.is_replicated:
             return lambda pieces: without_base(pieces[0])
         return lambda pieces: without_base(assemble(dict(zip(self.coordinates, pieces)), layout, self._grid))
+
+    def joiner_like(self, x: Tensor, meta: Meta, layout: Layout) -> Callable[[Pieces], Tensor]:
+        join, device = self.joiner(meta, layout), x.device
+        return join if device == meta.device else lambda pieces: join(pieces).to(device)
 
     def write(self, target: Tensor, pieces: Pieces, meta: Meta, layout: Layout) -> None:
         target.copy_(self.joiner(meta, layout)(pieces))
