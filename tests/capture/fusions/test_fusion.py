@@ -259,3 +259,13 @@ def test_fusion_under_autocast():
 def test_a_call_without_an_operand_named_input_runs_as_written(fn):
     x = torch.randn(4, 3)
     assert_close(shard(fn, MESH)(x), fn(x))
+
+
+@pytest.mark.filterwarnings("ignore:This overload of add is deprecated")
+def test_an_addition_with_its_factor_in_the_middle_runs_as_written():
+    def fn(x):
+        h = F.linear(x, x, x[0])
+        return torch.add(h, 2, h)
+
+    x = torch.randn(4, 4)
+    assert_close(shard(fn, MESH)(x), fn(x))
