@@ -26,7 +26,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from funcpar._torch.tracing import TorchDispatchMode
-from funcpar.capture.tape import tensors_in
+from funcpar.core.nested import tensors_in
 from funcpar.ops.backends import use
 
 Row = dict[str, Any]

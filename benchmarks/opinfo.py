@@ -27,7 +27,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import funcpar
 from funcpar._torch.ops import Op, argument_values, is_composite, is_mutable, split_arguments
 from funcpar.capture.rewrites import REWRITES
-from funcpar.capture.tape import map_tensors, tensors_in
+from funcpar.core.nested import map_tensors, tensors_in
 from funcpar.errors import CaptureError
 from funcpar.ir.graph import freeze
 from funcpar.rules.tables import find_rule

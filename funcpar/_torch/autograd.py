@@ -10,14 +10,10 @@ from torch import Tensor
 
 # No public function says which transforms are active, or which of them wrap a tensor.
 from torch._C import DispatchKey, DispatchKeySet, _functorch
-
-# The type of `torch.ops.namespace.name.default` has no public name.
-from torch._ops import OpOverload
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 
 __all__ = [
-    "OpOverload",
     "earlier_nodes",
     "forward_mode_depth",
     "is_plain_call",

@@ -13,6 +13,7 @@ from funcpar._torch.tracing import is_transformed
 from funcpar._torch.wrappers import local_of, spec_of
 from funcpar.api.arguments import Arguments
 from funcpar.capture.state import is_object
+from funcpar.core.numbering import first_positions
 from funcpar.errors import ArgumentTypeError
 from funcpar.rules.user import rules_version
 from funcpar.runtime.donation import Donated
@@ -87,8 +88,7 @@ def tensor_keys(tensors: Sequence[Tensor]) -> list[Any]:
 def _repeats(tensors: Sequence[Tensor]) -> tuple[int, ...]:
     if len(set(map(id, tensors))) == len(tensors):
         return ()
-    first_index: dict[int, int] = {}
-    return tuple(first_index.setdefault(id(x), index) for index, x in enumerate(tensors))
+    return tuple(first_positions(map(id, tensors)))
 
 
 def _constants(arguments: Arguments) -> tuple[Hashable, ...]:

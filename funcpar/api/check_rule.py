@@ -11,10 +11,10 @@ from funcpar._torch.ops import Op, argument_values, as_op, draws
 from funcpar.api.running.executable import graph_inputs
 from funcpar.capture import capture
 from funcpar.capture.rewrites import REWRITES
-from funcpar.capture.tape import map_tensors, tensors_in
 from funcpar.core.layout import Coordinate, Grid, Layout, Piece, conform, coordinates
 from funcpar.core.meta import Meta
 from funcpar.core.monoids import MONOIDS
+from funcpar.core.nested import map_tensors, tensors_in
 from funcpar.errors import RuleError
 from funcpar.ir.graph import make_call
 from funcpar.rules.binding import Bound, bind, replicated_bound

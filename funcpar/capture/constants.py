@@ -7,7 +7,8 @@ from torch import Tensor
 
 from funcpar._torch.ops import Op, argument_values, draws, split_arguments
 from funcpar._torch.tracing import really
-from funcpar.capture.tape import LITERALS, Record, Recorder, map_tensors, tensors_in
+from funcpar.capture.tape import LITERALS, Record, Recorder
+from funcpar.core.nested import map_tensors, tensors_in
 
 aten = torch.ops.aten
 

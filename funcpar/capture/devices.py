@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.tracing import really
-from funcpar.capture.tape import map_tensors, tensors_in
+from funcpar.core.nested import map_tensors, tensors_in
 
 _TAKES_TWO_DEVICES = {
     Tensor.to,

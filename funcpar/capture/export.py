@@ -19,7 +19,8 @@ from torch.export.graph_signature import (
 )
 
 from funcpar._torch.pytree import TreeSpec
-from funcpar.capture.tape import Record, map_tensors
+from funcpar.capture.tape import Record
+from funcpar.core.nested import map_tensors
 
 
 class Buffer(NamedTuple):

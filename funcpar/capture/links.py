@@ -14,6 +14,7 @@ from torch.autograd.graph import Node
 
 from funcpar._torch.interception import has_gradient_hooks
 from funcpar._torch.tracing import memory_of, view_base
+from funcpar.core.layout import memory_span
 
 
 class Alias(NamedTuple):
@@ -146,8 +147,7 @@ def _covering_result(group: dict[int, Tensor]) -> _AliasBase | None:
 
 def _end_in_memory(tensor: Tensor) -> int:
     """Returns the offset just past the tensor's last element."""
-    span = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return int(tensor.storage_offset()) + span + 1
+    return int(tensor.storage_offset()) + memory_span(tensor)
 
 
 def _can_be_remade(result: Tensor, base: _AliasBase, has_hooks: bool) -> bool:

@@ -34,7 +34,7 @@ from funcpar.capture.inputs import Input, Inputs
 from funcpar.capture.recurrent import cast_as_for_onednn, is_recurrent, run_recurrent
 from funcpar.capture.sparse import check_sparse_use
 from funcpar.capture.state import without_listening
-from funcpar.capture.tape import map_tensors, tensors_in
+from funcpar.core.nested import map_tensors, tensors_in
 from funcpar.errors import CaptureError
 
 aten = torch.ops.aten

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from funcpar.capture.tape import map_tensors
+from funcpar.core.nested import map_tensors
 from funcpar.errors import CaptureError
 
 RecurrentState = tuple[Tensor, ...]

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from funcpar._torch.ops import Op
 from funcpar.capture.devices import without_autocast
-from funcpar.capture.tape import Record, Recorder, map_tensors, prune
+from funcpar.capture.tape import Record, Recorder, prune
 from funcpar.core.layout import conform
+from funcpar.core.nested import map_tensors
 from funcpar.ops.uniform import uniform
 
 Rewrite = Callable[..., Any]

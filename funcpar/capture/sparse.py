@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from funcpar._torch.ops import Op
-from funcpar.capture.tape import tensors_in
+from funcpar.core.nested import tensors_in
 from funcpar.errors import CaptureError
 
 aten = torch.ops.aten

@@ -4,7 +4,7 @@ The tape's values are fake tensors, and are told apart by identity.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +14,9 @@ from funcpar._torch.ops import Op, is_mutable, result_count
 from funcpar._torch.tracing import FakeTensorMode, forget_value, in_backward, is_plain_fake, make_fake
 from funcpar.capture.norm_dtypes import real_dtypes
 from funcpar.capture.origins import Origins
+from funcpar.core.nested import map_tensors, tensors_in
 from funcpar.errors import CaptureError
-from funcpar.ir.graph import BACKWARD, FORWARD, UPDATE, Origin, leaves
+from funcpar.ir.graph import BACKWARD, FORWARD, UPDATE, Origin
 
 MAX_OPS = 500_000
 
@@ -40,23 +41,6 @@ class Record(NamedTuple):
     @property
     def results(self) -> list[Tensor]:
         return tensors_in(self.out)
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    """Returns the tensors in nested lists and tuples."""
-    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
-
-
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """Applies the function to the tensors in plain lists, tuples and dicts. Torch functions take no other
-    containers, and this is much faster than a pytree map."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if type(value) in (tuple, list):
-        return type(value)([map_tensors(function, item) for item in value])
-    if type(value) is dict:
-        return {key: map_tensors(function, item) for key, item in value.items()}
-    return value
 
 
 class _FakeLayout(NamedTuple):

@@ -9,7 +9,6 @@ import contextlib
 import hashlib
 import itertools
 import warnings
-from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +24,7 @@ from funcpar.checkpoint.save_planner import ChunkPlanner, checksum_in_chunks
 from funcpar.checkpoint.trees import Keys, show_path
 from funcpar.checkpoint.world import World
 from funcpar.core.files import PathLike, as_path
+from funcpar.core.numbering import first_positions
 from funcpar.errors import ArgumentError, RankError
 from funcpar.runtime.interrupts import interruptible
 
@@ -48,7 +48,7 @@ def save_tree(tree: Any, path: PathLike) -> None:
             folder = as_path(path).absolute()
             outline, tensors = _take_apart(tree)
             state_dict, paths = flatten(decode(outline, lambda number: tensors[number].value))
-            local_originals = _first_positions([tie_key(tensor.value) for tensor in tensors])
+            local_originals = first_positions([tie_key(tensor.value) for tensor in tensors])
         save_id, originals = _agree(world, folder, tensors, local_originals)
         world.check_pieces([(each.label, each.value) for each in tensors if isinstance(each.value, DTensor)])
         differing = _find_differing_plain_tensor(world, tensors, originals)
@@ -113,12 +113,6 @@ def _take_apart(tree: Any) -> tuple[Any, list[_TensorToSave]]:
         raise ArgumentError("The tree holds itself, or is nested too deeply. Save its parts.") from None
 
 
-def _first_positions(keys: list[Hashable]) -> list[int]:
-    """Returns, for each key, the position of the first key that equals it."""
-    first: dict[Hashable, int] = {}
-    return [first.setdefault(key, position) for position, key in enumerate(keys)]
-
-
 def _agree(
     world: World, folder: Path, tensors: list[_TensorToSave], local_originals: list[int]
 ) -> tuple[str, list[int]]:
@@ -140,7 +134,7 @@ def _agree(
             f"Rank 0 saves {first}, but rank {rank} saves {second}. Every rank must save the same tree to "
             "the same path."
         )
-    return save_ids[0], _first_positions(list(zip(*originals_by_rank)))
+    return save_ids[0], first_positions(list(zip(*originals_by_rank)))
 
 
 def _find_differing_plain_tensor(

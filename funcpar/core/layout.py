@@ -284,6 +284,13 @@ def memory_order(strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=lambda dim: -(strides[dim] or math.inf))
 
 
+def memory_span(x: torch.Tensor) -> int:
+    """Returns how many elements of its storage lie from a tensor's first element to its last, gaps too."""
+    if x.is_contiguous():  # every empty tensor is
+        return x.numel()
+    return 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
+
+
 def conform(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     """Returns `x` without gaps, and with its dimensions in the order in memory that these strides have.
 

@@ -1,5 +1,6 @@
-"""Numbers repeated items, so that a file can list each once and refer to it by position."""
+"""Numbers repeated items, so that each can be kept once and referred to by position."""
 
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 
@@ -8,3 +9,9 @@ class Numbering(dict[Any, int]):
 
     def __missing__(self, key: Any) -> int:
         return self.setdefault(key, len(self))
+
+
+def first_positions(keys: Iterable[Hashable]) -> list[int]:
+    """Returns, for each key, the position of the first key that equals it."""
+    first: dict[Hashable, int] = {}
+    return [first.setdefault(key, position) for position, key in enumerate(keys)]

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import operator
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 
 from funcpar._torch.ops import Op, argument_values, draws, may_alias, result_count
 from funcpar.core.meta import Meta
+from funcpar.core.nested import leaves
 from funcpar.core.spec import P
 from funcpar.ir.signature import Signature
 from funcpar.ops.constraint import constrain_op, decode, encode
@@ -146,15 +147,6 @@ def make_call(op: Op, args: Any, kwargs: Any, result: Any) -> Call:
     if result_count(op) == 1:
         returns = (returns,)
     return Call(op, freeze(argument_values(op, args, kwargs)), returns or ())
-
-
-def leaves(value: Any) -> Iterator[Any]:
-    """Yields all that is no list or tuple, from within nested lists and tuples."""
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from leaves(item)
-    else:
-        yield value
 
 
 def read_graph(program: ExportedProgram, signature: Signature) -> Graph:

@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from funcpar._torch.memory import share_memory
 from funcpar._torch.ops import Op
-from funcpar.capture.tape import tensors_in
+from funcpar.core.nested import tensors_in
 from funcpar.core.transfer import to_device
 from funcpar.ops.prepared import CallSite
 

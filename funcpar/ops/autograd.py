@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.autograd import (
-    OpOverload,
     forward_mode_depth,
     is_plain_call,
     records_gradient,
     under_torch_func,
 )
+from funcpar._torch.ops import Op
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
 
-def define(schema: str, run: Function, fake: Function) -> OpOverload:
+def define(schema: str, run: Function, fake: Function) -> Op:
     """Defines the op `funcpar::<schema>`. `run` serves every device, and `fake` gives empty results."""
     # `torch.library.custom_op` would do, but its first call imports Dynamo and Triton, which takes seconds.
     name, parenthesis, signature = schema.partition("(")
@@ -36,7 +36,7 @@ def define(schema: str, run: Function, fake: Function) -> OpOverload:
     return op
 
 
-def _vmap_by_loop(op: OpOverload, info: Any, in_dims: Any, *args: Any) -> tuple[Any, Any]:
+def _vmap_by_loop(op: Op, info: Any, in_dims: Any, *args: Any) -> tuple[Any, Any]:
     """Maps an op over a batch by calling it once for each sample."""
 
     def sample(arg: Any, dim: Any, index: int) -> Any:
@@ -57,7 +57,7 @@ def _vmap_by_loop(op: OpOverload, info: Any, in_dims: Any, *args: Any) -> tuple[
 
 
 def differentiable(
-    op: OpOverload,
+    op: Op,
     formula: Function,
     *,
     run: Function | None = None,

@@ -15,6 +15,7 @@ from funcpar._torch.inductor import untraced
 from funcpar._torch.memory import share_memory
 from funcpar._torch.ops import Op, is_mutable
 from funcpar._torch.pytree import tree_leaves
+from funcpar.core.layout import memory_span
 from funcpar.ops.backends import reporting_launches
 from funcpar.ops.replay import ALIGNMENT, STREAM, Pointer, RecordedCall, RecordedLaunch, Replay, replay_of
 
@@ -151,5 +152,4 @@ def _is_view(op: Op, x: Tensor, result: Any) -> bool:
 
 def _fills_storage(x: Tensor) -> bool:
     """Says whether allocating a tensor of this shape and these strides gives all of its storage again."""
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride())) if x.numel() else 0
-    return int(x.storage_offset()) == 0 and extent * x.itemsize == x.untyped_storage().nbytes()
+    return int(x.storage_offset()) == 0 and memory_span(x) * x.itemsize == x.untyped_storage().nbytes()

@@ -10,10 +10,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from funcpar._torch.ops import argument_values, is_composite, is_mutable, overload_for, split_arguments
 from funcpar.capture import capture
-from funcpar.capture.tape import Recorder, map_tensors, tensors_in
+from funcpar.capture.tape import Recorder
 from funcpar.core.layout import Layout
 from funcpar.core.mesh import Mesh, as_mesh
 from funcpar.core.meta import Meta
+from funcpar.core.nested import map_tensors, tensors_in
 from funcpar.core.spec import P, Pin, listed, resolve, spec_of
 from funcpar.errors import ArgumentError, Error
 from funcpar.ir.graph import FORWARD, Graph, make_call

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from funcpar._torch.memory import version_of
+from funcpar.core.layout import memory_span
 from funcpar.errors import RankError
 
 _MAX_UNFOLDED_BYTES = 1 << 16
@@ -83,7 +84,7 @@ def _change_stamp(tensor: Tensor) -> Hashable | None:
 
 def _checksum_of_sample(tensor: Tensor) -> int:
     """Reads evenly spaced elements. They show most writes through `.data`, which PyTorch does not count."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    span = memory_span(tensor)
     odd_step = (span // _SAMPLED_ELEMENTS) | 1
     return checksum(tensor.detach().as_strided((span // odd_step,), (odd_step,)))
 

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from funcpar.core.layout import memory_span
 from funcpar.triton_kernels.launch import KernelLaunch, Runner, Tile
 
 # (elements, widest row, warps), the default first. Every thread gets at least 8 elements, which is one
@@ -93,15 +94,9 @@ def coarse_tile(n_rows: int, n_cols: int) -> Tile:
 
 def with_shape(args: dict[str, Any], shape: torch.Size, dtype: torch.dtype) -> dict[str, Any]:
     """Adds to a kernel's arguments `n_rows`, `n_cols`, `DTYPE` to compute in, and `INDEX` for offsets."""
-
-    def last_offset(tensor: Tensor) -> int:
-        if tensor.is_contiguous():
-            return tensor.numel() - 1
-        return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-
     # 64-bit offsets cost registers, so only launches that need them get them. The margin keeps the row and
     # column numbers in a last, partly masked strip from wrapping around to where the mask would pass them.
-    furthest = max(last_offset(arg) for arg in args.values() if isinstance(arg, Tensor))
+    furthest = max(memory_span(arg) for arg in args.values() if isinstance(arg, Tensor)) - 1
     index = tl.int64 if furthest >= 2**31 - 2**24 else tl.int32
     return {**args, "n_rows": shape[0], "n_cols": shape[1], "DTYPE": _DTYPES[dtype], "INDEX": index}
 

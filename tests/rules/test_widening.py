@@ -9,9 +9,9 @@ from torch.testing import assert_close
 import funcpar
 from funcpar import Mesh, P
 from funcpar._torch.ops import argument_values
-from funcpar.capture.tape import tensors_in
 from funcpar.core.layout import Piece, coordinates
 from funcpar.core.monoids import MONOIDS
+from funcpar.core.nested import tensors_in
 from funcpar.ir.graph import make_call
 from funcpar.rules.interpreter import expand, local_op
 from funcpar.rules.tables import REGISTERED, bind_call

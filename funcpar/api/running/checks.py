@@ -8,6 +8,7 @@ from funcpar._torch.tracing import FakeTensor, is_transformed
 from funcpar._torch.wrappers import local_of
 from funcpar.api.arguments import Arguments
 from funcpar.api.tracing.traced import CallInputs, Traced
+from funcpar.core.layout import memory_span
 from funcpar.errors import ArgumentError, CaptureError
 from funcpar.ir.signature import InputRole
 from funcpar.runtime import is_dtensor
@@ -81,7 +82,4 @@ def _address_range(x: Any) -> tuple[int, int]:
     if is_dtensor(x):
         x = local_of(x)
     start = x.data_ptr()
-    if x.is_contiguous():  # every empty tensor is
-        return start, start + x.nbytes
-    last_element = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
-    return start, start + (last_element + 1) * x.itemsize
+    return start, start + memory_span(x) * x.itemsize

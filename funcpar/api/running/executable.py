@@ -9,7 +9,7 @@ from torch import Tensor
 from funcpar._torch.memory import without_base
 from funcpar.api.planning.planned import Planned
 from funcpar.api.running.programs import Programs
-from funcpar.ir.schedule import Slot
+from funcpar.core.numbering import first_positions
 from funcpar.ir.signature import GraphOutput, OutputRole, Signature
 from funcpar.runtime import Pieces, Ranks
 from funcpar.runtime.ranks import Key
@@ -66,7 +66,7 @@ def make_executable(
         joiners = list(map(_detaching, joiners))
         first_occurrences = list(range(len(node_outputs)))
     else:
-        first_occurrences = _first_occurrences([schedule.outputs[each.position] for each in node_outputs])
+        first_occurrences = first_positions([schedule.outputs[each.position] for each in node_outputs])
     return Executable(
         planned=planned,
         ranks=ranks,
@@ -99,8 +99,3 @@ def _result_joiner(result: GraphOutput, planned: Planned, ranks: Ranks) -> Joine
 
 def _detaching(join: Joiner) -> Joiner:
     return lambda pieces: join([x.detach() for x in pieces])
-
-
-def _first_occurrences(slots: Sequence[Slot]) -> list[int]:
-    first_index: dict[Slot, int] = {}
-    return [first_index.setdefault(slot, index) for index, slot in enumerate(slots)]

@@ -25,8 +25,8 @@ from funcpar._torch.tracing import from_functional, may_be_differentiated, to_fu
 from funcpar.capture.fusions.bias_dropout_add import can_replace_dropout
 from funcpar.capture.fusions.fusion import Fusion, Match, Run, Steps
 from funcpar.capture.fusions.masks import SimpleMask
-from funcpar.capture.tape import Record, map_tensors
-from funcpar.ir.graph import leaves
+from funcpar.capture.tape import Record
+from funcpar.core.nested import leaves, map_tensors
 from funcpar.ops.attention import attention
 
 

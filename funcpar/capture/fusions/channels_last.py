@@ -17,8 +17,9 @@ from torch import Tensor
 from funcpar._torch.ops import Op
 from funcpar.capture.devices import without_autocast
 from funcpar.capture.rewriter import same_order
-from funcpar.capture.tape import Record, Recorder, map_tensors, prune, tensors_in
+from funcpar.capture.tape import Record, Recorder, prune
 from funcpar.core.layout import conform
+from funcpar.core.nested import map_tensors, tensors_in
 from funcpar.ops.autograd import define, differentiable
 
 aten = torch.ops.aten

@@ -20,7 +20,8 @@ from torch.overrides import TorchFunctionMode
 from funcpar._torch.tracing import autograd_state, unversioned_writes, version
 from funcpar.capture.fusions.masks import Masks
 from funcpar.capture.modes import CALLS_AUTOGRAD
-from funcpar.capture.tape import Record, Recorder, map_tensors, tensors_in
+from funcpar.capture.tape import Record, Recorder
+from funcpar.core.nested import map_tensors, tensors_in
 
 Fact = TypeVar("Fact")
 

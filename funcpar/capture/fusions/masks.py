@@ -22,8 +22,9 @@ from torch import Tensor
 from funcpar._torch.ops import argument_values, draws
 from funcpar._torch.tracing import really, to_functional
 from funcpar.capture.constants import Constants, fill_value, run_on_cpu
-from funcpar.capture.tape import Record, map_tensors
+from funcpar.capture.tape import Record
 from funcpar.core.layout import Shape
+from funcpar.core.nested import map_tensors
 
 aten = torch.ops.aten
 

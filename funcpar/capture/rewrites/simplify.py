@@ -9,7 +9,7 @@ from torch import Tensor
 
 from funcpar._torch.ops import Op
 from funcpar.capture.rewriter import Rewrite, Rewriter
-from funcpar.capture.tape import map_tensors
+from funcpar.core.nested import map_tensors
 from funcpar.errors import CaptureError
 
 aten = torch.ops.aten

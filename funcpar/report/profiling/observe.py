@@ -20,8 +20,9 @@ from funcpar._torch.pytree import tree_leaves
 from funcpar._torch.tracing import untransformed
 from funcpar.capture.inputs import Input
 from funcpar.capture.replacements import Replacements, without_checkpoints
-from funcpar.capture.tape import Record, tensors_in
+from funcpar.capture.tape import Record
 from funcpar.capture.tracer import Tracer, tracing
+from funcpar.core.nested import tensors_in
 from funcpar.ir.graph import make_call
 from funcpar.rules.notation import Call
 

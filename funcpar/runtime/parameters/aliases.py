@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from funcpar._torch.tracing import is_transformed
+from funcpar.core.layout import memory_span
 
 
 class Aliases(NamedTuple):
@@ -97,5 +98,4 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
 
 
 def _end_address(x: Tensor) -> int:
-    last_offset = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
-    return x.data_ptr() + (last_offset + 1) * x.itemsize
+    return x.data_ptr() + memory_span(x) * x.itemsize

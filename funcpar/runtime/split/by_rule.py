@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor
 
 from funcpar._torch import subclass
 from funcpar._torch.ops import Op, argument_values, draws, split_arguments, written_parameters
-from funcpar.capture.tape import map_tensors, tensors_in
 from funcpar.core.layout import Grid, Piece, Split, conform, storable
 from funcpar.core.meta import Meta
+from funcpar.core.nested import map_tensors, tensors_in
 from funcpar.ir.graph import freeze, make_call
 from funcpar.rules.binding import Bound
 from funcpar.rules.interpreter import Cut, Cuts, Strategy, expand, local_op, widen

@@ -11,8 +11,8 @@ from funcpar._torch import subclass
 from funcpar._torch.dtensor import local_of
 from funcpar._torch.memory import share_memory
 from funcpar._torch.ops import draws, may_alias
-from funcpar.capture.tape import map_tensors
 from funcpar.core.layout import conform
+from funcpar.core.nested import map_tensors
 from funcpar.errors import ArgumentError
 from funcpar.runtime.split.calls import SplitCall, WrapPiece
 from funcpar.runtime.split.draws import drawing_as_rank_0

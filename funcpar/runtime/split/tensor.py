@@ -18,8 +18,8 @@ from funcpar._torch import subclass
 from funcpar._torch.dtensor import local_of, new_dtensor, read_local_through
 from funcpar._torch.dtensor_subclass import dispatch_to
 from funcpar._torch.dynamo import keep_out_of_graphs, never_compiled
-from funcpar.capture.tape import map_tensors
 from funcpar.core.layout import Layout, replicated
+from funcpar.core.nested import map_tensors
 from funcpar.errors import ArgumentTypeError
 from funcpar.runtime.donation import was_donated
 from funcpar.runtime.dtensors import read_layout
