@@ -8,7 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcpar._torch.pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only, tree_unflatten
+from funcpar._torch.pytree import (
+    children_with_keys,
+    contents,
+    keystr,
+    tree_flatten_with_path,
+    tree_leaves,
+    tree_map_only,
+    tree_unflatten,
+)
+from funcpar.core.containers import is_plain_container
 from funcpar.errors import ArgumentError, ArgumentTypeError
 
 Rate = float | Tensor | Callable[[Tensor], float | Tensor]
@@ -77,8 +86,7 @@ def update_each(
 
 def leaves_by_path(tree: Any, paths: list[str], name: str) -> dict[str, Any]:
     """Returns a tree's leaves by their paths, and raises unless those are exactly the given ones."""
-    paths_and_leaves, _ = tree_flatten_with_path(tree)
-    leaves = {keystr(path): leaf for path, leaf in paths_and_leaves}
+    leaves = dict(_leaves_down_to(set(paths), tree))
     if mismatches := leaves.keys() ^ set(paths):
         path = min(mismatches)
         if path in leaves:
@@ -87,6 +95,21 @@ def leaves_by_path(tree: Any, paths: list[str], name: str) -> dict[str, Any]:
             problem = f"{name} lacks {path}"
         raise ArgumentError(f"{name} must have the structure of params, but {problem}.")
     return leaves
+
+
+def _leaves_down_to(paths: set[str], tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each leaf with its path, and also opens the containers that hold no tensor, unless at `paths`.
+
+    Flattening leaves those whole, but a dataclass of booleans or of Nones can stand for one of parameters.
+    """
+    paths_and_leaves, _ = tree_flatten_with_path(tree)
+    for keys, leaf in paths_and_leaves:
+        path = prefix + keystr(keys)
+        if path not in paths and is_plain_container(leaf) and contents(leaf):
+            for key, child in children_with_keys(leaf):
+                yield from _leaves_down_to(paths, child, path + keystr((key,)))
+        else:
+            yield path, leaf
 
 
 def check_not_iterator(params: Any) -> None:
