@@ -9,8 +9,10 @@ alone. `lr` may be a function of the step count: a 0-dim tensor, which is 0 in t
 
 from funcpar.optim.clipping import clip_by_global_norm
 from funcpar.optim.elementwise import SGD, AdamW, adamw, sgd
+from funcpar.optim.orthogonal import muon
+from funcpar.optim.schedules import warmup_cosine, warmup_linear
 
-__all__ = ["adamw", "clip_by_global_norm", "sgd"]
+__all__ = ["adamw", "clip_by_global_norm", "muon", "sgd", "warmup_cosine", "warmup_linear"]
 
 # Stored pickles look for the classes under these names.
 _SGD = SGD
