@@ -8,6 +8,7 @@ from torch.optim.optimizer import Optimizer
 
 from funcpar._torch.patches import Patch, patch_permanently
 from funcpar.runtime.parameters.state_dicts import check_same_on_all_ranks, has_same_layout, laid_out_like
+from funcpar.runtime.split.info import broadcasts_to, is_split
 from funcpar.runtime.split.tensor import SplitTensor
 
 
@@ -25,13 +26,25 @@ def _lay_out_state(optimizer: Optimizer, *_: Any) -> None:
         if not isinstance(parameter, SplitTensor):  # a user's own DTensors are left alone
             continue
         for key, value in optimizer.state.get(parameter, {}).items():
-            if not isinstance(value, Tensor) or has_same_layout(value, parameter):
-                continue
-            if value.ndim > 0 and value.shape == parameter.shape:
+            like = _like_for_state(value, parameter)
+            if like is not None and not has_same_layout(value, like):
                 values[f"{key} of parameter {number}"] = value
-                places.append((parameter, key, value))
+                places.append((parameter, key, value, like))
     if not values:
         return
     check_same_on_all_ranks(values, "an optimizer's state")
-    for parameter, key, value in places:
-        optimizer.state[parameter][key] = laid_out_like(value, parameter)
+    for parameter, key, value, like in places:
+        optimizer.state[parameter][key] = laid_out_like(value, like)
+
+
+def _like_for_state(value: Any, parameter: Tensor) -> Tensor | None:
+    """Returns a tensor in the layout that this entry of a parameter's state should have, if that matters."""
+    if not isinstance(value, Tensor) or value.ndim == 0:
+        return None
+    if value.shape == parameter.shape:
+        return parameter
+    if not broadcasts_to(value.shape, parameter.shape):
+        return None
+    # Adafactor multiplies two such factors. Were they whole, so would be their product, on every rank.
+    factor = parameter.new_empty(value.shape)
+    return factor if is_split(factor) else None

@@ -18,7 +18,7 @@ from funcpar.core.layout import replicated
 from funcpar.errors import ArgumentError
 from funcpar.runtime.split import by_rule, elementwise, on_whole, reductions
 from funcpar.runtime.split.calls import SplitCall, SplitOpHandler
-from funcpar.runtime.split.info import info_of, is_split, make_info
+from funcpar.runtime.split.info import broadcasts_to, info_of, is_split, make_info
 from funcpar.runtime.split.mirrors import mirror_of, rebind
 from funcpar.runtime.split.strides import dense_strides
 from funcpar.runtime.world import world_agreement
@@ -60,13 +60,18 @@ def _alias(call: SplitCall) -> Tensor:
 
 
 def _new_tensor(call: SplitCall) -> Tensor:
-    """Runs `new_zeros` and the like. The result has the operand's layout if it has its shape."""
+    """Runs `new_zeros` and the like.
+
+    A result of the operand's shape has its layout. So has one in which some of those sizes are 1, such as
+    Adafactor's factors, along its other dimensions.
+    """
     op, (x, shape, *rest), kwargs = call.op, call.args, call.kwargs
     info, shape = info_of(x), tuple(shape)
     is_given_strides = op is aten.new_empty_strided.default
     strides = tuple(rest[0]) if is_given_strides else dense_strides(shape)
-    if info.is_split and shape == info.piece.whole and strides == dense_strides(shape, strides):
-        layout, piece_shape = info.piece.layout, info.piece.shape
+    if info.is_split and broadcasts_to(shape, info.piece.whole) and strides == dense_strides(shape, strides):
+        new_piece = elementwise.piece_before_broadcast(shape, info.piece)
+        layout, piece_shape = new_piece.layout, new_piece.shape
         if is_given_strides:
             rest = [dense_strides(piece_shape, strides)]
     else:

@@ -225,7 +225,7 @@ def _operand_piece(x: Tensor, result_piece: Piece, resharder: Resharder) -> Tens
         return local_of(x)
     if x.ndim == 0 or result_piece.layout.is_replicated:
         return resharder.whole(x)
-    return resharder.piece(x, _piece_before_broadcast(tuple(x.shape), result_piece))
+    return resharder.piece(x, piece_before_broadcast(tuple(x.shape), result_piece))
 
 
 def _dense_operand_piece(x: Tensor, result_piece: Piece, resharder: Resharder) -> Tensor:
@@ -236,7 +236,7 @@ def _dense_operand_piece(x: Tensor, result_piece: Piece, resharder: Resharder) -
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _piece_before_broadcast(shape: Shape, result_piece: Piece) -> Piece:
+def piece_before_broadcast(shape: Shape, result_piece: Piece) -> Piece:
     """Returns the piece of an operand of this shape: split as the result is, except where it is broadcast."""
     ndim = len(shape)
     splits_by_dim = []

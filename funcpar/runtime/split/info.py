@@ -91,3 +91,8 @@ def _read_spec(spec: Any) -> DTensorInfo:
 def is_split(x: Tensor) -> bool:
     """Returns whether `x` is a DTensor of which a rank holds only a part."""
     return isinstance(x, DTensor) and info_of(x).is_split
+
+
+def broadcasts_to(shape: Sequence[int], whole: Sequence[int]) -> bool:
+    """Returns whether `shape` has the dimensions of `whole`, each with the same size or the size 1."""
+    return len(shape) == len(whole) and all(size in (1, full_size) for size, full_size in zip(shape, whole))

@@ -1,6 +1,6 @@
 """Runs on the pieces those reductions of a training step that no sharding rule splits.
 
-They are the norms of gradient clipping, `GradScaler`'s check for overflows, and the loss.
+They are the norms of gradient clipping and of Adafactor, `GradScaler`'s check for overflows, and the loss.
 """
 
 import math
@@ -78,8 +78,15 @@ def _vector_norm(call: SplitCall) -> Tensor:
     x, order, dims, keepdim, dtype = argument_values(call.op, call.args, call.kwargs)
     reduced_dims = sorted(dim + x.ndim if dim < 0 else dim for dim in dims or ())
     reduces_all_dims = not dims or reduced_dims == list(range(x.ndim))
-    if not (reduces_all_dims and _has_norm_by_pieces(x, dtype)):
+    if not _has_norm_by_pieces(x, dtype):
         return by_rule.run(call)
+    if not reduces_all_dims:
+        split_dims = {dim for dim, splits in enumerate(info_of(x).piece.layout.dims) if splits}
+        if order != 2 or x.is_complex() or split_dims.isdisjoint(reduced_dims):
+            return by_rule.run(call)
+        dtype = dtype or x.dtype
+        squares = x.to(torch.promote_types(dtype, torch.float32)).square()
+        return squares.sum(dims, keepdim).sqrt().to(dtype)
     (norm,) = _norms([x], order, dtype, Resharder(call.op, [x]))
     if keepdim:
         norm = norm.view([1] * x.ndim)
