@@ -11,6 +11,7 @@ from torch.optim import LBFGS, Optimizer
 from funcpar._torch.dtensor import local_of, maker_like
 from funcpar.checkpoint.load_planner import read_pickle
 from funcpar.checkpoint.reader import SavedPickle, SavedTensor, key_as_saved
+from funcpar.runtime.split.info import broadcasts_to
 from funcpar.runtime.split.tensor import SplitTensor
 
 
@@ -86,10 +87,12 @@ def _counter_names(states: dict[Any, Any], parameters: dict[Any, Tensor]) -> set
 
 
 def _fits(moment: SavedTensor, parameter: Tensor) -> bool:
-    """Returns whether a moment may be this parameter's. A factored one has a 1 in place of a dimension."""
-    if len(moment.shape) != parameter.ndim:
-        return False
-    return all(size in (1, full_size) for size, full_size in zip(moment.shape, parameter.shape))
+    """Returns whether a moment may be this parameter's.
+
+    A factored one has a 1 in place of a dimension, or lacks the last one, as in transformers' Adafactor.
+    """
+    is_one_for_each_row = parameter.ndim > 1 and moment.shape == parameter.shape[:-1]
+    return is_one_for_each_row or broadcasts_to(moment.shape, parameter.shape)
 
 
 def _like_for_moment(moment: SavedTensor, parameter: Tensor) -> Tensor:

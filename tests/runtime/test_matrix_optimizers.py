@@ -181,12 +181,13 @@ def test_on_four_ranks(name, failures):
         assert name not in each_ranks, each_ranks[name]
 
 
-def with_transformers_adafactor():
+def with_transformers_adafactor(folder):
     adafactor_takes_one_devices_steps_in_any_layout([transformers_adafactor], Mesh(a=2))
+    adafactor_trains_a_module_and_resumes(folder, [transformers_adafactor], Mesh(a=2))
 
 
-def test_transformers_adafactor():
-    run_on_ranks(2, with_transformers_adafactor)
+def test_transformers_adafactor(tmp_path):
+    run_on_ranks(2, with_transformers_adafactor, tmp_path / "state")
 
 
 if __name__ == "__main__":
