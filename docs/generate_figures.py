@@ -389,6 +389,22 @@ def contest() -> str:
     return table(["problem", "nodes", "cost found", "lower bound", "peak of memory", "limit"], lines)
 
 
+def muon_drift() -> str:
+    """Returns the table of distances between Muon's runs, by the size of the batch."""
+    titles = {
+        "sharded, one": "Four ranks and one device",
+        "reordered, one": "One device and itself, with the sums in another order",
+        "one, wide": "One device and an iteration in float32",
+        "sharded, wide": "Four ranks and that iteration",
+        "wide sharded, wide": "Four ranks and one device, both iterating in float32",
+    }
+    results, lines = read("muon_drift"), []
+    for pair, title in titles.items():
+        shares = [drifts[pair] for drifts in results.values()]
+        lines.append([title, *(f"{share:.2%}" if share >= 1e-4 else "under 0.01%" for share in shares)])
+    return table(["between", *(f"batch of {rows}" for rows in results)], lines)
+
+
 BLOCKS: dict[str, Callable[[], str]] = {
     "headlines": headlines,
     "step-time": step_time,
@@ -408,6 +424,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "planning-time": planning_time,
     "pinned-layouts": pinned_layouts,
     "accumulation": accumulation,
+    "muon-drift": muon_drift,
 }
 
 

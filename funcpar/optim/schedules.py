@@ -40,9 +40,8 @@ class WarmupSchedule:
         step = torch.as_tensor(step, dtype=torch.float64)
         rising = self.peak * step / max(self.warmup_steps, 1)
         decay_steps = max(self.total_steps - self.warmup_steps, 1)
-        height = ((self.total_steps - step) / decay_steps).clamp(
-            min=0
-        )  # 1 at the peak, and 0 from the end on
+        # This is 1 at the peak, and 0 from the end on.
+        height = ((self.total_steps - step) / decay_steps).clamp(min=0)
         if self.decay == "cosine":
             height = (1 - torch.cos(math.pi * height)) / 2
         falling = self.end + (self.peak - self.end) * height

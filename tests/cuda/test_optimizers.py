@@ -20,10 +20,8 @@ def test_muon_moves_as_pytorchs():
     params, optimizer = tensors(), optim.muon(optim.warmup_linear(0.1, 0, 10**9))
     twins = {name: p.clone() for name, p in params.items()}
     references = torch.optim.Muon([twins["w"]], 0.1), torch.optim.AdamW([twins["b"]], 0.1)
-    state, update = (
-        optimizer.init(params),
-        funcpar.shard(optimizer.update, Mesh(a=2), in_specs=(P("a"), None, None)),
-    )
+    state = optimizer.init(params)
+    update = funcpar.shard(optimizer.update, Mesh(a=2), in_specs=(P("a"), None, None))
     for _ in range(2):
         grads = tensors()
         params, state = update(params, grads, state)

@@ -1,7 +1,4 @@
-"""Adafactor and Muon, which mix a matrix's elements, on split parameters against plain PyTorch.
-
-`python -m tests.runtime.test_matrix_optimizers` prints how far Muon drifts, as the manual reports it.
-"""
+"""Adafactor and Muon, which mix a matrix's elements, on split parameters against plain PyTorch."""
 
 import copy
 import functools
@@ -188,9 +185,3 @@ def with_transformers_adafactor(folder):
 
 def test_transformers_adafactor(tmp_path):
     run_on_ranks(2, with_transformers_adafactor, tmp_path / "state")
-
-
-if __name__ == "__main__":
-    for rows in 16, 256:
-        drifts, *_ = run_on_ranks(4, muon_drifts, rows, 64, 5)
-        print(f"A batch of {rows}:", {name: f"{drift:.2g}" for name, drift in drifts.items()})
