@@ -32,7 +32,7 @@ def spread(specs: Any, tree: Any, root: str, option: str) -> Iterator[P | None]:
         return
 
     children = children_by_accessor(tree)
-    child_specs = _specs_by_accessor(specs, tree, children)
+    child_specs = entries_by_accessor(specs, tree, children)
     extra = [key for key in child_specs if key not in children]
     missing = [key for key in children if key not in child_specs]
     if extra or missing:
@@ -53,7 +53,7 @@ def children_by_accessor(container: Any) -> dict[str, Any]:
     return {accessor(key): child for key, child in children_with_keys(container)}
 
 
-def _specs_by_accessor(specs: Any, tree: Any, children: dict[str, Any]) -> dict[str, Any]:
+def entries_by_accessor(specs: Any, tree: Any, children: dict[str, Any]) -> dict[str, Any]:
     """The children of `specs`, each under the accessor of the child of `tree` that it is meant for."""
     given = children_by_accessor(specs)
     attributes = [key for key in children if key.startswith(".")]

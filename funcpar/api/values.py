@@ -9,6 +9,7 @@ from funcpar._torch.dynamo import never_compiled
 from funcpar._torch.pytree import tree_flatten, tree_map_only, tree_unflatten
 from funcpar._torch.tracing import untransformed
 from funcpar.api.hidden_tensors import refuse_hidden_tensors
+from funcpar.api.pads import pad_value, spread_pads
 from funcpar.api.spec_trees import spread
 from funcpar.capture import is_capturing
 from funcpar.capture.names import named_leaves
@@ -52,17 +53,22 @@ def gather(tree: Any) -> Any:
 
 
 @never_compiled
-def from_local(tree: Any, mesh: Mesh | DeviceMesh, spec: Any) -> Any:
+def from_local(tree: Any, mesh: Mesh | DeviceMesh, spec: Any, *, pad: Any = None) -> Any:
     """Declares the pieces that the ranks hold, such as a data loader's batches, to be one global value.
 
     Every rank must call this. Pieces are joined in the order of the ranks' coordinates, and may differ in
     length along a split dimension. On a simulated mesh this process holds everything, so `tree` is the whole.
     A piece that requires gradients gets its part of the global value's.
+
+    Args:
+        pad: A number, or a pytree prefix of numbers such as `{"input_ids": 0, "labels": -100}`. Each rank's
+            tensor is filled with it, at the end of each unsplit dimension, up to the longest rank's. A
+            tensor whose key is left out, or whose pad is None, is not padded.
     """
     mesh = as_mesh(mesh)
     mesh.check_world()
     if mesh.is_simulated:
-        for name, x, its_spec in _pieces(tree, spec, mesh):
+        for name, x, its_spec, _ in _pieces(tree, spec, pad, mesh):
             resolve(its_spec, tuple(x.shape), mesh.axis_names, mesh.grid, name)
         return tree
     if is_capturing():
@@ -73,16 +79,17 @@ def from_local(tree: Any, mesh: Mesh | DeviceMesh, spec: Any) -> Any:
     from funcpar.runtime.local import from_pieces  # imports DTensor
 
     with world_agreement().together(last_activity=None):
-        values = iter(from_pieces(_pieces(tree, spec, mesh), mesh))
+        values = iter(from_pieces(_pieces(tree, spec, pad, mesh), mesh))
         return tree_map_only(Tensor, lambda _: next(values), tree)
 
 
-def _pieces(tree: Any, specs: Any, mesh: Mesh) -> list[tuple[str, Tensor, P]]:
-    """Each tensor that `from_local` is given, with its spec and the words that open an error about that."""
+def _pieces(tree: Any, specs: Any, pads: Any, mesh: Mesh) -> list[tuple[str, Tensor, P, complex | None]]:
+    """Each tensor that `from_local` is given: the words that open an error, the tensor, its spec, its pad."""
     pieces = []
     leaves = named_leaves(tree, "tree")
     refuse_hidden_tensors(leaves, lambda _: True, "from_local")
-    for (path, x), spec in zip(leaves, spread(specs, tree, "tree", "from_local's spec")):
+    leaf_specs = spread(specs, tree, "tree", "from_local's spec")
+    for (path, x), spec, pad in zip(leaves, leaf_specs, spread_pads(pads, tree, "tree")):
         if not isinstance(x, Tensor):
             continue
         subject = f"from_local's spec for '{path}'"
@@ -94,6 +101,7 @@ def _pieces(tree: Any, specs: Any, mesh: Mesh) -> list[tuple[str, Tensor, P]]:
             raise ArgumentError(
                 f"{subject} is {spec}, but must say how the pieces fit together, as P('data') does."
             )
-        splits_of(spec, x.ndim, mesh.axis_names, subject)  # raises if the spec does not fit
-        pieces.append((subject, x, spec))
+        splits_by_dim = splits_of(spec, x.ndim, mesh.axis_names, subject)  # raises if the spec does not fit
+        may_be_padded = pad is not None and not all(splits_by_dim)
+        pieces.append((subject, x, spec, pad_value(pad, x.dtype, path) if may_be_padded else None))
     return pieces

@@ -41,8 +41,8 @@ from funcpar.runtime.origins import mark_results
 from funcpar.runtime.redistribute import splitter
 from funcpar.runtime.split.makers import to_dtensor
 
-NamedPieces = list[tuple[str, Tensor, P]]
-"""This rank's pieces, each with its name and its spec."""
+NamedPieces = list[tuple[str, Tensor, P, complex | None]]
+"""This rank's pieces, each with its name, its spec, and the number to pad it with if there is one."""
 
 _ACTIVITY = "calling from_local"
 _NOT_UNDER_VMAP = (
@@ -53,24 +53,28 @@ _NOT_UNDER_VMAP = (
 def from_pieces(leaves: NamedPieces, mesh: Mesh) -> list[Tensor]:
     """Returns the global value for each piece. Call it within `Agreement.together`.
 
-    If the pieces have the same shapes on all ranks, it takes one exchange, and no work that grows with the
-    number of ranks.
+    If the pieces have the same shapes on all ranks once they are padded, it takes one exchange. If they had
+    them before, no work grows with the number of ranks.
     """
-    if any(batch_dims(piece) for _, piece, _ in leaves):
+    if any(batch_dims(piece) for _, piece, _, _ in leaves):
         raise ArgumentError(_NOT_UNDER_VMAP)
     communicator = communicator_of(mesh)
     agreement = communicator.agreement
     call_number = agreement.exchanges
-    shapes = tuple(tuple(piece.shape) for _, piece, _ in leaves)
+    shapes = tuple(tuple(piece.shape) for _, piece, _, _ in leaves)
     with outside_transforms():
-        plain = [(name, untransformed(piece).detach(), spec) for name, piece, spec in leaves]
+        plain = [(name, untransformed(piece).detach(), spec, pad) for name, piece, spec, pad in leaves]
         facts = [("shapes", shapes), *_facts_to_compare(plain, mesh)]
     pooled = agreement.pool(_ACTIVITY, facts)
     _check_alike(leaves, pooled)
 
-    shapes_by_rank = agreement.share(shapes) if len(pooled["shapes"]) > 1 else [shapes]
+    padded_shapes = _padded_shapes(leaves, mesh, pooled["shapes"])
+    shapes = padded_shapes[shapes]
+    shapes_by_rank = agreement.share(shapes) if len(set(padded_shapes.values())) > 1 else [shapes]
     values = []
-    for (name, piece, spec), piece_shapes in zip(leaves, zip(*shapes_by_rank)):
+    for (name, piece, spec, pad), shape, piece_shapes in zip(leaves, shapes, zip(*shapes_by_rank)):
+        if pad is not None and piece.shape != shape:
+            piece = _padded(piece, shape, pad)
         joiner = _PieceJoiner(communicator, mesh, name, spec, piece_shapes, piece.device)
         if is_transformed(piece) or piece.requires_grad or unpack_dual(piece).tangent is not None:
             values.append(_JoinOrCut.apply(piece, joiner, True))
@@ -80,18 +84,42 @@ def from_pieces(leaves: NamedPieces, mesh: Mesh) -> list[Tensor]:
     return values
 
 
+def _padded_shapes(
+    leaves: NamedPieces, mesh: Mesh, distinct_shapes: set[tuple[Shape, ...]]
+) -> dict[tuple[Shape, ...], tuple[Shape, ...]]:
+    """Maps the shapes of any rank's pieces to the shapes that those have after padding."""
+    padded = {shapes: list(shapes) for shapes in distinct_shapes}
+    for number, (name, piece, spec, pad) in enumerate(leaves):
+        if pad is None:
+            continue
+        splits_by_dim = splits_of(spec, piece.ndim, mesh.axis_names, name)
+        longest = [max(lengths) for lengths in zip(*(shapes[number] for shapes in distinct_shapes))]
+        for shapes in padded.values():
+            lengths = zip(splits_by_dim, shapes[number], longest)
+            shapes[number] = tuple(own if splits else most for splits, own, most in lengths)
+    return {before: tuple(after) for before, after in padded.items()}
+
+
+def _padded(piece: Tensor, shape: Shape, pad: complex) -> Tensor:
+    """Fills a piece up to this shape. `F.pad` would round a large integer to a float."""
+    padded = piece.new_full(shape, pad)
+    padded[tuple(slice(length) for length in piece.shape)] = piece
+    return padded
+
+
 def _facts_to_compare(leaves: NamedPieces, mesh: Mesh) -> Facts:
     """Yields what must be the same on all ranks, and the checksums that must be the same among replicas."""
-    yield "tree", tuple((name, repr(spec), piece.ndim) for name, piece, spec in leaves)
-    yield "dtypes", tuple(str(piece.dtype) for _, piece, _ in leaves)
+    yield "tree", tuple((name, repr(spec), piece.ndim) for name, piece, spec, _ in leaves)
+    yield "dtypes", tuple(str(piece.dtype) for _, piece, _, _ in leaves)
+    yield "pads", tuple(repr(pad) for _, _, _, pad in leaves)  # as text, since NaN does not equal itself
     coordinate = mesh.position()
-    for number, (name, piece, spec) in enumerate(leaves):
+    for number, (name, piece, spec, _) in enumerate(leaves):
         splits_by_dim = splits_of(spec, piece.ndim, mesh.axis_names, name)
         split_axes = {split.axis for splits in splits_by_dim for split in splits}
         has_replicas = any(size > 1 and axis not in split_axes for axis, size in enumerate(mesh.grid))
         if has_replicas:
             which_piece = tuple(coordinate[axis] for axis in sorted(split_axes))
-            yield "contents", (number, which_piece, checksum(piece))
+            yield "contents", (number, which_piece, (tuple(piece.shape), checksum(piece)))
 
 
 def _check_alike(leaves: NamedPieces, pooled: PooledFacts) -> None:
@@ -104,11 +132,17 @@ def _check_alike(leaves: NamedPieces, pooled: PooledFacts) -> None:
         if len(set(dtypes)) > 1:
             differing.append(number)
     if differing:
-        name, _, spec = leaves[min(differing)]
+        name, _, spec, _ = leaves[min(differing)]
         raise RankError(
             f"{name} is {spec}, but the pieces differ in dtype, or between ranks that should hold "
             "replicas. Load data by the coordinates of the axes that the spec names."
         )
+    for (name, _, spec, _), pads in zip(leaves, zip(*pooled["pads"])):
+        if len(set(pads)) > 1:
+            raise RankError(
+                f"{name} is {spec}, but the ranks give different pads for it: "
+                f"{' and '.join(sorted(set(pads)))}. Give every rank the same pad."
+            )
 
 
 class _GlobalValue(NamedTuple):
@@ -264,8 +298,12 @@ def _lengths_along(
     for coordinate, shape in shapes.items():
         position = tuple(coordinate[split.axis] for split in splits)
         if lengths.setdefault(position, shape[dim]) != shape[dim]:
+            if splits:
+                fix = "Ranks at the same place along the axes that split it must have the same length."
+            else:
+                fix = "Give from_local a pad= with a value for this tensor, or split that dimension."
             raise RankError(
                 f"{name} is {spec}, but the ranks' pieces differ in the length of dimension {dim}, which "
-                "the spec does not explain. Pad them to one length, or split that dimension."
+                f"the spec does not explain. {fix}"
             )
     return lengths
