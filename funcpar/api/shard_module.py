@@ -48,7 +48,8 @@ def shard_module(
 
     The module is changed in place and returned. On real ranks DTensors replace its parameters, wherever they
     are held, and take over their hooks. Calls of other shapes or in other modes get plans of their own, with
-    the same layouts. `module.forward.plan()` is the plan.
+    the same layouts. `module.forward.plan()` is the plan. Every rank must call `save_pretrained`, if the
+    module is transformers' or PEFT's.
 
     Args:
         example_args: The positional arguments of one call. Meta tensors serve.
@@ -63,6 +64,10 @@ def shard_module(
         _check(module, args, example_kwargs, options)
         specs = _parameter_specs(module, options.pop("param_specs", None))
         forward = ShardedForward(module, module.forward, mesh, checked_options(mesh, **options), specs)
+        if not mesh.is_simulated:
+            from funcpar.checkpoint.pretrained import wrap_save_pretrained  # imports DTensor
+
+            wrap_save_pretrained()  # before the capture, whose guard would see the classes change
         forward._plan_example(tuple(args), dict(example_kwargs or {}))
         if not mesh.is_simulated:
             from funcpar.runtime.parameters.distribute import distribute  # imports DTensor

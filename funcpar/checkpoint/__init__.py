@@ -10,6 +10,8 @@ files. Each of the modules below says why DCP's own implementation of its part i
 
 `format/` is the layout on disk that `save` writes, and `importers/` reads other libraries' files. Neither
 knows of the other. The modules import DTensor, which is slow, so they are imported on first use.
+
+Apart from all this, `pretrained.py` lets transformers and PEFT write their own formats from a sharded module.
 """
 
 from typing import Any

@@ -103,6 +103,17 @@ def local_piece(tensor: Tensor, name: str) -> LocalPiece:
     return LocalPiece(data, piece)
 
 
+def piece_to_save(tensor: Tensor, name: str) -> LocalPiece:
+    """Does as `local_piece`, and also raises if the piece has no data."""
+    piece = local_piece(tensor, name)
+    storage = piece.data.untyped_storage()
+    if storage.device.type == "meta" or (piece.data.numel() and not storage.nbytes()):
+        raise ArgumentError(
+            f"{name} has no data: it is a meta tensor, or its memory was freed. Initialise or load it first."
+        )
+    return piece
+
+
 def _layout(tensor: DTensor) -> Layout | None:
     """Returns the DTensor's layout, or None if it is partial, or is strided on a part of the world."""
     grid, placements = tuple(tensor.device_mesh.shape), tensor.placements

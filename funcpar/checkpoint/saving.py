@@ -19,7 +19,7 @@ from funcpar.checkpoint.format.folder import claimed, new_save_id
 from funcpar.checkpoint.format.names import flatten
 from funcpar.checkpoint.format.outline import decode, encode
 from funcpar.checkpoint.format.writer import AtomicWriter
-from funcpar.checkpoint.pieces import LocalPiece, local_piece, tie_key
+from funcpar.checkpoint.pieces import LocalPiece, piece_to_save, tie_key
 from funcpar.checkpoint.save_planner import ChunkPlanner, checksum_in_chunks
 from funcpar.checkpoint.trees import Keys, show_path
 from funcpar.checkpoint.world import World
@@ -97,14 +97,7 @@ def _take_apart(tree: Any) -> tuple[Any, list[_TensorToSave]]:
 
     def add_tensor(tensor: Tensor, path: Keys) -> int:
         label = show_path("tree", path)
-        piece = local_piece(tensor, label)
-        storage = piece.data.untyped_storage()
-        if storage.device.type == "meta" or (piece.data.numel() and not storage.nbytes()):
-            raise ArgumentError(
-                f"{label} has no data: it is a meta tensor, or its memory was freed. Initialise or load it "
-                "first."
-            )
-        tensors.append(_TensorToSave(label, tensor, piece))
+        tensors.append(_TensorToSave(label, tensor, piece_to_save(tensor, label)))
         return len(tensors) - 1
 
     try:
