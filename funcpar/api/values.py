@@ -68,7 +68,8 @@ def from_local(tree: Any, mesh: Mesh | DeviceMesh, spec: Any, *, pad: Any = None
     mesh = as_mesh(mesh)
     mesh.check_world()
     if mesh.is_simulated:
-        for name, x, its_spec, _ in _pieces(tree, spec, pad, mesh):
+        pieces, _ = _pieces_and_pads(tree, spec, pad, mesh)
+        for name, x, its_spec in pieces:
             resolve(its_spec, tuple(x.shape), mesh.axis_names, mesh.grid, name)
         return tree
     if is_capturing():
@@ -79,13 +80,17 @@ def from_local(tree: Any, mesh: Mesh | DeviceMesh, spec: Any, *, pad: Any = None
     from funcpar.runtime.local import from_pieces  # imports DTensor
 
     with world_agreement().together(last_activity=None):
-        values = iter(from_pieces(_pieces(tree, spec, pad, mesh), mesh))
+        pieces, pads = _pieces_and_pads(tree, spec, pad, mesh)
+        values = iter(from_pieces(pieces, pads, mesh))
         return tree_map_only(Tensor, lambda _: next(values), tree)
 
 
-def _pieces(tree: Any, specs: Any, pads: Any, mesh: Mesh) -> list[tuple[str, Tensor, P, complex | None]]:
-    """Each tensor that `from_local` is given: the words that open an error, the tensor, its spec, its pad."""
-    pieces = []
+def _pieces_and_pads(
+    tree: Any, specs: Any, pads: Any, mesh: Mesh
+) -> tuple[list[tuple[str, Tensor, P]], list[complex | None]]:
+    """Each tensor that `from_local` is given, with its spec and the words that open an error about that.
+    The second list has the number with which to pad each, or None."""
+    pieces, piece_pads = [], []
     leaves = named_leaves(tree, "tree")
     refuse_hidden_tensors(leaves, lambda _: True, "from_local")
     leaf_specs = spread(specs, tree, "tree", "from_local's spec")
@@ -103,5 +108,6 @@ def _pieces(tree: Any, specs: Any, pads: Any, mesh: Mesh) -> list[tuple[str, Ten
             )
         splits_by_dim = splits_of(spec, x.ndim, mesh.axis_names, subject)  # raises if the spec does not fit
         may_be_padded = pad is not None and not all(splits_by_dim)
-        pieces.append((subject, x, spec, pad_value(pad, x.dtype, path) if may_be_padded else None))
-    return pieces
+        pieces.append((subject, x, spec))
+        piece_pads.append(pad_value(pad, x.dtype, path) if may_be_padded else None)
+    return pieces, piece_pads

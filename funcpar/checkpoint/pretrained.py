@@ -4,7 +4,7 @@ The libraries' own methods write every file. This module only decides which rank
 tensors that they read, and keeps the ranks in step. It imports neither library.
 
 The methods are wrapped on their classes, since the module that `shard_module` gets need not be the one that
-is saved: a PEFT model may hold it, or be put around it later. A model without split tensors is saved as ever.
+is saved: a PEFT model may hold it, or be put around it later. A model without split tensors is not affected.
 """
 
 import contextlib
@@ -75,9 +75,8 @@ def _wrapped(original: Callable[..., Any], save_split: Callable[[_Save], None]) 
         positional_names = list(signature.bind(self, *args, **kwargs).arguments)[1:]
         options = dict(zip(positional_names, args)) | kwargs
         given = options.get("state_dict")
-        if not any(
-            isinstance(x, SplitTensor) for x in (self.parameters() if given is None else given.values())
-        ):
+        tensors = self.parameters() if given is None else given.values()
+        if not any(isinstance(x, SplitTensor) for x in tensors):
             return original(self, *args, **kwargs)
 
         if not dist.is_initialized():

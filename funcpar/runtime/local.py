@@ -41,8 +41,10 @@ from funcpar.runtime.origins import mark_results
 from funcpar.runtime.redistribute import splitter
 from funcpar.runtime.split.makers import to_dtensor
 
-NamedPieces = list[tuple[str, Tensor, P, complex | None]]
-"""This rank's pieces, each with its name, its spec, and the number to pad it with if there is one."""
+NamedPieces = list[tuple[str, Tensor, P]]
+"""This rank's pieces, each with its name and its spec."""
+Pads = list[complex | None]
+"""The number with which to pad each piece, or None."""
 
 _ACTIVITY = "calling from_local"
 _NOT_UNDER_VMAP = (
@@ -50,29 +52,30 @@ _NOT_UNDER_VMAP = (
 )
 
 
-def from_pieces(leaves: NamedPieces, mesh: Mesh) -> list[Tensor]:
+def from_pieces(leaves: NamedPieces, pads: Pads, mesh: Mesh) -> list[Tensor]:
     """Returns the global value for each piece. Call it within `Agreement.together`.
 
     If the pieces have the same shapes on all ranks once they are padded, it takes one exchange. If they had
     them before, no work grows with the number of ranks.
     """
-    if any(batch_dims(piece) for _, piece, _, _ in leaves):
+    if any(batch_dims(piece) for _, piece, _ in leaves):
         raise ArgumentError(_NOT_UNDER_VMAP)
     communicator = communicator_of(mesh)
     agreement = communicator.agreement
     call_number = agreement.exchanges
-    shapes = tuple(tuple(piece.shape) for _, piece, _, _ in leaves)
+    shapes = tuple(tuple(piece.shape) for _, piece, _ in leaves)
     with outside_transforms():
-        plain = [(name, untransformed(piece).detach(), spec, pad) for name, piece, spec, pad in leaves]
+        plain = [(name, untransformed(piece).detach(), spec) for name, piece, spec in leaves]
         facts = [("shapes", shapes), *_facts_to_compare(plain, mesh)]
+    facts.append(("pads", tuple(map(repr, pads))))  # as text, since NaN does not equal itself
     pooled = agreement.pool(_ACTIVITY, facts)
     _check_alike(leaves, pooled)
 
-    padded_shapes = _padded_shapes(leaves, mesh, pooled["shapes"])
+    padded_shapes = _padded_shapes(leaves, pads, mesh, pooled["shapes"])
     shapes = padded_shapes[shapes]
     shapes_by_rank = agreement.share(shapes) if len(set(padded_shapes.values())) > 1 else [shapes]
     values = []
-    for (name, piece, spec, pad), shape, piece_shapes in zip(leaves, shapes, zip(*shapes_by_rank)):
+    for (name, piece, spec), pad, shape, piece_shapes in zip(leaves, pads, shapes, zip(*shapes_by_rank)):
         if pad is not None and piece.shape != shape:
             piece = _padded(piece, shape, pad)
         joiner = _PieceJoiner(communicator, mesh, name, spec, piece_shapes, piece.device)
@@ -85,12 +88,12 @@ def from_pieces(leaves: NamedPieces, mesh: Mesh) -> list[Tensor]:
 
 
 def _padded_shapes(
-    leaves: NamedPieces, mesh: Mesh, distinct_shapes: set[tuple[Shape, ...]]
+    leaves: NamedPieces, pads: Pads, mesh: Mesh, distinct_shapes: set[tuple[Shape, ...]]
 ) -> dict[tuple[Shape, ...], tuple[Shape, ...]]:
     """Maps the shapes of any rank's pieces to the shapes that those have after padding."""
     padded = {shapes: list(shapes) for shapes in distinct_shapes}
-    for number, (name, piece, spec, pad) in enumerate(leaves):
-        if pad is None:
+    for number, (name, piece, spec) in enumerate(leaves):
+        if pads[number] is None:
             continue
         splits_by_dim = splits_of(spec, piece.ndim, mesh.axis_names, name)
         longest = [max(lengths) for lengths in zip(*(shapes[number] for shapes in distinct_shapes))]
@@ -109,11 +112,10 @@ def _padded(piece: Tensor, shape: Shape, pad: complex) -> Tensor:
 
 def _facts_to_compare(leaves: NamedPieces, mesh: Mesh) -> Facts:
     """Yields what must be the same on all ranks, and the checksums that must be the same among replicas."""
-    yield "tree", tuple((name, repr(spec), piece.ndim) for name, piece, spec, _ in leaves)
-    yield "dtypes", tuple(str(piece.dtype) for _, piece, _, _ in leaves)
-    yield "pads", tuple(repr(pad) for _, _, _, pad in leaves)  # as text, since NaN does not equal itself
+    yield "tree", tuple((name, repr(spec), piece.ndim) for name, piece, spec in leaves)
+    yield "dtypes", tuple(str(piece.dtype) for _, piece, _ in leaves)
     coordinate = mesh.position()
-    for number, (name, piece, spec, _) in enumerate(leaves):
+    for number, (name, piece, spec) in enumerate(leaves):
         splits_by_dim = splits_of(spec, piece.ndim, mesh.axis_names, name)
         split_axes = {split.axis for splits in splits_by_dim for split in splits}
         has_replicas = any(size > 1 and axis not in split_axes for axis, size in enumerate(mesh.grid))
@@ -132,12 +134,12 @@ def _check_alike(leaves: NamedPieces, pooled: PooledFacts) -> None:
         if len(set(dtypes)) > 1:
             differing.append(number)
     if differing:
-        name, _, spec, _ = leaves[min(differing)]
+        name, _, spec = leaves[min(differing)]
         raise RankError(
             f"{name} is {spec}, but the pieces differ in dtype, or between ranks that should hold "
             "replicas. Load data by the coordinates of the axes that the spec names."
         )
-    for (name, _, spec, _), pads in zip(leaves, zip(*pooled["pads"])):
+    for (name, _, spec), pads in zip(leaves, zip(*pooled["pads"])):
         if len(set(pads)) > 1:
             raise RankError(
                 f"{name} is {spec}, but the ranks give different pads for it: "
