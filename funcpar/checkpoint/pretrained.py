@@ -11,8 +11,10 @@ import contextlib
 import functools
 import inspect
 import shutil
+import sys
 import tempfile
 import threading
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,7 +30,6 @@ from funcpar.checkpoint.world import World
 from funcpar.core.files import as_path
 from funcpar.core.imports import when_imported
 from funcpar.errors import ArgumentError, FileError, RankError
-from funcpar.runtime.connections import LinkError
 from funcpar.runtime.interrupts import interruptible
 from funcpar.runtime.redistribute import whole
 from funcpar.runtime.split.tensor import SplitTensor
@@ -36,8 +37,8 @@ from funcpar.runtime.world import world_agreement
 
 _ACTIVITY = "calling save_pretrained, which must not be under `if rank == 0`"
 _FIX = "Call save_pretrained on every rank, not under `if rank == 0`: only rank 0 writes the files."
-_ARRIVAL_SECONDS = 60.0
-"""How long rank 0 waits for the others to call `save_pretrained` too."""
+_PATIENCE_SECONDS = 30.0
+"""How long rank 0 waits for the others to call `save_pretrained` too, before it warns."""
 _INITIAL_ADAPTER = "path_initial_model_for_weight_conversion"
 
 
@@ -75,8 +76,8 @@ def _wrapped(original: Callable[..., Any], save_split: Callable[[_Save], None]) 
         positional_names = list(signature.bind(self, *args, **kwargs).arguments)[1:]
         options = dict(zip(positional_names, args)) | kwargs
         given = options.get("state_dict")
-        tensors = self.parameters() if given is None else given.values()
-        if not any(isinstance(x, SplitTensor) for x in tensors):
+        tensors = self.named_parameters() if given is None else given.items()
+        if not any(isinstance(x, SplitTensor) and _is_saved(name, self) for name, x in tensors):
             return original(self, *args, **kwargs)
 
         if not dist.is_initialized():
@@ -95,27 +96,34 @@ def _wrapped(original: Callable[..., Any], save_split: Callable[[_Save], None]) 
     return save_pretrained
 
 
+def _is_saved(name: str, model: Any) -> bool:
+    """Says whether `save_pretrained` writes this parameter. Of a model with adapters it writes only those."""
+    peft = sys.modules.get("peft.peft_model")
+    is_peft_model = peft is not None and isinstance(model, peft.PeftModel)
+    if is_peft_model or getattr(
+        model, "_hf_peft_config_loaded", False
+    ):  # transformers' `add_adapter` sets it
+        return any(f".{adapter}." in f".{name}." for adapter in model.peft_config)
+    return True
+
+
 def _wait_for_all_ranks(world: World) -> None:
-    """Returns once every rank has called `save_pretrained`, and raises if they will not.
+    """Returns once every rank has called `save_pretrained`, and raises if one makes another call of funcpar.
 
     `if rank == 0: save_pretrained(...)` is often followed by `dist.barrier()`, where the others hear nothing.
-    So rank 0 waits only for a while, and then closes its connections, which ends a barrier of gloo's. The
-    others wait for longer, since rank 0 often has work of its own.
+    Rank 0 cannot tell them from ranks that are only slow, whose save must not be lost. So it names the likely
+    cause after a while, and goes on waiting until the process group's timeout.
     """
     if world.size == 1:
         return
-    deadline = threading.Timer(_ARRIVAL_SECONDS, world_agreement().connections.hang_up)
+    message = f"Rank 0 has waited {_PATIENCE_SECONDS:.0f} seconds for the other ranks. {_FIX}"
+    reminder = threading.Timer(_PATIENCE_SECONDS, warnings.warn, [message])
     if world.rank == 0:
-        deadline.start()
+        reminder.start()
     try:
         world_agreement().pool(_ACTIVITY)
-    except LinkError as error:
-        raise LinkError(
-            f"Another rank has ended, or has not called save_pretrained within {_ARRIVAL_SECONDS:.0f} "
-            f"seconds of rank 0. {_FIX} If the others are only slow, call torch.distributed.barrier() first."
-        ) from error
     finally:
-        deadline.cancel()
+        reminder.cancel()
 
 
 def _check(save: _Save) -> None:

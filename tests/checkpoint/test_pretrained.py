@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import time
 import weakref
 from unittest import mock
 
@@ -122,7 +123,6 @@ def adapters(mesh, folder):
     assert_saves_alike(split(with_lora(llama(), **options), mesh), plain, folder / "outer")
     split((model := with_lora(llama(), **options)).get_base_model(), mesh)
     assert_saves_alike(model, plain, folder / "base", save_embedding_layers=True)
-    assert_saves_alike(with_lora(split(llama(), mesh)), with_lora(llama()), folder / "base first")
 
     model, plain = llama(), llama()
     for each in model, plain:
@@ -209,27 +209,47 @@ def failures(mesh, folder):
     assert "no data" in error_of(split(empty, mesh).save_pretrained, folder / "meta")
 
 
-def alone_before_a_barrier(mesh, folder):
+def a_slow_rank(mesh, folder):
     model = split(llama(), mesh)
     if dist.get_rank() == 0:
-        with mock.patch.object(pretrained, "_ARRIVAL_SECONDS", 0.5):
-            assert "on every rank" in error_of(model.save_pretrained, folder)
+        with (
+            mock.patch.object(pretrained, "_PATIENCE_SECONDS", 0),
+            mock.patch.object(pretrained.warnings, "warn") as warn,
+        ):
+            warn.side_effect = lambda *args, **kwargs: folder.mkdir(exist_ok=True)
+            model.save_pretrained(folder)
+        assert "on every rank" in warn.call_args_list[0].args[0]
     else:
-        with pytest.raises(RuntimeError, match=r"closed|reset"):
-            dist.barrier()
+        while not folder.exists():
+            time.sleep(0.01)
+        model.save_pretrained(folder)
+    assert_close(transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict(), llama().state_dict())
+
+
+def plain_adapters_on_rank_0_alone(mesh, folder):
+    """A split base does not stop that, since none of its weights is saved."""
+    through_transformers, plain = split(llama(), mesh), llama()
+    for each in through_transformers, plain:
+        each.add_adapter(lora_config())
+    pairs = [(with_lora(split(llama(), mesh)), with_lora(llama())), (through_transformers, plain)]
+    if dist.get_rank() == 0:
+        for number, (model, plain) in enumerate(pairs):
+            model.save_pretrained(folder / str(number))
+            plain.save_pretrained(folder / f"plain {number}")
+            assert files(folder / str(number)) == files(folder / f"plain {number}")
 
 
 def on_two_ranks(folder):
     mesh = Mesh(data=2)
     assert "peft" not in sys.modules
-    for case in (training, formats, adapters, memory, failures, alone_before_a_barrier):
+    for case in (training, formats, adapters, memory, failures, a_slow_rank, plain_adapters_on_rank_0_alone):
         dist.barrier()
         case(mesh, folder / case.__name__)
 
 
 def test_real_ranks(tmp_path):
-    """It is one test, since each launch imports transformers again. The last case closes the connections."""
-    run_on_ranks(2, on_two_ranks, tmp_path, lost=-1)
+    """It is one test, since each launch imports transformers again."""
+    run_on_ranks(2, on_two_ranks, tmp_path)
 
 
 def test_a_simulated_mesh(tmp_path):
