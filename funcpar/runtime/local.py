@@ -43,6 +43,8 @@ from funcpar.runtime.split.makers import to_dtensor
 
 NamedPieces = list[tuple[str, Tensor, P]]
 """This rank's pieces, each with its name and its spec."""
+Pads = list[complex | None]
+"""The number with which to pad each piece, or None."""
 
 _ACTIVITY = "calling from_local"
 _NOT_UNDER_VMAP = (
@@ -50,11 +52,11 @@ _NOT_UNDER_VMAP = (
 )
 
 
-def from_pieces(leaves: NamedPieces, mesh: Mesh) -> list[Tensor]:
+def from_pieces(leaves: NamedPieces, pads: Pads, mesh: Mesh) -> list[Tensor]:
     """Returns the global value for each piece. Call it within `Agreement.together`.
 
-    If the pieces have the same shapes on all ranks, it takes one exchange, and no work that grows with the
-    number of ranks.
+    If the pieces have the same shapes on all ranks once they are padded, it takes one exchange. If they had
+    them before, no work grows with the number of ranks.
     """
     if any(batch_dims(piece) for _, piece, _ in leaves):
         raise ArgumentError(_NOT_UNDER_VMAP)
@@ -65,12 +67,17 @@ def from_pieces(leaves: NamedPieces, mesh: Mesh) -> list[Tensor]:
     with outside_transforms():
         plain = [(name, untransformed(piece).detach(), spec) for name, piece, spec in leaves]
         facts = [("shapes", shapes), *_facts_to_compare(plain, mesh)]
+    facts.append(("pads", tuple(map(repr, pads))))  # as text, since NaN does not equal itself
     pooled = agreement.pool(_ACTIVITY, facts)
     _check_alike(leaves, pooled)
 
-    shapes_by_rank = agreement.share(shapes) if len(pooled["shapes"]) > 1 else [shapes]
+    padded_shapes = _padded_shapes(leaves, pads, mesh, pooled["shapes"])
+    shapes = padded_shapes[shapes]
+    shapes_by_rank = agreement.share(shapes) if len(set(padded_shapes.values())) > 1 else [shapes]
     values = []
-    for (name, piece, spec), piece_shapes in zip(leaves, zip(*shapes_by_rank)):
+    for (name, piece, spec), pad, shape, piece_shapes in zip(leaves, pads, shapes, zip(*shapes_by_rank)):
+        if pad is not None and piece.shape != shape:
+            piece = _padded(piece, shape, pad)
         joiner = _PieceJoiner(communicator, mesh, name, spec, piece_shapes, piece.device)
         if is_transformed(piece) or piece.requires_grad or unpack_dual(piece).tangent is not None:
             values.append(_JoinOrCut.apply(piece, joiner, True))
@@ -78,6 +85,29 @@ def from_pieces(leaves: NamedPieces, mesh: Mesh) -> list[Tensor]:
             values.append(joiner.join(piece))
     mark_results(values, call_number)
     return values
+
+
+def _padded_shapes(
+    leaves: NamedPieces, pads: Pads, mesh: Mesh, distinct_shapes: set[tuple[Shape, ...]]
+) -> dict[tuple[Shape, ...], tuple[Shape, ...]]:
+    """Maps the shapes of any rank's pieces to the shapes that those have after padding."""
+    padded = {shapes: list(shapes) for shapes in distinct_shapes}
+    for number, (name, piece, spec) in enumerate(leaves):
+        if pads[number] is None:
+            continue
+        splits_by_dim = splits_of(spec, piece.ndim, mesh.axis_names, name)
+        longest = [max(lengths) for lengths in zip(*(shapes[number] for shapes in distinct_shapes))]
+        for shapes in padded.values():
+            lengths = zip(splits_by_dim, shapes[number], longest)
+            shapes[number] = tuple(own if splits else most for splits, own, most in lengths)
+    return {before: tuple(after) for before, after in padded.items()}
+
+
+def _padded(piece: Tensor, shape: Shape, pad: complex) -> Tensor:
+    """Fills a piece up to this shape. `F.pad` would round a large integer to a float."""
+    padded = piece.new_full(shape, pad)
+    padded[tuple(slice(length) for length in piece.shape)] = piece
+    return padded
 
 
 def _facts_to_compare(leaves: NamedPieces, mesh: Mesh) -> Facts:
@@ -91,7 +121,7 @@ def _facts_to_compare(leaves: NamedPieces, mesh: Mesh) -> Facts:
         has_replicas = any(size > 1 and axis not in split_axes for axis, size in enumerate(mesh.grid))
         if has_replicas:
             which_piece = tuple(coordinate[axis] for axis in sorted(split_axes))
-            yield "contents", (number, which_piece, checksum(piece))
+            yield "contents", (number, which_piece, (tuple(piece.shape), checksum(piece)))
 
 
 def _check_alike(leaves: NamedPieces, pooled: PooledFacts) -> None:
@@ -109,6 +139,12 @@ def _check_alike(leaves: NamedPieces, pooled: PooledFacts) -> None:
             f"{name} is {spec}, but the pieces differ in dtype, or between ranks that should hold "
             "replicas. Load data by the coordinates of the axes that the spec names."
         )
+    for (name, _, spec), pads in zip(leaves, zip(*pooled["pads"])):
+        if len(set(pads)) > 1:
+            raise RankError(
+                f"{name} is {spec}, but the ranks give different pads for it: "
+                f"{' and '.join(sorted(set(pads)))}. Give every rank the same pad."
+            )
 
 
 class _GlobalValue(NamedTuple):
@@ -264,8 +300,12 @@ def _lengths_along(
     for coordinate, shape in shapes.items():
         position = tuple(coordinate[split.axis] for split in splits)
         if lengths.setdefault(position, shape[dim]) != shape[dim]:
+            if splits:
+                fix = "Ranks at the same place along the axes that split it must have the same length."
+            else:
+                fix = "Give from_local a pad= with a value for this tensor, or split that dimension."
             raise RankError(
                 f"{name} is {spec}, but the ranks' pieces differ in the length of dimension {dim}, which "
-                "the spec does not explain. Pad them to one length, or split that dimension."
+                f"the spec does not explain. {fix}"
             )
     return lengths
