@@ -14,6 +14,7 @@ While the function is traced (`watch.py` drives this):
 In each later call:
 
     guard.py           checks that the function would read the same
+    hooks.py           tells it which of a module's hooks are repeats that change nothing
     writes.py          repeats the writes with this call's objects and tensors
 
 To guard something new, add one of these:

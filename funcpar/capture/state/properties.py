@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from funcpar.capture.state import kinds
 from funcpar.capture.state.constants import is_constant
+from funcpar.capture.state.hooks import distinct_hooks
 from funcpar.capture.state.reads import CachedFunction
 from funcpar.capture.state.slots import attributes_matter
 from funcpar.capture.state.snapshot import Snapshot
@@ -46,11 +47,17 @@ def _same_structure(snapshot: Snapshot, names: frozenset[str]) -> Property | Non
     if not snapshot.is_fully_read or measure is None:
         return None
     if measure is tuple:  # It lists a mapping's keys.
-        if snapshot.is_hook_table or not snapshot.value:
+        if not snapshot.value:
             measure = len
+        elif snapshot.is_hook_table:
+            measure = _count_hooks
         elif not all(map(is_constant, snapshot.value)):
             measure = _key_identities
     return _unchanged(measure, snapshot, snapshot.name)
+
+
+def _count_hooks(table: dict[int, Any]) -> int:
+    return len(distinct_hooks(table))
 
 
 def _key_identities(mapping: Any) -> tuple[Any, ...]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from funcpar.capture.state import kinds
+from funcpar.capture.state.hooks import distinct_hooks
 from funcpar.capture.state.kinds import ABSENT, Getter
 from funcpar.capture.state.snapshot import Snapshot
 
@@ -28,10 +29,13 @@ class GuardSlot(NamedTuple):
 def slots_of(holder: Snapshot) -> list[GuardSlot]:
     """Returns a slot for each place in the object that the trace has read."""
     slots = []
-    for position, (key, found) in enumerate(holder.reads.items()):
-        if holder.is_hook_table and holder.is_fully_read:
+    if holder.is_hook_table and holder.is_fully_read:
+        by_id = {id(found.value): found for found in holder.reads.values()}
+        for position, hook in enumerate(distinct_hooks(holder.before)):
+            found = by_id[id(hook)]
             slots.append(GuardSlot(_get_hook, holder.number, position, found.number, found.name))
-        else:
+    else:
+        for key, found in holder.reads.items():
             slots.append(GuardSlot(holder.kind.get, holder.number, key, found.number, found.name))
     if holder.attributes and attributes_matter(holder):
         slots.append(
@@ -51,7 +55,7 @@ def attributes_matter(snapshot: Snapshot) -> bool:
 
 
 def _get_hook(hooks: dict[int, Any], position: int, default: Any) -> Any:
-    return next(itertools.islice(hooks.values(), position, None), default)
+    return next(itertools.islice(distinct_hooks(hooks), position, None), default)
 
 
 class SlotReader:
