@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointPolicy
 
 from funcpar._torch.autograd import earlier_nodes
 from funcpar._torch.wrappers import FORM_HOOK
@@ -22,6 +23,24 @@ def is_from_checkpoint(error: BaseException) -> bool:
     """Returns whether the error was raised within `torch.utils.checkpoint`."""
     frames = traceback.walk_tb(error.__traceback__)
     return any(frame.f_code.co_filename == torch.utils.checkpoint.__file__ for frame, _ in frames)
+
+
+ATTENTION_KERNELS = (
+    torch.ops.aten._scaled_dot_product_flash_attention.default,
+    torch.ops.aten._scaled_dot_product_efficient_attention.default,
+    torch.ops.aten._scaled_dot_product_cudnn_attention.default,
+)
+"""The ops that `scaled_dot_product_attention` becomes on a GPU."""
+
+
+def policy_saves(mode: Any, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
+    """Returns whether a selective checkpoint keeps an op's result. `mode` is its context for forward."""
+    if op in torch.utils.checkpoint.SAC_IGNORED_OPS:
+        return False
+    context = torch.utils.checkpoint.SelectiveCheckpointContext(is_recompute=False)
+    context.op_output = result  # The constructor of PyTorch 2.11 does not take it.
+    policy = mode.policy_fn(context, op, *args, **kwargs)
+    return policy in (True, CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
 
 
 @functools.cache

@@ -287,11 +287,15 @@ class Patch(enum.Enum):
             "_checkpoint_without_reentrant_generator_impl",
         ),
         "A checkpoint's second run would draw other random numbers and miss the fusions, and `torch.func` "
-        "refuses it. The planner chooses what to recompute.",
+        "refuses it. The graph repeats the ops of the first run instead.",
     )
     REENTRANT_CHECKPOINT = _Temporary(
         _install_reentrant_checkpoint,
         "A reentrant checkpoint has the same faults, and `torch.autograd.grad` refuses it too.",
+    )
+    CHECKPOINT_POLICY = _Temporary(
+        _functions([torch.utils.checkpoint._CachingTorchDispatchMode], "__torch_dispatch__"),
+        "A selective checkpoint keeps what its policy saves in a cache of its own, and tells nobody.",
     )
     PRINT_TRACED_TENSOR = _Temporary(
         _functions([FunctionalTensor], "__repr__"),

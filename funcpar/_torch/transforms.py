@@ -36,6 +36,11 @@ def is_tracked_above(x: Tensor, floor: int) -> bool:
     return any(level > floor and wrapper.requires_grad for level, wrapper in _wrappers(x))
 
 
+def refuses_requires_grad() -> bool:
+    """Returns whether a transform would refuse `requires_grad_` here. It lets its own calls through."""
+    return _functorch.maybe_current_level() is not None and not _functorch.get_inplace_requires_grad_allowed()
+
+
 def is_legacy_batch(x: Tensor) -> bool:
     """Returns whether `x` is batched by the older vmap of `is_grads_batched=True`, which calls no
     `autograd.Function`'s rule."""
@@ -43,16 +48,16 @@ def is_legacy_batch(x: Tensor) -> bool:
 
 
 @contextlib.contextmanager
-def without_saved_tensor_hooks() -> Iterator[None]:
-    """Removes the caller's saved-tensor hooks for the block, so that they see no traced tensor. Public code
-    can only add hooks."""
+def without_saved_tensor_hooks() -> Iterator[bool]:
+    """Removes the caller's saved-tensor hooks for the block, so that they see no traced tensor, and yields
+    whether there were any. Public code can only add hooks."""
     stack: Any = torch._C._autograd
     removed = []
     while hooks := stack._top_saved_tensors_default_hooks(True):
         removed.append(hooks)
         stack._pop_saved_tensors_default_hooks()
     try:
-        yield
+        yield bool(removed)
     finally:
         for hooks in reversed(removed):
             stack._push_saved_tensors_default_hooks(*hooks)

@@ -3,18 +3,16 @@
 `_torch/patches.py` gives the reason for each patch. Most replacements take the original function first.
 """
 
-import contextlib
 import math
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from funcpar._torch.autograd import under_torch_func
 from funcpar._torch.interception import EncoderCall, calling_encoder
 from funcpar._torch.patches import Patch
+from funcpar.capture.checkpoints import noting_checkpoints
 from funcpar.capture.facts import TraceFacts
 from funcpar.capture.inputs import Inputs
 
@@ -41,42 +39,10 @@ def for_planning(inputs: Inputs) -> Replacements:
     """Returns the further replacements that `shard` needs. They add or remove ops, which a profile of the
     model as it is written must not."""
     return {
-        **without_checkpoints(lambda: _warning_of_mutation(inputs)),
+        **noting_checkpoints(inputs),
         Patch.ENCODER_LAYER_CALL: _ZerosAtPadding(),
         Patch.BATCH_NORM_MOMENTUM: _momentum_as_tensor,
     }
-
-
-def without_checkpoints(around: Callable[[], Any] = contextlib.nullcontext) -> Replacements:
-    """Returns replacements with which `torch.utils.checkpoint` just calls its function, `with around()`."""
-
-    def without_hooks(original: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
-        # `checkpoint` advances this generator once before its function, and once after.
-        with around():
-            yield
-
-    def call_directly(original: Any, function: Callable[..., Any], keeps_rng_state: bool, *args: Any) -> Any:
-        # The reentrant form gives no gradient, not even to parameters, unless an argument needs one.
-        if under_torch_func() or any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
-            with around():
-                return function(*args)
-        with torch.no_grad():
-            return function(*args)
-
-    return {Patch.CHECKPOINT: without_hooks, Patch.REENTRANT_CHECKPOINT: call_directly}
-
-
-@contextlib.contextmanager
-def _warning_of_mutation(inputs: Inputs) -> Iterator[None]:
-    """Warns if a checkpointed block changes one of the trace's inputs in place."""
-    count_before = inputs.mutation_count()
-    yield
-    if torch.is_grad_enabled() and inputs.mutation_count() != count_before:
-        warnings.warn(
-            "A block under torch.utils.checkpoint changes a tensor in place, as batch norm and spectral "
-            "norm do. funcpar does that once. PyTorch does it again when it recomputes the block.",
-            stacklevel=1,
-        )
 
 
 def _trust_causal_hint(

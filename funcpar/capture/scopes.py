@@ -1,6 +1,7 @@
-"""Follows which modules are running during a trace, and gives each a name."""
+"""Follows which modules and checkpointed blocks are running during a trace, and gives each a name."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +14,11 @@ class Scopes:
     def __init__(self) -> None:
         self.running: tuple[str, ...] = ()
         """The names of the modules that are running, outermost first."""
+        self.checkpoints: tuple[int, ...] = ()
+        """The numbers of the blocks under `torch.utils.checkpoint` that are running, outermost first."""
+        self.checkpoint_contexts = contextlib.ExitStack()
+        """Closing it leaves the contexts of all those blocks. PyTorch 2.11 does not if a block raises."""
+        self._checkpoint_numbers = itertools.count()
         self.class_names: dict[str, str] = {}
         """The name of each module's class, by the module's name."""
         self._names: dict[tuple[int, str | None], str] = {}
@@ -43,6 +49,18 @@ class Scopes:
             yield
         finally:
             self.running = outer
+
+    @contextlib.contextmanager
+    def inside_checkpoint(self) -> Iterator[contextlib.ExitStack]:
+        """Goes around one call of a checkpointed block, which gets a number of its own. It yields a stack for
+        the contexts that the block runs in."""
+        outer = self.checkpoints
+        self.checkpoints = (*outer, next(self._checkpoint_numbers))
+        try:
+            with self.checkpoint_contexts.enter_context(contextlib.ExitStack()) as contexts:
+                yield contexts
+        finally:
+            self.checkpoints = outer
 
     def _name_of(self, module: nn.Module) -> str:
         if (id(module), None) in self._names:

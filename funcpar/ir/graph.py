@@ -42,6 +42,8 @@ class Origin(NamedTuple):
     """That module's class."""
     file: str = ""
     line: int = 0
+    checkpoints: tuple[int, ...] = ()
+    """The numbers of the blocks under `torch.utils.checkpoint` around it, outermost first."""
 
 
 class Node(NamedTuple):
@@ -108,6 +110,11 @@ class Graph:
     def input_count(self) -> int:
         """The number of inputs. They are the first values."""
         return len(self.signature.inputs)
+
+    @functools.cached_property
+    def has_checkpoints(self) -> bool:
+        """Whether any op comes from a block under `torch.utils.checkpoint`."""
+        return any(node.origin.checkpoints for node in self.nodes)
 
     @functools.cached_property
     def fingerprint(self) -> str:

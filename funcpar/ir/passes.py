@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from funcpar.core.spec import P
 from funcpar.ir.graph import BACKWARD, FORWARD, RECOMPUTE, UPDATE, Graph, Node, identity_node
-from funcpar.ir.regions import regions_of
+from funcpar.ir.regions import regions_of, stretches_of_one_phase
 
 
 class BoundaryConstraint(NamedTuple):
@@ -22,7 +22,7 @@ class BoundaryConstraint(NamedTuple):
     spec: P
 
 
-class _GraphBuilder:
+class GraphBuilder:
     """Collects new nodes for a graph, and the values that they add to its own."""
 
     def __init__(self, graph: Graph) -> None:
@@ -41,6 +41,13 @@ class _GraphBuilder:
         self.nodes.append(identity_node(self._values[value], value, result, phase, spec))
         return result
 
+    def recomputing(self, node: Node, copies: dict[int, int]) -> Node:
+        """Returns a node that does the same again. It reads from `copies`, and notes its results there."""
+        results = tuple(self.add_value_like(value) for value in node.results)
+        again = reading(node, copies)._replace(results=results, phase=RECOMPUTE)
+        copies.update(zip(node.results, results))
+        return again
+
     def finish(self, outputs: Sequence[int]) -> Graph:
         return dataclasses.replace(
             self._graph,
@@ -55,12 +62,12 @@ def with_boundary_constraints(graph: Graph, constraints: Sequence[BoundaryConstr
     """Returns the graph with one pinned node for each constraint on its inputs and outputs."""
     if not constraints:
         return graph
-    builder = _GraphBuilder(graph)
+    builder = GraphBuilder(graph)
     pinned_inputs = {}
     for is_output, position, spec in constraints:
         if not is_output:
             pinned_inputs[position] = builder.add_pin(position, spec, FORWARD)
-    builder.nodes += [_reading(node, pinned_inputs) for node in graph.nodes]
+    builder.nodes += [reading(node, pinned_inputs) for node in graph.nodes]
     outputs = [pinned_inputs.get(value, value) for value in graph.outputs]
     for is_output, position, spec in constraints:
         if is_output:
@@ -72,25 +79,31 @@ def with_recomputation(graph: Graph, recomputed: Collection[int]) -> Graph:
     """Returns the graph in which backward runs these forward nodes again, instead of keeping their results.
 
     Each backward region makes its own copies, just before it first needs them. A random op gets the same key
-    and stream again, so it draws the same numbers.
+    and stream again, so it draws the same numbers. The nodes may also be those of a checkpointed block's
+    second run, whose backward pass then runs them a third time.
     """
     if not recomputed:
         return graph
-    makers = {value: graph.nodes[number] for number in recomputed for value in graph.nodes[number].results}
-    builder = _GraphBuilder(graph)
+    repeated = {number: graph.nodes[number] for number in recomputed}
+    makers: dict[int, Node] = {}
+    builder = GraphBuilder(graph)
     for region in regions_of(graph):
         copies: dict[int, int] = {}
-        for number in region.nodes:
-            node = graph.nodes[number]
-            if region.kind == BACKWARD:
-                _recompute(node.operands, makers, copies, builder)
-                node = _reading(node, copies)
-            builder.nodes.append(node)
+        for stretch in stretches_of_one_phase(graph, region):
+            for number in stretch.nodes:
+                node = graph.nodes[number]
+                if region.kind == BACKWARD:
+                    _recompute(node.operands, makers, copies, builder)
+                    node = reading(node, copies)
+                builder.nodes.append(node)
+            # Only from here on, since a stretch reads its own results as they are.
+            for number in repeated.keys() & stretch.nodes:
+                makers.update(dict.fromkeys(repeated[number].results, repeated[number]))
     return builder.finish(graph.outputs)
 
 
 def _recompute(
-    values: Sequence[int], makers: Mapping[int, Node], copies: dict[int, int], builder: _GraphBuilder
+    values: Sequence[int], makers: Mapping[int, Node], copies: dict[int, int], builder: GraphBuilder
 ) -> None:
     """Adds nodes that make these values again, if they have `makers`, and notes the results in `copies`."""
 
@@ -105,11 +118,9 @@ def _recompute(
         elif missing := missing_of(maker.operands):
             stack += missing
         else:
-            results = tuple(builder.add_value_like(value) for value in maker.results)
-            builder.nodes.append(_reading(maker, copies)._replace(results=results, phase=RECOMPUTE))
-            copies.update(zip(maker.results, results))
+            builder.nodes.append(builder.recomputing(maker, copies))
 
 
-def _reading(node: Node, replacements: Mapping[int, int]) -> Node:
+def reading(node: Node, replacements: Mapping[int, int]) -> Node:
     """Returns the node with these values in place of some of its operands."""
     return node._replace(operands=tuple(replacements.get(value, value) for value in node.operands))

@@ -34,6 +34,16 @@ def regions_of(graph: Graph) -> list[Region]:
     return regions or [Region(FORWARD, range(0))]
 
 
+def stretches_of_one_phase(graph: Graph, region: Region) -> list[Region]:
+    """Cuts a region wherever the phase changes. The parts of a backward region that recompute get the kind
+    `RECOMPUTE`."""
+    stretches = []
+    for phase, group in itertools.groupby(region.nodes, lambda number: graph.nodes[number].phase):
+        numbers = list(group)
+        stretches.append(Region(phase, range(numbers[0], numbers[-1] + 1)))
+    return stretches
+
+
 def region_of_each_node(graph: Graph) -> list[Region]:
     """Returns each node's region. The last region is repeated once more, for the graph's return."""
     regions = regions_of(graph)

@@ -3,6 +3,9 @@
 Each forward region is cut into segments where few bytes cross, as between a transformer's blocks. A segment
 is left alone, or only its cheap ops are recomputed, or all of it is. The first segments of each region go
 first, because their results are held the longest.
+
+A block under `torch.utils.checkpoint` is recomputed already. Its second run is cut in the same way, for the
+case that one block is too large, and no proposal makes forward keep a value that the block has dropped.
 """
 
 import bisect
@@ -12,9 +15,9 @@ import math
 from collections.abc import Iterator
 
 from funcpar.core.layout import replicated
-from funcpar.ir.graph import FORWARD, Graph
+from funcpar.ir.graph import FORWARD, RECOMPUTE, Graph
 from funcpar.ir.liveness import Allocation, bytes_in_use, liveness_of
-from funcpar.ir.regions import Region, backward_regions, regions_of
+from funcpar.ir.regions import Region, backward_regions, regions_of, stretches_of_one_phase
 from funcpar.planner.request import Request
 from funcpar.rules.binding import Bound
 from funcpar.rules.interpreter import Strategy, work
@@ -45,11 +48,49 @@ def recomputation_levels(request: Request) -> Iterator[frozenset[int]]:
     if not backward_regions(graph):
         return
     seen = {views}
-    for nodes in _levels(request, [_Segmenter(graph, region) for region in forwards]):
+    for nodes in _levels_with_checkpoints(request, forwards):
         level = views | nodes
         if level not in seen:
             seen.add(level)
             yield level
+
+
+def _levels_with_checkpoints(request: Request, forwards: list[Region]) -> Iterator[set[int]]:
+    """Yields the levels of forward, and then those that also cut the checkpointed blocks' second runs."""
+    graph = request.graph
+    segmenters = [_Segmenter(graph, region) for region in forwards]
+    if not graph.has_checkpoints:
+        yield from _levels(request, segmenters)
+        return
+    possible = _PossibleRecomputation(graph)
+    yield from map(possible.among, _levels(request, segmenters))
+    stretches = [each for region in backward_regions(graph) for each in stretches_of_one_phase(graph, region)]
+    inner_segmenters = [_Segmenter(graph, stretch) for stretch in stretches if stretch.kind == RECOMPUTE]
+    yield from _levels(request, inner_segmenters)
+    yield from map(possible.among, _levels(request, segmenters + inner_segmenters))
+
+
+class _PossibleRecomputation:
+    """Knows the values that checkpointed blocks drop in forward, which no recomputed node may read."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._nodes = graph.nodes
+        owner = liveness_of(graph).owner
+        kept = {owner[value] for node in graph.nodes if node.phase != FORWARD for value in node.operands}
+        in_blocks = [node for node in graph.nodes if node.phase == FORWARD and node.origin.checkpoints]
+        dropped = {value for node in in_blocks for value in node.results} - kept
+        self._dropped = {value for value in range(len(graph.values)) if owner[value] in dropped}
+
+    def among(self, proposed: set[int]) -> set[int]:
+        """Returns the proposed nodes that need no dropped value, except for those that they make again."""
+        possible = set()
+        missing: set[int] = set()
+        for number, node in enumerate(self._nodes):
+            if (number in proposed or node.is_view) and missing.isdisjoint(node.operands):
+                possible.add(number)
+            else:
+                missing.update(self._dropped.intersection(node.results))
+        return possible & proposed
 
 
 def _levels(request: Request, segmenters: list["_Segmenter"]) -> Iterator[set[int]]:

@@ -12,6 +12,7 @@ from funcpar.api.tracing.target import CPU, Target
 from funcpar.api.tracing.trace import capture_call, make_traced
 from funcpar.api.tracing.traced import Traced
 from funcpar.capture import Backward, Captured
+from funcpar.capture.checkpoints import ignoring_checkpoints
 from funcpar.core.meta import Meta
 from funcpar.core.spec import P, resolve
 from funcpar.errors import PlanError
@@ -35,6 +36,7 @@ def query_following(plan: Plan, call: CallToPlan, traced: Traced) -> PlanQuery:
 
     If the plan is for this very graph, the query has its schedule. Otherwise it is searched again: PyTorch
     picks other ops on a GPU than for a plan that was made without one, and another release may too.
+    A plan that ignores the function's checkpoints is searched again as well.
     """
     options = call.function.options
     made_for = _trace_as_planned(plan, call, traced)
@@ -72,25 +74,39 @@ def _has_backward(plan: Plan, captured: Captured) -> bool:
 
 
 def _trace_as_planned(plan: Plan, call: CallToPlan, traced: Traced) -> Traced:
-    """The trace to check the plan against. For a plan that was made without a GPU, it is one on the CPU,
-    under whichever device's autocast gives the plan's graph."""
+    """The trace to check the plan against. It ignores the function's checkpoints if the plan did."""
+    candidate = _trace_on_planned_device(plan, call, traced)
+    if candidate.graph.fingerprint == plan.saved_schedule.fingerprint or not traced.graph.has_checkpoints:
+        return candidate
+    with ignoring_checkpoints():
+        return _trace_on_planned_device(plan, call, _trace_again(call, traced, traced.target))
+
+
+def _trace_on_planned_device(plan: Plan, call: CallToPlan, traced: Traced) -> Traced:
+    """For a plan that was made without a GPU, a trace on the CPU, under whichever device's autocast gives
+    the plan's graph. For any other, the given trace."""
     fingerprint = plan.saved_schedule.fingerprint
     if plan.saved_schedule.device != "cpu" or fingerprint == traced.graph.fingerprint:
         return traced
-    function, arguments = call.function, call.inputs.arguments
-    backward = arguments.backward if traced.signature.has_backward else Backward.NEVER
     autocast_choices = (True, False) if traced.captured.uses_autocast else (traced.target.as_on_gpu,)
 
     candidate = traced
     for as_on_gpu in autocast_choices:
         if traced.target.traced_on == CPU and traced.target.as_on_gpu == as_on_gpu:
             continue  # that is the trace which does not match
-        target = Target(CPU, CPU, as_on_gpu=as_on_gpu)
-        captured = capture_call(function, arguments, target, backward)
-        candidate, _ = make_traced(function, arguments, call.inputs.key, target, captured)
+        candidate = _trace_again(call, traced, Target(CPU, CPU, as_on_gpu=as_on_gpu))
         if candidate.graph.fingerprint == fingerprint:
             break
     return candidate
+
+
+def _trace_again(call: CallToPlan, traced: Traced, target: Target) -> Traced:
+    """A new trace of the call for this target. It has a backward pass if `traced` has one."""
+    function, arguments = call.function, call.inputs.arguments
+    backward = arguments.backward if traced.signature.has_backward else Backward.NEVER
+    captured = capture_call(function, arguments, target, backward)
+    again, _ = make_traced(function, arguments, call.inputs.key, target, captured)
+    return again
 
 
 def _check_plan(plan: Plan, query: PlanQuery) -> None:

@@ -51,8 +51,10 @@ def new_query(
 
     if given_plan is None and options.memory_limit is None:
         return with_default_room(query, trained)
-    if given_plan and given_plan.saved_schedule.revision != CAPTURE_REVISION:
-        return carried_over(given_plan, query, trained)
+    if given_plan and query.given_schedule is None:
+        is_from_another_release = given_plan.saved_schedule.revision != CAPTURE_REVISION
+        if is_from_another_release or traced.graph.has_checkpoints:
+            return carried_over(given_plan, query, trained)
     return query
 
 

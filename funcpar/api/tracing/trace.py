@@ -10,6 +10,7 @@ from funcpar.api.tracing.target import Target
 from funcpar.api.tracing.traced import CallInputs, Traced, call_inputs, tensor_assumptions
 from funcpar.capture import Backward, Captured, capture
 from funcpar.core.progress import report
+from funcpar.ir.checkpoints import with_checkpoints
 from funcpar.ir.gradient_sums import with_gradient_sums
 from funcpar.ir.graph import Graph
 
@@ -40,7 +41,7 @@ def make_traced(
     traced = Traced(
         fn=function.fn,
         captured=captured,
-        graph=_with_sum_dtypes(captured, function, arguments),
+        graph=with_checkpoints(_with_sum_dtypes(captured, function, arguments)),
         target=target,
         argument_tree=arguments.tree,
         is_tensor_argument=tuple(isinstance(leaf, Tensor) for leaf in arguments.leaves),

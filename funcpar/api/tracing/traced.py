@@ -56,7 +56,7 @@ class Traced:
     fn: Callable[..., Any]
     captured: Captured
     graph: Graph
-    """The captured graph, with the dtype marked in which each gradient is summed."""
+    """The captured graph, with the dtype of each gradient's sum, and checkpointed blocks' second runs."""
     target: Target
     argument_tree: TreeSpec
     is_tensor_argument: tuple[bool, ...]

@@ -18,8 +18,9 @@ from funcpar._torch.patches import Patch, patched
 from funcpar._torch.profiling import newest_node, nodes_behind, running_node
 from funcpar._torch.pytree import tree_leaves
 from funcpar._torch.tracing import untransformed
+from funcpar.capture.checkpoints import without_checkpoints
 from funcpar.capture.inputs import Input
-from funcpar.capture.replacements import Replacements, without_checkpoints
+from funcpar.capture.replacements import Replacements
 from funcpar.capture.tape import Record
 from funcpar.capture.tracer import Tracer, tracing
 from funcpar.core.nested import tensors_in
@@ -76,7 +77,7 @@ def observe(
         if not is_from_checkpoint(error):
             raise
     # PyTorch has no checkpoints under `torch.func`, and no reentrant ones under `autograd.grad`. `shard`
-    # takes such a step, by calling the checkpointed function directly.
+    # takes such a step all the same, so it is profiled as if it had none.
     return _observe(fn, args, kwargs, differentiate_all, without_checkpoints())
 
 
