@@ -27,6 +27,7 @@ from funcpar._torch.tracing import (
     really,
     unobserved,
 )
+from funcpar._torch.transforms import refuses_requires_grad
 from funcpar.capture.constants import Constants
 from funcpar.capture.explain import REFUSALS
 from funcpar.capture.facts import TraceFacts
@@ -87,6 +88,10 @@ class AboveAutograd(TorchFunctionMode):
             self._facts.uses_autocast = True
         args, kwargs = self._inputs.home_device.on_one_device(func, args, kwargs)
 
+        if func is Tensor.requires_grad_ and refuses_requires_grad() and _asks_for_gradient(*args, **kwargs):
+            # Libraries do this to a frozen layer's result, for the sake of reentrant checkpoints. A transform
+            # tracks all that its gradients depend on anyway.
+            return given_args[0]
         if is_recurrent(func, args) and (args[0].is_cuda or (self._as_on_gpu and under_autocast)):
             return run_recurrent(func, args, kwargs)
         if func is torch.lstm:
@@ -135,6 +140,11 @@ class AboveAutograd(TorchFunctionMode):
             self._facts.reads_grad_flags = True
         elif receiver and func in _USES_REQUIRES_GRAD and not in_transform():
             self._facts.reads_grad_flags = True
+
+
+def _asks_for_gradient(tensor: Tensor, requires_grad: bool = True) -> bool:
+    """Takes the arguments of `Tensor.requires_grad_`."""
+    return requires_grad
 
 
 @contextlib.contextmanager

@@ -87,6 +87,5 @@ class Origins:
         frame = inspect.currentframe()
         while frame and not _can_be_origin(frame.f_code.co_filename):
             frame = frame.f_back
-        if frame is None:
-            return self._shared_origin(module, class_name)
-        return self._shared_origin(module, class_name, frame.f_code.co_filename, frame.f_lineno or 0)
+        file, line = (frame.f_code.co_filename, frame.f_lineno or 0) if frame else ("", 0)
+        return self._shared_origin(module, class_name, file, line, self.scopes.checkpoints)

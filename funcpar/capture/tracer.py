@@ -161,6 +161,7 @@ class Tracer:
             if fusion is not None:
                 layers.enter_context(fusion)
             layers.enter_context(AboveAutograd(self.inputs, self.facts, self.as_on_gpu))
+            layers.enter_context(self.scopes.checkpoint_contexts)
             with self.watch.running():
                 return self._fn(*args, **kwargs)
 

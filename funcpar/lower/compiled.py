@@ -4,7 +4,6 @@ Collectives and in-place updates stay as they are, so every rank keeps the plan'
 makes of its shapes. Custom ops are opaque to Inductor, which calls their kernels unchanged.
 """
 
-import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -14,16 +13,14 @@ from torch import Tensor, fx
 
 from funcpar._torch.inductor import compile_boxed
 from funcpar.errors import BackendError
-from funcpar.lower.program import EAGER, VIEW
+from funcpar.lower.program import EAGER, SECOND_RUN, VIEW
 
 
 def compiled(program: fx.Graph) -> fx.Graph:
     """Returns a copy of the program in which each stretch of local ops is one call of compiled code."""
     result = fx.Graph()
     nodes: dict[fx.Node, fx.Node] = {}  # from the program's to the copy's
-    # fx's own iterator starts over when `groupby` reads it past its end.
-    for is_eager, group in itertools.groupby(list(program.nodes), _is_eager):
-        stretch = list(group)
+    for is_eager, stretch in _stretches(program):
         if is_eager or all(node.meta.get(VIEW) or node.target is operator.getitem for node in stretch):
             for node in stretch:
                 nodes[node] = result.node_copy(node, nodes.__getitem__)
@@ -39,6 +36,23 @@ def compiled(program: fx.Graph) -> fx.Graph:
         for index, node in enumerate(writes):
             nodes[node] = result.call_function(operator.getitem, (call, index))
     return result
+
+
+def _stretches(program: fx.Graph) -> list[tuple[bool, list[fx.Node]]]:
+    """Cuts the program into stretches, and says of each whether it must not be compiled.
+
+    A checkpointed block's second run starts a new one. Inductor would merge it with the first, and keep that.
+    """
+    stretches: list[tuple[bool, list[fx.Node]]] = []
+    was_second_run = False
+    for node in program.nodes:
+        is_eager = _is_eager(node)
+        is_second_run = was_second_run if node.meta.get(VIEW) else node.meta.get(SECOND_RUN, was_second_run)
+        if not stretches or stretches[-1][0] != is_eager or (is_second_run and not was_second_run):
+            stretches.append((is_eager, []))
+        stretches[-1][1].append(node)
+        was_second_run = is_second_run
+    return stretches
 
 
 def _is_eager(node: fx.Node) -> bool:

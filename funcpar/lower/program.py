@@ -19,7 +19,7 @@ from torch import Tensor, fx
 from funcpar._torch.ops import parameters_of
 from funcpar.core.layout import Coordinate, Grid, conform
 from funcpar.core.meta import Meta
-from funcpar.ir.graph import Node
+from funcpar.ir.graph import RECOMPUTE, Node
 from funcpar.ir.schedule import RunOp
 from funcpar.ir.timeline import COMMIT, START, WAIT, Task, Timeline
 from funcpar.lower.buckets import Member, packing
@@ -34,6 +34,8 @@ EAGER = "eager"
 """The key in an fx node's `meta` that says whether the node must not be compiled."""
 VIEW = "view"
 """The key that says whether the node is too cheap to be worth compiling."""
+SECOND_RUN = "second run"
+"""The key that says whether the node recomputes a part of a checkpointed block."""
 CALL = "call"
 """The key of the `Call` on whole tensors that the node carries out on this rank's pieces."""
 
@@ -214,6 +216,7 @@ class _ProgramWriter:
         is_check = not task.writes  # the compiler would drop it
         result.meta[EAGER] = node.draws or function is upload or is_check
         result.meta[VIEW] = task.is_view
+        result.meta[SECOND_RUN] = node.phase == RECOMPUTE and bool(node.origin.checkpoints)
         result.meta[CALL] = node.call
         returns = node.call.returns
         return list(_tensor_results(result, returns[0] if len(returns) == 1 else returns))

@@ -193,6 +193,10 @@ class Fusion(TorchFunctionMode):
             return None
         if site.modes != _current_modes() or not all(each.is_current() for each in note.match.snapshots):
             return None
+        # A fused op is recomputed whole or not at all, so it must not span the edge of a checkpointed block.
+        checkpoints = self.recorder.origins.scopes.checkpoints
+        if any(record.origin.checkpoints != checkpoints for record in site.replaced):
+            return None
         return note
 
     def finish(
