@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from funcpar.ops import ctc
 from funcpar.rules.notation import WHOLE, Rule, Site, Table, rows
 
 aten = torch.ops.aten
@@ -68,4 +69,6 @@ TABLE: Table = {
     aten.multi_margin_loss_backward.default: _backward("..., ... _, ..., _ -> ... _"),
     aten.multilabel_margin_loss_forward.default: _loss("... _ -> {}, ... _"),
     aten.multilabel_margin_loss_backward.default: _backward("..., ... _, ... _, ... _ -> ... _"),
+    ctc.ctc_loss: Rule("_ n _, n _, n, n -> n", flops=8),
+    ctc.ctc_loss_backward: Rule("n, _ n _, n _, n, n -> _ n _", flops=24),
 }

@@ -52,8 +52,10 @@ TABLE: Table = {
     **rows(
         POINTWISE,
         aten._conj_physical.default,
+        aten._dirichlet_grad.default,
         aten._prelu_kernel.default,
         aten._prelu_kernel_backward.default,
+        aten._standard_gamma_grad.default,
         aten.complex.default,
         aten.elu_backward.default,
         aten.floor_divide.default,

@@ -1,11 +1,15 @@
 import torch
 
+from funcpar.ops import ctc
 from tests.rules.samples.tensors import index, t
 
 aten = torch.ops.aten
 
 
 def samples():
+    batch = t(6, 5, 4).log_softmax(-1), index(3, 5, 3) + 1, index(2, 5) + 5, index(4, 5), 0, True
+    yield ctc.ctc_loss, batch
+    yield ctc.ctc_loss_backward, (t(5), *batch)
     for reduction in range(3):
         x, target, grad = t(5, 3).sigmoid(), t(5, 3).sigmoid(), t() if reduction else t(5, 3)
         for name, options in [

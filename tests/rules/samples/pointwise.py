@@ -42,6 +42,8 @@ def samples():
         (aten.log_sigmoid_backward.default, (t(4, 5).abs(),)),
     ]:
         yield op, (t(4, 5), t(4, 5), *options)
+    yield aten._standard_gamma_grad.default, (t(4, 5).exp(), t(4, 5).exp())
+    yield aten._dirichlet_grad.default, (t(4, 5).sigmoid(), t(4, 5).sigmoid(), t(4, 5).exp() + 1)
     yield aten.elu_backward.default, (t(4, 5), 1, 1, 1, False, t(4, 5))
     for op in (aten.hardswish.default, aten.leaky_relu.default, aten.log_sigmoid_forward.default):
         yield op, (t(4, 5),)
