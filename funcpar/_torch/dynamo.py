@@ -90,12 +90,26 @@ def preferring_eager_paths(capture: Callable[A, T]) -> Callable[A, T]:
 def _is_compiling(asking_frame: Any) -> bool:
     while asking_frame.f_code.co_name == "is_compiling":  # PyTorch's older spellings call the newest.
         asking_frame = asking_frame.f_back
+    if _is_choosing_a_check(asking_frame):
+        return False
     attempt = _EAGER_ATTEMPT.get()
-    if attempt is None or _is_installed(asking_frame.f_code.co_filename):
+    if attempt is None or is_installed(asking_frame.f_code.co_filename):
         return True
     attempt.user_code_asked = True
     return False
 
 
-def _is_installed(filename: str) -> bool:
+def _is_choosing_a_check(frame: Any) -> bool:
+    """Returns whether transformers' function for checks is asking, through its module's helpers. It would
+    drop the check's message and type of error, which a trace can keep."""
+    module = frame.f_globals
+    while frame and frame.f_globals is module:
+        if frame.f_code.co_name == "torch_compilable_check":
+            return True
+        frame = frame.f_back
+    return False
+
+
+def is_installed(filename: str) -> bool:
+    """Returns whether a source file belongs to a library, and not to the user's own program."""
     return filename.startswith(_LIBRARY_FOLDERS) or "site-packages" in filename or "dist-packages" in filename

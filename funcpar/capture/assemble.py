@@ -97,6 +97,7 @@ def assemble(
         links=forward.links.in_program(call_indices, has_backward=bool(pullback.gradients)),
         needed_cotangents=pullback.needed,
         refusal=pullback.refusal,
+        checks=tuple(tracer.checks.found),
         uses_autocast=facts.uses_autocast,
         as_on_gpu=tracer.as_on_gpu,
     )

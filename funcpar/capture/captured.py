@@ -11,6 +11,7 @@ from funcpar._torch.pytree import TreeSpec
 from funcpar.capture.links import Links
 from funcpar.capture.state import Guard, Writes
 from funcpar.ir.graph import Graph
+from funcpar.ops.value_check import ValueCheck
 
 
 class PythonState(NamedTuple):
@@ -61,6 +62,8 @@ class Captured:
     cotangent cannot stand for a missing one."""
     refusal: str
     """Why there is no backward pass, though some outputs require gradients."""
+    checks: tuple[ValueCheck, ...]
+    """The error for each check of values, by the index that its op in the graph has."""
     uses_autocast: bool
     """Whether the function runs under autocast, whose policy depends on the device."""
     as_on_gpu: bool

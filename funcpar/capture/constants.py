@@ -80,6 +80,14 @@ class Constants:
                     self._compute(record)
         return self._values[id(fake)]
 
+    def is_impossible_draw(self, fake: Tensor) -> bool:
+        """Returns whether the value is `torch.rand(...) < 0`, as in a layer drop that is turned off."""
+        comparison = self.maker(fake)
+        if comparison is None or comparison.op is not aten.lt.Scalar or comparison.args[1] > 0:
+            return False
+        draw = self.maker(comparison.args[0])
+        return draw is not None and draw.op is aten.rand.default
+
     def _read_new_records(self) -> None:
         for record in self._recorder.tape[self._records_read :]:
             self._makers.update((id(result), record) for result in record.results)

@@ -1,7 +1,6 @@
 """Holds what the tracer learns about a function beside its ops."""
 
 from dataclasses import dataclass, field
-from typing import NoReturn
 
 from torch import Tensor
 
@@ -26,20 +25,20 @@ class TraceFacts:
     """The copies that `reshape` or `contiguous` made where other strides would have given a view, by `id`."""
     first_refusal: Exception | None = None
     """The first error that the function was given only because it is being traced."""
+    unused_placeholders: dict[str, CaptureError] = field(default_factory=dict)
+    """The texts that stand for formatted tensors and are in no check's message, each with its error."""
 
     def note_refusal(self, error: Exception) -> None:
         if self.first_refusal is None:
             self.first_refusal = error
 
-    def refuse_printing(self) -> NoReturn:
-        error = CaptureError(
-            "The function prints or formats a tensor, which has no values during capture. Return or store "
-            "it, and print it outside."
-        )
-        self.note_refusal(error)
-        raise error
-
     def raise_caught_refusal(self) -> None:
         """Raises a refusal that the function has caught, since it then went another way than with data."""
         if self.first_refusal is not None:
             raise self.first_refusal
+        self.refuse_formatting()
+
+    def refuse_formatting(self) -> None:
+        """Raises if the function has formatted a tensor for anything but a check's message."""
+        for refusal in self.unused_placeholders.values():
+            raise refusal

@@ -20,6 +20,7 @@ from funcpar._torch.tracing import (
 )
 from funcpar.capture.devices import HomeDevice
 from funcpar.capture.escapes import LEFT_BEHIND, StandIns
+from funcpar.capture.selections import Selection
 from funcpar.capture.state import copy_user_attributes
 from funcpar.capture.tape import Recorder
 from funcpar.errors import CaptureError
@@ -75,6 +76,8 @@ class Inputs:
             raise CaptureError(LEFT_BEHIND)
         if self.is_traced(tensor):
             return tensor
+        if isinstance(tensor, Selection):
+            raise tensor.refusal
         if is_transformed(tensor):
             if self.in_transform:
                 raise CaptureError(

@@ -16,24 +16,29 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from funcpar._torch.cuda_autocast import autocast_dtype
-from funcpar._torch.ops import Op, is_mutable, result_count
+from funcpar._torch.ops import Op, argument_values, is_mutable, result_count
 from funcpar._torch.patches import Patch, patched
 from funcpar._torch.tracing import (
     GET_VERSION,
     DataDependentOutputException,
     TorchDispatchMode,
+    UnsupportedOperatorException,
     from_functional,
     in_transform,
     really,
+    to_functional,
     unobserved,
 )
 from funcpar.capture.constants import Constants
+from funcpar.capture.ctc import CTC_FUNCTIONS, CTC_OPS, call_with_padded_targets
 from funcpar.capture.explain import REFUSALS
 from funcpar.capture.facts import TraceFacts
 from funcpar.capture.inputs import Input, Inputs
 from funcpar.capture.recurrent import cast_as_for_onednn, is_recurrent, run_recurrent
+from funcpar.capture.selections import Selection, as_selection
 from funcpar.capture.sparse import check_sparse_use
 from funcpar.capture.state import without_listening
+from funcpar.capture.value_checks import ValueChecks
 from funcpar.core.nested import map_tensors, tensors_in
 from funcpar.errors import CaptureError
 
@@ -57,15 +62,24 @@ _MAY_USE_CUDNN = {
 }
 _ASKS_FOR_CUDNN = ("aten::_use_cudnn_", "aten::_use_miopen_")
 """The ops with which `ctc_loss` asks whether a vendor's kernel serves. They cannot run without data."""
+_WITHOUT_SHAPE_FUNCTION = {
+    aten.binomial.default,
+    aten._standard_gamma.default,
+    aten._sample_dirichlet.default,
+    aten._dirichlet_grad.default,
+    aten._standard_gamma_grad.default,
+}
+"""The ops of `torch.distributions` that fake tensors may be unable to run. Each result is like an operand."""
 
 
 class AboveAutograd(TorchFunctionMode):
     """Sees each torch function as the user's code calls it. It is not active in a backward pass."""
 
-    def __init__(self, inputs: Inputs, facts: TraceFacts, as_on_gpu: bool) -> None:
+    def __init__(self, inputs: Inputs, facts: TraceFacts, checks: ValueChecks, as_on_gpu: bool) -> None:
         super().__init__()
         self._inputs = inputs
         self._facts = facts
+        self._checks = checks
         self._as_on_gpu = as_on_gpu
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -78,7 +92,11 @@ class AboveAutograd(TorchFunctionMode):
             raise
 
     def _call(self, func: Any, given_args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in CTC_FUNCTIONS:
+            return self._call_ctc(func, given_args, kwargs)
         args, kwargs = map_tensors(self._inputs.traced, (given_args, kwargs))
+        if (answer := self._checks.answer(func, args, self)) is not None:
+            return answer
         receiver = self._inputs.by_stand_in.get(id(args[0])) if args else None
         self._check_supported(func, receiver)
         self._note_use_of_autograd(func, receiver)
@@ -87,6 +105,8 @@ class AboveAutograd(TorchFunctionMode):
             self._facts.uses_autocast = True
         args, kwargs = self._inputs.home_device.on_one_device(func, args, kwargs)
 
+        if (selection := as_selection(func, args)) is not None:
+            return selection
         if is_recurrent(func, args) and (args[0].is_cuda or (self._as_on_gpu and under_autocast)):
             return run_recurrent(func, args, kwargs)
         if func is torch.lstm:
@@ -101,6 +121,14 @@ class AboveAutograd(TorchFunctionMode):
             return given_args[0]
         return result
 
+    def _call_ctc(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        def traced(tensor: Tensor) -> Tensor:
+            return tensor if isinstance(tensor, Selection) else self._inputs.traced(tensor)
+
+        self._facts.uses_autocast |= autocast_dtype() is not None
+        args, kwargs = map_tensors(traced, (args, kwargs))
+        return call_with_padded_targets(func, *args, **kwargs)
+
     def _check_supported(self, func: Any, receiver: Input | None) -> None:
         """Raises if the call cannot be traced. `receiver` is its first argument, if that is an input."""
         if func in _READS_MEMORY:
@@ -108,8 +136,6 @@ class AboveAutograd(TorchFunctionMode):
                 f"`{func.__name__}` reads a tensor's memory, which does not exist during capture. Use torch "
                 "operations, or do this outside the sharded function."
             )
-        if func in (Tensor.__repr__, Tensor.__format__):
-            self._facts.refuse_printing()
         if func is Tensor.tolist:
             raise DataDependentOutputException(aten._local_scalar_dense.default)
         if func == _SET_DATA:
@@ -162,12 +188,18 @@ class BelowAutograd(TorchDispatchMode):
     supports_higher_order_operators = True  # They must arrive here in order to be refused.
 
     def __init__(
-        self, inputs: Inputs, facts: TraceFacts, constants: Constants, observer: OpObserver | None
+        self,
+        inputs: Inputs,
+        facts: TraceFacts,
+        constants: Constants,
+        checks: ValueChecks,
+        observer: OpObserver | None,
     ) -> None:
         super().__init__()
         self._inputs = inputs
         self._facts = facts
         self._constants = constants
+        self._checks = checks
         self._observer = observer
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -199,6 +231,9 @@ class BelowAutograd(TorchDispatchMode):
         _check_op_supported(op, args, kwargs)
         if op is aten._local_scalar_dense.default and (number := self._constant_item(args[0])) is not None:
             return number
+        if op.overloadpacket is aten._assert_async and args[0].numel() == 1:
+            self._checks.add_assertion(op, *args)
+            return None
         if _is_assertion(op) and tensors_in(args):  # The recorder skips ops that have no result.
             args, kwargs = map_tensors(from_functional, (args, kwargs))
             inputs.recorder.append(op, args, kwargs, None)
@@ -208,15 +243,32 @@ class BelowAutograd(TorchDispatchMode):
             if training and running_mean is not None:
                 op = aten._native_batch_norm_legit.default  # Its schema admits the statistics' update.
 
-        result = op(*args, **kwargs)
+        result = self._trace(op, args, kwargs)
         self._note_if_stride_dependent(op, args, kwargs, result)
         inputs.stand_ins.add(tensors_in(result))
         return result
 
+    def _trace(self, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op in CTC_OPS:
+            return CTC_OPS[op](*argument_values(op, args, kwargs))
+        try:
+            return op(*args, **kwargs)
+        except UnsupportedOperatorException:
+            if op not in _WITHOUT_SHAPE_FUNCTION:
+                raise
+        recorder = self._inputs.recorder
+        with unobserved():
+            operands = map_tensors(lambda tensor: from_functional(tensor.contiguous()), args)
+            result = recorder.like(operands[0])
+        recorder.append(op, operands, {}, result)
+        return to_functional(result, requires_grad=False, leaf=True)
+
     def _constant_item(self, tensor: Tensor) -> Any:
         """Returns `tensor.item()` for a tensor on a GPU that depends on no input, and otherwise None. On the
-        CPU, a fake literal knows its own value."""
+        CPU, a fake literal knows its own value. A draw with a probability of 0 is known on any device."""
         with unobserved():
+            if self._constants.is_impossible_draw(from_functional(tensor)):
+                return False
             value = self._constants.value(from_functional(tensor)) if tensor.is_cuda else None
         if value is None:
             return None

@@ -13,6 +13,7 @@ from funcpar._torch.cuda_autocast import autocast_as_on_gpu
 from funcpar._torch.dynamo import preferring_eager_paths
 from funcpar._torch.pytree import TreeSpec, contents, keystr, tree_flatten_with_path
 from funcpar._torch.transforms import without_saved_tensor_hooks
+from funcpar.capture.after_checks import rewrites_after_checks
 from funcpar.capture.assemble import RawTrace, assemble
 from funcpar.capture.captured import Backward, Captured
 from funcpar.capture.forward import read_forward
@@ -63,6 +64,9 @@ def capture(
             recorder = trace.tracer.recorder
             rewriter = Rewriter(REWRITES, recorder, trace.key.fake, trace.streams)
             tape, outputs = rewriter.run(_with_phases(trace), trace.outputs)
+            if trace.tracer.checks.found:
+                rewriter = Rewriter(rewrites_after_checks(tape), recorder, trace.key.fake, trace.streams)
+                tape, outputs = rewriter.run(tape, outputs)
             tape, outputs = keep_channels_last(tape, outputs, recorder)
             return assemble(trace, tape, outputs, names)
 

@@ -29,6 +29,7 @@ from funcpar.capture.modes import AboveAutograd, BelowAutograd, OpObserver
 from funcpar.capture.replacements import Replacements, for_every_trace
 from funcpar.capture.state import Watch, watching
 from funcpar.capture.tape import Recorder
+from funcpar.capture.value_checks import ValueChecks
 from funcpar.core.capturing import CAPTURING
 
 
@@ -94,6 +95,7 @@ class Tracer:
         self.constants = Constants(self.recorder)
         self.inputs = Inputs(self.recorder, place, in_transform, as_leaves)
         self.facts = TraceFacts()
+        self.checks = ValueChecks(self.recorder, self.constants, self.facts)
         self.arguments: dict[int, Input] = {}
         """The tensors among the arguments, by the `id` of the real tensor."""
         self._functional = FunctionalTensorMode()
@@ -120,7 +122,9 @@ class Tracer:
         """
         originals = tuple(args), kwargs
         self.argument_leaves, self.argument_tree = tree_flatten(originals)
-        with self.recorder, self._functional:
+        with self.recorder, self._functional, contextlib.ExitStack() as patches:
+            for patch, replacement in self.checks.replacements().items():  # A backward pass may check too.
+                patches.enter_context(patched(patch, replacement))
             leaves = []
             for leaf in self.argument_leaves:
                 if isinstance(leaf, Tensor) and id(leaf) not in self.arguments:
@@ -160,13 +164,19 @@ class Tracer:
             layers.enter_context(self.below_autograd(observer))
             if fusion is not None:
                 layers.enter_context(fusion)
-            layers.enter_context(AboveAutograd(self.inputs, self.facts, self.as_on_gpu))
-            with self.watch.running():
-                return self._fn(*args, **kwargs)
+            layers.enter_context(AboveAutograd(self.inputs, self.facts, self.checks, self.as_on_gpu))
+            try:
+                with self.watch.running():
+                    result = self._fn(*args, **kwargs)
+            except Exception:  # The text that stands for a formatted tensor may be the cause.
+                self.facts.refuse_formatting()
+                raise
+        self.facts.refuse_formatting()
+        return result
 
     def below_autograd(self, observer: OpObserver | None = None) -> BelowAutograd:
         """Returns the mode that a backward pass must run in."""
-        return BelowAutograd(self.inputs, self.facts, self.constants, observer)
+        return BelowAutograd(self.inputs, self.facts, self.constants, self.checks, observer)
 
     def close(self) -> None:
         """Makes it an error to use any stand-in that the function has kept."""

@@ -67,7 +67,7 @@ def cut(schedule: Schedule, graph: Graph) -> Halves:
 
     # Backward takes forward's views again, since a program makes each of its inputs dense.
     views = [each for each in forward if isinstance(each, RunOp) and graph.nodes[each.node].is_view]
-    backward, read_by_backward = _needed_for(gradients, [*views, *later], graph)
+    backward, read_by_backward = _needed_for(gradients, [*views, *later], graph, with_checks=True)
     saved = [slot for slot in read_by_backward if slot not in cotangents]
     if signature.random_key:
         key = schedule.inputs[signature.random_key.position]
@@ -128,7 +128,7 @@ def specialised(halves: Halves, graph: Graph, given: Sequence[bool], wanted: Col
     graph = dataclasses.replace(graph, nodes=tuple(nodes))
     gradients = tuple(position for position in wanted if schedule.outputs[position].value not in zero)
     outputs = tuple(schedule.outputs[position] for position in gradients)
-    instructions, read = _needed_for(outputs, instructions, graph)
+    instructions, read = _needed_for(outputs, instructions, graph, with_checks=True)
     zeros = tuple(slot for slot in read if slot.value in zero)
     schedule = schedule._replace(
         inputs=(*saved, *given_cotangents, *zeros), instructions=tuple(instructions), outputs=outputs
@@ -137,14 +137,17 @@ def specialised(halves: Halves, graph: Graph, given: Sequence[bool], wanted: Col
 
 
 def _needed_for(
-    outputs: Iterable[Slot], instructions: Sequence[Instruction], graph: Graph
+    outputs: Iterable[Slot], instructions: Sequence[Instruction], graph: Graph, with_checks: bool = False
 ) -> tuple[list[Instruction], list[Slot]]:
-    """Returns the instructions that these slots depend on, and the slots that must exist before those run."""
+    """Returns the instructions that these slots depend on, and the slots that must exist before those run.
+
+    `with_checks` adds the ops that have no result, and can only raise.
+    """
     missing = dict.fromkeys(outputs)  # an ordered set
     last_first = []
     for instruction in reversed(instructions):
         reads, writes = slots(instruction, graph)
-        if any(slot in missing for slot in writes):
+        if any(slot in missing for slot in writes) or (with_checks and not writes):
             for slot in writes:
                 missing.pop(slot, None)
             missing.update(dict.fromkeys(reads))

@@ -10,6 +10,7 @@
 - `collectives/`: each collective's code, for gloo, for NCCL and for simulated ranks.
 - `handshake.py`: what the ranks compare at the start of a sharded call.
 - `agreement.py` and `connections.py`: the hosts' messages, which turn one rank's error into an error on all.
+- `value_checks.py`: the outcomes of a program's checks of values.
 
 Importing DTensor takes a second, so the modules that need it are imported on first use.
 """
@@ -25,9 +26,19 @@ from funcpar.core.mesh import Mesh
 from funcpar.runtime.ranks import CallHeader, Pieces, Program, Ranks, is_dtensor
 from funcpar.runtime.simulated import SimulatedRanks
 from funcpar.runtime.split import pickling
+from funcpar.runtime.value_checks import SIMULATED_CHECKS
 from funcpar.runtime.world import world_agreement
 
-__all__ = ["CallHeader", "Pieces", "Program", "Ranks", "is_dtensor", "ranks_of", "together"]
+__all__ = [
+    "CallHeader",
+    "Pieces",
+    "Program",
+    "Ranks",
+    "is_dtensor",
+    "ranks_of",
+    "together",
+    "wait_for_checks",
+]
 
 
 def together(mesh: Mesh) -> contextlib.AbstractContextManager[None]:
@@ -48,6 +59,20 @@ def ranks_of(mesh: Mesh) -> Ranks:
     from funcpar.runtime.distributed import real_ranks  # imports DTensor
 
     return real_ranks(mesh)
+
+
+def wait_for_checks() -> None:
+    """Waits until the GPU has made all checks of values so far.
+
+    If one has failed, a process that is alone raises here, and several ranks in their next exchange.
+    """
+    SIMULATED_CHECKS.wait()
+    SIMULATED_CHECKS.raise_failure()
+    if dist.is_initialized():
+        checks = world_agreement().checks
+        checks.wait()
+        if dist.get_world_size() == 1:
+            checks.raise_failure()
 
 
 def _wrap_loaded_piece(piece: Tensor, layout: Layout, place: dict[str, Any]) -> Tensor:

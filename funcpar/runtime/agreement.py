@@ -21,6 +21,7 @@ from funcpar.runtime.checksums import GpuChecksums, differing_tensor_error
 from funcpar.runtime.connections import Connections
 from funcpar.runtime.edits import EditDigest
 from funcpar.runtime.interrupts import holding_signals, is_handling_interrupt, take_interrupt
+from funcpar.runtime.value_checks import PendingChecks
 
 T = TypeVar("T")
 
@@ -57,6 +58,8 @@ class Agreement:
         self.connections = connections
         self.gpu_checksums = GpuChecksums()
         """The checksums that GPUs are still computing. Each exchange compares those that have arrived."""
+        self.checks = PendingChecks()
+        """The programs' checks of values. Each exchange tells of a failure that has reached any host."""
         self.edits = EditDigest()
         """This rank's writes to split parameters, which the next sharded call or save compares."""
         self.exchanges = 0
@@ -195,6 +198,8 @@ class Agreement:
             sent.add((HANDLING_INTERRUPT, True))
         if error is None:
             sent.update(("checksums", report) for report in self.gpu_checksums.take_reports())
+            if failed_check := self.checks.first_failure():
+                sent.add(("failed check", self._describe_failure(failed_check)))
         else:
             sent.add(("error", self._describe_failure(error)))
         pooled: PooledFacts = {}
@@ -202,6 +207,7 @@ class Agreement:
             pooled.setdefault(topic, set()).add(value)
         self.exchanges += 1
         self.has_unconfirmed_results = False
+        self.checks.confirm(all(failure.is_first_interrupt for failure in pooled.get("error", ())))
         if "checksums" in pooled:
             self.gpu_checksums.compare_reports(pooled["checksums"])
         return pooled
@@ -219,7 +225,10 @@ class Agreement:
     ) -> None:
         if error is not None:
             self.end(error)
-        if failures := pooled.get("error"):
+        # The ranks share each check's outcome, so this one finds the same error unless their data differ.
+        if "failed check" in pooled and "error" not in pooled and (error := self.checks.take_failure()):
+            self.end(error)
+        if failures := pooled.get("error") or pooled.get("failed check"):
             # A Ctrl-C wins over other errors, so that every rank goes to its handler.
             first = min(failures, key=lambda failure: (not failure.is_first_interrupt, failure.rank))
             message = f"Rank {first.rank} failed, so the call ends on every rank. {first.message}"

@@ -21,6 +21,7 @@ from funcpar.runtime.parameters.optimizers import watch_optimizers
 from funcpar.runtime.ranks import CallHeader, FindSchedule, Key, Pieces, Program, T
 from funcpar.runtime.split.makers import dtensor_maker
 from funcpar.runtime.split.mirrors import note_writes
+from funcpar.runtime.value_checks import PendingChecks
 from funcpar.runtime.world import world_handshake
 
 
@@ -38,6 +39,14 @@ class RealRanks:
     @property
     def call_number(self) -> int:
         return self._handshake.call_number
+
+    @property
+    def checks(self) -> PendingChecks:
+        return self.communicator.agreement.checks
+
+    def raise_failed_check(self) -> None:
+        if self.checks.first_failure():  # the others hear of it in their next exchange
+            self.communicator.agreement.check_in()
 
     def settle(self) -> None:
         self.communicator.agreement.settle()

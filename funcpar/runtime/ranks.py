@@ -10,6 +10,7 @@ from funcpar.core.layout import Coordinate, Layout
 from funcpar.core.meta import Meta
 from funcpar.ir.schedule import SavedSchedule
 from funcpar.runtime.replicas import Replicas
+from funcpar.runtime.value_checks import PendingChecks
 
 T = TypeVar("T")
 
@@ -65,6 +66,13 @@ class Ranks(Protocol):
     @property
     def call_number(self) -> int:
         """A number that identifies the latest `call`, and is the same on every rank."""
+
+    @property
+    def checks(self) -> PendingChecks:
+        """The checks of values that these ranks' programs have made."""
+
+    def raise_failed_check(self) -> None:
+        """Ends the call on every rank if this one knows of a check of values that has failed."""
 
     def settle(self) -> None:
         """Raises if a program has failed on another rank.

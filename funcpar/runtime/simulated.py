@@ -19,6 +19,7 @@ from funcpar.ir.schedule import SavedSchedule
 from funcpar.rules.reshard import Transfer
 from funcpar.runtime.collectives import COLLECTIVES
 from funcpar.runtime.ranks import CallHeader, FindSchedule, Key, Pieces, Program, T, is_dtensor, nothing
+from funcpar.runtime.value_checks import SIMULATED_CHECKS
 
 NodesWithFrees = list[tuple[fx.Node, list[fx.Node]]]
 """A program's nodes in order, each with the nodes whose values are not needed after it."""
@@ -50,10 +51,14 @@ class SimulatedRanks:
 
     _grid: Grid
     call_number = 0
+    checks = SIMULATED_CHECKS
 
     @functools.cached_property
     def coordinates(self) -> list[Coordinate]:
         return coordinates(self._grid)
+
+    def raise_failed_check(self) -> None:
+        self.checks.raise_failure()
 
     def settle(self) -> None:
         pass
@@ -69,6 +74,7 @@ class SimulatedRanks:
         search: FindSchedule,
         run: Callable[[Key, SavedSchedule | None], T],
     ) -> T:
+        self.raise_failed_check()
         return run(*self.agree(header, search))
 
     def load(self, programs: list[fx.Graph]) -> Program:

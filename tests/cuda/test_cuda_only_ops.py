@@ -110,12 +110,6 @@ def test_products_with_a_wider_result_have_rules():
         funcpar.check_rule(op, *args)
 
 
-def test_ctc_loss_is_refused_for_the_same_reason_as_on_a_cpu():
-    sharded = funcpar.shard(lambda x, y: F.ctc_loss(x, y, (6, 6), (3, 2)), Mesh(data=2, device="cuda"))
-    with pytest.raises(funcpar.Error, match="depends on data"):
-        sharded(torch.zeros(6, 2, 5), torch.ones(2, 3, dtype=torch.int64))
-
-
 def test_a_cell_refuses_a_state_for_another_batch():
     sharded = funcpar.shard(nn.GRUCell(5, 6), Mesh(data=2, device="cuda"))
     with pytest.raises(funcpar.Error, match=r"state has the shape \[1, 6\].*\[3, 6\]"):

@@ -11,6 +11,7 @@ from funcpar.api.running.modes import program_modes
 from funcpar.api.running.out_of_memory import explained, is_out_of_memory
 from funcpar.capture.state import CallWrites
 from funcpar.ir.signature import OutputRole, Signature
+from funcpar.ops.value_check import ValueCheck
 from funcpar.runtime import Pieces
 from funcpar.runtime.ranks import Key
 
@@ -19,6 +20,7 @@ def run_backward(
     executable: Executable,
     call_number: int,
     random_key: Key,
+    checks: Sequence[ValueCheck],
     writes: CallWrites | None,
     saved: list[Tensor],
     cotangents: Sequence[Tensor | None],
@@ -26,7 +28,7 @@ def run_backward(
 ) -> Gradients:
     """Returns a gradient or None for each flag of `is_wanted`, and repeats what hooks wrote to Python state.
 
-    The first four arguments are those of the forward pass, and the rest are those of a `BackwardFunction`.
+    The first five arguments are those of the forward pass, and the rest are those of a `BackwardFunction`.
     """
     planned, programs = executable.planned, executable.programs.backward
     assert programs is not None
@@ -47,7 +49,7 @@ def run_backward(
 
     try:
         with program_modes(random_key):
-            pieces = programs.run(call_number, saved_pieces, given, (*destinations, *stored_by_hooks))
+            pieces = programs.run(call_number, saved_pieces, given, (*destinations, *stored_by_hooks), checks)
             # Joining may copy, so each output's pieces are freed as soon as they are joined.
             outputs = {index: executable.gradient_joiners[index](pieces.pop(index)) for index in list(pieces)}
     except RuntimeError as error:

@@ -12,11 +12,13 @@ from torch import Tensor
 from funcpar._torch.transforms import is_legacy_batch
 from funcpar._torch.wrappers import local_of
 from funcpar.api.planning.planned import Planned
+from funcpar.api.running.modes import checking_values
 from funcpar.core.layout import local_shape
 from funcpar.errors import CaptureError
 from funcpar.ir.schedule import Slot
 from funcpar.ir.timeline import Timeline, TimelineSettings, arrange
 from funcpar.lower.halves import Pass, cut, specialised
+from funcpar.ops.value_check import ValueCheck
 from funcpar.rules.reshard import local_bytes
 from funcpar.rules.widening import piece_dtype
 from funcpar.runtime import CallHeader, Pieces, Program, Ranks, is_dtensor
@@ -62,6 +64,7 @@ class BackwardPrograms:
         saved: list[Pieces],
         cotangents: Sequence[Tensor | None],
         wanted: tuple[int, ...],
+        checks: Sequence[ValueCheck],
     ) -> dict[int, Pieces]:
         """Runs one backward pass on all ranks, and returns the `wanted` outputs that are not zero.
 
@@ -70,15 +73,18 @@ class BackwardPrograms:
             saved: What that pass saved. The list is emptied, so that each value is freed after its last use.
             cotangents: A tensor or None for each of the graph's cotangents.
             wanted: Indices in `Signature.backward_outputs`, which are also the keys of the result.
+            checks: The checks of values in the forward pass's trace, some of which this pass may make.
         """
         variant = _Variant(tuple(x is not None for x in cotangents), wanted)
         present = [x for x in cotangents if x is not None]
         header = self._header(call_number, variant, present)
         # There is neither a key nor a plan to take from rank 0, so the pass never has to start over.
         no_search: Any = nothing
-        return self._ranks.call(header, no_search, lambda *_: self._run(variant, saved, present))
+        return self._ranks.call(header, no_search, lambda *_: self._run(variant, saved, present, checks))
 
-    def _run(self, variant: _Variant, inputs: list[Pieces], cotangents: list[Tensor]) -> dict[int, Pieces]:
+    def _run(
+        self, variant: _Variant, inputs: list[Pieces], cotangents: list[Tensor], checks: Sequence[ValueCheck]
+    ) -> dict[int, Pieces]:
         if variant not in self._loaded:
             self._loaded[variant] = self._load_variant(variant)
         program, backward = self._loaded[variant]
@@ -87,7 +93,8 @@ class BackwardPrograms:
             split = self._ranks.splitter(x, backward.graph.values[value], layout)
             inputs.append(split(x))
         inputs += map(self._zeros, backward.zeros)
-        outputs = program(inputs)
+        with checking_values(checks, self._ranks):
+            outputs = program(inputs)
 
         for index in backward.shared:  # optimizers and clipping change a gradient in place
             outputs[index] = [x.clone() for x in outputs[index]]

@@ -10,9 +10,10 @@ from funcpar.api.autograd.function import ForwardPass
 from funcpar.api.autograd.refusal import refuse_through, refusing
 from funcpar.api.running.backward import run_backward
 from funcpar.api.running.executable import Executable, graph_inputs
-from funcpar.api.running.modes import program_modes
+from funcpar.api.running.modes import checking_values, program_modes
 from funcpar.api.running.results import enable_gradients, finish_call, writes_of
 from funcpar.api.tracing.traced import CallInputs, Traced
+from funcpar.ops.value_check import ValueCheck
 from funcpar.runtime import Pieces
 from funcpar.runtime.donation import take, takeable
 from funcpar.runtime.ranks import Key
@@ -32,7 +33,7 @@ def run_forward(
         grad_inputs = [x for x in call.tensors if x.requires_grad]
 
     with program_modes(random_key):
-        outputs, saved = _run_program(executable, inputs, is_warmup)
+        outputs, saved = _run_program(executable, inputs, traced.captured.checks, is_warmup)
 
     if not signature.has_backward:
         forward = ForwardPass(outputs, finish, mesh)
@@ -46,7 +47,12 @@ def run_forward(
         finish,
         mesh,
         backward=functools.partial(
-            run_backward, executable, executable.ranks.call_number, random_key, hook_writes
+            run_backward,
+            executable,
+            executable.ranks.call_number,
+            random_key,
+            traced.captured.checks,
+            hook_writes,
         ),
         inputs=_differentiated(executable, call.tensors),
         differentiable=[each.requires_grad for each in executable.node_outputs],
@@ -55,7 +61,7 @@ def run_forward(
 
 
 def _run_program(
-    executable: Executable, inputs: list[Tensor], is_warmup: bool
+    executable: Executable, inputs: list[Tensor], checks: Sequence[ValueCheck], is_warmup: bool
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Returns the outputs of the call's autograd node, and the tensors that it must save for backward."""
     planned, programs = executable.planned, executable.programs
@@ -66,7 +72,8 @@ def _run_program(
 
     input_pieces = [split(x) for split, x in zip(executable.splitters, inputs)]
     _copy_shared_pieces(input_pieces, inputs, schedule.donated, taken)
-    output_pieces = programs.forward(input_pieces, lambda: take(inputs, taken))
+    with checking_values(checks, executable.ranks, waits=not programs.has_run):
+        output_pieces = programs.forward(input_pieces, lambda: take(inputs, taken))
     programs.has_run = True
 
     saved = _take_saved_pieces(executable, output_pieces)

@@ -200,6 +200,7 @@ TABLE: dict[Op, Rewrite] = {
     aten.view_copy.default: lambda rewriter, x, size: x.reshape(size).clone(),
     aten._reshape_alias.default: lambda rewriter, x, size, stride: x.reshape(size),
     aten.take.default: _take,
+    aten._is_all_true.default: lambda rewriter, x: x.all(),
     **{_copying(view): _view_then_copy(view) for view in _COPIED_VIEWS},
     **_each(_as_strided, aten.as_strided.default, aten.as_strided_copy.default),
     aten.as_strided_scatter.default: _as_strided_scatter,

@@ -294,7 +294,6 @@ def _caught_in_backward(x):
         (lambda x: x * len(f"{x.sum():.3f}"), "prints or formats"),
         (lambda x: x + torch.tensor([x.min(), x.max()]).sum(), "torch.stack"),
         (lambda x: x + copy.deepcopy(x.detach()), r"(?s)clone\(\).*test_captures"),
-        (lambda x: torch.distributions.Normal(x, 1.0, validate_args=True).mean, "validate_args=False"),
     ],
 )
 def test_what_needs_data_is_refused_even_if_the_function_catches_that(fn, words):
