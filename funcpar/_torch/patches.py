@@ -24,6 +24,7 @@ import torch
 import torch.utils.checkpoint
 from torch import nn
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.distributions.constraints import _PositiveDefinite, _PositiveSemidefinite, _Symmetric
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -295,7 +296,23 @@ class Patch(enum.Enum):
     )
     PRINT_TRACED_TENSOR = _Temporary(
         _functions([FunctionalTensor], "__repr__"),
-        "Printing a traced tensor fails with an obscure error.",
+        "Printing a traced tensor fails with an obscure error, and a check's message may quote one.",
+    )
+    CHECK_TENSOR = _Temporary(
+        _functions([torch], "_check_tensor_all_with"),
+        "`torch._check_tensor_all` reads a tensor's values, which a program must do when it runs.",
+    )
+    CHECK_CONDITION = _Temporary(
+        _functions([torch], "_check_with"),
+        "`torch._check` and its kin may be given a tensor, or a message that quotes one.",
+    )
+    ASSERT = _Temporary(
+        _functions([torch], "_assert"),
+        "`torch._assert` may be given a tensor, or a message that quotes one.",
+    )
+    MATRIX_CONSTRAINT = _Temporary(
+        _functions([_Symmetric, _PositiveSemidefinite, _PositiveDefinite], "check"),
+        "These constraints of `torch.distributions` branch on whether all matrices are symmetric.",
     )
     DETECT_CAUSAL_MASK = _Temporary(
         _functions([nn.modules.transformer], "_detect_is_causal_mask"),

@@ -29,7 +29,6 @@ def for_every_trace(facts: TraceFacts) -> Replacements:
         return torch.default_generator
 
     return {
-        Patch.PRINT_TRACED_TENSOR: lambda original, tensor, **options: facts.refuse_printing(),
         Patch.DETECT_CAUSAL_MASK: _trust_causal_hint,
         Patch.SET_RANDOM_STATE: note_seeding,
         Patch.FLATTEN_RNN_WEIGHTS: lambda original, module: None,

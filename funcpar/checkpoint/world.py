@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch.distributed as dist
 from torch import Tensor
 
+from funcpar.runtime import wait_for_checks
 from funcpar.runtime.matching_pieces import require_same_changes, require_same_tensors
 from funcpar.runtime.world import world_agreement
 
@@ -54,6 +55,7 @@ class World:
 
     def check_pieces(self, tensors: Sequence[tuple[str, Tensor]]) -> None:
         """Raises unless the ranks' pieces of these named DTensors belong together."""
+        wait_for_checks()  # Nothing that a GPU has computed after a failed check may be saved.
         if self._agreement is None:
             return
         # If an earlier step's plain tensors differed between the ranks, that must show before the save.

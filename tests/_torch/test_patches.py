@@ -87,6 +87,10 @@ def what_pytorch_does():
         encoded = encoder(x, mask=causal)
     with torch.autocast("cuda", enabled=True):
         pass
+    for check in (torch._check_tensor_all, lambda false: torch._assert(false, ""), torch._check):
+        with pytest.raises((RuntimeError, AssertionError, TypeError)):
+            check(torch.tensor(False))
+    assert not torch.distributions.constraints.positive_definite.check(torch.ones(2, 2).triu())
     facts = {
         "is compiling": torch.compiler.is_compiling(),
         "is causal": nn.modules.transformer._detect_is_causal_mask(causal),
