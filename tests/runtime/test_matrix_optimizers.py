@@ -169,7 +169,7 @@ def every_case(folder):
 @pytest.fixture(scope="module")
 def failures(tmp_path_factory):
     """One launch of ranks serves all the cases."""
-    return run_on_ranks(4, every_case, tmp_path_factory.mktemp("optimizers") / "state", patience=60)
+    return run_on_ranks(4, every_case, tmp_path_factory.mktemp("optimizers") / "state")
 
 
 @pytest.mark.parametrize("name", [case.__name__ for case in CASES])
