@@ -18,6 +18,10 @@ from funcpar.runtime.matching_pieces import require_same_edits
 from funcpar.runtime.ranks import CallHeader, FindSchedule, Key, T
 
 _ACTIVITY = "starting a sharded call"
+_SETS_MAY_DIFFER = (
+    "If the function loops over a set of strings, as some of transformers' models do, start every rank with "
+    "PYTHONHASHSEED=0, so that all take the same order."
+)
 
 
 class _UseRank0s(StartOver):
@@ -174,13 +178,13 @@ class Handshake:
 
 
 def _different_calls_error(rank_0s_arguments: list[str], arguments: list[str], rank: int) -> RankError:
-    difference = ""
+    difference = _SETS_MAY_DIFFER
     for rank_0s, argument in zip(rank_0s_arguments, arguments):
         if rank_0s != argument:
-            difference = f" Rank 0 has {rank_0s}, but rank {rank} has {argument}."
+            difference = f"Rank 0 has {rank_0s}, but rank {rank} has {argument}."
             break
     return RankError(
-        f"Ranks 0 and {rank} made different calls.{difference} Every rank must call the same function with "
+        f"Ranks 0 and {rank} made different calls. {difference} Every rank must call the same function with "
         "the same shapes, specs and Python values, and the same hooks, modes and attributes. To give each "
         "rank its own batch, wrap it with funcpar.from_local."
     )
