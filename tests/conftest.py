@@ -18,6 +18,12 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _validating_distributions():
+    """An earlier test's `torch.compile` has turned that off for the whole process."""
+    torch.distributions.Distribution.set_default_validate_args(True)
+
+
 @pytest.fixture
 def counts():
     from tests.captures import counting

@@ -49,7 +49,8 @@ def seen_into(function: Any) -> Callable[..., Any]:
 
     The mode then sees the calls inside it. `torch.overrides.redispatch_function` is missing from 2.11.
     """
-    namespace = function.__globals__ | {"has_torch_function": lambda tensors: False}
+    asks_for_mode = ("has_torch_function", "has_torch_function_variadic")
+    namespace = function.__globals__ | dict.fromkeys(asks_for_mode, lambda *tensors: False)
     return types.FunctionType(function.__code__, namespace, function.__name__, function.__defaults__)
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from funcpar._torch.cuda_autocast import autocast_dtype
+from funcpar._torch.interception import seen_into
 from funcpar._torch.ops import Op, argument_values, is_mutable, result_count
 from funcpar._torch.patches import Patch, patched
 from funcpar._torch.tracing import (
@@ -30,6 +31,7 @@ from funcpar._torch.tracing import (
     unobserved,
 )
 from funcpar._torch.transforms import refuses_requires_grad
+from funcpar.capture.argument_checks import check_arguments
 from funcpar.capture.constants import Constants
 from funcpar.capture.ctc import CTC_FUNCTIONS, CTC_OPS, call_with_padded_targets
 from funcpar.capture.explain import REFUSALS
@@ -110,6 +112,10 @@ class AboveAutograd(TorchFunctionMode):
             # Libraries do this to a frozen layer's result, for the sake of reentrant checkpoints. A transform
             # tracks all that its gradients depend on anyway.
             return given_args[0]
+        if func is F.gaussian_nll_loss:  # It is written in Python, and checks its variances in a branch.
+            with self:
+                return seen_into(func)(*args, **kwargs)
+        check_arguments(func, args, kwargs)
         if (selection := as_selection(func, args)) is not None:
             return selection
         if is_recurrent(func, args) and (args[0].is_cuda or (self._as_on_gpu and under_autocast)):

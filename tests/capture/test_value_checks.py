@@ -125,6 +125,43 @@ def test_a_failed_check_costs_no_donated_argument():
     assert_close(sharded(weight, GOOD), expected)
 
 
+def test_a_check_between_backward_and_the_update_costs_no_donated_argument():
+    def step(weight, state, x):
+        grad = torch.func.grad(lambda weight: (x * weight).sqrt().sum())(weight)
+        grad, norm = funcpar.optim.clip_by_global_norm(grad, 1.0)
+        torch._assert(norm.isfinite(), "skip this batch")
+        return optimizer.update(weight, grad, state)
+
+    optimizer, weight = funcpar.optim.adamw(), torch.ones(3, dtype=torch.float64)
+    state, sharded = optimizer.init(weight), shard(step, MESH, donate_argnums=(0, 1))
+    assert error_of(sharded, weight, state, BAD) == (AssertionError, "skip this batch")
+    expected = step(weight, state, GOOD)
+    assert_close(sharded(weight, state, GOOD), expected)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: F.one_hot((3 * x).long(), 3),
+        lambda x: F.one_hot((x * x).long(), num_classes=4),
+        lambda x: torch.bernoulli(x.round()),
+        lambda x: x.square().round().bernoulli(),
+        lambda x: torch.full_like(x, 5).bernoulli_(x.round()),
+        lambda x: torch.normal(x, std=x.clamp(max=0)),
+        lambda x: F.gaussian_nll_loss(x.sin(), x.cos(), x),
+    ],
+)
+def test_an_operand_out_of_range_is_an_error_as_in_eager(fn):
+    sharded = shard(fn, MESH, in_specs=(P("data"),))
+    assert_close(sharded(GOOD), fn(GOOD))
+    assert error_of(sharded, BAD)[0] is error_of(fn, BAD)[0]
+
+
+def test_one_hot_checks_nothing_under_vmap_as_in_eager():
+    fn, classes = torch.vmap(lambda x: F.one_hot(x, 3)), torch.tensor([0, -100, 3])
+    assert_close(shard(fn, MESH)(classes), fn(classes))
+
+
 def test_a_check_gathers_nothing_and_changes_no_bit():
     def loss(x, validate):
         return D.Normal(x.sin(), x.exp(), validate_args=validate).log_prob(x).sum()

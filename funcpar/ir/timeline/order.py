@@ -90,14 +90,23 @@ class Dependencies:
         if not tasks.donated:
             return None
         region = commit_region(tasks.graph)
-        for position, task in enumerate(tasks.tasks):
-            if (
-                tasks.regions[position] == region
-                and tasks.phase(task) == UPDATE
-                and not self.is_movable[position]
-            ):
-                return position
-        return 0
+        update = [
+            position
+            for position, task in enumerate(tasks.tasks)
+            if tasks.regions[position] == region and tasks.phase(task) == UPDATE
+            if not self.is_movable[position]
+        ]
+        commit = update[0] if update else 0
+        # A check of the loss or the gradients can fail before the update has need of any donated value.
+        donated_values = {tasks.slots[tensor].value for tensor in tasks.donated}
+        for position in update:
+            task = tasks.tasks[position]
+            if any(tasks.slots[tensor].value in donated_values for tensor in task.reads):
+                break
+            is_check = not task.writes
+            if is_check:
+                commit = position + 1
+        return commit
 
 
 _Pending = tuple[str, tuple[int, ...]]
