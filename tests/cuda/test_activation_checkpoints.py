@@ -29,5 +29,3 @@ def test_gradient_checkpointing_needs_no_more_than_in_eager():
         batch = {"input_ids": tokens, "labels": tokens}
         sharded = shard_module(copy.deepcopy(plain), Mesh(data=1, device="cuda"), (), batch)
         assert peak_of_a_step(sharded, batch) <= peak_of_a_step(plain, batch)
-    # A workspace would pin one of these large segments, whose free room would spoil a later test's limit.
-    torch._C._cuda_clearCublasWorkspaces()

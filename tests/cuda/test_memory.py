@@ -24,12 +24,17 @@ def allocator_limited_to(size):
     """Lets the allocator take this many more bytes."""
     gc.collect()
     torch.cuda.empty_cache()
+    # What an earlier test left, such as cuBLAS's workspace, may pin a segment whose gaps would be extra room.
+    blocks = [block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"]]
+    gaps = [block["size"] for block in blocks if block["state"] == "inactive" and block["size"] > 2 * MIB]
+    fillers = [torch.empty(gap, dtype=torch.uint8, device="cuda") for gap in sorted(gaps, reverse=True)]
     card = torch.cuda.get_device_properties().total_memory
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / card)
     try:
         yield
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+        fillers.clear()
 
 
 def attention(q, k, v):
@@ -153,8 +158,9 @@ def test_running_out_of_memory_names_the_limit(ranks, advice):
     with without_values():
         x, sharded = floats(8192, dtype=torch.float32).requires_grad_(), shard(widened, Mesh(a=ranks))
         sharded.plan(x)  # or the default limit would follow the allocator's
+        gc.collect()
+        before = torch.cuda.memory_allocated()
         with allocator_limited_to(300 * MIB), pytest.raises(torch.OutOfMemoryError) as forward:
-            before = torch.cuda.memory_allocated()
             sharded(x)
         assert torch.cuda.memory_allocated() < before + MIB  # though the error is still held
         loss = sharded(x)
