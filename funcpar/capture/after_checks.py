@@ -6,7 +6,7 @@ assertion in their kernels, which breaks the CUDA context. So after a failure th
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -78,16 +78,28 @@ class _Protector:
         return torch.where(self._passed[0], operand, harmless)
 
 
-def _source_rows(mask: Tensor, shape: torch.Size, source_size: int) -> tuple[Tensor, Tensor, int]:
-    """Views a `masked_scatter` into `shape` as a lookup of rows, which are whole last dimensions if the mask
-    allows. Returns which rows are replaced, the source's row for each, and the rows' width."""
+class _Lookup(NamedTuple):
+    """A `masked_scatter` as a lookup in a table. The source and the result are both cut into rows."""
+
+    width: int
+    """The length of a row."""
+    is_replaced: Tensor
+    """For each row of the result, whether it comes from the source. Its last dimension has the size 1."""
+    source_rows: Tensor
+    """For each row of the result, the number of its row in the source, or 0 if it has none."""
+
+
+def _as_lookup(mask: Tensor, shape: torch.Size, source_size: int) -> _Lookup:
+    """Describes a `masked_scatter` into a tensor of this shape. If the mask is broadcast along the last
+    dimension, a row is that whole dimension. Otherwise it is one element."""
     mask = mask.expand(shape)
     if mask.stride(-1) == 0 and source_size % shape[-1] == 0:
         is_replaced, width = mask[..., 0], shape[-1]
     else:
         is_replaced, width = mask, 1
-    rows = (is_replaced.flatten().cumsum(0).view(is_replaced.shape) - 1) * is_replaced
-    return is_replaced.unsqueeze(-1), rows, width
+    replaced_so_far = is_replaced.flatten().cumsum(0).view(is_replaced.shape)
+    source_rows = (replaced_so_far - 1) * is_replaced
+    return _Lookup(width, is_replaced.unsqueeze(-1), source_rows)
 
 
 def _masked_scatter(rewriter: Rewriter, x: Tensor, mask: Tensor, source: Tensor) -> Any:
@@ -96,7 +108,7 @@ def _masked_scatter(rewriter: Rewriter, x: Tensor, mask: Tensor, source: Tensor)
     shape = rewriter.out.shape
     if not (shape and shape.numel() and source.numel()):
         return NotImplemented
-    is_replaced, rows, width = _source_rows(mask, shape, source.numel())
+    width, is_replaced, rows = _as_lookup(mask, shape, source.numel())
     found = aten.embedding.default(source.reshape(-1, width), rows)
     return torch.where(is_replaced, found, x.expand(shape).reshape(found.shape)).reshape(shape)
 
@@ -105,6 +117,6 @@ def _masked_scatter_backward(rewriter: Rewriter, grad: Tensor, mask: Tensor, siz
     source_size = rewriter.out.numel()
     if not (grad.ndim and grad.numel() and source_size and grad.is_floating_point()):
         return NotImplemented
-    is_replaced, rows, width = _source_rows(mask, grad.shape, source_size)
+    width, is_replaced, rows = _as_lookup(mask, grad.shape, source_size)
     grad = torch.where(is_replaced, grad.reshape(*rows.shape, width), 0)
     return aten.embedding_dense_backward.default(grad, rows, source_size // width, -1, False).view(sizes)

@@ -28,10 +28,15 @@ def _one_hot(input: Any = None, num_classes: int = -1, **others: Any) -> None:
 
 
 def _bernoulli(input: Any = None, p: Any = None, **others: Any) -> None:
-    _bernoulli_in_place(p=input if p is None else p)
+    # `bernoulli(input)` draws with the probabilities in `input`, and `bernoulli(input, p)` takes its shape.
+    _check_probabilities(input if p is None else p)
 
 
 def _bernoulli_in_place(input: Any = None, p: Any = None, **others: Any) -> None:
+    _check_probabilities(p)
+
+
+def _check_probabilities(p: Any) -> None:
     if isinstance(p, Tensor):
         check_all((p >= 0) & (p <= 1), "bernoulli takes probabilities from 0 to 1.")
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from funcpar._torch.checks import check_all
 from funcpar.capture.selections import Selection
 from funcpar.ops import ctc
 
@@ -49,7 +50,7 @@ def _as_tensor(lengths: Any, name: str, batch_size: int, device: torch.device) -
 def _as_rows(joined: Tensor, count: Tensor | int, lengths: Tensor) -> Tensor:
     """Turns `count` concatenated targets into rows. Each starts with one sample's, and the rest is unread."""
     lengths = lengths.to(joined.device)
-    aten._assert_async.msg(
+    check_all(
         lengths.sum() == count, "ctc_loss's target_lengths must add up to the number of concatenated targets."
     )
     starts = lengths.cumsum(0) - lengths

@@ -60,7 +60,7 @@ def _lines(frames: Sequence[traceback.FrameSummary]) -> str:
     return "".join(f'\n  File "{frame.filename}", line {frame.lineno}\n    {frame.line}' for frame in quoted)
 
 
-def _users_line(error: BaseException) -> str:
+def _lines_and_advice(error: BaseException) -> str:
     """Quotes the lines that led to the error, and names any library's option that avoids them."""
     frames = traceback.extract_tb(error.__traceback__)
     library_code = " ".join(frame.line or "" for frame in frames if is_installed(frame.filename))
@@ -100,30 +100,30 @@ def explaining_errors() -> Iterator[None]:
             raise CaptureError(
                 "This optimizer of torch.optim reads a number from a tensor, such as its step count, but the "
                 "function is captured without data. Use funcpar.optim inside the function, or shard the "
-                f"model with shard_module and call optimizer.step() outside.{_users_line(error)}"
+                f"model with shard_module and call optimizer.step() outside.{_lines_and_advice(error)}"
             ) from error
         raise CaptureError(
             "The function's control flow depends on a tensor's value (a branch, `.item()`, `bool()` or "
             "`.tolist()`, also within PyTorch, as in one_hot without num_classes or under detect_anomaly), "
             "but it is captured without data. Use `torch.where` in place of the branch, keep the value a "
-            f"tensor, or decide outside and pass a Python value.{_users_line(error)}"
+            f"tensor, or decide outside and pass a Python value.{_lines_and_advice(error)}"
         ) from error
     except DynamicOutputShapeException as error:
-        raise CaptureError(depends_on_data(f"{error.func}'s result") + _users_line(error)) from error
+        raise CaptureError(depends_on_data(f"{error.func}'s result") + _lines_and_advice(error)) from error
     except UnsupportedOperatorException as error:
         raise CaptureError(
             f"{error.func} cannot say the shape of its result without running. Give it a function for that "
-            f"with `torch.library.register_fake`.{_users_line(error)}"
+            f"with `torch.library.register_fake`.{_lines_and_advice(error)}"
         ) from error
     except _LocatedError as error:
         raise CaptureError(*error.args) from error
     except CaptureError as error:
-        error.args = (f"{error}{_users_line(error)}",)
+        error.args = (f"{error}{_lines_and_advice(error)}",)
         raise
     except RuntimeError as error:
         if isinstance(error, Error) or not any(sign in str(error) for sign in _SIGNS_OF_NO_DATA):
             raise
         raise CaptureError(
             "The function reads a tensor's memory, which does not exist during capture. Write torch.stack "
-            f"for torch.tensor of a list of tensors, and clone() for copy.deepcopy.{_users_line(error)}"
+            f"for torch.tensor of a list of tensors, and clone() for copy.deepcopy.{_lines_and_advice(error)}"
         ) from error

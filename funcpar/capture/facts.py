@@ -36,9 +36,10 @@ class TraceFacts:
         """Raises a refusal that the function has caught, since it then went another way than with data."""
         if self.first_refusal is not None:
             raise self.first_refusal
-        self.refuse_formatting()
+        self.raise_if_tensor_was_formatted()
 
-    def refuse_formatting(self) -> None:
+    def raise_if_tensor_was_formatted(self) -> None:
         """Raises if the function has formatted a tensor for anything but a check's message."""
-        for refusal in self.unused_placeholders.values():
-            raise refusal
+        refusals = list(self.unused_placeholders.values())
+        if refusals:
+            raise refusals[0]

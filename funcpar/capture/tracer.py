@@ -170,9 +170,9 @@ class Tracer:
                 with self.watch.running():
                     result = self._fn(*args, **kwargs)
             except Exception:  # The text that stands for a formatted tensor may be the cause.
-                self.facts.refuse_formatting()
+                self.facts.raise_if_tensor_was_formatted()
                 raise
-        self.facts.refuse_formatting()
+        self.facts.raise_if_tensor_was_formatted()
         return result
 
     def below_autograd(self, observer: OpObserver | None = None) -> BelowAutograd:

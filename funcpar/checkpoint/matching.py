@@ -1,6 +1,6 @@
 """Walks a saved tree and the caller's `like` side by side, and names the place where they differ."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,15 +31,15 @@ class Matcher:
         """Returns the result. At the top level `like` may leave out parts, though not a model's tensors."""
         if not (isinstance(saved, Mapping) and isinstance(like, Mapping) and like):
             return self._match_node(saved, like, ())
-        self._require_keys(saved, like, ())
         is_flat = all(items_of(item) is None for item in saved.values())
         needs_every_tensor = is_flat and has_leaf(like, Tensor)
         keys_as_text = {str(key) for key in like}
-        chosen = {}
+        left_out = set()
         for key, item in saved.items():
-            if key in like or key in keys_as_text or (needs_every_tensor and isinstance(item, SavedTensor)):
-                chosen[key] = item
-        return self._match_container(chosen, like, ())
+            is_wanted = key in like or key in keys_as_text
+            if not is_wanted and not (needs_every_tensor and isinstance(item, SavedTensor)):
+                left_out.add(key)
+        return self._match_container(saved, like, (), left_out)
 
     def _match_node(self, saved: Any, like: Any, keys: Keys) -> Any:
         if isinstance(like, Optimizer):
@@ -62,7 +62,8 @@ class Matcher:
             raise self._mismatch(keys, fault, "Load it in the saved dtype, and convert it afterwards")
         return self.get_tensor(saved, like, show_path("like", keys))
 
-    def _match_container(self, saved: Any, like: Any, keys: Keys) -> Any:
+    def _match_container(self, saved: Any, like: Any, keys: Keys, left_out: Collection[Any] = ()) -> Any:
+        """Matches item by item. The saved items under the keys `left_out` are neither needed nor read."""
         like_items, saved_items = items_of(like) or {}, items_of(saved)
         if saved_items is None:
             raise self._mismatch(keys, f"is {_show_kind(like)}, but is {_show_kind(saved)}")
@@ -75,8 +76,8 @@ class Matcher:
 
         self._require_keys(saved_items, like_items, keys)
         saved_key_of = {key: key_as_saved(key, saved_items) for key in like_items}
-        matched_keys = set(saved_key_of.values())
-        unmatched = {key: item for key, item in saved_items.items() if key not in matched_keys}
+        settled_keys = {*saved_key_of.values(), *left_out}
+        unmatched = {key: item for key, item in saved_items.items() if key not in settled_keys}
         for key, item in unmatched.items():
             if has_leaf(item, SavedTensor) or not isinstance(like, dict):
                 fix = "Check the model's configuration, or add that key with None to load it whole"

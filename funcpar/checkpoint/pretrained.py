@@ -98,13 +98,17 @@ def _wrapped(original: Callable[..., Any], save_split: Callable[[_Save], None]) 
 
 def _is_saved(name: str, model: Any) -> bool:
     """Says whether `save_pretrained` writes this parameter. Of a model with adapters it writes only those."""
+    if not _has_adapters(model):
+        return True
+    return any(f".{adapter}." in f".{name}." for adapter in model.peft_config)
+
+
+def _has_adapters(model: Any) -> bool:
+    """Says whether PEFT has wrapped the model, or transformers' `add_adapter` has changed it."""
     peft = sys.modules.get("peft.peft_model")
-    is_peft_model = peft is not None and isinstance(model, peft.PeftModel)
-    if is_peft_model or getattr(
-        model, "_hf_peft_config_loaded", False
-    ):  # transformers' `add_adapter` sets it
-        return any(f".{adapter}." in f".{name}." for adapter in model.peft_config)
-    return True
+    if peft is not None and isinstance(model, peft.PeftModel):
+        return True
+    return getattr(model, "_hf_peft_config_loaded", False)
 
 
 def _wait_for_all_ranks(world: World) -> None:

@@ -98,5 +98,10 @@ def slots(instruction: Instruction, graph: Graph) -> tuple[list[Slot], list[Slot
     return list(map(Slot, node.operands, strategy.operands)), list(map(Slot, node.results, strategy.results))
 
 
+def is_check(instruction: Instruction, graph: Graph) -> bool:
+    """Returns whether an instruction is a check of values: an op that has no result, and can only raise."""
+    return isinstance(instruction, RunOp) and not graph.nodes[instruction.node].results
+
+
 def phase_of(instruction: Instruction, graph: Graph) -> str:
     return instruction.phase if isinstance(instruction, Move) else graph.nodes[instruction.node].phase

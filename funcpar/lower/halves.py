@@ -11,7 +11,7 @@ import torch
 
 from funcpar.ir.graph import FORWARD, Graph, Node, identity_node
 from funcpar.ir.liveness import liveness_of
-from funcpar.ir.schedule import Instruction, RunOp, Schedule, Slot, phase_of, slots
+from funcpar.ir.schedule import Instruction, RunOp, Schedule, Slot, is_check, phase_of, slots
 from funcpar.rules.interpreter import Strategy
 
 
@@ -141,13 +141,13 @@ def _needed_for(
 ) -> tuple[list[Instruction], list[Slot]]:
     """Returns the instructions that these slots depend on, and the slots that must exist before those run.
 
-    `with_checks` adds the ops that have no result, and can only raise.
+    `with_checks` adds the checks of values, which no slot depends on.
     """
     missing = dict.fromkeys(outputs)  # an ordered set
     last_first = []
     for instruction in reversed(instructions):
         reads, writes = slots(instruction, graph)
-        if any(slot in missing for slot in writes) or (with_checks and not writes):
+        if any(slot in missing for slot in writes) or (with_checks and is_check(instruction, graph)):
             for slot in writes:
                 missing.pop(slot, None)
             missing.update(dict.fromkeys(reads))

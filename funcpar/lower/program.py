@@ -20,7 +20,7 @@ from funcpar._torch.ops import parameters_of
 from funcpar.core.layout import Coordinate, Grid, conform
 from funcpar.core.meta import Meta
 from funcpar.ir.graph import RECOMPUTE, Node
-from funcpar.ir.schedule import RunOp
+from funcpar.ir.schedule import RunOp, is_check
 from funcpar.ir.timeline import COMMIT, START, WAIT, Task, Timeline
 from funcpar.lower.buckets import Member, packing
 from funcpar.lower.seeding import seeded
@@ -213,8 +213,8 @@ class _ProgramWriter:
             self._flush_foreach()
         function = self._wrapped(call, node, instruction.node)
         result = self._program.call_function(function, call.args, call.kwargs)
-        is_check = not task.writes  # the compiler would drop it
-        result.meta[EAGER] = node.draws or function is upload or is_check
+        # The compiler would drop a check.
+        result.meta[EAGER] = node.draws or function is upload or is_check(instruction, self._tasks.graph)
         result.meta[VIEW] = task.is_view
         result.meta[SECOND_RUN] = node.phase == RECOMPUTE and bool(node.origin.checkpoints)
         result.meta[CALL] = node.call

@@ -46,6 +46,7 @@ class PendingChecks:
     def __init__(self) -> None:
         self._runs: deque[_Run] = deque()
         self._unconfirmed: _Run | None = None
+        self._has_exit_hook = False
 
     @contextlib.contextmanager
     def collecting(self, checks: Sequence[ValueCheck], waits: bool) -> Iterator[None]:
@@ -76,8 +77,9 @@ class PendingChecks:
     def _add(self, run: _Run) -> None:
         self._runs.append(run)
         self._unconfirmed = run
-        atexit.unregister(self._raise_at_exit)
-        atexit.register(self._raise_at_exit)
+        if not self._has_exit_hook:
+            self._has_exit_hook = True
+            atexit.register(self._raise_at_exit)
 
     def wait(self) -> None:
         """Waits for the GPU, so that `first_failure` covers every check so far."""

@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 from torch.utils.checkpoint import (
     CheckpointPolicy,
@@ -21,6 +20,7 @@ from torch.utils.checkpoint import (
 )
 
 import funcpar
+from benchmarks.measuring import peak_bytes
 from funcpar import Mesh, P, load_plan, shard, shard_module
 from funcpar.core.hardware import default_hardware
 from funcpar.ir.passes import with_recomputation
@@ -98,11 +98,7 @@ class Model(nn.Module):
 def allocator_peak(call):
     """The most bytes that the call has allocated at once, once it has run before."""
     call()
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        call()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return torch.tensor([event.nbytes() for event in events]).cumsum(0).max().item()
+    return peak_bytes(call)
 
 
 def by_backward(model, *batches):

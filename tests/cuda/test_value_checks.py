@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import funcpar
 from funcpar import Mesh, P, shard, shard_module
+from funcpar.runtime.value_checks import SIMULATED_CHECKS
 from tests.mock_gpu import counters as mock_counters
 from tests.models.checking import IMAGE_TOKEN, image_batch, llava
 from tests.ranks import run_on_ranks
@@ -89,9 +90,10 @@ def test_a_failure_on_real_ranks(tmp_path):
 
 
 @pytest.mark.usefixtures("counters")
-def test_a_failure_in_the_last_call_is_shown_at_exit():
+def test_a_failure_in_the_last_call_is_shown_at_exit(monkeypatch):
     sharded, (good, bad) = shard(log_likelihood, Mesh(data=1, device="cuda")), batches()
     sharded(*good)
+    monkeypatch.setattr(SIMULATED_CHECKS, "_has_exit_hook", False)
     with lagging_card(), mock.patch("atexit.register") as register:
         sharded(*bad)
     (at_exit,) = register.call_args.args

@@ -42,7 +42,7 @@ def _recall_function(fusion: Fusion, x: Any) -> Note[FunctionOfLinear] | None:
 
 def _arithmetic(operation: Operation, fusion: Fusion, run: Run, *args: Any, **kwargs: Any) -> Any:
     """Follows one operation of a formula whose operands are Python numbers and one linear layer's result."""
-    if kwargs or len(args) > 2:  # a third is the factor in the old spelling `torch.add(x, alpha, y)`
+    if kwargs:
         return NotImplemented
     notes, operands = [], []
     for arg in args:

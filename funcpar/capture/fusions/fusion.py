@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from funcpar._torch.tracing import autograd_state, unversioned_writes, version
 from funcpar.capture.fusions.masks import Masks
+from funcpar.capture.fusions.spellings import is_rare_spelling
 from funcpar.capture.modes import CALLS_AUTOGRAD
 from funcpar.capture.tape import Record, Recorder
 from funcpar.core.nested import map_tensors, tensors_in
@@ -37,9 +38,6 @@ Steps = list[tuple[PatternStep, list[Any]]]
 """A pattern's steps, each with every torch function that spells its call."""
 
 _TOUCHES_GRADIENT = {Tensor.register_hook, Tensor.retain_grad, *CALLS_AUTOGRAD}
-_NEVER_FUSED_KEYWORDS = frozenset({"out", "x", "x1", "a"})
-"""A call with one of these runs as written. All but `out` are NumPy's names for `input`, which PyTorch
-accepts too, but no step does."""
 
 
 class TensorSnapshot(NamedTuple):
@@ -153,7 +151,7 @@ class Fusion(TorchFunctionMode):
         if func in _TOUCHES_GRADIENT:
             self._note_use_of_gradients(func, tensors_in((args, tuple(kwargs.values()))))
         step = self._patterns.get(func)
-        if step is not None and _NEVER_FUSED_KEYWORDS.isdisjoint(kwargs):
+        if step is not None and not is_rare_spelling(func, args, kwargs):
             self._call_count += 1
             result = step(self, lambda: func(*args, **kwargs), *args, **kwargs)
             if result is not NotImplemented:

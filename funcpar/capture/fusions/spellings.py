@@ -1,4 +1,4 @@
-"""The torch functions that spell an addition or a ReLU, which several patterns look for."""
+"""Lists the spellings of a call that several patterns look for, and those that none has to know."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +12,15 @@ ADD_IN_PLACE = [Tensor.add_, Tensor.__iadd__]
 RELU = [F.relu, torch.relu, Tensor.relu]
 """Of these, `F.relu` may be given `inplace=True`."""
 RELU_IN_PLACE = [torch.relu_, Tensor.relu_]
+
+_NUMPY_NAMES_OF_INPUT = frozenset({"x", "x1", "a"})
+
+
+def is_rare_spelling(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Says whether a call has `out=`, one of NumPy's names for `input`, or the old form `add(x, alpha, y)`.
+    Such a call runs as written, and no pattern is shown it."""
+    is_old_add = len(args) > 2 and (func in ADD or func in ADD_IN_PLACE)
+    return is_old_add or "out" in kwargs or not _NUMPY_NAMES_OF_INPUT.isdisjoint(kwargs)
 
 
 def is_sum_of_two_tensors(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

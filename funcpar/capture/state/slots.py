@@ -1,10 +1,11 @@
 """Defines a slot, which is one place that a trace has read, and reads many slots quickly."""
 
+import functools
 import itertools
 import operator
 import types
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from funcpar.capture.state import kinds
@@ -58,20 +59,31 @@ def _get_hook(hooks: dict[int, Any], position: int, default: Any) -> Any:
     return next(itertools.islice(distinct_hooks(hooks), position, None), default)
 
 
+def _read_hooks(tables: Sequence[dict[int, Any]], positions: Sequence[int]) -> Iterator[Any]:
+    """Yields what `_get_hook` gives for each pair, but lists a table's hooks once for neighbouring slots."""
+    listed_table, hooks = None, []
+    for table, position in zip(tables, positions):
+        if table is not listed_table:
+            listed_table, hooks = table, distinct_hooks(table)
+        yield hooks[position] if position < len(hooks) else ABSENT
+
+
 class SlotReader:
     """Reads the current values of many slots. Neighbouring slots with the same `get` take one loop in C."""
 
     def __init__(self, slots: Sequence[GuardSlot], objects: Sequence[Any]) -> None:
-        self._batches: list[tuple[Getter, list[Any], list[Any]]] = []
+        self._batch_readers: list[Callable[[], Iterator[Any]]] = []
         for get, group in itertools.groupby(slots, operator.attrgetter("get")):
             batch = list(group)
             holders = [objects[slot.holder] for slot in batch]
             if get is kinds.CLASS.get:  # This does the same without a call into Python.
                 get, holders = types.MappingProxyType.get, [vars(cls) for cls in holders]
-            self._batches.append((get, holders, [slot.key for slot in batch]))
+            keys = [slot.key for slot in batch]
+            if get is _get_hook:
+                self._batch_readers.append(functools.partial(_read_hooks, holders, keys))
+            else:
+                defaults = itertools.repeat(ABSENT)
+                self._batch_readers.append(functools.partial(map, get, holders, keys, defaults))
 
     def read(self) -> Iterator[Any]:
-        defaults = itertools.repeat(ABSENT)
-        return itertools.chain.from_iterable(
-            map(get, holders, keys, defaults) for get, holders, keys in self._batches
-        )
+        return itertools.chain.from_iterable(read_batch() for read_batch in self._batch_readers)

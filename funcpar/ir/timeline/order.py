@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from funcpar.ir.graph import UPDATE
 from funcpar.ir.regions import commit_region
+from funcpar.ir.schedule import is_check
 from funcpar.ir.timeline.tasks import COMMIT, RUN, START, WAIT, Action, Tasks
 
 
@@ -103,8 +104,7 @@ class Dependencies:
             task = tasks.tasks[position]
             if any(tasks.slots[tensor].value in donated_values for tensor in task.reads):
                 break
-            is_check = not task.writes
-            if is_check:
+            if is_check(task.instruction, tasks.graph):
                 commit = position + 1
         return commit
 

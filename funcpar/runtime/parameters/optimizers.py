@@ -8,7 +8,8 @@ from torch.optim.optimizer import Optimizer
 
 from funcpar._torch.patches import Patch, patch_permanently
 from funcpar.runtime.parameters.state_dicts import check_same_on_all_ranks, has_same_layout, laid_out_like
-from funcpar.runtime.split.info import broadcasts_to, is_split
+from funcpar.runtime.split.elementwise import piece_before_broadcast
+from funcpar.runtime.split.info import broadcasts_to, info_of, is_split
 from funcpar.runtime.split.tensor import SplitTensor
 
 
@@ -37,8 +38,9 @@ def _lay_out_state(optimizer: Optimizer, *_: Any) -> None:
         optimizer.state[parameter][key] = laid_out_like(value, like)
 
 
-def _like_for_state(value: Any, parameter: Tensor) -> Tensor | None:
-    """Returns a tensor in the layout that this entry of a parameter's state should have, if that matters."""
+def _like_for_state(value: Any, parameter: SplitTensor) -> Tensor | None:
+    """Returns a tensor in the layout that this entry of a parameter's state should have. None means that the
+    entry can stay as it is."""
     if not isinstance(value, Tensor) or value.ndim == 0:
         return None
     if value.shape == parameter.shape:
@@ -46,5 +48,9 @@ def _like_for_state(value: Any, parameter: Tensor) -> Tensor | None:
     if not broadcasts_to(value.shape, parameter.shape):
         return None
     # Adafactor multiplies two such factors. Were they whole, so would be their product, on every rank.
-    factor = parameter.new_empty(value.shape)
-    return factor if is_split(factor) else None
+    info = info_of(parameter)
+    wanted = piece_before_broadcast(tuple(value.shape), info.piece)
+    is_laid_out = is_split(value) and (info_of(value).piece, info_of(value).mesh) == (wanted, info.mesh)
+    if is_laid_out or wanted.layout.is_replicated:
+        return None
+    return parameter.new_empty(value.shape)
