@@ -1,6 +1,7 @@
 """Defines `Mesh`, which arranges real or simulated ranks along named axes."""
 
 import atexit
+import dataclasses
 import math
 import operator
 import os
@@ -52,6 +53,28 @@ class Mesh:
         self.device_mesh: DeviceMesh | None = None
         if not simulate and "RANK" in os.environ and "MASTER_ADDR" in os.environ and not _group_is_up():
             _start_group(self.given_device)
+
+    @staticmethod
+    def auto(
+        devices: int | None = None, *, hardware: str | os.PathLike[str] | Hardware | None = None
+    ) -> "Mesh":
+        """A mesh with the axes `hosts` and `devices`, or with `devices` alone if there is one host.
+
+        By default it covers the launched ranks, or this one process without a launcher. The launcher says
+        how many ranks a host has, and otherwise the hardware's `node_size` does. If that does not divide
+        `devices`, there is one axis.
+        """
+        launched = _launched_ranks()
+        size = (launched or 1) if devices is None else _axis_size("devices", devices)
+        flat = Mesh(hardware=hardware, devices=size)
+        per_host = flat.hardware.node_size
+        if size == launched:
+            per_host = int(os.environ.get("LOCAL_WORLD_SIZE", per_host))
+        if size <= per_host or size % per_host:
+            return flat
+        if per_host != flat.hardware.node_size:  # the planner must price the links that the ranks have
+            hardware = dataclasses.replace(flat.hardware, node_size=per_host)
+        return Mesh(hardware=hardware, hosts=size // per_host, devices=per_host)
 
     @property
     def shape(self) -> Mapping[str, int]:
@@ -160,6 +183,15 @@ def _parse_device(device: str | torch.device) -> torch.device:
 
 def _group_is_up() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def _launched_ranks() -> int | None:
+    """The size of the process group that is up, or that the first mesh will start. None if there is none."""
+    if _group_is_up():
+        return dist.get_world_size()
+    if {"RANK", "MASTER_ADDR", "WORLD_SIZE"} <= os.environ.keys():
+        return int(os.environ["WORLD_SIZE"])
+    return None
 
 
 def _start_group(device: torch.device | None) -> None:
