@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ with contextlib.suppress(ImportError):  # the GPU tests also run where only PyTo
     )
     settings.load_profile("seeded")
 torch.set_num_threads(1)
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer that a test builds
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,7 @@ from funcpar.planner.plan import Plan
 
 
 class Options(NamedTuple):
-    """All but the last two fields are the arguments of `shard` with the same names."""
+    """All but the last three fields are the arguments of `shard` with the same names."""
 
     in_specs: Any = None
     """The specs as the user wrote them, or a function that makes such specs from a call's `Arguments`."""
@@ -32,6 +32,9 @@ class Options(NamedTuple):
     If there is one, every replicated result is a plain tensor."""
     is_module: bool = False
     """Whether the first argument is a dict of parameters, which an optimizer outside the plan may train."""
+    optimizer_copies: int | None = None
+    """How many tensors of each trained parameter's size the loop holds during a call, if that is known.
+    Every memory limit then leaves room for them, a given one too."""
 
 
 def checked_options(

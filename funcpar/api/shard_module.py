@@ -58,12 +58,26 @@ def shard_module(
             `in_specs`, `out_specs`, `memory_limit`, `compile`, `plan` and `reduce_dtype`. A given limit and
             the plan's memory leave out the optimizer's state. The default limit leaves room for Adam's.
     """
+    return shard_for_optimizer(module, mesh, example_args, example_kwargs, options, optimizer_copies=None)
+
+
+@never_compiled
+def shard_for_optimizer(
+    module: M,
+    mesh: Mesh | DeviceMesh,
+    example_args: Sequence[Any] | Tensor,
+    example_kwargs: Mapping[str, Any] | None,
+    options: dict[str, Any],
+    optimizer_copies: int | None,
+) -> M:
+    """`shard_module` for a loop that may know its optimizer. `Options` says what `optimizer_copies` means."""
     args = (example_args,) if isinstance(example_args, Tensor) else example_args
     mesh = as_mesh(mesh)
     with together(mesh):
         _check(module, args, example_kwargs, options)
         specs = _parameter_specs(module, options.pop("param_specs", None))
-        forward = ShardedForward(module, module.forward, mesh, checked_options(mesh, **options), specs)
+        checked = checked_options(mesh, **options)._replace(optimizer_copies=optimizer_copies)
+        forward = ShardedForward(module, module.forward, mesh, checked, specs)
         if not mesh.is_simulated:
             from funcpar.checkpoint.pretrained import wrap_save_pretrained  # imports DTensor
 

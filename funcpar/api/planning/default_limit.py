@@ -59,25 +59,29 @@ def allocator_memory(card: int, grid: Grid) -> int:
     return int(card - context - nccl_share * card)
 
 
-def with_default_room(query: PlanQuery, trained: Collection[int] | None) -> PlanQuery:
+def with_default_room(
+    query: PlanQuery, trained: Collection[int] | None, copies: int | None = None
+) -> PlanQuery:
     """The query of a call without a memory limit, made to leave all the room that it may need beside its
     plan. Its request as it came, with room for Adam's moments alone, becomes the last resort.
 
     Args:
         trained: If the function is a module's, the positions of the inputs that an optimizer trains.
+        copies: How many copies of those the loop holds, if it is known to differ from Adam's moments.
     """
+    copies = _MOMENTS if copies is None else copies
     tight = query.request
     limit = default_limit(tight.hardware, tight.grid, query.traced.target.planned_for, _largest_buffer(tight))
     roomy = dataclasses.replace(tight, memory_limit=limit)
     if trained is not None:
-        tight = dataclasses.replace(tight, copies_of_inputs=dict.fromkeys(trained, _MOMENTS))
+        tight = dataclasses.replace(tight, copies_of_inputs=dict.fromkeys(trained, copies))
         # The loop's variable keeps the last call's results until this call returns. A cotangent cannot exist
         # before then, but the search counts it from the start, so its result needs no more room.
         with_cotangent = {each.cotangent_of for each in query.signature.cotangents}
         results = [each.position for each in query.signature.results if each.position not in with_cotangent]
         roomy = dataclasses.replace(
             roomy,
-            copies_of_inputs=dict.fromkeys(trained, _MOMENTS + _PASSING_COPIES),
+            copies_of_inputs=dict.fromkeys(trained, copies + _PASSING_COPIES),
             copies_of_outputs=dict.fromkeys(results, 1),
         )
     return dataclasses.replace(query, request=roomy, last_resort=tight)

@@ -50,7 +50,10 @@ def new_query(
         query = dataclasses.replace(query, unlikely_cotangents=_cotangents_beside_a_loss(traced))
 
     if given_plan is None and options.memory_limit is None:
-        return with_default_room(query, trained)
+        return with_default_room(query, trained, options.optimizer_copies)
+    if given_plan is None and trained is not None and options.optimizer_copies:
+        copies = dict.fromkeys(trained, options.optimizer_copies)
+        return dataclasses.replace(query, request=dataclasses.replace(query.request, copies_of_inputs=copies))
     if given_plan and query.given_schedule is None:
         is_from_another_release = given_plan.saved_schedule.revision != CAPTURE_REVISION
         if is_from_another_release or traced.graph.has_checkpoints:
