@@ -9,16 +9,20 @@ from funcpar.api.running.header import planning_header
 from funcpar.api.running.out_of_memory import explained, is_out_of_memory
 from funcpar.api.warning import warn_of_idle_gpus
 from funcpar.ir.schedule import SavedSchedule
-from funcpar.runtime import ranks_of, together
+from funcpar.runtime import CallHeader, ranks_of, together
+from funcpar.runtime.handshake import TraceAgain
 from funcpar.runtime.interrupts import interruptible
 from funcpar.runtime.origins import mark_results
 from funcpar.runtime.ranks import Key
 
 
-def run_stages(cache: StageCache, arguments: Arguments, is_warmup: bool = False) -> ForwardPass:
+def run_stages(
+    cache: StageCache, arguments: Arguments, is_warmup: bool = False, first_try: CallHeader | None = None
+) -> ForwardPass:
     """Runs one call on this rank. After a first call, the cache answers for all stages but the running.
 
     Call it within `together`: the results are sure to be right only once that block has ended on all ranks.
+    `first_try` is the call's earlier header, if it has started over.
     """
     mesh = cache.function.mesh
     ranks = ranks_of(mesh)
@@ -27,7 +31,7 @@ def run_stages(cache: StageCache, arguments: Arguments, is_warmup: bool = False)
     with interruptible():
         traced, call = cache.trace(arguments, will_run=True, on_all_ranks=True)
         query = cache.query(traced, call)
-        header = cache.header(traced, query, call, is_warmup)
+        header = cache.header(traced, query, call, is_warmup, first_try)
 
     # Plan. Only rank 0 does, and only if the ranks' headers show that they hold no common plan.
     def find_schedule() -> SavedSchedule:
@@ -44,6 +48,9 @@ def run_stages(cache: StageCache, arguments: Arguments, is_warmup: bool = False)
     try:
         # This compares the headers, and calls the two functions. If rank 0's key differs, it runs again.
         forward = ranks.call(header, find_schedule, run)
+    except TraceAgain as again:
+        cache.take_order(traced, again.order)
+        return run_stages(cache, arguments, is_warmup, first_try=header)
     except RuntimeError as error:
         if is_out_of_memory(error):
             raise explained(error, cache.plan(query).plan, mesh.is_simulated) from None
@@ -60,7 +67,7 @@ def plan_alone(cache: StageCache, arguments: Arguments) -> Planned:
     return cache.plan(cache.query(traced, call))
 
 
-def plan_together(cache: StageCache, arguments: Arguments) -> Planned:
+def plan_together(cache: StageCache, arguments: Arguments, is_first_try: bool = True) -> Planned:
     """Traces a call on every rank, and gives all of them rank 0's plan. The arguments need no data."""
     mesh = cache.function.mesh
     with together(mesh):
@@ -68,7 +75,11 @@ def plan_together(cache: StageCache, arguments: Arguments) -> Planned:
         with interruptible():
             traced, call = cache.trace(arguments, will_run=False, on_all_ranks=True)
             query = cache.query(traced, call)
-        header = planning_header(query, call)
-        _, schedule = ranks.agree(header, lambda: cache.plan(query).plan.saved_schedule)
+        header = planning_header(query, call, traced.captured.order if is_first_try else None)
+        try:
+            _, schedule = ranks.agree(header, lambda: cache.plan(query).plan.saved_schedule)
+        except TraceAgain as again:
+            cache.take_order(traced, again.order)
+            return plan_together(cache, arguments, is_first_try=False)
         assert schedule
         return cache.adopt(query, schedule, is_agreed=False)

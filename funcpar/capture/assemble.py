@@ -22,6 +22,7 @@ from funcpar.capture.pullback import TracedPullback
 from funcpar.capture.rewrites.simplify import READS_STRIDES
 from funcpar.capture.state import StoredTensor
 from funcpar.capture.tape import LITERALS, Record, Recorder
+from funcpar.capture.tape_order import TapeOrder
 from funcpar.capture.tracer import Tracer
 from funcpar.core.meta import Meta
 from funcpar.errors import CaptureError
@@ -44,7 +45,7 @@ class RawTrace(NamedTuple):
 
 
 def assemble(
-    trace: RawTrace, tape: list[Record], outputs: list[Tensor], names: Sequence[str] | None
+    trace: RawTrace, tape: list[Record], outputs: list[Tensor], names: Sequence[str] | None, order: TapeOrder
 ) -> Captured:
     """Builds the `Captured`, given the trace's tape and outputs as they are after the rewrites."""
     tracer, forward, pullback, facts = trace.tracer, trace.forward, trace.pullback, trace.tracer.facts
@@ -100,6 +101,7 @@ def assemble(
         checks=tuple(tracer.checks.found),
         uses_autocast=facts.uses_autocast,
         as_on_gpu=tracer.as_on_gpu,
+        order=order,
     )
 
 

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from funcpar._torch.pytree import TreeSpec
 from funcpar.capture.links import Links
 from funcpar.capture.state import Guard, Writes
+from funcpar.capture.tape_order import TapeOrder
 from funcpar.ir.graph import Graph
 from funcpar.ops.value_check import ValueCheck
 
@@ -68,6 +69,8 @@ class Captured:
     """Whether the function runs under autocast, whose policy depends on the device."""
     as_on_gpu: bool
     """Whether it was traced on the CPU under CUDA's autocast policy."""
+    order: TapeOrder
+    """The order of its ops, for a rank that has traced them in another."""
 
 
 class Backward(enum.Enum):

@@ -1,6 +1,6 @@
 """Makes a stand-in for every tensor that a traced function reads: its arguments, and those it closes over."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -89,6 +89,17 @@ class Inputs:
             with unobserved():
                 self.closed_over[id(tensor)] = self.add(tensor)
         return self.closed_over[id(tensor)].stand_in
+
+    def sort_closed_over(self, names: Sequence[str], wanted: Sequence[str]) -> None:
+        """Puts the closed-over inputs, which have these names, in the wanted order, if that has them all."""
+        positions = {name: position for position, name in enumerate(wanted)}
+        if not positions.keys() >= set(names):
+            return
+        by_name = dict(zip(names, self.closed_over.values(), strict=True))
+        for name in sorted(names, key=positions.__getitem__):  # Each moves to the end of both dicts.
+            input = by_name[name]
+            self.closed_over[id(input.real)] = self.closed_over.pop(id(input.real))
+            self.by_stand_in[id(input.stand_in)] = self.by_stand_in.pop(id(input.stand_in))
 
     def is_traced(self, tensor: Tensor) -> bool:
         inner = untransformed(tensor)

@@ -26,6 +26,7 @@ from funcpar.capture.replacements import for_planning
 from funcpar.capture.rewriter import Rewriter
 from funcpar.capture.rewrites import REWRITES
 from funcpar.capture.tape import Record, mark_update, prune
+from funcpar.capture.tape_order import TapeEnds, TapeOrder, in_order
 from funcpar.capture.tracer import Tracer, own_device, tracing
 from funcpar.core.withheld import Withheld
 from funcpar.errors import CaptureError
@@ -43,6 +44,7 @@ def capture(
     backward: Backward = Backward.NEVER,
     in_transform: bool = False,
     as_on_gpu: bool = False,
+    order: TapeOrder | None = None,
 ) -> Captured:
     """Captures `fn(*args, **kwargs)` as a graph, without running any op on data.
 
@@ -52,6 +54,7 @@ def capture(
         backward: Says when to add a backward pass.
         in_transform: Whether the caller is inside a `torch.func` transform.
         as_on_gpu: Whether a trace on the CPU follows CUDA's autocast, for a plan that is made without a GPU.
+        order: The order of another rank's capture. This one takes it too, if it computes the same.
     """
 
     def new_tracer() -> Tracer:
@@ -59,16 +62,18 @@ def capture(
 
     autocast = autocast_as_on_gpu() if as_on_gpu else contextlib.nullcontext()
     with tracing(), without_saved_tensor_hooks(), autocast:
-        trace = _trace_until_fusions_hold(new_tracer, args, kwargs, names, backward)
+        trace = _trace_until_fusions_hold(new_tracer, args, kwargs, names, backward, order)
         with contextlib.closing(trace.tracer):
             recorder = trace.tracer.recorder
+            tape, order = in_order(_with_phases(trace), _ends_of(trace), order)
+            tape = trace.tracer.checks.renumbered(tape)
             rewriter = Rewriter(REWRITES, recorder, trace.key.fake, trace.streams)
-            tape, outputs = rewriter.run(_with_phases(trace), trace.outputs)
+            tape, outputs = rewriter.run(tape, trace.outputs)
             if trace.tracer.checks.found:
                 rewriter = Rewriter(rewrites_after_checks(tape), recorder, trace.key.fake, trace.streams)
                 tape, outputs = rewriter.run(tape, outputs)
             tape, outputs = keep_channels_last(tape, outputs, recorder)
-            return assemble(trace, tape, outputs, names)
+            return assemble(trace, tape, outputs, names, order)
 
 
 def _trace_until_fusions_hold(
@@ -77,6 +82,7 @@ def _trace_until_fusions_hold(
     kwargs: dict[str, Any],
     names: Sequence[str] | None,
     backward: Backward,
+    order: TapeOrder | None,
 ) -> RawTrace:
     """Traces the call with fused ops. A fusion can turn out wrong later on, as when the function uses a
     tensor that was fused away. The call is then traced again, without fusing at that site."""
@@ -91,6 +97,8 @@ def _trace_until_fusions_hold(
                 with tracer.standing_in(args, kwargs, names):
                     result = tracer.call(for_planning(tracer.inputs), fusion=fusion)
                     tracer.facts.raise_caught_refusal()
+                    if order:
+                        tracer.inputs.sort_closed_over(tracer.closed_over_names(), order.closed_over)
                     forward = read_forward(tracer, fusion, *_flatten_result(result))
                     pullback = _trace_backward(tracer, forward.seeds, backward)
             except Exception:
@@ -152,6 +160,12 @@ def _trace_backward(tracer: Tracer, seeds: dict[int, Tensor], backward: Backward
             "inside it too, as in shard(torch.func.grad(loss), mesh)."
         )
     return trace_pullback(tracer, seeds)
+
+
+def _ends_of(trace: RawTrace) -> TapeEnds:
+    inputs = [input.fake for input in trace.tracer.inputs.by_stand_in.values()]
+    inputs += trace.pullback.cotangents.values()
+    return TapeEnds(trace.key.fake, inputs, trace.tracer.closed_over_names(), trace.outputs)
 
 
 def _with_phases(trace: RawTrace) -> list[Record]:

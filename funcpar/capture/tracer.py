@@ -11,6 +11,7 @@ The function gets a stand-in for each real tensor. A call on stand-ins passes do
 """
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -174,6 +175,16 @@ class Tracer:
                 raise
         self.facts.raise_if_tensor_was_formatted()
         return result
+
+    def closed_over_names(self) -> tuple[str, ...]:
+        """Says where the function found each tensor that it closes over. No two of the names are equal."""
+        counts: Counter[str] = Counter()
+        names = []
+        for input in self.inputs.closed_over.values():
+            name = self.watch.name_of(input.real)
+            counts[name] += 1
+            names.append(f"{name} #{counts[name]}")
+        return tuple(names)
 
     def below_autograd(self, observer: OpObserver | None = None) -> BelowAutograd:
         """Returns the mode that a backward pass must run in."""

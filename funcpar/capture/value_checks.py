@@ -23,7 +23,7 @@ from funcpar.capture.explain import current_lines, error_at_current_lines
 from funcpar.capture.facts import TraceFacts
 from funcpar.capture.raising_branch import RaisingBranch, may_catch, raising_branch
 from funcpar.capture.state.frameworks import is_framework_file
-from funcpar.capture.tape import Recorder
+from funcpar.capture.tape import Record, Recorder
 from funcpar.errors import CaptureError
 from funcpar.ops.value_check import Quote, ValueCheck, check_op, copy_of, replace_in_message
 
@@ -94,6 +94,19 @@ class ValueChecks:
             Patch.MATRIX_CONSTRAINT: self._test_matrices,
             Patch.PRINT_TRACED_TENSOR: lambda original, tensor, **options: self._placeholder(tensor, repr),
         }
+
+    def renumbered(self, tape: list[Record]) -> list[Record]:
+        """Numbers the checks in the order that they have on this tape, both there and in `found`."""
+        new_tape = []
+        found: list[ValueCheck] = []
+        for record in tape:
+            if record.op is check_op:
+                passed, quoted, index = record.args
+                record = record._replace(args=(passed, quoted, len(found)))
+                found.append(self.found[index])
+            new_tape.append(record)
+        self.found = found
+        return new_tape
 
     def _check(self, condition: Any, error_type: type[Exception], check: Callable[[Any], None]) -> None:
         """Does what `check(condition)` does, for a condition that may be a tensor with one element."""

@@ -9,6 +9,7 @@ import functools
 import pickle
 from collections.abc import Callable, Hashable
 
+from funcpar.capture import TapeOrder
 from funcpar.errors import RankError
 from funcpar.ir.schedule import SavedSchedule
 from funcpar.runtime.agreement import Agreement, StartOver
@@ -19,8 +20,8 @@ from funcpar.runtime.ranks import CallHeader, FindSchedule, Key, T
 
 _ACTIVITY = "starting a sharded call"
 _SETS_MAY_DIFFER = (
-    "If the function loops over a set of strings, as some of transformers' models do, start every rank with "
-    "PYTHONHASHSEED=0, so that all take the same order."
+    "If what the function computes depends on the order of a set of strings, sort that, or start every rank "
+    "with PYTHONHASHSEED=0."
 )
 
 
@@ -30,6 +31,14 @@ class _UseRank0s(StartOver):
     def __init__(self, key: Key, schedule: SavedSchedule | None) -> None:
         self.key = key
         self.schedule = schedule
+
+
+class TraceAgain(StartOver):
+    """Some ranks have traced a call's ops in another order than rank 0. Every rank raises this."""
+
+    def __init__(self, order: TapeOrder) -> None:
+        self.order = order
+        """Rank 0's order."""
 
 
 class Handshake:
@@ -105,6 +114,7 @@ class Handshake:
         """Makes the handshake. Returns rank 0's key, and its schedule unless the call is steady.
 
         It raises on every rank if the calls differ, or if any rank gives an error in place of its header.
+        If they may differ only in the order of their ops, it raises `TraceAgain`.
         """
         agreement = self._agreement
         if isinstance(header, Exception):
@@ -167,7 +177,15 @@ class Handshake:
         self._cpu_checksums.forget()
         checksums = {name: checksum(tensor) for name, tensor in header.plain}
         digest = header.fingerprint, hash(tuple(checksums.values()))
-        if len(agreement.pool("comparing arguments", [("call", digest)])["call"]) == 1:
+        facts: list[tuple[str, Hashable]] = [("call", digest)]
+        if header.order:
+            facts += [("op counts", header.order.op_counts), ("order", header.order.digest)]
+        pooled = agreement.pool("comparing arguments", facts)
+        if len(pooled.get("order", ())) > 1 and len(pooled["op counts"]) == 1:
+            facts = [("order", header.order)] if agreement.connections.rank == 0 else []
+            (rank_0s_order,) = agreement.pool("waiting for the order of ops", facts)["order"]
+            raise TraceAgain(rank_0s_order)
+        if len(pooled["call"]) == 1:
             return
         fingerprints, shapes, sums = zip(*agreement.share((header.fingerprint, header.shapes(), checksums)))
         for rank in range(1, len(fingerprints)):

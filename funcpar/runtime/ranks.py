@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor, fx
 
+from funcpar.capture import TapeOrder
 from funcpar.core.layout import Coordinate, Layout
 from funcpar.core.meta import Meta
 from funcpar.ir.schedule import SavedSchedule
@@ -54,6 +55,8 @@ class CallHeader(NamedTuple):
     stores: bool = False
     """Whether this rank goes on to store a result where the caller can see it, such as in an attribute.
     `Ranks.call` then returns only once the program is known to have run on every rank."""
+    order: TapeOrder | None = None
+    """The order in which this rank has traced the ops. It is None once the ranks have compared that."""
 
 
 class Ranks(Protocol):

@@ -226,21 +226,6 @@ print(step.plan(params, x))
 """
 
 
-def ops_in_another_order_on_each_rank():
-    names = ["sin", "cos"] if torch.distributed.get_rank() == 0 else ["cos", "sin"]
-
-    def summed(x):
-        terms = {name: getattr(x, name)() for name in names}
-        return terms["sin"] + terms["cos"]
-
-    with pytest.raises(funcpar.Error, match="PYTHONHASHSEED=0"):
-        funcpar.shard(summed, Mesh(data=2))(torch.ones(4))
-
-
-def test_ranks_that_order_a_set_differently_are_told_of_the_hash_seed():
-    run_on_ranks(2, ops_in_another_order_on_each_rank)
-
-
 def test_ranks_with_different_hash_seeds_share_one_plan(tmp_path):
     launcher = 'export PYTHONHASHSEED=$((RANK + 1)); exec "$0" -c "$1" > "$2/$RANK"'
     command = [

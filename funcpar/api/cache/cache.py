@@ -22,7 +22,7 @@ from funcpar.api.tracing.draws import with_rank_0s_draws
 from funcpar.api.tracing.target import Target, target_of
 from funcpar.api.tracing.trace import capture_call, make_traced
 from funcpar.api.tracing.traced import CallInputs, Traced
-from funcpar.capture import Captured
+from funcpar.capture import Captured, TapeOrder
 from funcpar.capture.state import Mismatch
 from funcpar.core.progress import showing_progress
 from funcpar.ir.schedule import SavedSchedule
@@ -69,6 +69,8 @@ class StageCache:
         self._trained_names: set[str] = set()
         """The parameters of a module that any call so far has taken gradients for."""
         self._recaptures = RecaptureWarning(function.title)
+        self._rank_0s_order: TapeOrder | None = None
+        """The order of rank 0's ops, once this rank has traced the same ones in another."""
 
     def trace(self, arguments: Arguments, will_run: bool, on_all_ranks: bool) -> tuple[Traced, CallInputs]:
         """A trace that holds for the call, and the call's inputs to it.
@@ -100,19 +102,33 @@ class StageCache:
             self._recaptures.note_state(trace_key, mismatches[0].name)
         return self._traces.use(trace_key, traced), call
 
+    def take_order(self, traced: Traced, rank_0s: TapeOrder) -> None:
+        """Drops the trace unless it has rank 0's order of ops, and has later captures take that order."""
+        if traced.captured.order != rank_0s:
+            self._traces.drop(traced)
+            self._rank_0s_order = rank_0s
+
     def query(self, traced: Traced, call: CallInputs) -> PlanQuery:
         """What to ask the planner for the call. Calls that one plan serves get the very same query."""
         if traced.captured.state.unrepeatable:  # it serves no other call, and its tensors must be freed
             return self._find_query(traced, call)
         return self._queries_of_calls.get((traced, call.key), lambda: self._find_query(traced, call))
 
-    def header(self, traced: Traced, query: PlanQuery, call: CallInputs, is_warmup: bool) -> CallHeader:
+    def header(
+        self,
+        traced: Traced,
+        query: PlanQuery,
+        call: CallInputs,
+        is_warmup: bool,
+        first_try: CallHeader | None,
+    ) -> CallHeader:
         """What this rank tells the others before the call. It raises if the call cannot run."""
         template = self._header_templates.get((query, call.key), lambda: header_template(traced, query, call))
         check_changes(traced, call)
         planned = self._known_plan(query)
         agreed_hash = planned.schedule_hash if planned and planned in self._agreed else 0
-        return call_header(template, traced, call, agreed_hash, self.function.options.is_module, is_warmup)
+        is_module = self.function.options.is_module
+        return call_header(template, traced, call, agreed_hash, is_module, is_warmup, first_try)
 
     def plan(self, query: PlanQuery) -> Planned:
         """The plan that this rank holds for the query. If it holds none, it searches."""
@@ -157,7 +173,7 @@ class StageCache:
         def capture() -> Captured:
             if self.given_plan:
                 return capture_for_plan(self.given_plan, self.function, arguments, target)
-            return capture_call(self.function, arguments, target, arguments.backward)
+            return capture_call(self.function, arguments, target, arguments.backward, self._rank_0s_order)
 
         with showing_progress(self.function.title):
             captured = capture()

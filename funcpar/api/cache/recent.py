@@ -31,6 +31,9 @@ class Recent(Generic[T]):
         self._entries = [(key, value), *others][: self._size]
         return value
 
+    def drop(self, value: T) -> None:
+        self._entries = [entry for entry in self._entries if entry[1] is not value]
+
     def get(self, key: Any, make: Callable[[], T]) -> T:
         """The latest value under the key. If there is none, it stores the one that `make` returns."""
         for index, (its_key, value) in enumerate(self._entries):

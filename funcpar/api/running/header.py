@@ -8,6 +8,7 @@ import torch
 from funcpar.api.planning.query import PlanQuery
 from funcpar.api.running.checks import check_has_data
 from funcpar.api.tracing.traced import CallInputs, Traced
+from funcpar.capture import TapeOrder
 from funcpar.runtime import CallHeader, is_dtensor
 from funcpar.runtime.replicas import Replicas
 
@@ -36,14 +37,18 @@ def call_header(
     agreed_hash: int,
     is_module: bool,
     is_warmup: bool,
+    first_try: CallHeader | None,
 ) -> CallHeader:
     """The header of one call. It draws this rank's random key, which rank 0's may then replace.
 
     Args:
         agreed_hash: The hash of the schedule that all ranks are known to hold for this call, or 0.
+        first_try: The call's earlier header, if it has started over to take rank 0's order of ops.
     """
     low, high = 0, 0
-    if traced.signature.random_key and not is_warmup:
+    if first_try:
+        low, high = first_try.key
+    elif traced.signature.random_key and not is_warmup:
         low, high = torch.randint(2**32, (2,), device="cpu").tolist()
     replicas = Replicas()
     if is_module and not is_warmup:
@@ -58,10 +63,13 @@ def call_header(
         shapes=call.arguments.describe,
         replicas=replicas,
         stores=records_updates or bool(traced.captured.state.writes.forward),
+        order=None if first_try else traced.captured.order,
     )
 
 
-def planning_header(query: PlanQuery, call: CallInputs) -> CallHeader:
+def planning_header(query: PlanQuery, call: CallInputs, order: TapeOrder | None) -> CallHeader:
     """The header for agreeing on a plan without running it. The ranks' values may differ, or be missing."""
     fingerprint = hashlib.sha256(query.fingerprint.encode()).hexdigest()
-    return CallHeader(fingerprint, agreed=0, key=(0, 0), plain=[], shapes=call.arguments.describe)
+    return CallHeader(
+        fingerprint, agreed=0, key=(0, 0), plain=[], shapes=call.arguments.describe, order=order
+    )

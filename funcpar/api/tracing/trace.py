@@ -8,7 +8,7 @@ from funcpar.api.function import UserFunction
 from funcpar.api.nested import capturing_for
 from funcpar.api.tracing.target import Target
 from funcpar.api.tracing.traced import CallInputs, Traced, call_inputs, tensor_assumptions
-from funcpar.capture import Backward, Captured, capture
+from funcpar.capture import Backward, Captured, TapeOrder, capture
 from funcpar.core.progress import report
 from funcpar.ir.checkpoints import with_checkpoints
 from funcpar.ir.gradient_sums import with_gradient_sums
@@ -16,7 +16,11 @@ from funcpar.ir.graph import Graph
 
 
 def capture_call(
-    function: UserFunction, arguments: Arguments, target: Target, backward: Backward
+    function: UserFunction,
+    arguments: Arguments,
+    target: Target,
+    backward: Backward,
+    order: TapeOrder | None = None,
 ) -> Captured:
     """Runs the function once on tensors without data."""
     report("capturing")
@@ -30,6 +34,7 @@ def capture_call(
             backward=backward,
             in_transform=arguments.under_transform,
             as_on_gpu=target.as_on_gpu,
+            order=order,
         )
 
 

@@ -184,6 +184,11 @@ class Watch:
         snapshot = self._reads.by_id.get(id(tensor))
         return snapshot.number if snapshot else None
 
+    def name_of(self, tensor: Tensor) -> str:
+        """Returns an expression for the place where the function found the tensor, if capture saw that."""
+        snapshot = self._reads.by_id.get(id(tensor))
+        return snapshot.name if snapshot else "a tensor"
+
 
 def _may_hold_tensor(value: Any) -> bool:
     if type(value) in (tuple, list):
