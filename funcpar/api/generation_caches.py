@@ -37,6 +37,7 @@ def withholding_caches(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 def _withheld(cache: Any) -> Withheld:
     return Withheld(
-        f"A sharded module cannot return its {type(cache).__name__}. To generate text with a cache, gather "
-        "the state dict into a plain model. Otherwise pass use_cache=False."
+        f"A sharded module cannot return its {type(cache).__name__}. To decode with a cache, call the "
+        "model's generate(), or pass a cache that you made and keep using that one. Otherwise pass "
+        "use_cache=False."
     )

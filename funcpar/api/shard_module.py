@@ -1,7 +1,6 @@
 """`shard_module`: a module whose forward is a sharded function of its parameters, for an ordinary loop."""
 
 import copy
-import functools
 import inspect
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -12,11 +11,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from funcpar._torch.dynamo import never_compiled
-from funcpar._torch.modules import after_pre_hooks, has_pre_hooks, holding
+from funcpar._torch.modules import after_pre_hooks, has_pre_hooks
 from funcpar._torch.parameters import keep_parameters_when_converted
 from funcpar.api.arguments import Arguments, positional_names
 from funcpar.api.function import UserFunction
+from funcpar.api.generation import shard_generate_methods
 from funcpar.api.generation_caches import withholding_caches
+from funcpar.api.module_function import ModuleFunction, following_class, function_of_state, state_of
 from funcpar.api.options import Options, checked_options
 from funcpar.api.sharded import Sharded
 from funcpar.api.stages import plan_together
@@ -48,8 +49,8 @@ def shard_module(
 
     The module is changed in place and returned. On real ranks DTensors replace its parameters, wherever they
     are held, and take over their hooks. Calls of other shapes or in other modes get plans of their own, with
-    the same layouts. `module.forward.plan()` is the plan. Every rank must call `save_pretrained`, if the
-    module is transformers' or PEFT's.
+    the same layouts. `module.forward.plan()` is the plan. Every rank must call `generate` and
+    `save_pretrained`, if the module is transformers' or PEFT's.
 
     Args:
         example_args: The positional arguments of one call. Meta tensors serve.
@@ -91,6 +92,7 @@ def shard_for_optimizer(
             module.to(mesh.device)  # as on real ranks, or each gradient would be copied back, with a wait
         keep_parameters_when_converted(module)
         module.forward = forward
+        shard_generate_methods(module, forward)
     return module
 
 
@@ -123,7 +125,7 @@ class ShardedForward:
         taken_names = self.__signature__.parameters
         state_names = [f"{name}_" if name in taken_names else name for name in ("params", "buffers")]
         function = UserFunction(
-            _function_of_state(module, withholding_caches(_following_class(module, forward))),
+            function_of_state(module, withholding_caches(self.plain_forward)),
             mesh,
             options._replace(in_specs=self._in_specs, wants_whole=_wants_whole, is_module=True),
             parameter_names=state_names + positional_names(forward),
@@ -133,19 +135,51 @@ class ShardedForward:
 
     @never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._sharded(*self._state(), *args, **kwargs)
+        return self._sharded(*state_of(self._module), *args, **kwargs)
 
     @never_compiled
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan for this call, in the module's present mode. Without arguments, the example's."""
         if self._example and not (args or kwargs):
             return self._example
-        return self._sharded.plan(*self._state(), *args, **kwargs)
+        return self._sharded.plan(*state_of(self._module), *args, **kwargs)
 
     @never_compiled
     def warmup(self, /, *args: Any, **kwargs: Any) -> None:
         """Plans and compiles ahead of the first step, by a call whose results and changes are dropped."""
-        self._sharded.warmup(*self._state(), *args, **kwargs)
+        self._sharded.warmup(*state_of(self._module), *args, **kwargs)
+
+    @property
+    def mesh(self) -> Mesh:
+        return self._mesh
+
+    @property
+    def plain_forward(self) -> Callable[..., Any]:
+        """The `forward` that the module had before."""
+        return following_class(self._module, "forward", self._forward)
+
+    def shard_function(
+        self, fn: Callable[..., Any], out_specs: Any, donate_argnums: Sequence[int] = ()
+    ) -> ModuleFunction:
+        """Shards another function that uses the module, with its parameters' layouts and memory limit."""
+
+        def in_specs(arguments: Arguments) -> tuple[Any, ...]:
+            params, _buffers, *own_args = arguments.args
+            return self._param_specs(params), P(), *[None] * len(own_args)
+
+        state_names = ["params", "buffers"]
+        options = self._options._replace(
+            in_specs=in_specs,
+            out_specs=out_specs,
+            donate_argnums=tuple(len(state_names) + number for number in donate_argnums),
+            plan=None,
+            is_module=True,
+        )
+        names = state_names + positional_names(fn)
+        sharded = Sharded(UserFunction(function_of_state(self._module, fn), self._mesh, options, names))
+        # Its plans too must leave room for the optimizer's state.
+        sharded._cache.trained_names = self._sharded._cache.trained_names
+        return ModuleFunction(self._module, sharded)
 
     @property
     def __code__(self) -> types.CodeType:
@@ -167,7 +201,9 @@ class ShardedForward:
         if has_pre_hooks(self._module):
             args, kwargs = self._as_forward_gets(args, kwargs)
         cache = self._sharded._cache
-        self._example = plan_together(cache, cache.function.arguments((*self._state(), *args), kwargs)).plan
+        self._example = plan_together(
+            cache, cache.function.arguments((*state_of(self._module), *args), kwargs)
+        ).plan
         self._specs = self._example.in_specs[0]
         self._shapes = {name: x.shape for name, x in self._module.named_parameters()}
         cache.given_plan = None
@@ -179,7 +215,7 @@ class ShardedForward:
         The hooks are not called without need, since they may change tensors."""
         cache = self._sharded._cache
         try:
-            arguments = cache.function.arguments((*self._state(), *args), kwargs)
+            arguments = cache.function.arguments((*state_of(self._module), *args), kwargs)
             cache.trace(arguments, will_run=False, on_all_ranks=False)
         except Error:
             raise
@@ -188,56 +224,25 @@ class ShardedForward:
                 return after_pre_hooks(self._module, args, kwargs)
         return args, kwargs
 
-    def _state(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        return dict(self._module.named_parameters()), dict(self._module.named_buffers())
-
     def _in_specs(self, arguments: Arguments) -> tuple[Any, ...]:
         """The `in_specs` of one call of the sharded function. Buffers are replicated."""
         params, _buffers, *forward_args = arguments.args
-        param_specs = {}
-        for name, parameter in params.items():
-            # A spec holds for the shape that it was chosen for.
-            was_replaced = self._example is not None and self._shapes.get(name) != parameter.shape
-            if name in self._specs and not was_replaced:
-                param_specs[name] = self._specs[name]
-            else:
-                param_specs[name] = P(free=self._mesh.axis_names)
-
         given = self._options.in_specs
         if given is None or isinstance(given, P):
             given = [given] * len(forward_args)
         not_given = [None] * (len(forward_args) - len(given))
-        return param_specs, P(), *given, *not_given
+        return self._param_specs(params), P(), *given, *not_given
 
-
-def _following_class(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-    """If `forward` is the method of the module's class, a function that looks that method up in each call.
-    A later patch of the class then takes effect, as it does on a plain module."""
-    method = inspect.getattr_static(type(module), "forward")
-    if not (inspect.isfunction(method) and forward == types.MethodType(method, module)):
-        return forward
-
-    @functools.wraps(forward, updated=())
-    def run(*args: Any, **kwargs: Any) -> Any:
-        return type(module).forward(module, *args, **kwargs)
-
-    return run
-
-
-def _function_of_state(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-    """`forward` with the module's parameters and buffers as two more arguments. `functional_call` would run
-    the module's hooks again. The result is a method, so that capture names submodules from this module."""
-
-    def run(
-        module: nn.Module, params: dict[str, Tensor], buffers: dict[str, Tensor], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        own = dict(module.named_parameters()) | dict(module.named_buffers())
-        replacements = {id(own[name]): x for name, x in (params | buffers).items()}
-        with holding(module, replacements):
-            return forward(*args, **kwargs)
-
-    run.__name__ = type(module).__name__
-    return types.MethodType(run, module)
+    def _param_specs(self, params: dict[str, Tensor]) -> dict[str, P]:
+        specs = {}
+        for name, parameter in params.items():
+            # A spec holds for the shape that it was chosen for.
+            was_replaced = self._example is not None and self._shapes.get(name) != parameter.shape
+            if name in self._specs and not was_replaced:
+                specs[name] = self._specs[name]
+            else:
+                specs[name] = P(free=self._mesh.axis_names)
+        return specs
 
 
 def _has_meta_tensors(module: nn.Module) -> bool:

@@ -13,8 +13,6 @@ import inspect
 import shutil
 import sys
 import tempfile
-import threading
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,12 +31,10 @@ from funcpar.errors import ArgumentError, FileError, RankError
 from funcpar.runtime.interrupts import interruptible
 from funcpar.runtime.redistribute import whole
 from funcpar.runtime.split.tensor import SplitTensor
-from funcpar.runtime.world import world_agreement
+from funcpar.runtime.world import wait_for_all_ranks
 
 _ACTIVITY = "calling save_pretrained, which must not be under `if rank == 0`"
 _FIX = "Call save_pretrained on every rank, not under `if rank == 0`: only rank 0 writes the files."
-_PATIENCE_SECONDS = 30.0
-"""How long rank 0 waits for the others to call `save_pretrained` too, before it warns."""
 _INITIAL_ADAPTER = "path_initial_model_for_weight_conversion"
 
 
@@ -84,7 +80,7 @@ def _wrapped(original: Callable[..., Any], save_split: Callable[[_Save], None]) 
             raise RankError(f"The process group is gone, so the pieces cannot be gathered. {_FIX}")
         world = World(_ACTIVITY)
         with world.whole_call():
-            _wait_for_all_ranks(world)
+            wait_for_all_ranks(_ACTIVITY, _FIX)
             state = self.state_dict() if given is None else given
             split_tensors = {name: x for name, x in state.items() if isinstance(x, SplitTensor)}
             save = _Save(functools.partial(original, self), options, state, split_tensors, world)
@@ -109,25 +105,6 @@ def _has_adapters(model: Any) -> bool:
     if peft is not None and isinstance(model, peft.PeftModel):
         return True
     return getattr(model, "_hf_peft_config_loaded", False)
-
-
-def _wait_for_all_ranks(world: World) -> None:
-    """Returns once every rank has called `save_pretrained`, and raises if one makes another call of funcpar.
-
-    `if rank == 0: save_pretrained(...)` is often followed by `dist.barrier()`, where the others hear nothing.
-    Rank 0 cannot tell them from ranks that are only slow, whose save must not be lost. So it names the likely
-    cause after a while, and goes on waiting until the process group's timeout.
-    """
-    if world.size == 1:
-        return
-    message = f"Rank 0 has waited {_PATIENCE_SECONDS:.0f} seconds for the other ranks. {_FIX}"
-    reminder = threading.Timer(_PATIENCE_SECONDS, warnings.warn, [message])
-    if world.rank == 0:
-        reminder.start()
-    try:
-        world_agreement().pool(_ACTIVITY)
-    finally:
-        reminder.cancel()
 
 
 def _check(save: _Save) -> None:

@@ -44,6 +44,7 @@ IN_PLACE: Mapping[Op, InPlace] = {
     aten.sigmoid.default: _pointwise(aten.sigmoid.out),
     aten.silu.default: _pointwise(aten.silu.out),
     aten.threshold_backward.default: _pointwise(aten.threshold_backward.grad_input),
+    aten.index_copy.default: InPlace(((0,),), aten.index_copy.out),
     fused_adamw: InPlace(((0,), (2,), (3,)), each=adamw_in_place),
 }
 

@@ -267,7 +267,7 @@ def local_op(
         names = [parameter.name for parameter in parameters_of(call.op)]
         values[names.index(rule.size)] = tuple(site.out.shape)
     function: Callable[..., Any] = _FOR_ANY_STRIDES.get(call.op, call.op)
-    if rule and rule.local and strategy.splits:
+    if rule and rule.local and rule.needs_local(factor for factor, _ in strategy.splits):
         function = _with_site(rule.local, site)
     widened = widening(bound, strategy.operands, strategy.results)
     if widened and widened.changes_the_call:

@@ -193,6 +193,8 @@ class Rule:
     """The parameter that holds the result's shape. Each rank passes the shape of its own piece."""
     local: Callable[..., Any] | None = None
     """If anything is split, each rank calls `local(site, *args)` on its pieces in place of the op."""
+    local_for: str | None = None
+    """If given, only a split of this factor needs `local`. Otherwise the op itself runs, perhaps in place."""
     widened: PerCall[Sequence[str] | None] = None
     """The parameters that must be float32 for a float16 op to give its partial sums in float32. Tensors among
     them are copied, and dtypes are replaced. By default, all that are float16."""
@@ -201,6 +203,10 @@ class Rule:
     op."""
     listed: Sequence[str] = ()
     """The order of the operands in a strategy's name, if it is not the schema's."""
+
+    def needs_local(self, split_factors: Iterable[str]) -> bool:
+        """Returns whether a rank calls `local`, and not the op, when these factors are split."""
+        return self.local is not None and any(self.local_for in (None, factor) for factor in split_factors)
 
 
 Table = dict[Op, Rule]

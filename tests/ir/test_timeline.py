@@ -162,7 +162,7 @@ SAMPLES = {
 }
 
 
-@pytest.mark.parametrize("op", [op for op, row in IN_PLACE.items() if row.into], ids=str)
+@pytest.mark.parametrize("op", [op for op, row in IN_PLACE.items() if row.into and not row.targets], ids=str)
 def test_an_op_may_overwrite_any_of_its_operands(op):
     count, options = SAMPLES.get(op, (1, {}))
     for donated in range(count):
@@ -171,6 +171,19 @@ def test_an_op_may_overwrite_any_of_its_operands(op):
         result = shard(lambda *xs: op(*xs, **options), Mesh(a=1), donate_argnums=donated)(*operands)
         assert_close(result, expected)
         assert result.data_ptr() == address
+
+
+@pytest.mark.parametrize(("spec", "copies"), [(P(), 1), (P("a"), 1), (P(None, "a"), 2)], ids=str)
+def test_index_copy_is_in_place_unless_the_indexed_dimension_is_split(spec, copies):
+    def write(table, index, rows):
+        return constrain(constrain(table, spec).index_copy(1, index, rows), spec)
+
+    table, index, rows = torch.rand(6, 1000), torch.tensor([3, 700]), torch.rand(6, 2)
+    sharded = shard(write, Mesh(a=2), in_specs=(spec, P(), None), donate_argnums=0)
+    piece_bytes = table.nbytes // (2 if spec else 1)
+    assert sharded.plan(table, index, rows).peak_memory // piece_bytes == copies
+    expected = write(table, index, rows)
+    assert_close(sharded(table, index, rows), expected)
 
 
 def test_a_custom_op_that_returns_its_operand_is_not_overwritten():

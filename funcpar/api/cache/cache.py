@@ -66,7 +66,7 @@ class StageCache:
 
         self._agreed: weakref.WeakSet[Planned] = weakref.WeakSet()
         """The plans that all ranks are known to hold."""
-        self._trained_names: set[str] = set()
+        self.trained_names: set[str] = set()
         """The parameters of a module that any call so far has taken gradients for."""
         self._recaptures = RecaptureWarning(function.title)
         self._rank_0s_order: TapeOrder | None = None
@@ -202,5 +202,5 @@ class StageCache:
         its state while the module is evaluated, and for parameters that have since been frozen."""
         parameters = dict(zip(arguments.args[0], traced.signature.arguments))
         differentiated = {gradient.input for gradient in traced.signature.backward_outputs}
-        self._trained_names.update(name for name, each in parameters.items() if each in differentiated)
-        return [each.position for name, each in parameters.items() if name in self._trained_names]
+        self.trained_names.update(name for name, each in parameters.items() if each in differentiated)
+        return [each.position for name, each in parameters.items() if name in self.trained_names]

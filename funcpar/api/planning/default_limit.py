@@ -79,6 +79,8 @@ def with_default_room(
         # before then, but the search counts it from the start, so its result needs no more room.
         with_cotangent = {each.cotangent_of for each in query.signature.cotangents}
         results = [each.position for each in query.signature.results if each.position not in with_cotangent]
+        # A result that takes a donated argument's place is that argument in the next call.
+        results = [position for position in results if tight.outputs[position].like not in tight.donated]
         roomy = dataclasses.replace(
             roomy,
             copies_of_inputs=dict.fromkeys(trained, copies + _PASSING_COPIES),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from funcpar.ir.liveness import Access, Allocation, bytes_in_use, find_liveness
+from funcpar.ir.schedule import RunOp
 from funcpar.ir.timeline.tasks import COMMIT, RUN, START, WAIT, Action, Task, Tasks
 from funcpar.rules.in_place import overwritable_operands
 
@@ -144,8 +145,11 @@ class MemoryLedger:
         overwritable: Sequence[Sequence[int]] = ()
         if node is not None:
             overwritable = self._overwritable(node.bound_rule)
-            if node.bound_rule.rule is not None:
-                for index in node.bound_rule.rule.copies:
+            if rule := node.bound_rule.rule:
+                assert isinstance(task.instruction, RunOp)
+                if rule.needs_local(factor for factor, _ in task.instruction.strategy.splits):
+                    overwritable = ()  # only the op itself can work in place
+                for index in rule.copies:
                     self._add_temporary(tasks.sizes[task.reads[index]], task.reads[index], time, time)
             if scratch := tasks.scratch(task):
                 self._add_temporary(scratch, task.writes[0], time, time)

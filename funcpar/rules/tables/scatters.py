@@ -114,7 +114,9 @@ TABLE: Table = {
         aten.scatter.value_reduce,
         aten.scatter_reduce.two,
     ),
-    **rows(Rule(_slices, local=_local_write), aten.index_copy.default, aten.index_reduce.default),
+    **rows(
+        Rule(_slices, local=_local_write, local_for="v"), aten.index_copy.default, aten.index_reduce.default
+    ),
     **rows(Rule(_slices, local=_local_fill), aten.index_fill.int_Scalar, aten.index_fill.int_Tensor),
     **rows(
         Rule(
