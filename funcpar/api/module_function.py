@@ -1,10 +1,12 @@
 """Turns a function that uses a module into a function of that module's parameters and buffers."""
 
+import copy
 import functools
 import inspect
 import types
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -67,15 +69,17 @@ class ModuleFunction:
         return tuple(specs)
 
 
-class ModuleSharding(Protocol):
-    """How a module was sharded. `ShardedForward` implements this, and documents it."""
+@dataclass(frozen=True, eq=False)
+class ModuleSharding:
+    """What `shard_module` has done to a module, as far as its other methods need to know."""
 
-    @property
-    def mesh(self) -> Mesh: ...
+    mesh: Mesh
+    sharded_forward: Callable[..., Any]
+    plain_forward: Callable[..., Any]
+    """The `forward` that the module had before."""
+    shard_function: Callable[..., ModuleFunction]
+    """`shard_function(fn, out_specs, donate_argnums=())` shards another function that uses the module."""
 
-    @property
-    def plain_forward(self) -> Callable[..., Any]: ...
-
-    def shard_function(
-        self, fn: Callable[..., Any], out_specs: Any, donate_argnums: Sequence[int] = ()
-    ) -> ModuleFunction: ...
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ModuleSharding":
+        of_module = self.sharded_forward, self.plain_forward, self.shard_function
+        return ModuleSharding(self.mesh, *copy.deepcopy(of_module, memo))

@@ -17,7 +17,13 @@ from funcpar.api.arguments import Arguments, positional_names
 from funcpar.api.function import UserFunction
 from funcpar.api.generation import shard_generate_methods
 from funcpar.api.generation_caches import withholding_caches
-from funcpar.api.module_function import ModuleFunction, following_class, function_of_state, state_of
+from funcpar.api.module_function import (
+    ModuleFunction,
+    ModuleSharding,
+    following_class,
+    function_of_state,
+    state_of,
+)
 from funcpar.api.options import Options, checked_options
 from funcpar.api.sharded import Sharded
 from funcpar.api.stages import plan_together
@@ -92,7 +98,9 @@ def shard_for_optimizer(
             module.to(mesh.device)  # as on real ranks, or each gradient would be copied back, with a wait
         keep_parameters_when_converted(module)
         module.forward = forward
-        shard_generate_methods(module, forward)
+        shard_generate_methods(
+            module, ModuleSharding(mesh, forward, forward._forward, forward._shard_function)
+        )
     return module
 
 
@@ -125,7 +133,7 @@ class ShardedForward:
         taken_names = self.__signature__.parameters
         state_names = [f"{name}_" if name in taken_names else name for name in ("params", "buffers")]
         function = UserFunction(
-            function_of_state(module, withholding_caches(self.plain_forward)),
+            function_of_state(module, withholding_caches(following_class(module, "forward", forward))),
             mesh,
             options._replace(in_specs=self._in_specs, wants_whole=_wants_whole, is_module=True),
             parameter_names=state_names + positional_names(forward),
@@ -148,38 +156,6 @@ class ShardedForward:
     def warmup(self, /, *args: Any, **kwargs: Any) -> None:
         """Plans and compiles ahead of the first step, by a call whose results and changes are dropped."""
         self._sharded.warmup(*state_of(self._module), *args, **kwargs)
-
-    @property
-    def mesh(self) -> Mesh:
-        return self._mesh
-
-    @property
-    def plain_forward(self) -> Callable[..., Any]:
-        """The `forward` that the module had before."""
-        return following_class(self._module, "forward", self._forward)
-
-    def shard_function(
-        self, fn: Callable[..., Any], out_specs: Any, donate_argnums: Sequence[int] = ()
-    ) -> ModuleFunction:
-        """Shards another function that uses the module, with its parameters' layouts and memory limit."""
-
-        def in_specs(arguments: Arguments) -> tuple[Any, ...]:
-            params, _buffers, *own_args = arguments.args
-            return self._param_specs(params), P(), *[None] * len(own_args)
-
-        state_names = ["params", "buffers"]
-        options = self._options._replace(
-            in_specs=in_specs,
-            out_specs=out_specs,
-            donate_argnums=tuple(len(state_names) + number for number in donate_argnums),
-            plan=None,
-            is_module=True,
-        )
-        names = state_names + positional_names(fn)
-        sharded = Sharded(UserFunction(function_of_state(self._module, fn), self._mesh, options, names))
-        # Its plans too must leave room for the optimizer's state.
-        sharded._cache.trained_names = self._sharded._cache.trained_names
-        return ModuleFunction(self._module, sharded)
 
     @property
     def __code__(self) -> types.CodeType:
@@ -223,6 +199,29 @@ class ShardedForward:
             with torch.no_grad(), watching(self._module, (), ()) as watch, watch.running():
                 return after_pre_hooks(self._module, args, kwargs)
         return args, kwargs
+
+    def _shard_function(
+        self, fn: Callable[..., Any], out_specs: Any, donate_argnums: Sequence[int] = ()
+    ) -> ModuleFunction:
+        """Shards another function that uses the module, with its parameters' layouts and memory limit."""
+
+        def in_specs(arguments: Arguments) -> tuple[Any, ...]:
+            params, _buffers, *own_args = arguments.args
+            return self._param_specs(params), P(), *[None] * len(own_args)
+
+        state_names = ["params", "buffers"]
+        options = self._options._replace(
+            in_specs=in_specs,
+            out_specs=out_specs,
+            donate_argnums=tuple(len(state_names) + number for number in donate_argnums),
+            plan=None,
+            is_module=True,
+        )
+        names = state_names + positional_names(fn)
+        sharded = Sharded(UserFunction(function_of_state(self._module, fn), self._mesh, options, names))
+        # Its plans too must leave room for the optimizer's state.
+        sharded._cache.trained_names = self._sharded._cache.trained_names
+        return ModuleFunction(self._module, sharded)
 
     def _in_specs(self, arguments: Arguments) -> tuple[Any, ...]:
         """The `in_specs` of one call of the sharded function. Buffers are replicated."""

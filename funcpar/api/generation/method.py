@@ -105,11 +105,10 @@ class ShardedGenerate:
         """The steps for the module's present `forward`. They keep their plans from call to call."""
         set_forward = vars(module).get("forward")
         if module not in self._steps or self._steps[module][0] is not set_forward:
-            if set_forward is self._sharding:
-                forward = self._sharding.plain_forward
-            else:
-                forward = following_class(module, "forward", module.forward)
-            self._steps[module] = set_forward, Steps(forward, self._sharding)
+            is_sharded = set_forward is self._sharding.sharded_forward
+            forward = self._sharding.plain_forward if is_sharded else module.forward
+            steps = Steps(following_class(module, "forward", forward), self._sharding)
+            self._steps[module] = set_forward, steps
         return self._steps[module][1]
 
 
