@@ -38,7 +38,7 @@ from funcpar.runtime import together
 
 M = TypeVar("M", bound=nn.Module)
 
-_OPTIONS = ("param_specs", "in_specs", "out_specs", "memory_limit", "compile", "plan", "reduce_dtype")
+OPTIONS = ("param_specs", "in_specs", "out_specs", "memory_limit", "compile", "plan", "reduce_dtype")
 _SMALL_RESULT_BYTES = 1 << 20
 """A result of up to this many bytes is gathered even if nobody may read it."""
 
@@ -268,8 +268,8 @@ def _check(module: Any, args: Any, kwargs: Any, options: dict[str, Any]) -> None
             "example_args must be a tuple and example_kwargs a dict, as in shard_module(model, mesh, (x,)) "
             "or shard_module(model, mesh, (), batch)."
         )
-    if unknown := next((name for name in options if name not in _OPTIONS), None):
-        raise ArgumentTypeError(f"shard_module has no option {unknown}. It takes {', '.join(_OPTIONS)}.")
+    if unknown := next((name for name in options if name not in OPTIONS), None):
+        raise ArgumentTypeError(f"shard_module has no option {unknown}. It takes {', '.join(OPTIONS)}.")
     if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
         raise ArgumentError("The module has lazy parameters, which have no shape yet. Call it once first.")
 

@@ -1,0 +1,71 @@
+"""Hands each rank its own part of results that all ranks computed together.
+
+In backward each rank has gradients for its own part. They are joined, and divided by the number of ranks, so
+that the parameters get the mean of the ranks' gradients, as under DDP.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Shard
+
+from funcpar.api.values import from_local, gather
+from funcpar.core.mesh import Mesh
+from funcpar.core.spec import P
+
+
+def own_rows(x: Tensor, mesh: Mesh) -> Tensor:
+    """This rank's equal share of the rows of a result, as a plain tensor."""
+    return _OwnRows.apply(x, mesh)
+
+
+def own_result(results: Sequence[Tensor], mesh: Mesh) -> Tensor:
+    """This rank's element of a list with one result for each rank, as a plain tensor."""
+    return _OwnResult.apply(mesh, *results)
+
+
+def is_own_part(node: Any) -> bool:
+    """Whether a node of the autograd graph is that of `own_rows` or `own_result`."""
+    return node.name() in ("_OwnRowsBackward", "_OwnResultBackward")
+
+
+class _OwnRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mesh: Mesh) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.mesh = mesh
+        ctx.is_split = isinstance(x, DTensor)
+        if isinstance(x, DTensor):
+            return x.redistribute(placements=[Shard(0)] * len(mesh.grid)).to_local().detach()
+        return x.chunk(mesh.size)[dist.get_rank()].clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        if gradient is None:
+            return None, None
+        joined = from_local(gradient / ctx.mesh.size, ctx.mesh, P(ctx.mesh.axis_names))
+        return joined if ctx.is_split else gather(joined), None
+
+
+class _OwnResult(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, mesh: Mesh, *results: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.mesh = mesh
+        ctx.shapes = [x.shape for x in results]
+        for rank, result in enumerate(results):
+            whole = gather(result.detach())  # all ranks take part, and one keeps it
+            if rank == dist.get_rank():
+                own = whole.clone()
+        return own
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        if gradient is None:
+            return None, *(None for _ in ctx.shapes)
+        joined = gather(from_local(gradient.flatten() / ctx.mesh.size, ctx.mesh, P(ctx.mesh.axis_names)))
+        pieces = joined.split([shape.numel() for shape in ctx.shapes])
+        return None, *(piece.view(shape) for piece, shape in zip(pieces, ctx.shapes))
