@@ -53,7 +53,8 @@ def without_unread(model: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     if "position_ids" not in kwargs or not isinstance(model, transformers.PreTrainedModel):
         return kwargs
     layers = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
-    has_only_attention = layers <= {"full_attention", "sliding_attention"} and not model._is_stateful
+    is_recurrent = getattr(model, "_is_stateful", False)
+    has_only_attention = layers <= {"full_attention", "sliding_attention"} and not is_recurrent
     if has_only_attention and _is_transformers_own(model) and model.config._attn_implementation in _UNPACKED:
         return {name: x for name, x in kwargs.items() if name not in _BOUNDARIES}
     return kwargs

@@ -11,8 +11,10 @@ import transformers
 from huggingface_hub import snapshot_download
 from torch import Tensor, nn
 
+from funcpar.core.mesh import Mesh
 from funcpar.errors import ArgumentError, MismatchError
 from funcpar.integrations.hf.weights import load_into, without_adapters
+from funcpar.runtime import together
 
 _PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module)(?=\.)")
 _TRAINED_COPY = re.compile(r"\.modules_to_save\.\w+(?=\.)")
@@ -23,11 +25,20 @@ def is_on_meta(model: nn.Module) -> bool:
     return any(x.is_meta for x in _tensors(model).values())
 
 
-@torch.no_grad()
-def materialise(model: nn.Module, device: torch.device) -> None:
+def materialise(model: nn.Module, mesh: Mesh, device: torch.device) -> None:
     """Fills the meta tensors as `from_pretrained` would, from the model that the configuration names."""
+    with together(mesh):
+        folder = _pretrained_folder(without_adapters(model))
+    try:
+        _fill(model, folder, device)
+    except BaseException:
+        model.to("meta")  # or a second attempt would train on whatever the memory held
+        raise
+
+
+@torch.no_grad()
+def _fill(model: nn.Module, folder: Path, device: torch.device) -> None:
     base = without_adapters(model)
-    folder = _pretrained_folder(base)
     on_meta = [name for name, x in _tensors(base).items() if x.is_meta]
     real = {name: x.detach().clone() for name, x in _tensors(model).items() if not x.is_meta}
     model.to_empty(device=device)
@@ -35,8 +46,7 @@ def materialise(model: nn.Module, device: torch.device) -> None:
 
     saved = base.state_dict().keys() | dict(base.named_parameters(remove_duplicate=False)).keys()
     stored = [name for name in on_meta if name in saved and not _is_adapter(name, model)]
-    body = [name for name in stored if _is_in_body(name, base)]
-    body_ids = {id(tensors[name]) for name in body}
+    body_ids = {id(tensors[name]) for name in stored if _is_in_body(name, base)}
     heads = [name for name in stored if id(tensors[name]) not in body_ids]
     unstored = [name for name in on_meta if name not in stored]
 

@@ -18,7 +18,6 @@ from funcpar.integrations.hf.checkpoints import CheckpointMixin
 from funcpar.integrations.hf.meta_models import is_on_meta, materialise
 from funcpar.integrations.hf.outside_uses import check_loss
 from funcpar.integrations.hf.per_rank import Args, Kwargs, PerRankModel
-from funcpar.runtime import together
 
 
 class TrainerMixin(CheckpointMixin):
@@ -130,8 +129,7 @@ class TrainerMixin(CheckpointMixin):
         # Neither loading nor initialising may change the masks that dropout draws.
         with torch.random.fork_rng(devices=[]), torch.autocast(self.args.device.type, enabled=False):
             if is_on_meta(self.model):
-                with together(self.mesh):
-                    materialise(self.model, self.args.device)
+                materialise(self.model, self.mesh, self.args.device)
             while self._waiting_for_sharding:
                 self._waiting_for_sharding.pop(0)()
 
