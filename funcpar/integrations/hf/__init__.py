@@ -11,7 +11,7 @@ gets its own results. Only the model's call differs, so subclasses and their los
 | `batches.py` | Which batches may be joined, and how they are padded |
 | `joined_forward.py`, `rank_losses.py` | The captured forward, with a loss for each rank's rows |
 | `token_scores.py` | TRL's fused head, in ops that can be planned |
-| `own_results.py` | Hands each rank its results, and averages their gradients |
+| `../own_results.py` | Hands each rank its results, and averages their gradients |
 | `outside_uses.py` | Refuses a loss that uses the parameters outside the model's call |
 | `weights.py`, `meta_models.py` | Load weights into the plan's layouts |
 | `checkpoints.py`, `position.py` | Saving, and resuming on any number of ranks |

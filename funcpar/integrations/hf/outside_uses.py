@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from funcpar.errors import ArgumentError
-from funcpar.integrations.hf.own_results import is_own_part
+from funcpar.integrations.own_results import is_own_part
 from funcpar.runtime import is_dtensor
 
 _FIX = "Move that into the forward of the model that the trainer gets."

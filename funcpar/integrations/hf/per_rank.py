@@ -28,10 +28,10 @@ from funcpar.integrations.hf.batches import (
 )
 from funcpar.integrations.hf.joined_forward import is_per_token, joinable
 from funcpar.integrations.hf.outside_uses import refuse_calls_of_submodules
-from funcpar.integrations.hf.own_results import own_result, own_rows
 from funcpar.integrations.hf.rank_losses import NotJoinableError
 from funcpar.integrations.hf.token_scores import TokenScores
 from funcpar.integrations.hf.weights import without_adapters
+from funcpar.integrations.own_results import own_result, own_rows
 from funcpar.runtime import together
 from funcpar.runtime.world import world_agreement
 
