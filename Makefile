@@ -9,7 +9,11 @@ PYTEST := -m pytest --quiet --numprocesses 2 --dist worksteal
 .PHONY: demo test lint notebooks
 
 demo: .venv/examples.installed
-	$(BIN)/python examples/finetune_gpt2.py $(if $(TEXT),--text "$(TEXT)")
+ifdef TEXT
+	$(BIN)/python examples/finetune_gpt2.py --text "$(TEXT)"
+else
+	$(BIN)/python examples/finetune_chat.py --out "$$(mktemp -d finetuned-XXXX)" $(if $(DATA),--data "$(DATA)")
+endif
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)

@@ -1,4 +1,4 @@
-"""GPT-2 on CUDA, with the Triton kernels in: simulated, on NCCL ranks, and as `make demo` runs it."""
+"""GPT-2 on CUDA, with the Triton kernels in: simulated, on NCCL ranks, and as its example runs it."""
 
 import os
 import re

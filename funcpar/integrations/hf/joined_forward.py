@@ -1,7 +1,7 @@
 """The forward that the trainer has captured: the model's own, which can also run on all ranks' rows."""
 
 import contextlib
-import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,31 +25,37 @@ def is_per_token(name: str, result: Tensor) -> bool:
     return name in _PER_TOKEN or (name == "logits" and result.ndim > 2)
 
 
-def joinable(
-    forward: Callable[..., Any], head: TokenScores | None, axes: tuple[str, ...]
-) -> Callable[..., Any]:
-    """`forward` with two more keywords. Without them it is unchanged, so users can still call the model.
+class JoinableForward:
+    """A model's `forward` with two more keywords. Without them it is unchanged, so users can still call it.
 
     With `joined_ranks`, the batch is that many ranks' rows, and the loss has an element for each rank. With
     `only_loss`, no other result is returned, so none is kept or sent.
+
+    It is no closure, because a deep copy of the model must get a `forward` of its own.
     """
 
-    @functools.wraps(forward, updated=())
-    def run(*args: Any, joined_ranks: int | None = None, only_loss: bool = False, **kwargs: Any) -> Any:
+    def __init__(self, forward: Callable[..., Any], head: TokenScores | None, axes: tuple[str, ...]) -> None:
+        self._forward = forward
+        self._head = head
+        self._axes = axes
+        self.__signature__ = inspect.signature(forward)
+        self.__name__ = "forward"
+
+    def __call__(
+        self, *args: Any, joined_ranks: int | None = None, only_loss: bool = False, **kwargs: Any
+    ) -> Any:
         with contextlib.nullcontext() if joined_ranks is None else LossForEachRank(joined_ranks):
-            if head is not None and kwargs.pop("fused_lm_head", False):
-                results = head(forward, joined_ranks, *args, **kwargs)
+            if self._head is not None and kwargs.pop("fused_lm_head", False):
+                results = self._head(self._forward, joined_ranks, *args, **kwargs)
             else:
-                results = forward(*args, **kwargs)
+                results = self._forward(*args, **kwargs)
         if only_loss and isinstance(results, Mapping) and "loss" in results:
             results = {"loss": results["loss"]}
         if joined_ranks is None:
             return results
         _check_by_row(results)
         # `shard_module` gathers every result of a call that returns no scalar, and these must stay split.
-        return tree_map_only(Tensor, lambda x: constrain(x, P(axes)), results), torch.zeros(())
-
-    return run
+        return tree_map_only(Tensor, lambda x: constrain(x, P(self._axes)), results), torch.zeros(())
 
 
 def _check_by_row(results: Any) -> None:

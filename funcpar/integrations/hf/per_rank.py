@@ -26,7 +26,7 @@ from funcpar.integrations.hf.batches import (
     training_batch_norms,
     without_unread,
 )
-from funcpar.integrations.hf.joined_forward import is_per_token, joinable
+from funcpar.integrations.hf.joined_forward import JoinableForward, is_per_token
 from funcpar.integrations.hf.outside_uses import refuse_calls_of_submodules
 from funcpar.integrations.hf.rank_losses import NotJoinableError
 from funcpar.integrations.hf.token_scores import TokenScores
@@ -169,7 +169,7 @@ class PerRankModel:
         if not self.is_sharded:
             plain_forward = self.model.forward
             head = TokenScores.of(without_adapters(self.model))
-            self.model.forward = joinable(plain_forward, head, self._mesh.axis_names)
+            self.model.forward = JoinableForward(plain_forward, head, self._mesh.axis_names)
             try:
                 self._shard(args, kwargs)
             except BaseException:

@@ -8,7 +8,7 @@ from funcpar.core.files import read_file, write_file
 from funcpar.errors import FileError
 
 _FILE_NAME = "funcpar_position.json"
-_KIND = "trainer position"
+_KIND = "position"
 _FILE_VERSION, _FILE_BYTES = 1, 1 << 16
 
 

@@ -87,7 +87,5 @@ def logs(trainer):
 def assert_same_logs(found, expected, tolerance=1e-4):
     assert len(found) == len(expected) > 0
     for found_log, expected_log in zip(found, expected):
-        assert found_log == pytest.approx(expected_log, rel=tolerance, abs=tolerance / 10), (
-            found_log,
-            expected_log,
-        )
+        is_same = found_log == pytest.approx(expected_log, rel=tolerance, abs=tolerance / 10)
+        assert is_same, f"{found_log} is not {expected_log}"
