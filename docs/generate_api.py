@@ -15,6 +15,7 @@ from typing import Any
 import funcpar
 from funcpar.api.shard_module import ShardedForward
 from funcpar.api.sharded import Sharded
+from funcpar.integrations import hf
 
 PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """\
@@ -37,6 +38,7 @@ RETURNED = {"shard": ("sharded", Sharded), "shard_module": ("module.forward", Sh
 """Private classes with public methods, by the function that makes them."""
 INTERNAL = {"op_time", "within_node", "link", "collective_time", "extra_repr"}
 INTERNAL |= {"is_simulated", "position", "check_world"}
+INTERNAL |= {"create_accelerator_and_postprocess"}
 INTERNAL |= {"Plan.schedule", "Plan.hardware", "Plan.memory_limit"}
 """Methods that are not for users: those that only funcpar's own stages or PyTorch call."""
 NOT_BUILT_BY_USERS = {"Plan"}
@@ -139,6 +141,9 @@ def page() -> str:
         parts.append(f"## {title}\n")
         for name in names:
             parts += entry(name, getattr(funcpar, name))
+    parts.append("## Integrations\n")
+    for name in hf.__all__:
+        parts += entry(f"integrations.hf.{name}", getattr(hf, name))
     return "\n".join(parts)
 
 

@@ -121,10 +121,9 @@ def read_records(path: Path) -> Iterator[tuple[str, Any]]:
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            where = f"line {error.lineno}, column {error.colno}"
-            raise DataError(
-                f"{place}: this is not JSON. {error.msg.removesuffix(' at')} at {where}."
-            ) from None
+            fault = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
+            shown = text[start : start + 60].partition("\n")[0]
+            raise DataError(f"{place}: this is not JSON. {fault}. The line starts: {shown}") from None
         if isinstance(value, list) and not any(map(is_message, value)):
             yield from ((f"{place}, item {number}", item) for number, item in enumerate(value, 1))
         else:
@@ -181,6 +180,8 @@ def text_of(content: Any) -> str:
         return "".join(text_of(part["text"]) for part in content)
     if isinstance(content, int | float) and not isinstance(content, bool):
         return str(content)
+    if content is None:
+        raise DataError('a message\'s "content" is missing or null.')
     if not isinstance(content, str):
         raise DataError(f"a message's content must be text, but one is {json.dumps(content):.60}.")
     if re.search("[\ud800-\udfff]", content):
@@ -362,6 +363,7 @@ def launch(options: argparse.Namespace) -> int:
 
 def main() -> None:
     options = parse_options()
+    sys.stdout.reconfigure(errors="replace")  # a sample may have characters that the terminal lacks
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:

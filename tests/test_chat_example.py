@@ -39,7 +39,7 @@ def test_a_bad_line_is_named(tmp_path):
         LINE.encode("cp1252", "ignore"): "not UTF-8",
         b'{"text": "Hi"}': "expected",
         LINE.replace("assistant", "tool").encode(): 'role "tool"',
-        LINE.replace('"Yes"', "null").encode(): "must be text",
+        LINE.replace('"Yes"', "null").encode(): "missing or null",
         LINE.replace("Yes", " ").encode(): "never answers",
     }
     for line, cause in faults.items():

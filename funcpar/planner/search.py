@@ -178,7 +178,7 @@ def _nothing_fits(request: Request, smallest: _Solution) -> str:
     reserve = ""
     if reserved := smallest.needed_bytes - peak.bytes:
         reserve = (
-            f", less the {show_bytes(reserved)} that the default leaves for the optimizer's state and for "
+            f", less the {show_bytes(reserved)} that is kept free for the optimizer's state and for "
             "the last call's gradients and results"
         )
     advice = "Raise memory_limit, use more devices, a smaller batch or a narrower dtype, or pin fewer layouts"

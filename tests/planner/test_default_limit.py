@@ -85,7 +85,7 @@ def test_a_frozen_module_has_no_optimizer():
 
 
 def test_the_error_says_what_the_default_left_and_which_limit_would_serve():
-    with pytest.raises(funcpar.Error, match=r"less the 6 MiB that the default leaves for the opt") as error:
+    with pytest.raises(funcpar.Error, match=r"less the 6 MiB that is kept free for the opt") as error:
         sharded_mlp(4 * WEIGHTS, param_specs=P())
     smallest = int(re.search(r"\((\d+) bytes\)", str(error.value))[1])
     plan = sharded_mlp(4 * WEIGHTS, param_specs=P(), memory_limit=smallest).forward.plan()

@@ -291,14 +291,15 @@ def test_steps_of_another_size_go_on_from_the_same_sample(tmp_path):
 
 
 def test_a_memory_limit_covers_the_optimizer(tmp_path):
-    def least_limit(**changes):
-        args = arguments(tmp_path, **changes)
-        with pytest.raises(funcpar.Error, match=r"\(\d+ bytes\)") as caught:
-            Trainer(Tagger(), args, collate, rows([5] * 2), mesh=Mesh(a=2), memory_limit=1).train()
-        return int(str(caught.value).partition(" bytes)")[0].rpartition("(")[2])
+    def room_left(**changes):
+        options = {"mesh": Mesh(a=2), "memory_limit": 10**6, "param_specs": P("a")}
+        trainer = Trainer(Tagger(), arguments(tmp_path, **changes), collate, rows([5] * 2), **options)
+        trainer.train()
+        return 10**6 - trainer.model.forward.plan().memory_limit
 
-    half_of_the_parameters = sum(x.nbytes for x in Tagger().parameters()) // 2
-    assert least_limit() - least_limit(optim="sgd") == pytest.approx(2 * half_of_the_parameters, rel=0.1)
+    pieces = sum(x.nbytes for x in Tagger().parameters()) // 2
+    assert room_left() == 2 * pieces
+    assert room_left(optim="sgd", gradient_accumulation_steps=2) == pieces
 
 
 def test_what_cannot_be_honoured_is_named(tmp_path):
