@@ -15,7 +15,7 @@ from typing import Any
 import funcpar
 from funcpar.api.shard_module import ShardedForward
 from funcpar.api.sharded import Sharded
-from funcpar.integrations import hf
+from funcpar.integrations import hf, lightning
 
 PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """\
@@ -42,6 +42,8 @@ INTERNAL |= {"create_accelerator_and_postprocess"}
 INTERNAL |= {"Plan.schedule", "Plan.hardware", "Plan.memory_limit"}
 """Methods that are not for users: those that only funcpar's own stages or PyTorch call."""
 NOT_BUILT_BY_USERS = {"Plan"}
+CALLED_BY_A_LIBRARY = {"Strategy"}
+"""The classes whose methods only another library calls."""
 
 
 def definition(value: Any) -> Any:
@@ -85,7 +87,7 @@ def members(owner: str, body: list[ast.stmt]) -> Iterator[str]:
     for node, following in itertools.pairwise([*body, None]):
         if isinstance(node, ast.FunctionDef) and not node.name.startswith("_"):
             name, docstring = f"{owner}.{node.name}", ast.get_docstring(node)
-            if node.name in INTERNAL or name in INTERNAL:
+            if node.name in INTERNAL or name in INTERNAL or owner in CALLED_BY_A_LIBRARY:
                 continue
             is_property = "property" in map(ast.unparse, node.decorator_list)
             head = f"`{name}`" if is_property else signature(name, node)
@@ -144,6 +146,7 @@ def page() -> str:
     parts.append("## Integrations\n")
     for name in hf.__all__:
         parts += entry(f"integrations.hf.{name}", getattr(hf, name))
+    parts += entry("integrations.lightning.Strategy", lightning.Strategy)
     return "\n".join(parts)
 
 

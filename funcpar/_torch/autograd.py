@@ -119,3 +119,9 @@ def untracked_view(x: Tensor, shape: Sequence[int]) -> Tensor:
     Autograd refuses to record an in-place op on an ordinary view that was made under `no_grad`.
     """
     return torch.ops.aten._unsafe_view.default(x, shape)
+
+
+def is_in_custom_forward() -> bool:
+    """Returns whether an `autograd.Function`'s forward is running. The only sign of that is that it turns
+    forward-mode derivatives off, which `no_grad` does not."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -244,6 +244,19 @@ class ShardedForward:
         return specs
 
 
+def has_effects(forward: ShardedForward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a call would change anything but the module's buffers, or could not be repeated, as with a draw
+    from `random`. No rank is asked."""
+    cache = forward._sharded._cache
+    params, buffers = state_of(forward._module)
+    arguments = cache.function.arguments((params, buffers, *args), kwargs)
+    traced, _ = cache.trace(arguments, will_run=True, on_all_ranks=False)
+    state, signature = traced.captured.state, traced.signature
+    buffer_inputs = signature.arguments[len(params) : len(params) + len(buffers)]
+    changes_other_tensor = any(update.input not in buffer_inputs for update in signature.updates)
+    return changes_other_tensor or bool(state.writes.forward or state.writes.backward or state.unrepeatable)
+
+
 def _has_meta_tensors(module: nn.Module) -> bool:
     return any(x.is_meta for x in (*module.parameters(), *module.buffers()))
 

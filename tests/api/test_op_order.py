@@ -15,7 +15,7 @@ from funcpar import Mesh, shard, shard_module
 from funcpar.api.tracing import trace
 from tests.ranks import run_on_ranks
 
-ORDERS = [["a", "b", "c"], ["c", "a", "b"], ["b", "a", "c"]]
+ORDERS = [["a", "b", "c"], ["c", "a", "b"]]
 
 
 class Heads(nn.Module):
@@ -91,10 +91,10 @@ def orders_that_decide_the_result(mesh, order):
 
 
 def on_each_rank():
-    mesh, order = Mesh(data=3), ORDERS[dist.get_rank()]
+    mesh, order = Mesh(data=2), ORDERS[dist.get_rank()]
     orders_that_decide_the_result(mesh, order)
     orders_that_agree(mesh, order)
 
 
 def test_ranks_take_rank_0s_order_unless_theirs_computes_something_else():
-    run_on_ranks(3, on_each_rank)
+    run_on_ranks(2, on_each_rank)

@@ -16,10 +16,10 @@ from funcpar.runtime.split.tensor import SplitTensor
 @functools.cache
 def watch_optimizers() -> None:
     """Installs, once, a hook that runs before the step of every optimizer in the process."""
-    patch_permanently(Patch.OPTIMIZER_STEP_HOOK, _lay_out_state)
+    patch_permanently(Patch.OPTIMIZER_STEP_HOOK, lay_out_state)
 
 
-def _lay_out_state(optimizer: Optimizer, *_: Any) -> None:
+def lay_out_state(optimizer: Optimizer, *_: Any) -> None:
     """Gives each parameter's layout to state that lacks it, because it was loaded or predates the layout."""
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
     values, places = {}, []
