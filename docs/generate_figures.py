@@ -405,6 +405,21 @@ def muon_drift() -> str:
     return table(["between", *(f"batch of {rows}" for rows in results)], lines)
 
 
+def generation() -> str:
+    """Returns the table of what greedy decoding captures and allocates."""
+    results = read("generation")
+    figures = [
+        str(results["captures"]),
+        "Yes" if results["gives eager's tokens"] else "No",
+        *(
+            f"{results[f'MiB {name}']:.1f} MiB"
+            for name in ("of a rank's piece", "at a rank's peak", "at eager's peak")
+        ),
+    ]
+    titles = ["captures", "eager's tokens", "a rank's piece of the cache", "a rank's peak", "eager's peak"]
+    return table(["ranks", *titles], [[str(results["ranks"]), *figures]])
+
+
 BLOCKS: dict[str, Callable[[], str]] = {
     "headlines": headlines,
     "step-time": step_time,
@@ -425,6 +440,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "pinned-layouts": pinned_layouts,
     "accumulation": accumulation,
     "muon-drift": muon_drift,
+    "generation": generation,
 }
 
 

@@ -1,4 +1,4 @@
-"""`save_pretrained` and `from_local(pad=)` on NCCL ranks."""
+"""`save_pretrained`, `from_local(pad=)` and `generate` on NCCL ranks."""
 
 import pytest
 import torch
@@ -22,7 +22,26 @@ def saves_and_pads(folder):
         assert_close(gather(joined).cpu(), torch.tensor([[1.0, 7.0], [1.0, 1.0]]))
 
 
+def samples_as_rank_0(mesh):
+    from tests.api.generation.models import PROMPTS, assert_alike, decoder, generate, sharded_copy
+
+    plain = decoder("llama").to(mesh.device)
+    model = sharded_copy(plain, mesh)
+    torch.manual_seed(0)
+    expected = generate(plain, do_sample=True)
+    torch.manual_seed(dist.get_rank())
+    assert_alike(generate(model, do_sample=True), expected)
+
+    on_cpu = model.generate(PROMPTS, attention_mask=PROMPTS != 0, max_new_tokens=6)
+    assert on_cpu.tolist() == generate(plain).sequences.tolist()
+
+
+def everything(folder):
+    saves_and_pads(folder)
+    samples_as_rank_0(Mesh(data=2))
+
+
 def test_nccl(tmp_path):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs a GPU for each rank")
-    run_on_ranks(2, saves_and_pads, tmp_path, backend="nccl")
+    run_on_ranks(2, everything, tmp_path, backend="nccl")

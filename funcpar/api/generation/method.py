@@ -70,6 +70,10 @@ class ShardedGenerate:
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedGenerate":
         return ShardedGenerate(*copy.deepcopy((self._model, self._generate, self._sharding), memo))
 
+    def __reduce__(self) -> Any:
+        """A model that is pickled apart from the sharded module gets its own `generate` back."""
+        return self._generate.__reduce__()
+
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         """Replaces, for the block, those of the model's methods through which the loop reaches the mesh."""
