@@ -15,6 +15,7 @@ New ops, new types and hooks on a user's own module or tensor change nothing tha
 import contextlib
 import enum
 import functools
+import gc
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,6 +32,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._foreach_utils import _foreach_supported_types as _clipping_foreach_types
 
 Undo = Callable[[], object]
+_SYMBOLIC_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class _Temporary(NamedTuple):
@@ -139,6 +141,24 @@ def _install_momentum(patch: "Patch") -> Undo:
         vars(module)["momentum"] = value
 
     return _set_attribute(_BatchNorm, "momentum", property(read, write))
+
+
+def _install_class_of_size(patch: "Patch") -> Undo:
+    """Has `isinstance` take a symbolic number for a `replacement(number)` too, on the tracing thread."""
+
+    def read(number: Any) -> type:
+        replacement = _this_thread.replacements.get(patch)
+        return type(number) if replacement is None else replacement(number)
+
+    undo = contextlib.ExitStack()
+    for cls in _SYMBOLIC_NUMBERS:
+        # `setattr` would take `__class__` for the class's own. Setting another name clears Python's cache.
+        (namespace,) = gc.get_referents(vars(cls))
+        undo.callback(setattr, cls, "__doc__", cls.__doc__)
+        undo.callback(namespace.pop, "__class__")
+        namespace["__class__"] = property(read)
+        cls.__doc__ = cls.__doc__
+    return undo.close
 
 
 def _install_is_compiling(patch: "Patch") -> Undo:
@@ -268,6 +288,16 @@ class Patch(enum.Enum):
     ATTRIBUTE_ACCESS = _PerClass(
         ("__getattribute__", "__setattr__", "__delattr__"),
         "A guard must know which attributes the function uses, on PyTorch's layers and on other objects.",
+    )
+
+    # For the whole of a trace with symbolic sizes.
+    CLASS_OF_SIZE = _Temporary(
+        _install_class_of_size,
+        "A symbolic size is no `int`, so code that asks `isinstance` would take another branch than in eager.",
+    )
+    PRINT_SIZE = _Temporary(
+        _functions(_SYMBOLIC_NUMBERS, "__repr__"),
+        "A symbolic size prints as its symbol's name, and code may go by that text, as in a key.",
     )
 
     # While the traced function runs. No torch function mode is shown any of these calls.

@@ -92,10 +92,9 @@ def make_fake(
     """Makes a fake tensor, unseen by any mode or transform."""
     with no_dispatch(), torch._C._DisableFuncTorch(), unobserved():
         meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-        if offset:
-            storage = torch.UntypedStorage(
-                meta.untyped_storage().nbytes() + offset * dtype.itemsize, device="meta"
-            )
+        if type(offset) is not int or offset:
+            length = meta.untyped_storage().nbytes() // dtype.itemsize + offset
+            storage = torch.empty(length, dtype=dtype, device="meta").untyped_storage()
             meta.set_(storage, offset, shape, strides)
         return FakeTensor(mode, meta, device)
 

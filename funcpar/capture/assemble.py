@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.ops import draws
-from funcpar._torch.pytree import TreeSpec, tree_flatten, tree_unflatten
+from funcpar._torch.pytree import TreeSpec, contents, tree_flatten, tree_unflatten
+from funcpar._torch.sizes import SYMBOLIC_NUMBERS, always_equal, meta_of, template_of
 from funcpar.capture.captured import Captured, PythonState
 from funcpar.capture.export import Buffer, export_tape
 from funcpar.capture.forward import TracedForward
@@ -21,10 +22,11 @@ from funcpar.capture.names import named_leaves
 from funcpar.capture.pullback import TracedPullback
 from funcpar.capture.rewrites.simplify import READS_STRIDES
 from funcpar.capture.state import StoredTensor
+from funcpar.capture.symbolic import SizeGuard
 from funcpar.capture.tape import LITERALS, Record, Recorder
 from funcpar.capture.tape_order import TapeOrder
 from funcpar.capture.tracer import Tracer
-from funcpar.core.meta import Meta
+from funcpar.core.symbols import is_symbolic
 from funcpar.errors import CaptureError
 from funcpar.ir.graph import read_graph
 from funcpar.ir.signature import GraphInput, InputRole, OutputRole, SignatureBuilder
@@ -76,7 +78,9 @@ def assemble(
     remaining = iter(outputs)
     updates = [(input.fake, next(remaining)) for input in forward.mutated]
     result_leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in forward.result_leaves]
-    program = export_tape(tape, buffers, arguments, updates, [*result_leaves, *remaining], _trees(trace))
+    results = [*result_leaves, *remaining]
+    symbols = tracer.symbolic.symbols if tracer.symbolic else None
+    program = export_tape(tape, buffers, arguments, updates, results, _trees(trace), symbols)
 
     real_closed_over = tuple(real for _, real in closed_over)
     call_indices = signature.call_indices()
@@ -85,8 +89,9 @@ def assemble(
         graph=read_graph(program, signature.build()),
         closed_over=real_closed_over,
         result_tree=forward.result_tree,
-        result_leaves=tuple(Meta.of(leaf) if isinstance(leaf, Tensor) else leaf for leaf in result_leaves),
+        result_leaves=tuple(map(_described, result_leaves)),
         state=_python_state(trace, real_closed_over),
+        size_guard=tracer.symbolic.guard(tracer.constants.conditions()) if tracer.symbolic else SizeGuard(),
         calls_autograd=facts.calls_autograd,
         touches_gradients=facts.touches_gradients,
         reads_grad_flags=facts.reads_grad_flags,
@@ -103,6 +108,17 @@ def assemble(
         as_on_gpu=tracer.as_on_gpu,
         order=order,
     )
+
+
+def _described(leaf: Any) -> Any:
+    """Returns a leaf of the result as `Captured.result_leaves` has it."""
+    if isinstance(leaf, Tensor):
+        return meta_of(leaf)
+    if type(leaf) in SYMBOLIC_NUMBERS:
+        return template_of(leaf)
+    if any(is_symbolic(template_of(value)) for value in contents(leaf) or ()):
+        raise CaptureError(f"The function returns a size in a {type(leaf).__name__}.")
+    return leaf
 
 
 def _add_outputs(signature: SignatureBuilder, trace: RawTrace) -> None:
@@ -132,7 +148,7 @@ def _replaced_input(
     """Returns the input of the same shape and dtype whose place in Python state a stored tensor takes."""
     inputs_by_id = tracer.inputs.closed_over | tracer.arguments | tracer.inputs.by_stand_in
     old = inputs_by_id.get(id(store.replaces))
-    if old is None or (old.fake.shape, old.fake.dtype) != (value.shape, value.dtype):
+    if old is None or old.fake.dtype != value.dtype or not always_equal(old.fake.shape, value.shape):
         return None
     return signature.input_for(old.fake) if signature.has_input(old.fake) else None
 

@@ -11,6 +11,7 @@ from funcpar._torch.pytree import TreeSpec
 from funcpar.capture.links import Links
 from funcpar.capture.state import Guard, Writes
 from funcpar.capture.tape_order import TapeOrder
+from funcpar.capture.symbolic import SizeGuard
 from funcpar.ir.graph import Graph
 from funcpar.ops.value_check import ValueCheck
 
@@ -44,8 +45,9 @@ class Captured:
     """The tensors that the function closed over in the traced call, and its literals."""
     result_tree: TreeSpec
     result_leaves: tuple[Any, ...]
-    """Static values, and a `Meta` for each tensor."""
+    """Static values, a `Meta` for each tensor, and an `Expression` for each number that depends on a size."""
     state: PythonState
+    size_guard: SizeGuard
     calls_autograd: bool
     """Whether the function takes gradients of its inputs, outside `torch.func`."""
     touches_gradients: bool

@@ -1,15 +1,21 @@
 """Computes, during capture, the values on a tape that depend on no input, such as `torch.arange(n)`."""
 
-from typing import Any
+import functools
+import math
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from funcpar._torch.ops import Op, argument_values, draws, split_arguments
+from funcpar._torch.sizes import template_of, traced_value
 from funcpar._torch.tracing import really
 from funcpar.capture.tape import LITERALS, Record, Recorder
 from funcpar.core.nested import map_tensors, tensors_in
+from funcpar.core.symbols import SymbolValues, is_symbolic
 
+T = TypeVar("T")
 aten = torch.ops.aten
 
 MOST_ELEMENTS = 1 << 24
@@ -39,10 +45,12 @@ def fill_value(record: Record) -> Any:
 
 def run_on_cpu(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs a recorded op on real CPU tensors, whatever device its arguments name."""
-    values = argument_values(op, args, kwargs)
-    values = [torch.device("cpu") if isinstance(value, torch.device) else value for value in values]
-    args, kwargs = split_arguments(op, values)
+    args, kwargs = split_arguments(op, _on_cpu(argument_values(op, args, kwargs)))
     return op(*args, **kwargs)
+
+
+def _on_cpu(arguments: Sequence[Any]) -> list[Any]:
+    return [torch.device("cpu") if isinstance(value, torch.device) else value for value in arguments]
 
 
 class Constants:
@@ -51,10 +59,12 @@ class Constants:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._records_read = 0
-        # All three go by a fake tensor's `id`. The tape keeps those tensors alive.
+        # These go by a fake tensor's `id`. The tape keeps those tensors alive.
         self._makers: dict[int, Record] = {}
         self._computable: set[int] = set()
+        self._depends_on_sizes: set[int] = set()
         self._values: dict[int, Tensor] = {}
+        self._conclusions: list[_Conclusion] = []
 
     def maker(self, fake: Tensor) -> Record | None:
         """Returns the record that has this result, or None for an input."""
@@ -62,23 +72,34 @@ class Constants:
         return self._makers.get(id(fake))
 
     def value(self, fake: Tensor) -> Tensor | None:
-        """Returns the value as a real CPU tensor, or None if it depends on an input or is too large."""
+        """Returns the value as a real CPU tensor, or None if it differs between calls or is too large."""
         self._read_new_records()
-        if id(fake) not in self._computable:
+        if id(fake) not in self._computable or id(fake) in self._depends_on_sizes:
             return None
-        wanted = [fake]  # A long chain of ops would overflow Python's own stack.
-        while wanted:
-            if id(wanted[-1]) in self._values:
-                wanted.pop()
-                continue
-            record = self._makers[id(wanted[-1])]
-            missing = [operand for operand in _data_operands(record) if id(operand) not in self._values]
-            if missing:
-                wanted += missing
-            else:
-                with really():
-                    self._compute(record)
-        return self._values[id(fake)]
+        return self._traced_value(fake)
+
+    def conclude(self, analyse: Callable[..., T | None], *fakes: Tensor) -> T | None:
+        """Returns `analyse` of the values as real CPU tensors, or None if any depends on an input's data.
+
+        If they depend on symbolic sizes, the trace will serve only sizes that give an equal answer.
+        """
+        self._read_new_records()
+        if not self._computable.issuperset(map(id, fakes)):
+            return None
+        values = [self._traced_value(fake) for fake in fakes]
+        with really():
+            answer = analyse(*values)
+        if answer is not None and not self._depends_on_sizes.isdisjoint(map(id, fakes)):
+            self._conclusions.append(_Conclusion(analyse, fakes, answer))
+        return answer
+
+    def conditions(self) -> list[Callable[[SymbolValues], bool]]:
+        """Returns, for each conclusion that depends on sizes, a function that says if it holds at others."""
+        conditions = []
+        for conclusion in self._conclusions:
+            steps = [_step(record, template_of) for record in self._records_for(conclusion.fakes, known=())]
+            conditions.append(functools.partial(_still_holds, conclusion, steps))
+        return conditions
 
     def is_impossible_draw(self, fake: Tensor) -> bool:
         """Returns whether the value is `torch.rand(...) < 0`, as in a layer drop that is turned off."""
@@ -93,18 +114,91 @@ class Constants:
             self._makers.update((id(result), record) for result in record.results)
             if _is_computable(record) and self._computable.issuperset(map(id, _data_operands(record))):
                 self._computable.update(map(id, record.results))
+                sized_operands = self._depends_on_sizes.intersection(map(id, _data_operands(record)))
+                if sized_operands or _has_symbolic_sizes(record):
+                    self._depends_on_sizes.update(map(id, record.results))
         self._records_read = len(self._recorder.tape)
 
-    def _compute(self, record: Record) -> None:
-        if record.op in LITERALS:
-            out = record.args[0].cpu()
-        elif (number := fill_value(record)) is not None:
-            out = torch.full(record.out.shape, number, dtype=record.out.dtype, device="cpu")
-        else:
-            args, kwargs = map_tensors(lambda fake: self._values[id(fake)], (record.args, record.kwargs))
-            out = run_on_cpu(record.op, args, kwargs)
-        for fake, real in zip(record.results, tensors_in(out), strict=True):
-            self._values[id(fake)] = real
+    def _traced_value(self, fake: Tensor) -> Tensor:
+        for record in self._records_for([fake], known=self._values):
+            with really():
+                _run(_step(record, traced_value), self._values, SymbolValues())
+        return self._values[id(fake)]
+
+    def _records_for(self, fakes: Sequence[Tensor], known: Container[int]) -> list[Record]:
+        """Returns the records that compute these values from the `known` ones, in an order to run them in."""
+        records = []
+        made: set[int] = set()
+        wanted = list(fakes)  # A long chain of ops would overflow Python's own stack.
+        while wanted:
+            if id(wanted[-1]) in known or id(wanted[-1]) in made:
+                wanted.pop()
+                continue
+            record = self._makers[id(wanted[-1])]
+            missing = [x for x in _data_operands(record) if id(x) not in known and id(x) not in made]
+            if missing:
+                wanted += missing
+            else:
+                records.append(record)
+                made.update(map(id, record.results))
+        return records
+
+
+class _Conclusion(NamedTuple):
+    """What an analysis has found in values that depend on symbolic sizes."""
+
+    analyse: Callable[..., Any]
+    fakes: tuple[Tensor, ...]
+    answer: Any
+
+
+class _Step(NamedTuple):
+    """A recorded op, in a form that runs on the CPU at any size."""
+
+    op: Op | None
+    """None for a literal, which is its own one argument."""
+    arguments: tuple[Any, ...]
+    """The template of all its arguments, in the schema's order."""
+    results: list[Tensor]
+    shapes: tuple[Any, ...]
+
+
+def _step(record: Record, read_sizes: Callable[[Any], Any]) -> _Step:
+    shapes = read_sizes([result.shape for result in record.results])
+    if record.op in LITERALS:
+        return _Step(None, record.args, record.results, shapes)
+    if (number := fill_value(record)) is not None:
+        op, args, kwargs = aten.full.default, (record.out.shape, number), {"dtype": record.out.dtype}
+        kwargs["device"] = torch.device("cpu")
+    else:
+        op, args, kwargs = record.op, record.args, record.kwargs
+    return _Step(op, read_sizes(_on_cpu(argument_values(op, args, kwargs))), record.results, shapes)
+
+
+def _run(step: _Step, values: dict[int, Tensor], sizes: SymbolValues) -> None:
+    """Runs a step on the real tensors in `values`, and adds its results to those."""
+    if step.op is None:
+        out = step.arguments[0].cpu()
+    else:
+        arguments = map_tensors(lambda fake: values[id(fake)], sizes.fill(step.arguments))
+        args, kwargs = split_arguments(step.op, arguments)
+        out = step.op(*args, **kwargs)
+    values.update(zip(map(id, step.results), tensors_in(out), strict=True))
+
+
+def _still_holds(conclusion: _Conclusion, steps: Sequence[_Step], sizes: SymbolValues) -> bool:
+    values: dict[int, Tensor] = {}
+    with really():
+        for step in steps:
+            if any(math.prod(shape) > MOST_ELEMENTS for shape in sizes.fill(step.shapes)):
+                return False
+            _run(step, values, sizes)
+        return conclusion.analyse(*[values[id(fake)] for fake in conclusion.fakes]) == conclusion.answer
+
+
+def _has_symbolic_sizes(record: Record) -> bool:
+    shapes = [result.shape for result in record.results]
+    return is_symbolic(template_of((record.args, tuple(record.kwargs.values()), shapes)))
 
 
 def _data_operands(record: Record) -> list[Tensor]:
@@ -122,4 +216,4 @@ def _is_computable(record: Record) -> bool:
         return False
     if draws(op, record.args, record.kwargs):
         return False
-    return all(result.numel() <= MOST_ELEMENTS for result in record.results)
+    return all(math.prod(traced_value(result.shape)) <= MOST_ELEMENTS for result in record.results)

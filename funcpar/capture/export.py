@@ -19,8 +19,10 @@ from torch.export.graph_signature import (
 )
 
 from funcpar._torch.pytree import TreeSpec
+from funcpar._torch.sizes import template_of
 from funcpar.capture.tape import Record
 from funcpar.core.nested import map_tensors
+from funcpar.core.symbols import Expression
 
 
 class Buffer(NamedTuple):
@@ -31,6 +33,45 @@ class Buffer(NamedTuple):
     real: Tensor
 
 
+class _SizeNodes:
+    """Adds the nodes that compute symbolic numbers from the shapes of a program's inputs."""
+
+    def __init__(self, graph: fx.Graph, symbols: Any) -> None:
+        self._graph = graph
+        self._symbols = symbols
+        self._nodes: dict[Expression, fx.Node] = {}
+        self._input_sizes: list[tuple[torch.SymInt, fx.Node]] = []
+        for placeholder in list(graph.nodes) if symbols else ():
+            for dim, size in enumerate(getattr(placeholder.meta["val"], "shape", ())):
+                expression = template_of(size)
+                if isinstance(expression, Expression) and expression not in self._nodes:
+                    node = graph.call_function(torch.ops.aten.sym_size.int, (placeholder, dim))
+                    node.meta["val"] = size
+                    self._nodes[expression] = node
+                    self._input_sizes.append((size, node))
+
+    def in_place_of_sizes(self, value: Any) -> Any:
+        """Returns an op's arguments with a node for each symbolic number."""
+        if type(value) is dict:
+            return {name: self.in_place_of_sizes(item) for name, item in value.items()}
+        if type(value) in (tuple, list, torch.Size):
+            items = [self.in_place_of_sizes(item) for item in value]
+            return tuple(items) if type(value) is tuple else items
+        template = template_of(value)
+        if not isinstance(template, Expression):
+            return template
+        if template not in self._nodes:
+            self._nodes[template] = self._computing(value)
+        return self._nodes[template]
+
+    def _computing(self, number: Any) -> fx.Node:
+        last = next(reversed(self._graph.nodes))
+        result = self._symbols.node_for(number, self._input_sizes)
+        while last is not result and (last := last.next).op == "call_function":
+            last.meta["val"] = number  # Only the result's is read.
+        return result
+
+
 def export_tape(
     tape: list[Record],
     buffers: Sequence[Buffer],
@@ -38,6 +79,7 @@ def export_tape(
     updates: Sequence[tuple[Tensor, Tensor]],
     results: Sequence[Any],
     trees: tuple[TreeSpec, TreeSpec],
+    symbols: Any = None,
 ) -> ExportedProgram:
     """Returns the recorded ops as a program. Each node's `meta["custom"]` has its phase and origin.
 
@@ -46,6 +88,7 @@ def export_tape(
         updates: Each input that the function changes in place, with its new value.
         results: The leaves of the function's result.
         trees: The structures of the arguments and of the result.
+        symbols: The trace's `Symbols`, if it has symbolic sizes.
     """
     graph = fx.Graph()
     nodes: dict[int, fx.Node] = {}  # by the `id` of the tensor that each one gives
@@ -73,8 +116,11 @@ def export_tape(
         inputs.append(InputSpec(InputKind.BUFFER, placeholder(name, fake), name, persistent=False))
     for name, value in arguments:
         inputs.append(InputSpec(InputKind.USER_INPUT, placeholder(name, value), None))
+    size_nodes = _SizeNodes(graph, symbols)
     for record in tape:
         args, kwargs = map_tensors(lambda tensor: nodes[id(tensor)], (record.args, record.kwargs))
+        if symbols:
+            args, kwargs = size_nodes.in_place_of_sizes((args, kwargs))
         define(graph.call_function(record.op, args, kwargs), record.out, record)
 
     buffer_names = {id(buffer.fake): buffer.name for buffer in buffers}
@@ -93,7 +139,7 @@ def export_tape(
         graph=graph,
         graph_signature=ExportGraphSignature(inputs, outputs),
         state_dict={},
-        range_constraints={},
+        range_constraints=symbols.ranges() if symbols else {},
         module_call_graph=[ModuleCallEntry("", ModuleCallSignature([], [], *trees))],
         constants={buffer.name: buffer.real for buffer in buffers},
     )

@@ -1,7 +1,7 @@
 """Makes a stand-in for every tensor that a traced function reads: its arguments, and those it closes over."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from funcpar._torch.tracing import (
     FunctionalTensor,
     fake_mode_of,
     is_transformed,
+    make_fake,
     mark_as_parameter,
     to_functional,
     unobserved,
@@ -56,11 +57,13 @@ class Inputs:
         """All inputs, by the `id` of the stand-in."""
         self.stand_ins = StandIns()
 
-    def add(self, real: Tensor) -> Input:
-        """Makes a stand-in with the tensor's shape, strides, dtype, autograd flags and attributes."""
+    def add(self, real: Tensor, sizes: tuple[Sequence[Any], Sequence[Any]] | None = None) -> Input:
+        """Makes a stand-in with the tensor's dtype, autograd flags and attributes. It has the shape and the
+        strides in `sizes`, or else the tensor's."""
         if real.layout != torch.strided or real.is_nested or real.is_quantized:
             raise CaptureError("Sparse, nested and quantised tensors cannot be sharded. Pass dense ones.")
-        fake = self.recorder.like(real, self._place(real))
+        shape, strides = sizes or (real.shape, real.stride())
+        fake = make_fake(self.recorder, shape, strides, real.dtype, self._place(real))
         stand_in = to_functional(fake, real.requires_grad, leaf=self._as_leaves or real.is_leaf)
         copy_user_attributes(real, stand_in)
         if isinstance(real, nn.Parameter):

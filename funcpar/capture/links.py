@@ -6,19 +6,22 @@ and the gradient of one includes the shares of those that were computed from it.
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from funcpar._torch.interception import has_gradient_hooks
+from funcpar._torch.sizes import template_of
 from funcpar._torch.tracing import memory_of, view_base
 from funcpar.core.layout import memory_span
+from funcpar.core.symbols import SymbolValues
 
 
 class Alias(NamedTuple):
-    """Describes a result that shares memory with a base, which is an input or another result."""
+    """Describes a result that shares memory with a base, which is an input or another result. Its
+    sizes are templates."""
 
     base: int
     """The base's position, among the inputs if `is_of_input`, and otherwise among the results."""
@@ -50,6 +53,16 @@ class Links(NamedTuple):
     def has_view_of_input(self) -> bool:
         """Whether a result is a view of an input, so that the links hold only for the traced strides."""
         return any(alias.is_of_input and not alias.is_base for alias in self.aliases.values())
+
+    def at(self, sizes: SymbolValues) -> "Links":
+        """Returns the links in a call with these values for the symbolic sizes."""
+        aliases = {}
+        for position, alias in self.aliases.items():
+            base_strides, shape, strides = sizes.fill((alias.base_strides, alias.shape, alias.strides))
+            aliases[position] = alias._replace(
+                base_strides=base_strides, shape=shape, strides=strides, offset=sizes.fill(alias.offset)
+            )
+        return self._replace(aliases=aliases)
 
     def in_program(self, positions: Mapping[int, int], has_backward: bool) -> "Links":
         """Replaces the keys by which `find_links` knew the inputs with their `positions` among a call's."""
@@ -120,10 +133,10 @@ def _alias(result: Tensor, base: _AliasBase) -> Alias:
         is_of_input=base.is_input,
         is_base=result is base.tensor and (base.is_input or view_base(result) is None),
         is_detached=not result.requires_grad,
-        base_strides=base.tensor.stride(),
-        shape=result.shape,
-        strides=result.stride(),
-        offset=int(result.storage_offset() - base.tensor.storage_offset()),
+        base_strides=template_of(base.tensor.stride()),
+        shape=template_of(result.shape),
+        strides=template_of(result.stride()),
+        offset=template_of(result.storage_offset() - base.tensor.storage_offset()),
     )
 
 
@@ -131,7 +144,7 @@ def _covering_result(group: dict[int, Tensor]) -> _AliasBase | None:
     """Returns one of several results in the same memory that holds every element that the others do."""
     if len(group) < 2:
         return None
-    start = min(int(result.storage_offset()) for result in group.values())
+    start = min(result.storage_offset() for result in group.values())
     stop = max(_end_in_memory(result) for result in group.values())
     covering = []
     for position, result in group.items():
@@ -147,7 +160,7 @@ def _covering_result(group: dict[int, Tensor]) -> _AliasBase | None:
 
 def _end_in_memory(tensor: Tensor) -> int:
     """Returns the offset just past the tensor's last element."""
-    return int(tensor.storage_offset()) + memory_span(tensor)
+    return cast(int, tensor.storage_offset()) + memory_span(tensor)
 
 
 def _can_be_remade(result: Tensor, base: _AliasBase, has_hooks: bool) -> bool:

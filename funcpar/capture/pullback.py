@@ -12,11 +12,13 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 
 from funcpar._torch.interception import has_outside_autograd
+from funcpar._torch.sizes import traced_value
 from funcpar._torch.tracing import from_functional, make_fake, really, to_functional, version
 from funcpar.capture.devices import without_autocast
 from funcpar.capture.explain import explaining_errors
 from funcpar.capture.inputs import Input, Inputs
 from funcpar.capture.state import StoredTensor
+from funcpar.capture.symbolic import dense_strides
 from funcpar.capture.tape import Record
 from funcpar.capture.tracer import Tracer
 from funcpar.core.layout import memory_order
@@ -77,7 +79,8 @@ def _differentiate(tracer: Tracer, seeds: dict[int, Tensor], differentiable: lis
 
     cotangents = {}
     for position, seed in seeds.items():
-        cotangents[position] = make_fake(recorder, seed.shape, _dense_strides(seed), seed.dtype, seed.device)
+        strides = dense_strides(seed.shape, memory_order(traced_value(seed.stride())))
+        cotangents[position] = make_fake(recorder, seed.shape, strides, seed.dtype, seed.device)
     versions_before = {key: version(input.stand_in) for key, input in inputs.by_stand_in.items()}
 
     with recorder.watch() as records:
@@ -150,16 +153,6 @@ def _seeds_above(node: Node, seeds: dict[int, Tensor], boundary: Container[Any])
         if any(other is node for other, _ in _edges_behind([seed], boundary)):
             positions.append(position)
     return frozenset(positions)
-
-
-def _dense_strides(tensor: Tensor) -> list[int]:
-    """Returns strides with the tensor's order in memory, but with neither gaps nor overlaps."""
-    strides = [0] * tensor.ndim
-    stride = 1
-    for dim in reversed(memory_order(tensor.stride())):
-        strides[dim] = stride
-        stride *= max(tensor.shape[dim], 1)
-    return strides
 
 
 def _edges_behind(outputs: Iterable[Tensor], boundary: Container[Any]) -> list[Edge]:

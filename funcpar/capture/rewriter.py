@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.ops import Op
+from funcpar._torch.sizes import traced_value
 from funcpar.capture.devices import without_autocast
 from funcpar.capture.tape import Record, Recorder, prune
 from funcpar.core.layout import conform
@@ -102,7 +103,8 @@ def wide(x: Tensor) -> Tensor:
 
 def same_order(x: Tensor, y: Tensor) -> bool:
     """Says whether two tensors of one shape have the same stride in every dimension longer than 1."""
-    return all(size < 2 or a == b for size, a, b in zip(x.shape, x.stride(), y.stride()))
+    sizes, ours, theirs = traced_value((x.shape, x.stride(), y.stride()))
+    return all(size < 2 or a == b for size, a, b in zip(sizes, ours, theirs))
 
 
 def _paired(old: Any, new: Any) -> list[tuple[Tensor, Tensor]]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.ops import Op, is_mutable, result_count
+from funcpar._torch.sizes import SYMBOLIC_NUMBERS, identity_of
 from funcpar._torch.tracing import FakeTensorMode, forget_value, in_backward, is_plain_fake, make_fake
 from funcpar.capture.norm_dtypes import real_dtypes
 from funcpar.capture.origins import Origins
@@ -61,7 +62,12 @@ def _cache_key(value: Any) -> tuple[Any, ...] | None:
     """Returns all that a result's shape can depend on in an argument, or None if it holds a tensor that is
     more than its layout."""
     if isinstance(value, Tensor):
-        return _layout_of(value) if is_plain_fake(value) else None
+        if not is_plain_fake(value):
+            return None
+        sizes = identity_of((*value.shape, *value.stride(), value.storage_offset()))
+        return sizes, value.dtype, value.fake_device  # type: ignore[attr-defined]
+    if type(value) in SYMBOLIC_NUMBERS:
+        return type(value), identity_of([value])
     if not isinstance(value, tuple | list):
         return type(value), value
     keys = tuple([_cache_key(item) for item in value])
@@ -71,8 +77,9 @@ def _cache_key(value: Any) -> tuple[Any, ...] | None:
 class Recorder(FakeTensorMode):
     """Computes each op's result without data, and writes the op on the tape."""
 
-    def __init__(self) -> None:
-        super().__init__(allow_fallback_kernels=False)
+    def __init__(self, symbols: Any = None) -> None:
+        """Starts an empty tape. If any size is to be symbolic, it needs the trace's `Symbols`."""
+        super().__init__(allow_fallback_kernels=False, shape_env=symbols, static_shapes=True)
         self.tape: list[Record] = []
         self.origins = Origins()
         self._phase_override: str | None = None

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.ops import Op, parameters_of
+from funcpar._torch.sizes import identity_of
 from funcpar.capture.tape import Record
 
 _ADD = torch.ops.aten.add.Tensor
@@ -113,7 +114,7 @@ def _is_plain_addition(record: Record) -> bool:
 
 
 def _form_of(x: Tensor) -> tuple[Any, ...]:
-    return x.dtype, x.device, x.shape, x.stride()
+    return x.dtype, x.device, identity_of(x.shape), identity_of(x.stride())
 
 
 class _Walk:

@@ -12,6 +12,7 @@ from torch import Tensor
 from funcpar._torch.cuda_autocast import autocast_as_on_gpu
 from funcpar._torch.dynamo import preferring_eager_paths
 from funcpar._torch.pytree import TreeSpec, contents, keystr, tree_flatten_with_path
+from funcpar._torch.sizes import SYMBOLIC_NUMBERS
 from funcpar._torch.transforms import without_saved_tensor_hooks
 from funcpar.capture.after_checks import rewrites_after_checks
 from funcpar.capture.assemble import RawTrace, assemble
@@ -25,6 +26,7 @@ from funcpar.capture.pullback import TracedPullback, trace_pullback
 from funcpar.capture.replacements import for_planning
 from funcpar.capture.rewriter import Rewriter
 from funcpar.capture.rewrites import REWRITES
+from funcpar.capture.symbolic import SymbolicDims, SymbolicSizes
 from funcpar.capture.tape import Record, mark_update, prune
 from funcpar.capture.tape_order import TapeEnds, TapeOrder, in_order
 from funcpar.capture.tracer import Tracer, own_device, tracing
@@ -45,6 +47,7 @@ def capture(
     in_transform: bool = False,
     as_on_gpu: bool = False,
     order: TapeOrder | None = None,
+    symbolic_dims: SymbolicDims | None = None,
 ) -> Captured:
     """Captures `fn(*args, **kwargs)` as a graph, without running any op on data.
 
@@ -55,13 +58,16 @@ def capture(
         in_transform: Whether the caller is inside a `torch.func` transform.
         as_on_gpu: Whether a trace on the CPU follows CUDA's autocast, for a plan that is made without a GPU.
         order: The order of another rank's capture. This one takes it too, if it computes the same.
+        symbolic_dims: The dimensions of the arguments whose sizes may differ in the calls that it serves.
     """
+    symbolic = SymbolicSizes(symbolic_dims) if symbolic_dims else None
 
     def new_tracer() -> Tracer:
-        return Tracer(fn, place, in_transform=in_transform, as_on_gpu=as_on_gpu)
+        return Tracer(fn, place, in_transform=in_transform, as_on_gpu=as_on_gpu, symbolic=symbolic)
 
     autocast = autocast_as_on_gpu() if as_on_gpu else contextlib.nullcontext()
-    with tracing(), without_saved_tensor_hooks(), autocast:
+    with_symbols = symbolic.tracing() if symbolic else contextlib.nullcontext()
+    with tracing(), without_saved_tensor_hooks(), autocast, with_symbols:
         trace = _trace_until_fusions_hold(new_tracer, args, kwargs, names, backward, order)
         with contextlib.closing(trace.tracer):
             recorder = trace.tracer.recorder
@@ -139,6 +145,7 @@ _STATIC_RESULTS = (
     torch.dtype,
     torch.device,
     torch.Size,
+    *SYMBOLIC_NUMBERS,
     Withheld,
 )
 

@@ -29,6 +29,7 @@ from funcpar.capture.inputs import Input, Inputs
 from funcpar.capture.modes import AboveAutograd, BelowAutograd, OpObserver
 from funcpar.capture.replacements import Replacements, for_every_trace
 from funcpar.capture.state import Watch, watching
+from funcpar.capture.symbolic import SymbolicSizes
 from funcpar.capture.tape import Recorder
 from funcpar.capture.value_checks import ValueChecks
 from funcpar.core.capturing import CAPTURING
@@ -80,6 +81,7 @@ class Tracer:
         in_transform: bool = False,
         as_on_gpu: bool = False,
         as_leaves: bool = False,
+        symbolic: SymbolicSizes | None = None,
     ) -> None:
         """Prepares an empty tape for a call of `fn`.
 
@@ -88,10 +90,12 @@ class Tracer:
             in_transform: Whether the caller is inside a `torch.func` transform.
             as_on_gpu: Whether tensors on the CPU stand for tensors on a GPU.
             as_leaves: Whether every stand-in is a leaf for autograd, even if its tensor is not.
+            symbolic: The sizes of the arguments that are symbolic, if any is.
         """
         self._fn = fn
         self.as_on_gpu = as_on_gpu
-        self.recorder = Recorder()
+        self.symbolic = symbolic
+        self.recorder = Recorder(symbolic.symbols if symbolic else None)
         self.scopes = self.recorder.origins.scopes
         self.constants = Constants(self.recorder)
         self.inputs = Inputs(self.recorder, place, in_transform, as_leaves)
@@ -126,12 +130,16 @@ class Tracer:
         with self.recorder, self._functional, contextlib.ExitStack() as patches:
             for patch, replacement in self.checks.replacements().items():  # A backward pass may check too.
                 patches.enter_context(patched(patch, replacement))
-            leaves = []
-            for leaf in self.argument_leaves:
-                if isinstance(leaf, Tensor) and id(leaf) not in self.arguments:
-                    added = self.inputs.add(leaf)
-                    self.arguments[id(leaf)] = adjust(added) if adjust else added
-                leaves.append(self.arguments[id(leaf)].stand_in if isinstance(leaf, Tensor) else leaf)
+            tensors = [leaf for leaf in self.argument_leaves if isinstance(leaf, Tensor)]
+            for index, real in enumerate(tensors):
+                if id(real) not in self.arguments:
+                    sizes = self.symbolic.shape_and_strides(index, real) if self.symbolic else None
+                    added = self.inputs.add(real, sizes)
+                    self.arguments[id(real)] = adjust(added) if adjust else added
+            leaves = [
+                self.arguments[id(leaf)].stand_in if isinstance(leaf, Tensor) else leaf
+                for leaf in self.argument_leaves
+            ]
             self._stand_in_arguments = tree_unflatten(leaves, self.argument_tree)
             with watching(self._fn, originals, self._stand_in_arguments, names) as self.watch:
                 yield

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from funcpar.core.layout import Shape
+from funcpar.core.symbols import Size
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class Meta:
     device: torch.device
     sum_dtype: torch.dtype | None = field(default=None, repr=False)
     """The dtype in which ranks sum the tensor, if not that of its pieces. Only a graph's values have one."""
+    symbolic_shape: tuple[Size, ...] | None = field(default=None, repr=False)
+    """If any size changes between calls, the template of the shape. `shape` then is that of one call."""
     _stands_for_tensor = True  # so it is a leaf of a pytree, although it is a dataclass
 
     @staticmethod
@@ -25,6 +28,11 @@ class Meta:
 
     def __str__(self) -> str:
         return show_type(self.dtype, self.shape)
+
+    @property
+    def template(self) -> tuple[Size, ...]:
+        """The shape, with an expression for each size that changes between calls."""
+        return self.symbolic_shape or self.shape
 
     @property
     def ndim(self) -> int:

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import operator
 import re
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from funcpar._torch.ops import Op, argument_values, draws, may_alias, result_count
+from funcpar._torch.sizes import SYMBOLIC_NUMBERS, meta_of, template_of, traced_value
 from funcpar.core.meta import Meta
 from funcpar.core.nested import leaves
 from funcpar.core.spec import P
@@ -99,7 +100,7 @@ class Graph:
 
     values: tuple[Meta, ...]
     strides: tuple[tuple[int, ...], ...]
-    """The strides that each value had when it was captured."""
+    """The strides that each value had when it was captured. Only their order holds at other sizes."""
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
     """The value of each output."""
@@ -139,13 +140,13 @@ class Graph:
         return hashlib.sha256(without_gpu_indices.encode()).hexdigest()
 
 
-def freeze(value: Any) -> Any:
+def freeze(value: Any, read_number: Callable[[Any], Any] = traced_value) -> Any:
     """Returns a hashable form of an op's argument or result: `Meta`s for tensors, and tuples for lists."""
     if isinstance(value, fx.Node):
         value = value.meta["val"]
     if isinstance(value, list | tuple):
-        return tuple(map(freeze, value))
-    return Meta.of(value) if isinstance(value, torch.Tensor) else value
+        return tuple([freeze(item, read_number) for item in value])
+    return meta_of(value) if isinstance(value, torch.Tensor) else read_number(value)
 
 
 def make_call(op: Op, args: Any, kwargs: Any, result: Any) -> Call:
@@ -153,7 +154,14 @@ def make_call(op: Op, args: Any, kwargs: Any, result: Any) -> Call:
     returns = freeze(result)
     if result_count(op) == 1:
         returns = (returns,)
-    return Call(op, freeze(argument_values(op, args, kwargs)), returns or ())
+    values = argument_values(op, args, kwargs)
+    symbolic_values = freeze(values, template_of) if any(map(_is_size, leaves(values))) else None
+    return Call(op, freeze(values), returns or (), symbolic_values)
+
+
+def _is_size(argument: Any) -> bool:
+    """Returns whether an argument is the node of a number that depends on symbolic sizes."""
+    return isinstance(argument, fx.Node) and type(argument.meta["val"]) in SYMBOLIC_NUMBERS
 
 
 def read_graph(program: ExportedProgram, signature: Signature) -> Graph:
@@ -169,8 +177,8 @@ def read_graph(program: ExportedProgram, signature: Signature) -> Graph:
             return [add_values(item) for item in value]
         if not isinstance(value, torch.Tensor):
             return None
-        values.append(Meta.of(value))
-        strides.append(value.stride())
+        values.append(meta_of(value))
+        strides.append(traced_value(value.stride()))
         return len(values) - 1
 
     def read_node(fx_node: fx.Node, results: tuple[int, ...]) -> Node:
@@ -178,7 +186,7 @@ def read_graph(program: ExportedProgram, signature: Signature) -> Graph:
         phase, origin = fx_node.meta["custom"]["phase"], fx_node.meta["custom"]["origin"]
         call = make_call(op, fx_node.args, fx_node.kwargs, fx_node.meta["val"])
         arguments = leaves(argument_values(op, fx_node.args, fx_node.kwargs))
-        operands = tuple(numbers[item] for item in arguments if isinstance(item, fx.Node))
+        operands = tuple(numbers[item] for item in arguments if isinstance(item, fx.Node) and not _is_size(item))
         if op is constrain_op:
             pinned = identity_node(call.out, operands[0], results[0], phase, decode(call.spec))
             return pinned._replace(origin=origin)
@@ -188,6 +196,8 @@ def read_graph(program: ExportedProgram, signature: Signature) -> Graph:
 
     *body, output = program.graph.nodes
     for fx_node in body:
+        if _is_size(fx_node):
+            continue
         if fx_node.target is operator.getitem:
             source, index = fx_node.args
             numbers[fx_node] = numbers[source][index]

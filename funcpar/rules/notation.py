@@ -90,6 +90,14 @@ class Call:
     """The arguments."""
     returns: tuple[Any, ...]
     """What the op returns, with one entry for each result in its schema."""
+    symbolic_values: tuple[Any, ...] | None = field(default=None, repr=False)
+    """If any argument that is no tensor depends on a symbolic size, the template of the `values`."""
+
+    @functools.cached_property
+    def is_symbolic(self) -> bool:
+        """Whether any of its shapes or numbers changes between calls of the function."""
+        has_symbolic_shape = any(meta.symbolic_shape for meta in self.operands + self.results)
+        return has_symbolic_shape or self.symbolic_values is not None
 
     @functools.cached_property
     def arguments(self) -> dict[str, Any]:

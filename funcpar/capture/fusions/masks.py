@@ -12,6 +12,7 @@ The flags are one boolean tensor that the data may decide, such as which keys ar
 simply run on its operands' tables, so any spelling of the same mask is understood, at any length.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -20,11 +21,13 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.ops import argument_values, draws
+from funcpar._torch.sizes import always_equal, identity_of, template_of
 from funcpar._torch.tracing import really, to_functional
 from funcpar.capture.constants import Constants, fill_value, run_on_cpu
 from funcpar.capture.tape import Record
 from funcpar.core.layout import Shape
 from funcpar.core.nested import map_tensors
+from funcpar.core.symbols import is_symbolic
 
 aten = torch.ops.aten
 
@@ -33,6 +36,7 @@ _MAX_DEPTH = 64
 _LIKE_POINTWISE = (aten._to_copy.default, aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 _BROADCASTS = (aten.expand.default, aten.alias.default, aten.detach.default)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.squeeze.dim)
+_TAKE_SHAPES = (*_BROADCASTS, *_RESHAPES, aten.slice.Tensor)
 _ORDERINGS = (aten.le.Tensor, aten.lt.Tensor, aten.ge.Tensor, aten.gt.Tensor)
 
 
@@ -48,7 +52,7 @@ class MaskFlags(NamedTuple):
         return self.reshapes[-1][1] if self.reshapes else tuple(self.source.shape)
 
     def reshaped(self, old: Shape, new: Shape) -> "MaskFlags":
-        if len(old) >= 2 and old[-2:] == new[-2:]:  # Then the flags need no entry for each query.
+        if len(old) >= 2 and always_equal(old[-2:], new[-2:]):  # Then the flags need no entry for each query.
             last_two = _queries_and_keys(self.shape)
             old, new = old[:-2] + last_two, new[:-2] + last_two
         return MaskFlags(self.source, (*self.reshapes, (old, new)))
@@ -116,8 +120,9 @@ class Masks:
         record = self._constants.maker(x)
         if record and depth > 0 and x.numel():
             description = self._by_op(record, depth - 1)
-        if description is None and (value := self._constants.value(x)) is not None:
-            description = _by_values(value)
+        if description is None:
+            sides = self._constants.conclude(functools.partial(_sides_by_values, _is_square(x)), x)
+            description = None if sides is None else _without_flags(sides, x.dtype)
         if description is None and x.dtype == torch.bool and x.ndim:
             description = MaskTable(_table([[False, True], [False, True]], torch.bool), MaskFlags(x))
         self._described[id(x)] = description
@@ -125,6 +130,8 @@ class Masks:
 
     def _by_op(self, record: Record, depth: int) -> MaskTable | None:
         op = record.op
+        if op not in _TAKE_SHAPES and is_symbolic(template_of(_numbers_of(record))):
+            return None
         if (number := fill_value(record)) is not None:
             with really():
                 return MaskTable(torch.full((2, 2), number, dtype=record.out.dtype, device="cpu"))
@@ -132,7 +139,7 @@ class Masks:
             return comparison
         if _is_pointwise(record):
             return _pointwise(record, {id(x): self._describe(x, depth) for x in record.operands})
-        if op in (*_BROADCASTS, *_RESHAPES, aten.slice.Tensor, aten.tril.default, aten.triu.default):
+        if op in (*_TAKE_SHAPES, aten.tril.default, aten.triu.default):
             operand = self._describe(record.args[0], depth)
             return None if operand is None else _rearranged(record, operand)
         return None
@@ -143,27 +150,29 @@ class Masks:
         if not (isinstance(left, Tensor) and isinstance(right, Tensor) and _is_square(record.out)):
             return None
         length = record.out.shape[-1]
-        shapes = [_queries_and_keys(x.shape) for x in (left, right)]
-        if sorted(shapes) != [(1, length), (length, 1)] or left.dtype != right.dtype:
+        row, column = identity_of((1, length)), identity_of((length, 1))
+        shapes = [identity_of(_queries_and_keys(x.shape)) for x in (left, right)]
+        if shapes not in ([row, column], [column, row]) or left.dtype != right.dtype:
             return None
-        left, right = self._constants.value(left), self._constants.value(right)
-        if left is None or right is None:
-            return None
-        keys_first = shapes[0] == (1, length)
-
-        def sides(op: Any) -> list[bool] | None:
-            if keys_first:
-                return _on_each_side(op, left, right)
-            return _on_each_side(lambda key, query: op(query, key), right, left)
-
-        with really():
-            if record.op is aten.eq.Tensor:
-                at_most, at_least = sides(torch.le), sides(torch.ge)
-                if at_most is None or at_least is None:
-                    return None
-                return _without_flags([a and b for a, b in zip(at_most, at_least)], torch.bool)
-            outcomes = sides(record.op)
+        analyse = functools.partial(_sides_of_comparison, record.op, shapes[0] == row)
+        outcomes = self._constants.conclude(analyse, left, right)
         return None if outcomes is None else _without_flags(outcomes, torch.bool)
+
+
+def _sides_of_comparison(op: Any, keys_first: bool, left: Tensor, right: Tensor) -> list[bool] | None:
+    """Returns the outcome of `op(left, right)` in the past and in the future, or None if it varies there."""
+
+    def sides(ordering: Any) -> list[bool] | None:
+        if keys_first:
+            return _on_each_side(ordering, left, right)
+        return _on_each_side(lambda key, query: ordering(query, key), right, left)
+
+    if op is not aten.eq.Tensor:
+        return sides(op)
+    at_most, at_least = sides(torch.le), sides(torch.ge)
+    if at_most is None or at_least is None:
+        return None
+    return [a and b for a, b in zip(at_most, at_least)]
 
 
 def _queries_and_keys(shape: Sequence[int]) -> Shape:
@@ -183,7 +192,13 @@ def _table(rows: list[list[Any]], dtype: torch.dtype) -> Tensor:
 
 
 def _is_square(x: Tensor) -> bool:
-    return x.ndim >= 2 and x.shape[-2] == x.shape[-1] > 1
+    return x.ndim >= 2 and always_equal(x.shape[-2:-1], x.shape[-1:]) and x.shape[-1] > 1
+
+
+def _numbers_of(record: Record) -> Any:
+    """Returns the arguments of an op that may decide its result's entries."""
+    number = fill_value(record)
+    return (record.args, tuple(record.kwargs.values())) if number is None else number
 
 
 def _is_pointwise(record: Record) -> bool:
@@ -213,15 +228,14 @@ def _only_value(x: Tensor) -> Any:
     return first.item() if x.numel() and (x == first).all() else None
 
 
-def _by_values(value: Tensor) -> MaskTable | None:
-    """Describes a constant that is small enough to compute, however it was made."""
-    with really():
-        if _is_square(value):
-            is_past = torch.ones(value.shape[-2:], dtype=torch.bool, device="cpu").tril()
-            sides = [_only_value(value.masked_select(side)) for side in (is_past, ~is_past)]
-        else:
-            sides = [_only_value(value)] * 2
-    return None if None in sides else _without_flags(sides, value.dtype)
+def _sides_by_values(is_square: bool, value: Tensor) -> list[Any] | None:
+    """Returns the number in the past and that in the future of a constant, however it was made."""
+    if is_square:
+        is_past = torch.ones(value.shape[-2:], dtype=torch.bool, device="cpu").tril()
+        sides = [_only_value(value.masked_select(side)) for side in (is_past, ~is_past)]
+    else:
+        sides = [_only_value(value)] * 2
+    return None if None in sides else sides
 
 
 def _pointwise(record: Record, operands: dict[int, MaskTable | None]) -> MaskTable | None:
@@ -246,11 +260,11 @@ def _rearranged(record: Record, operand: MaskTable) -> MaskTable | None:
     """Describes a view or a triangle of a value that has a description."""
     op, table, flags = record.op, operand.table, operand.flags
     old, new = tuple(record.args[0].shape), tuple(record.out.shape)
-    if op in _BROADCASTS or (op is aten.slice.Tensor and old == new):
+    if op in _BROADCASTS or (op is aten.slice.Tensor and always_equal(old, new)):
         return operand
     with really():
         past, future = table
-        if op in _RESHAPES and new and (old[-2:] == new[-2:] or torch.equal(past, future)):
+        if op in _RESHAPES and new and (always_equal(old[-2:], new[-2:]) or torch.equal(past, future)):
             return MaskTable(table, None if flags is None else flags.reshaped(old, new))
         if op in (aten.tril.default, aten.triu.default) and _is_square(record.out):
             _, diagonal = argument_values(op, record.args, record.kwargs)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.ops import Op
+from funcpar._torch.sizes import always_equal
 from funcpar.capture.rewriter import Rewrite, Rewriter
 from funcpar.core.nested import map_tensors
 from funcpar.errors import CaptureError
@@ -39,7 +40,7 @@ def _view(rewriter: Rewriter, x: Tensor, size: Sequence[int]) -> Any:
     """Drops a view that keeps the shape, and merges two views in a row."""
     maker = rewriter.maker(x)
     base = maker.args[0] if maker and maker.op in _VIEWS else x
-    if base.shape == rewriter.out.shape:
+    if always_equal(base.shape, rewriter.out.shape):
         return base
     if base is x:
         return NotImplemented
@@ -55,13 +56,13 @@ def _t(rewriter: Rewriter, x: Tensor) -> Any:
 def _squeeze(rewriter: Rewriter, x: Tensor, dim: int) -> Any:
     """Drops a squeeze together with the unsqueeze that it undoes."""
     maker = rewriter.maker(x)
-    if maker and maker.op is aten.unsqueeze.default and maker.args[0].shape == rewriter.out.shape:
+    if maker and maker.op is aten.unsqueeze.default and always_equal(maker.args[0].shape, rewriter.out.shape):
         return maker.args[0]
     return NotImplemented
 
 
 def _same_if_same_shape(rewriter: Rewriter, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return x if x.shape == rewriter.out.shape else NotImplemented
+    return x if always_equal(x.shape, rewriter.out.shape) else NotImplemented
 
 
 def _cat(rewriter: Rewriter, tensors: Sequence[Tensor], dim: int = 0) -> Any:

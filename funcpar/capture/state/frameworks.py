@@ -1,20 +1,29 @@
-"""Tells the frameworks' code from the user's. The frameworks are Python, NumPy, PyTorch and funcpar, and all
-other libraries count as the user's."""
+"""Tells the frameworks' code from the user's. The frameworks are Python, NumPy, funcpar, and PyTorch with
+SymPy, which holds its symbolic sizes. All other libraries count as the user's."""
 
 import functools
+import importlib.util
 import os
 import sys
 import sysconfig
 import types
+from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.utils.parametrize
 
+
+def _folder_of(package: str) -> str:
+    """Returns the folder of an installed package, without importing it."""
+    spec: Any = importlib.util.find_spec(package)
+    return os.path.join(os.path.dirname(spec.origin), "")
+
+
 _FRAMEWORK_PACKAGES = {*sys.builtin_module_names, "torch", "numpy"}
 _FUNCPAR = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-_FRAMEWORKS = tuple(
-    path + os.sep for path in (os.path.dirname(torch.__file__), os.path.dirname(np.__file__), _FUNCPAR)
+_FRAMEWORKS = (
+    os.path.join(_FUNCPAR, ""),
+    *(_folder_of(package) for package in ("torch", "numpy", "sympy", "mpmath")),
 )
 _TRACER_FOLDERS = tuple(os.path.join(_FUNCPAR, name, "") for name in ("capture", "_torch"))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep

@@ -8,9 +8,11 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from funcpar._torch.sizes import SYMBOLIC_NUMBERS, template_of
 from funcpar.capture.state import kinds
 from funcpar.capture.state.arguments import ArgumentCopies
 from funcpar.capture.state.changes import Change, Edit, change_of, split_by_item
@@ -27,6 +29,7 @@ from funcpar.capture.state.writes import (
     FixedValue,
     FromArguments,
     FromProgram,
+    FromSizes,
     FromState,
     NewObject,
     Template,
@@ -166,6 +169,8 @@ class WriteRecorder:
 
     def _template(self, value: Any, name: str, replaces: Any = ABSENT) -> Template:
         """Returns the template that gives each call its own form of a value that the trace has stored."""
+        if type(value) in (*SYMBOLIC_NUMBERS, torch.Size):
+            return FromSizes(template_of(value))
         if is_constant(value):
             return FixedValue(value)
         if isinstance(value, Tensor):

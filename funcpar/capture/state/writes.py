@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from funcpar.capture.state import kinds
@@ -14,6 +15,7 @@ from funcpar.capture.state.changes import Edit, apply_edit
 from funcpar.capture.state.guard import State
 from funcpar.capture.state.kinds import ABSENT, ObjectKind
 from funcpar.capture.state.late_reads import LateRead, LateReadCheck
+from funcpar.core.symbols import SymbolValues
 from funcpar.errors import CaptureError
 
 
@@ -41,6 +43,12 @@ class FromProgram(NamedTuple):
     number: int
 
 
+class FromSizes(NamedTuple):
+    """The template of a number, or as a tuple of a `torch.Size`, that may depend on symbolic sizes."""
+
+    sizes: Any
+
+
 @dataclass(eq=False)
 class NewObject:
     """The template of an object that the function made, and that each call makes again."""
@@ -58,7 +66,7 @@ class AttributesOf(NamedTuple):
     owner: FromArguments | NewObject | FromProgram
 
 
-Template = FixedValue | FromState | FromArguments | FromProgram | NewObject | AttributesOf
+Template = FixedValue | FromState | FromArguments | FromProgram | FromSizes | NewObject | AttributesOf
 
 
 class Write(NamedTuple):
@@ -102,18 +110,19 @@ class Writes(NamedTuple):
 class CallWrites:
     """Makes the writes of one call: `forward` after its program, and `backward` after each backward pass."""
 
-    def __init__(self, writes: Writes, state: State, passed: Sequence[Any]) -> None:
+    def __init__(self, writes: Writes, state: State, passed: Sequence[Any], sizes: SymbolValues) -> None:
         """Prepares one call's writes. `passed` are its arguments' subtrees, if the writes use any."""
         self._writes = writes
         self._state = state
         self._passed = passed
+        self._sizes = sizes
         self._forward_tensor_count = 0
         self._pending: list[tuple[BackwardWrite, Any]] = []
         """Each of backward's writes, with the value that was in its place just after forward."""
 
     def forward(self, computed: Sequence[Tensor]) -> None:
         """Makes forward's writes, given the stored tensors that the program has computed."""
-        evaluator = _TemplateEvaluator(computed, self._state, self._passed)
+        evaluator = _TemplateEvaluator(computed, self._state, self._passed, self._sizes)
         for write in self._writes.forward:
             evaluator.apply(write)
         for backward_write in self._writes.backward:
@@ -136,7 +145,7 @@ class CallWrites:
             is_last: Whether no further backward pass can follow.
         """
         tensors = [None] * self._forward_tensor_count + list(computed)
-        evaluator = _TemplateEvaluator(tensors, State((), (), {}), ())
+        evaluator = _TemplateEvaluator(tensors, State((), (), {}), (), self._sizes)
         pending = self._pending
         if is_last:
             self._pending = []
@@ -156,8 +165,9 @@ class CallWrites:
 class _TemplateEvaluator:
     """Gives templates their values in one call."""
 
-    def __init__(self, computed: Sequence[Tensor | None], state: State, passed: Sequence[Any]) -> None:
+    def __init__(self, computed: Sequence[Tensor | None], state: State, passed: Sequence[Any], sizes: SymbolValues) -> None:
         self._computed = computed
+        self._sizes = sizes
         self._state = state
         self._passed = passed
         self._created: dict[NewObject, Any] = {}
@@ -201,6 +211,8 @@ class _TemplateEvaluator:
                 return self._passed[position]
             case FromProgram(number):
                 return self._computed[number]
+            case FromSizes(sizes):
+                return torch.Size(self._sizes.fill(sizes)) if type(sizes) is tuple else self._sizes.fill(sizes)
             case AttributesOf(owner):
                 return vars(self._evaluate(owner))
         if template not in self._created:
