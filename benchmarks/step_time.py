@@ -28,7 +28,7 @@ from measuring import RESULTS, interleaved, share_allocator_settings, write_resu
 import funcpar
 from funcpar import Mesh, P
 from funcpar.api.sharded import Sharded
-from funcpar.runtime import Program, ranks_of
+from funcpar.runtime import ranks_of
 
 Results = dict[str, Any]
 
@@ -170,12 +170,12 @@ class Bench:
         return results
 
 
-def forward_program(sharded: Sharded, *args: Any) -> Program:
+def forward_program(sharded: Sharded, *args: Any) -> SizedProgram:
     """Returns the program that a call with these arguments has run."""
     cache = sharded._cache
     traced, call = cache.trace(cache.function.arguments(args, {}), will_run=True, on_all_ranks=False)
     planned = cache.plan(cache.query(traced, call))
-    return cache.compile(planned, ranks_of(cache.function.mesh), call).programs.forward
+    return cache.compile(planned, ranks_of(cache.function.mesh), call).forward
 
 
 def spread(row: Results) -> str:

@@ -56,7 +56,9 @@ class Symbols(ShapeEnv):
             self._numbers[symbol] = number
             self.sizes.append(self.create_symintnode(symbol, hint=value, source=source))
 
-    def _set_replacement(self, symbol: sympy.Symbol, replacement: sympy.Expr, *args: Any, **kwargs: Any) -> None:
+    def _set_replacement(
+        self, symbol: sympy.Symbol, replacement: sympy.Expr, *args: Any, **kwargs: Any
+    ) -> None:
         super()._set_replacement(symbol, replacement, *args, **kwargs)
         if replacement.is_number and symbol in self._numbers:
             self._on_fixed(self._numbers[symbol])

@@ -182,7 +182,7 @@ class ShardedForward:
         ).plan
         self._specs = self._example.in_specs[0]
         self._shapes = {name: x.shape for name, x in self._module.named_parameters()}
-        cache.given_plan = None
+        cache.traces.given_plan = None
 
     def _as_forward_gets(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

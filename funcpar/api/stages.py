@@ -5,11 +5,11 @@ from funcpar.api.autograd.function import ForwardPass
 from funcpar.api.cache.cache import StageCache
 from funcpar.api.planning.planned import Planned
 from funcpar.api.running.forward import run_forward
-from funcpar.api.running.header import planning_header
+from funcpar.api.running.header import Retry, planning_header
 from funcpar.api.running.out_of_memory import explained, is_out_of_memory
 from funcpar.api.warning import warn_of_idle_gpus
 from funcpar.ir.schedule import SavedSchedule
-from funcpar.runtime import CallHeader, ranks_of, together
+from funcpar.runtime import ranks_of, together
 from funcpar.runtime.handshake import TraceAgain
 from funcpar.runtime.interrupts import interruptible
 from funcpar.runtime.origins import mark_results
@@ -17,12 +17,11 @@ from funcpar.runtime.ranks import Key
 
 
 def run_stages(
-    cache: StageCache, arguments: Arguments, is_warmup: bool = False, first_try: CallHeader | None = None
+    cache: StageCache, arguments: Arguments, is_warmup: bool = False, retry: Retry | None = None
 ) -> ForwardPass:
     """Runs one call on this rank. After a first call, the cache answers for all stages but the running.
 
     Call it within `together`: the results are sure to be right only once that block has ended on all ranks.
-    `first_try` is the call's earlier header, if it has started over.
     """
     mesh = cache.function.mesh
     ranks = ranks_of(mesh)
@@ -31,16 +30,17 @@ def run_stages(
     with interruptible():
         traced, call = cache.trace(arguments, will_run=True, on_all_ranks=True)
         query = cache.query(traced, call)
-        header = cache.header(traced, query, call, is_warmup, first_try)
+        header = cache.header(traced, query, call, is_warmup, retry)
 
     # Plan. Only rank 0 does, and only if the ranks' headers show that they hold no common plan.
     def find_schedule() -> SavedSchedule:
-        return cache.plan(query).plan.saved_schedule
+        return cache.plan_for_all(traced, query, call).plan.saved_schedule
 
     # Compile rank 0's plan for this rank, and run it.
     def run(random_key: Key, new_schedule: SavedSchedule | None) -> ForwardPass:
+        nonlocal query
         if new_schedule:
-            cache.adopt(query, new_schedule, is_agreed=not is_warmup)
+            query = cache.adopt(traced, query, call, new_schedule, is_agreed=not is_warmup).query
             warn_of_idle_gpus(mesh)
         executable = cache.compile(cache.plan(query), ranks, call)
         return run_forward(executable, traced, call, random_key, is_warmup)
@@ -49,14 +49,15 @@ def run_stages(
         # This compares the headers, and calls the two functions. If rank 0's key differs, it runs again.
         forward = ranks.call(header, find_schedule, run)
     except TraceAgain as again:
-        cache.take_order(traced, again.order)
-        return run_stages(cache, arguments, is_warmup, first_try=header)
+        cache.traces.prepare_to_trace_again(traced, again.order)
+        return run_stages(cache, arguments, is_warmup, Retry(header.key, again.order is not None))
     except RuntimeError as error:
         if is_out_of_memory(error):
             raise explained(error, cache.plan(query).plan, mesh.is_simulated) from None
         raise
     if not mesh.is_simulated:
         mark_results(forward.outputs, ranks.call_number)
+    cache.traces.note_run()
     cache.layouts.note_results(cache.plan(query), forward.outputs)
     return forward
 
@@ -64,10 +65,10 @@ def run_stages(
 def plan_alone(cache: StageCache, arguments: Arguments) -> Planned:
     """Traces and plans a call on this rank, without running it or asking any other."""
     traced, call = cache.trace(arguments, will_run=False, on_all_ranks=False)
-    return cache.plan(cache.query(traced, call))
+    return cache.plan_at_sizes_of(cache.plan(cache.query(traced, call)), traced, call)
 
 
-def plan_together(cache: StageCache, arguments: Arguments, is_first_try: bool = True) -> Planned:
+def plan_together(cache: StageCache, arguments: Arguments, retry: Retry | None = None) -> Planned:
     """Traces a call on every rank, and gives all of them rank 0's plan. The arguments need no data."""
     mesh = cache.function.mesh
     with together(mesh):
@@ -75,11 +76,11 @@ def plan_together(cache: StageCache, arguments: Arguments, is_first_try: bool = 
         with interruptible():
             traced, call = cache.trace(arguments, will_run=False, on_all_ranks=True)
             query = cache.query(traced, call)
-        header = planning_header(query, call, traced.captured.order if is_first_try else None)
+        header = planning_header(traced, query, call, retry)
         try:
             _, schedule = ranks.agree(header, lambda: cache.plan(query).plan.saved_schedule)
         except TraceAgain as again:
-            cache.take_order(traced, again.order)
-            return plan_together(cache, arguments, is_first_try=False)
+            cache.traces.prepare_to_trace_again(traced, again.order)
+            return plan_together(cache, arguments, Retry(header.key, again.order is not None))
         assert schedule
-        return cache.adopt(query, schedule, is_agreed=False)
+        return cache.adopt(traced, query, call, schedule, is_agreed=False)

@@ -10,8 +10,8 @@ from torch.export import ExportedProgram
 from funcpar._torch.pytree import TreeSpec
 from funcpar.capture.links import Links
 from funcpar.capture.state import Guard, Writes
-from funcpar.capture.tape_order import TapeOrder
 from funcpar.capture.symbolic import SizeGuard
+from funcpar.capture.tape_order import TapeOrder
 from funcpar.ir.graph import Graph
 from funcpar.ops.value_check import ValueCheck
 

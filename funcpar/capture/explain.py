@@ -68,6 +68,11 @@ def _lines_and_advice(error: BaseException) -> str:
     return _lines(frames) + "".join(advice)
 
 
+def lines_of(error: BaseException) -> str:
+    """Quotes the lines of the traced function that have raised the error."""
+    return _lines(traceback.extract_tb(error.__traceback__))
+
+
 def current_lines() -> str:
     """Quotes the lines of the traced function that are running."""
     return without_listening(lambda: _lines(traceback.extract_stack()))

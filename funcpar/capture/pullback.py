@@ -26,6 +26,7 @@ from funcpar.errors import CaptureError
 
 Edge = tuple[Node, int]
 """An edge of autograd's graph: a node, and the number of one of its forward op's results."""
+BACKWARD_FAILED = "Its backward pass could not be captured."
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def trace_pullback(tracer: Tracer, seeds: dict[int, Tensor]) -> TracedPullback:
             return _with_stored_tensors(pullback, tracer)
         refusal = ""
     except Exception as error:
-        refusal = f"Its backward pass could not be captured. {error}"
+        refusal = f"{BACKWARD_FAILED} {error}"
     del tracer.recorder.tape[forward_length:]
     return TracedPullback(refusal=refusal)
 

@@ -3,17 +3,21 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from funcpar._torch.patches import Patch, patched
-from funcpar._torch.sizes import traced_value
+from funcpar._torch.sizes import template_of, traced_value
 from funcpar.capture.explain import current_lines
 from funcpar.capture.state import without_listening
 from funcpar.capture.state.frameworks import is_framework_file
 from funcpar.core.layout import memory_order
 from funcpar.core.symbols import SymbolValues
+from funcpar.ops.value_check import size_placeholder
+
+_is_quoting = ContextVar("is quoting sizes", default=False)
 
 
 class SymbolicDims(NamedTuple):
@@ -28,6 +32,8 @@ class SymbolicDims(NamedTuple):
 class SizeGuard(NamedTuple):
     """All that a trace has assumed of its symbolic sizes."""
 
+    dims: SymbolicDims = SymbolicDims()
+    """The symbolic dimensions, and their sizes in the traced call."""
     conditions: tuple[Callable[[SymbolValues], bool], ...] = ()
     fixed: Mapping[int, str] = {}
     """For each symbol that the function has fixed to its traced value, the lines of code that did so."""
@@ -68,7 +74,7 @@ class SymbolicSizes:
     def guard(self, conditions: Sequence[Callable[[SymbolValues], bool]]) -> SizeGuard:
         """Returns the guard of the finished trace, which has made these further assumptions."""
         compare_alike = self.symbols.guard()
-        return SizeGuard((lambda values: compare_alike(values.sizes), *conditions), self._fixed)
+        return SizeGuard(self._dims, (lambda values: compare_alike(values.sizes), *conditions), self._fixed)
 
     def _note_fixed(self, symbol: int) -> None:
         self._fixed.setdefault(symbol, current_lines())
@@ -93,10 +99,20 @@ def dense_strides(shape: Sequence[Any], order: Sequence[int]) -> list[Any]:
     return strides
 
 
+@contextlib.contextmanager
+def quoting_sizes() -> Iterator[None]:
+    """Has a symbolic size print as a placeholder, for the message of a check that later calls make."""
+    token = _is_quoting.set(True)
+    try:
+        yield
+    finally:
+        _is_quoting.reset(token)
+
+
 def _is_asked_by_user() -> bool:
     """Returns whether the code that called the patched method is outside PyTorch and the other frameworks.
     Call it straight from a replacement."""
-    frame: Any = sys._getframe(3)
+    frame: Any = sys._getframe(3)  # above this function, the replacement and the patch
     if frame.f_code.co_name == "__instancecheck__":  # as for `numbers.Integral`
         frame = frame.f_back
     return not is_framework_file(frame.f_code.co_filename)
@@ -108,4 +124,6 @@ def _class_of_size(size: Any) -> type:
 
 def _print_size(original: Callable[[Any], str], size: Any) -> str:
     """Fixes a size that the user's code turns into text, since that text may decide what the code does."""
+    if _is_quoting.get():
+        return size_placeholder(template_of(size))
     return repr(without_listening(size.node.pytype, size)) if _is_asked_by_user() else original(size)

@@ -23,6 +23,7 @@ from funcpar.capture.explain import current_lines, error_at_current_lines
 from funcpar.capture.facts import TraceFacts
 from funcpar.capture.raising_branch import RaisingBranch, may_catch, raising_branch
 from funcpar.capture.state.frameworks import is_framework_file
+from funcpar.capture.symbolic import quoting_sizes
 from funcpar.capture.tape import Record, Recorder
 from funcpar.errors import CaptureError
 from funcpar.ops.value_check import Quote, ValueCheck, check_op, copy_of, replace_in_message
@@ -189,7 +190,8 @@ class ValueChecks:
         error = error_type.__new__(error_type)
         error.args = (_NO_MESSAGE,)
         try:
-            fail()
+            with quoting_sizes():
+                fail()
         except Exception as raised:
             if type(raised) is error_type:
                 error = copy_of(raised)
@@ -221,7 +223,8 @@ class ValueChecks:
             if shape.numel() == 1:
                 numbers.append(formatted)
             else:
-                replace_in_message(error, placeholder, f"<a tensor of shape {list(shape)}>")
+                with quoting_sizes():
+                    replace_in_message(error, placeholder, f"<a tensor of shape {list(shape)}>")
         return numbers
 
     def _value_on_tape(self, fresh: Tensor) -> Tensor:

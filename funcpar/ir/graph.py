@@ -29,6 +29,9 @@ FORWARD, RECOMPUTE, BACKWARD, UPDATE = "forward", "recompute", "backward", "upda
 CAPTURE_REVISION = 2
 """Raise this, once for each release, when a change such as a new fusion gives any function a different graph.
 A plan file from another revision is then searched again where its graph differs, and not refused."""
+SYMBOLIC_CAPTURE = 0
+"""Takes the revision's place for a graph with symbolic sizes. A few of its ops differ from those of a capture
+at fixed sizes, which is what a plan from a file is held against."""
 
 _IDENTITY = Rule("... -> ...", view=True)
 _may_alias = functools.cache(may_alias)
@@ -123,6 +126,15 @@ class Graph:
 
         Plan files store it, so the text that is hashed must not change.
         """
+        return self._hash(_as_it_is)
+
+    @functools.cached_property
+    def symbolic_fingerprint(self) -> str:
+        """A hash like `fingerprint`, which is the same at all values of the symbolic sizes."""
+        is_symbolic = any(meta.symbolic_shape for meta in self.values[: self.input_count])
+        return self._hash(_as_template) if is_symbolic else self.fingerprint
+
+    def _hash(self, shown: Callable[[Any], Any]) -> str:
         call_numbers: dict[Hashable, int] = {}
         calls: list[Any] = []
         nodes: list[Any] = []
@@ -133,11 +145,23 @@ class Graph:
                 key = call = Call(constrain_op, (call.out, encode(node.pin)), call.returns)
             if key not in call_numbers:
                 call_numbers[key] = len(calls)
-                calls.append((str(call.op), call.values, call.returns))
+                values = call.values if shown is _as_it_is else call.symbolic_values or call.values
+                calls.append((str(call.op), shown(values), shown(call.returns)))
             nodes.append((call_numbers[key], node.operands))
-        text = repr((self.values[: self.input_count], nodes + calls, self.outputs))
+        text = repr((shown(self.values[: self.input_count]), nodes + calls, self.outputs))
         without_gpu_indices = re.sub(r", index=\d+\)", ")", text)
         return hashlib.sha256(without_gpu_indices.encode()).hexdigest()
+
+
+def _as_it_is(value: Any) -> Any:
+    return value
+
+
+def _as_template(value: Any) -> Any:
+    """Returns nested tuples with the templates of the `Meta`s' shapes, and not the shapes of one call."""
+    if isinstance(value, Meta):
+        return value.template, value.dtype, value.device
+    return tuple(map(_as_template, value)) if isinstance(value, tuple) else value
 
 
 def freeze(value: Any, read_number: Callable[[Any], Any] = traced_value) -> Any:
@@ -186,7 +210,9 @@ def read_graph(program: ExportedProgram, signature: Signature) -> Graph:
         phase, origin = fx_node.meta["custom"]["phase"], fx_node.meta["custom"]["origin"]
         call = make_call(op, fx_node.args, fx_node.kwargs, fx_node.meta["val"])
         arguments = leaves(argument_values(op, fx_node.args, fx_node.kwargs))
-        operands = tuple(numbers[item] for item in arguments if isinstance(item, fx.Node) and not _is_size(item))
+        operands = tuple(
+            numbers[item] for item in arguments if isinstance(item, fx.Node) and not _is_size(item)
+        )
         if op is constrain_op:
             pinned = identity_node(call.out, operands[0], results[0], phase, decode(call.spec))
             return pinned._replace(origin=origin)

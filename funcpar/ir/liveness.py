@@ -42,6 +42,8 @@ class Allocation:
     last: int
     value: int = -1
     """The graph's value that they are held for, where that is of interest."""
+    tensors: Sequence[int] = ()
+    """The tensors of a timeline whose sizes decide its own."""
 
 
 def find_liveness(steps: Sequence[Access], tensor_count: int) -> Liveness:

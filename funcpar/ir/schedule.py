@@ -81,6 +81,8 @@ class SavedSchedule(NamedTuple):
     reduce_dtype: torch.dtype | None = None
     revision: int = CAPTURE_REVISION
     """The revision of capture that made the graph."""
+    sizes: tuple[int, ...] = ()
+    """The values of the graph's symbolic sizes at which it was searched. A file leaves them out."""
 
     def graph(self, captured: Graph) -> Graph:
         """Returns the graph that the schedule refers to: the captured one, with the nodes that were added."""

@@ -5,5 +5,6 @@ from funcpar.lower.compiled import compiled
 from funcpar.lower.lists import with_lists
 from funcpar.lower.program import lower, lower_route
 from funcpar.lower.seeding import drawing_from
+from funcpar.lower.size_table import SizeTable
 
-__all__ = ["compiled", "drawing_from", "lower", "lower_route", "with_bindings", "with_lists"]
+__all__ = ["SizeTable", "compiled", "drawing_from", "lower", "lower_route", "with_bindings", "with_lists"]

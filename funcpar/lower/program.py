@@ -6,6 +6,9 @@ that each input can be freed after its last use. It calls three methods of the l
 - `start(transfer, flat)` begins a collective. That node's `meta["sent"]` describes the buffer `flat`.
 - `wait(started)` returns the buffer that was received.
 - `commit()` comes before any donated input is overwritten.
+
+If any size is symbolic, the program also takes the table of `size_table.py`. A collective that depends on a
+size then has the position of its `Packing` there as `meta["entry"]`, in place of `meta["sent"]`'s shape.
 """
 
 import operator
@@ -22,9 +25,17 @@ from funcpar.core.meta import Meta
 from funcpar.ir.graph import RECOMPUTE, Node
 from funcpar.ir.schedule import RunOp, is_check
 from funcpar.ir.timeline import COMMIT, START, WAIT, Task, Timeline
-from funcpar.lower.buckets import Member, packing
+from funcpar.lower.buckets import Member, Packing, packing
 from funcpar.lower.seeding import seeded
-from funcpar.lower.wrappers import Function, named, upload, with_fresh_results, with_prepared_launches
+from funcpar.lower.size_table import SizeTable
+from funcpar.lower.wrappers import (
+    Function,
+    call_entry,
+    named,
+    upload,
+    with_fresh_results,
+    with_prepared_launches,
+)
 from funcpar.ops.prepared import KERNELS
 from funcpar.rules.in_place import IN_PLACE
 from funcpar.rules.interpreter import LocalOp, local_op
@@ -40,12 +51,15 @@ CALL = "call"
 """The key of the `Call` on whole tensors that the node carries out on this rank's pieces."""
 
 
-def lower(timeline: Timeline, coordinate: Coordinate, compiling: bool = False) -> fx.Graph:
+def lower(
+    timeline: Timeline, coordinate: Coordinate, compiling: bool = False, table: SizeTable | None = None
+) -> fx.Graph:
     """Returns the program of the rank at `coordinate`.
 
     If `compiling`, only donated memory is overwritten, because the compiler reuses temporaries itself.
+    A graph with symbolic sizes needs a new `table`, to which the program's entries are added.
     """
-    return _ProgramWriter(timeline, coordinate, compiling).write()
+    return _ProgramWriter(timeline, coordinate, compiling, table).write()
 
 
 def lower_route(steps: Sequence[ReshardStep], meta: Meta, grid: Grid, coordinate: Coordinate) -> fx.Graph:
@@ -78,12 +92,30 @@ def _write_start(
     pack, transfer, unpack, sent = packing(members, grid, coordinate, may_overwrite)
     packed = _write_eager_call(program, pack, "pack", *pieces)
     started = program.call_method("start", (link, tuple(transfer), packed))
-    started.meta["sent"] = sent
+    started.meta.update(transfer=transfer, sent=sent)
 
     def write_wait() -> list[fx.Node]:
         received = program.call_method("wait", (link, started))
         results = _write_eager_call(program, unpack, "unpack", received)
         return [program.call_function(operator.getitem, (results, index)) for index in range(len(members))]
+
+    return write_wait
+
+
+def _write_sized_start(
+    link: fx.Node, entry: fx.Node, like: Packing, pieces: Sequence[fx.Node]
+) -> Callable[[], list[fx.Node]]:
+    """Does what `_write_start` does, for a bucket whose `Packing` is an entry of the table of sizes."""
+    program = link.graph
+    packed = _write_eager_call(program, lambda code, *pieces: code.pack(*pieces), "pack", entry, *pieces)
+    transfer = _write_eager_call(program, lambda code: code.transfer, "transfer", entry)
+    started = program.call_method("start", (link, transfer, packed))
+    started.meta.update(transfer=like.transfer, sent=like.sent, entry=entry.args[1])
+
+    def write_wait() -> list[fx.Node]:
+        received = program.call_method("wait", (link, started))
+        results = _write_eager_call(program, lambda code, flat: code.unpack(flat), "unpack", entry, received)
+        return [program.call_function(operator.getitem, (results, index)) for index in range(len(pieces))]
 
     return write_wait
 
@@ -126,7 +158,10 @@ class _ForeachCall:
 class _ProgramWriter:
     """Writes one rank's program, action by action. Tensors go by their numbers in the timeline."""
 
-    def __init__(self, timeline: Timeline, coordinate: Coordinate, compiling: bool) -> None:
+    def __init__(
+        self, timeline: Timeline, coordinate: Coordinate, compiling: bool, table: SizeTable | None
+    ) -> None:
+        self._table = table
         self._timeline, self._tasks, self._ledger = timeline, timeline.tasks, timeline.ledger
         self._grid, self._coordinate, self._compiling = timeline.tasks.settings.grid, coordinate, compiling
         self._program = fx.Graph()
@@ -157,6 +192,8 @@ class _ProgramWriter:
 
     def _take_inputs(self) -> None:
         inputs, tensors = self._program.placeholder("inputs"), range(self._tasks.input_count)
+        if self._table:
+            self._table.add_to(self._program)
         for tensor in reversed(tensors):
             self._nodes[tensor] = self._program.call_method("pop", (inputs,))
         self._unknown_strides.update(tensors)
@@ -172,7 +209,15 @@ class _ProgramWriter:
             members.append(Member(task.step, self._tasks.meta(operand), self._tasks.strides(operand)))
             pieces.append(self._nodes[operand])
         may_overwrite = bucket[0].writes[0] in self._ledger.overwrites
-        write_wait = _write_start(self._link, members, pieces, self._grid, self._coordinate, may_overwrite)
+        if self._table and any(member.meta.symbolic_shape for member in members):
+            like = packing(members, self._grid, self._coordinate, may_overwrite)
+            write_wait = _write_sized_start(
+                self._link, self._table.bucket(members, may_overwrite), like, pieces
+            )
+        else:
+            write_wait = _write_start(
+                self._link, members, pieces, self._grid, self._coordinate, may_overwrite
+            )
         self._waits[bucket[0].writes] = write_wait
 
     def _wait(self, bucket: Sequence[Task]) -> None:
@@ -203,18 +248,25 @@ class _ProgramWriter:
         operands = [self._with_captured_strides(tensor) for tensor in task.reads]
         if node.is_identity:
             return operands
-        call = local_op(
-            node.bound_rule, node.call, instruction.strategy, self._grid, self._coordinate, operands
-        )
+        strategy = instruction.strategy
+        if self._table and node.call.is_symbolic:
+            call = self._table.op(node, strategy, operands)
+        else:
+            call = local_op(node.bound_rule, node.call, strategy, self._grid, self._coordinate, operands)
         overwritten = self._overwritten_operands(task)
         if overwritten and call.function is node.call.op:
             return self._run_in_place(task, node, call, operands, overwritten)
         if not task.is_view:
             self._flush_foreach()
+        is_from_table = isinstance(call.function, fx.Node)
+        if is_from_table:
+            call = call._replace(function=call_entry, args=(call.function, *call.args))
         function = self._wrapped(call, node, instruction.node)
         result = self._program.call_function(function, call.args, call.kwargs)
         # The compiler would drop a check.
-        result.meta[EAGER] = node.draws or function is upload or is_check(instruction, self._tasks.graph)
+        result.meta[EAGER] = (
+            node.draws or function is upload or is_from_table or is_check(instruction, self._tasks.graph)
+        )
         result.meta[VIEW] = task.is_view
         result.meta[SECOND_RUN] = node.phase == RECOMPUTE and bool(node.origin.checkpoints)
         result.meta[CALL] = node.call
@@ -243,26 +295,34 @@ class _ProgramWriter:
         if node.is_view or self._compiling or getattr(function, "namespace", None) == "aten":
             return function
         function = with_fresh_results(function)
-        if node.call.op in KERNELS and node.call.out.device.type == "cuda" and call.args and not call.kwargs:
+        has_kernel = node.call.op in KERNELS and node.call.out.device.type == "cuda"
+        if has_kernel and call.args and not call.kwargs and not node.call.is_symbolic:
             return with_prepared_launches(node.call.op, function, call.args)
         return function
 
     def _reshard_locally(self, task: Task) -> fx.Node:
         (operand,), (result,) = task.reads, task.writes
-        reshard = step_code(task.step, self._tasks.meta(operand), self._grid, self._coordinate).before
-        function: Function = reshard
+        meta, args = self._tasks.meta(operand), [self._nodes[operand]]
+        reshard: Function
+        if self._table and meta.symbolic_shape:
+            reshard = call_entry
+            args.insert(0, self._table.local_step(meta, task.step))
+        else:
+            reshard = step_code(task.step, meta, self._grid, self._coordinate).before
+        function = reshard
         if task.is_view:
             self._unknown_strides.add(result)
         else:
             self._flush_foreach()
             strides = self._tasks.strides(result)
 
-            def reshard_with_strides(piece: Tensor) -> Tensor:
-                return conform(reshard(piece), strides)
+            def reshard_with_strides(*args: Any) -> Tensor:
+                return conform(reshard(*args), strides)
 
             function = with_fresh_results(reshard_with_strides)
-        node = self._program.call_function(named(function, task.step.kind), (self._nodes[operand],))
+        node = self._program.call_function(named(function, task.step.kind), tuple(args))
         node.meta[VIEW] = True
+        node.meta[EAGER] = reshard is call_entry
         return node
 
     def _run_in_place(

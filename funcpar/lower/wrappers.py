@@ -25,6 +25,11 @@ def named(function: Function, name: str) -> Function:
     return call
 
 
+def call_entry(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a function that the program has read from its table of sizes."""
+    return function(*args, **kwargs)
+
+
 def with_fresh_results(function: Function) -> Function:
     """Wraps a function so that no result shares memory with an operand or with another result.
 

@@ -4,13 +4,17 @@ The op takes whether the check has passed, the numbers that its message quotes, 
 message and the error's type stay outside the graph, in a `ValueCheck`, so a plan does not depend on them.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from funcpar.core.symbols import Expression, SymbolValues
 from funcpar.ops.autograd import define
+
+_SIZE_PLACEHOLDER = re.compile(r"<size (.*?) of the call>")
 
 
 class Quote(NamedTuple):
@@ -28,14 +32,23 @@ class ValueCheck(NamedTuple):
     quotes: tuple[Quote, ...]
     lines: str
     """The lines of code that made the check, as a traceback shows them."""
+    sizes: SymbolValues = SymbolValues()
+    """The values of the symbolic sizes in the call that makes the check, which its message may quote."""
 
     def error(self, quoted: Sequence[Tensor], remark: str = "") -> Exception:
         """Returns the error, given a value for each of the `quotes`."""
         error = copy_of(self.template)
         for quote, value in zip(self.quotes, quoted, strict=True):
             replace_in_message(error, quote.placeholder, quote.as_text(value))
+        for expression in _SIZE_PLACEHOLDER.findall(repr(error.args)):
+            replace_in_message(error, size_placeholder(expression), str(self.sizes[Expression(expression)]))
         error.add_note(f"A sharded function made this check.{remark}{self.lines}")
         return error
+
+
+def size_placeholder(size: Any) -> str:
+    """Returns the text that stands for the template of a size in a check's message."""
+    return f"<size {size} of the call>" if isinstance(size, str) else str(size)
 
 
 def copy_of(error: Exception) -> Exception:

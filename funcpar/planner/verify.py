@@ -2,12 +2,11 @@
 
 import functools
 
-from funcpar.core.layout import Grid, Layout, Shape, Split, fits, make_layout, storable
+from funcpar.core.layout import Grid, Layout, Shape, fits, make_layout, storable
 from funcpar.errors import PlanError
 from funcpar.ir.schedule import Instruction, Move, RunOp, Schedule, Slot, slots
 from funcpar.planner.request import Request
-from funcpar.rules.binding import Bound
-from funcpar.rules.interpreter import Cut, Strategy, expand
+from funcpar.rules.interpreter import strategy_like
 from funcpar.rules.reshard import is_step
 
 
@@ -17,7 +16,7 @@ def verified(schedule: Schedule, request: Request) -> Schedule:
     The request's graph must be the one that the schedule refers to, with its recomputed nodes.
     """
     graph, grid = request.graph, request.grid
-    find_strategy, is_known_step = functools.cache(_find_strategy), functools.cache(is_step)
+    find_strategy, is_known_step = functools.cache(strategy_like), functools.cache(is_step)
 
     _require([slot.value for slot in schedule.inputs] == list(range(graph.input_count)), "its inputs differ")
     _require(tuple(slot.value for slot in schedule.outputs) == graph.outputs, "its results differ")
@@ -69,21 +68,3 @@ def _is_layout_of(shape: Shape, layout: Layout, grid: Grid) -> bool:
     if not all(fits(size, splits, grid) for size, splits in zip(shape, layout.dims)):
         return False
     return make_layout(shape, layout.dims, grid) == layout
-
-
-def _find_strategy(bound: Bound, stored: Strategy, grid: Grid) -> Strategy | None:
-    """Returns the op's strategy that has the same layouts as the stored one, if its rule gives one.
-
-    Factors' names may change between releases, so a file keeps only how each axis cuts its factor.
-    """
-    cuts: list[dict[str, list[Cut]]] = [{} for _ in grid]
-    for _, (axis, outer, inner) in stored.splits:
-        cuts[axis] = {
-            factor: [(outer, inner)]
-            for factor in bound.splittable
-            if fits(bound.sizes[factor], (Split(axis, outer, inner),), grid)
-        }
-    for strategy in expand(bound, grid, cuts):
-        if strategy.operands == stored.operands and strategy.results == stored.results:
-            return strategy
-    return None

@@ -14,7 +14,18 @@ import torch
 
 from funcpar._torch.ops import Op, parameters_of, split_arguments
 from funcpar.core.hardware import Hardware
-from funcpar.core.layout import Coordinate, Grid, Layout, Piece, Shape, Split, local_shape, make_layout, nest
+from funcpar.core.layout import (
+    Coordinate,
+    Grid,
+    Layout,
+    Piece,
+    Shape,
+    Split,
+    fits,
+    local_shape,
+    make_layout,
+    nest,
+)
 from funcpar.core.meta import Meta
 from funcpar.core.monoids import identity
 from funcpar.rules.binding import Bound
@@ -69,6 +80,24 @@ def expand(
             if strategy := _make_strategy(bound, grid, ordered, partial_by_axis):
                 found.setdefault((strategy.operands, strategy.results), strategy)
     return list(found.values())
+
+
+def strategy_like(bound: Bound, other: Strategy, grid: Grid) -> Strategy | None:
+    """Returns the op's strategy that has the same layouts as `other`, if its rule gives one.
+
+    Factors' names may change between releases and between sizes, so only the axes' cuts are read of `other`.
+    """
+    cuts: list[dict[str, list[Cut]]] = [{} for _ in grid]
+    for _, (axis, outer, inner) in other.splits:
+        cuts[axis] = {
+            factor: [(outer, inner)]
+            for factor in bound.splittable
+            if fits(bound.sizes[factor], (Split(axis, outer, inner),), grid)
+        }
+    for strategy in expand(bound, grid, cuts):
+        if strategy.operands == other.operands and strategy.results == other.results:
+            return strategy
+    return None
 
 
 def _nesting_orders(splits: list[tuple[str, Split]]) -> Iterator[tuple[tuple[str, Split], ...]]:
@@ -226,6 +255,8 @@ class LocalOp(NamedTuple):
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    takes_arguments: bool = True
+    """Whether those are the op's own arguments. Otherwise they are at most its operands."""
 
 
 # A piece's strides need not be those that the op met when it was captured.
@@ -261,7 +292,7 @@ def local_op(
     for factor, _ in strategy.splits:
         adds_to_reduction = bound.splittable[factor] and bound.addends
         if site.sizes[factor] == 0 and not adds_to_reduction:
-            return LocalOp(_with_site(_identity_results, site), (), {})
+            return LocalOp(_with_site(_identity_results, site), (), {}, takes_arguments=False)
     values = list(call.values)
     if rule and rule.size:
         names = [parameter.name for parameter in parameters_of(call.op)]
@@ -273,7 +304,9 @@ def local_op(
     if widened and widened.changes_the_call:
         if widened.function:
             function = _with_site(widened.function, site)
-        return LocalOp(widened_op(widened, site, function, values), tuple(operands), {})
+        return LocalOp(
+            widened_op(widened, site, function, values), tuple(operands), {}, takes_arguments=False
+        )
     items = iter(operands)
     return LocalOp(function, *split_arguments(call.op, [replace_metas(value, items) for value in values]))
 

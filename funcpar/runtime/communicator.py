@@ -4,7 +4,7 @@ import functools
 import math
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -18,7 +18,7 @@ from funcpar.core.mesh import Mesh, as_mesh
 from funcpar.core.meta import Meta
 from funcpar.errors import RankError
 from funcpar.lower import lower_route
-from funcpar.rules.reshard import Transfer, route
+from funcpar.rules.reshard import route
 from funcpar.runtime.agreement import MID_CALL
 from funcpar.runtime.link import Link, ProgramCollective
 from funcpar.runtime.ranks import Pieces, Program, nothing
@@ -75,9 +75,12 @@ class Communicator:
         `activity` is what the other ranks must be doing when it runs, in words for an error.
         """
         collectives: list[ProgramCollective | None] = []
+        entries: dict[int, int] = {}  # for each collective that depends on a size, its place in the table
         for node in graph.nodes:
             if _calls_link(node, "start"):
-                transfer, sent = Transfer(*node.args[1]), node.meta["sent"]
+                if "entry" in node.meta:
+                    entries[len(collectives)] = node.meta["entry"]
+                transfer, sent = node.meta["transfer"], node.meta["sent"]
                 group = self.group(transfer.axes, sent.device.type)
                 collectives.append(ProgramCollective(transfer, sent, group))
             elif _calls_link(node, "commit"):
@@ -85,15 +88,18 @@ class Communicator:
         forward = fx.GraphModule(torch.nn.Module(), graph).forward
         agreement = self.agreement
 
-        def run(inputs: list[Pieces], on_commit: Callable[[], None] = nothing) -> list[Pieces]:
+        def run(
+            inputs: list[Pieces], on_commit: Callable[[], None] = nothing, tables: Sequence[list[Any]] = ()
+        ) -> list[Pieces]:
             if not agreement.is_in_call:
                 with agreement.together():
-                    return run(inputs, on_commit)
-            link = Link(collectives, agreement, activity, on_commit)
+                    return run(inputs, on_commit, tables)
+            sized = _with_sizes(collectives, entries, tables[0]) if entries else collectives
+            link = Link(sized, agreement, activity, on_commit)
             local_inputs = [pieces[0] for pieces in inputs]
             inputs.clear()
             try:
-                outputs = forward(link, local_inputs)
+                outputs = forward(link, local_inputs, *tables)
             except BaseException as error:
                 # After an out-of-memory error, there must be room for the zeros that `finish` sends.
                 local_inputs.clear()
@@ -122,6 +128,18 @@ class Communicator:
             return result
 
         return reshard
+
+
+def _with_sizes(
+    collectives: Sequence[ProgramCollective | None], entries: dict[int, int], table: list[Any]
+) -> list[ProgramCollective | None]:
+    """Returns a program's collectives with the sizes that one call's table gives them."""
+    sized = list(collectives)
+    for position, entry in entries.items():
+        collective = collectives[position]
+        assert collective
+        sized[position] = ProgramCollective(table[entry].transfer, table[entry].sent, collective.group)
+    return sized
 
 
 def _calls_link(node: fx.Node, method: str) -> bool:

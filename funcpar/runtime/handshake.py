@@ -34,11 +34,12 @@ class _UseRank0s(StartOver):
 
 
 class TraceAgain(StartOver):
-    """Some ranks have traced a call's ops in another order than rank 0. Every rank raises this."""
+    """The ranks' graphs for a call differ in a way that another trace may mend. Every rank raises this."""
 
-    def __init__(self, order: TapeOrder) -> None:
+    def __init__(self, order: TapeOrder | None) -> None:
         self.order = order
-        """Rank 0's order."""
+        """Rank 0's order of ops, if the difference lies in that. Otherwise it lies in symbolic sizes, as when
+        one rank alone prints a shape, and all must trace without those."""
 
 
 class Handshake:
@@ -114,7 +115,7 @@ class Handshake:
         """Makes the handshake. Returns rank 0's key, and its schedule unless the call is steady.
 
         It raises on every rank if the calls differ, or if any rank gives an error in place of its header.
-        If they may differ only in the order of their ops, it raises `TraceAgain`.
+        If they may differ only in the order of their ops or in their symbolic sizes, it raises `TraceAgain`.
         """
         agreement = self._agreement
         if isinstance(header, Exception):
@@ -187,7 +188,10 @@ class Handshake:
             raise TraceAgain(rank_0s_order)
         if len(pooled["call"]) == 1:
             return
-        fingerprints, shapes, sums = zip(*agreement.share((header.fingerprint, header.shapes(), checksums)))
+        mine = header.fingerprint, header.shapes(), checksums, header.is_symbolic
+        fingerprints, shapes, sums, are_symbolic = zip(*agreement.share(mine))
+        if any(are_symbolic) and len(set(fingerprints)) > 1 and all(each == shapes[0] for each in shapes):
+            raise TraceAgain(order=None)
         for rank in range(1, len(fingerprints)):
             if fingerprints[rank] != fingerprints[0]:
                 agreement.end(_different_calls_error(shapes[0], shapes[rank], rank))

@@ -26,11 +26,14 @@ FindSchedule = Callable[[], SavedSchedule]
 class Program(Protocol):
     """A lowered graph that is ready to run."""
 
-    def __call__(self, inputs: list[Pieces], on_commit: Callable[[], None] = ...) -> list[Pieces]:
+    def __call__(
+        self, inputs: list[Pieces], on_commit: Callable[[], None] = ..., tables: Sequence[list[Any]] = ...
+    ) -> list[Pieces]:
         """Runs the program, and empties `inputs` so that each can be freed after its last use.
 
         The *commit* is the point from which the program overwrites donated arguments. It calls `on_commit`
-        there, once it knows that no rank has failed so far.
+        there, once it knows that no rank has failed so far. A program with symbolic sizes takes each rank's
+        table of those.
         """
 
 
@@ -57,6 +60,8 @@ class CallHeader(NamedTuple):
     `Ranks.call` then returns only once the program is known to have run on every rank."""
     order: TapeOrder | None = None
     """The order in which this rank has traced the ops. It is None once the ranks have compared that."""
+    is_symbolic: bool = False
+    """Whether the graph has symbolic sizes."""
 
 
 class Ranks(Protocol):

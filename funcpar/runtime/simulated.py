@@ -16,6 +16,7 @@ from funcpar.core.meta import Meta
 from funcpar.core.transfer import to_device
 from funcpar.errors import ArgumentError
 from funcpar.ir.schedule import SavedSchedule
+from funcpar.lower.size_table import TABLE
 from funcpar.rules.reshard import Transfer
 from funcpar.runtime.collectives import COLLECTIVES
 from funcpar.runtime.ranks import CallHeader, FindSchedule, Key, Pieces, Program, T, is_dtensor, nothing
@@ -83,18 +84,25 @@ class SimulatedRanks:
         # A single rank has no collective to stop at, so it runs as generated code, which is faster.
         forward = fx.GraphModule(torch.nn.Module(), programs[0]).forward
 
-        def run(inputs: list[Pieces], on_commit: Callable[[], None] = nothing) -> list[Pieces]:
+        def run(
+            inputs: list[Pieces], on_commit: Callable[[], None] = nothing, tables: Sequence[list[Any]] = ()
+        ) -> list[Pieces]:
             local_inputs = [pieces[0] for pieces in inputs]
             inputs.clear()
-            return [[output] for output in forward(SimpleNamespace(commit=on_commit), local_inputs)]
+            return [[output] for output in forward(SimpleNamespace(commit=on_commit), local_inputs, *tables)]
 
         return run
 
     def _run_in_lockstep(
-        self, programs: list[NodesWithFrees], inputs: list[Pieces], on_commit: Callable[[], None] = nothing
+        self,
+        programs: list[NodesWithFrees],
+        inputs: list[Pieces],
+        on_commit: Callable[[], None] = nothing,
+        tables: Sequence[list[Any]] = (),
     ) -> list[Pieces]:
         ranks = [
-            _interpret(nodes, [pieces[rank] for pieces in inputs]) for rank, nodes in enumerate(programs)
+            _interpret(nodes, [pieces[rank] for pieces in inputs], tables[rank] if tables else None)
+            for rank, nodes in enumerate(programs)
         ]
         inputs.clear()
         results: list[Any] = [None] * len(ranks)
@@ -161,11 +169,13 @@ def _with_frees(program: fx.Graph) -> NodesWithFrees:
     return [(node, freed_after[node]) for node in program.nodes]
 
 
-def _interpret(nodes: NodesWithFrees, inputs: list[Tensor]) -> Generator[Any, Any, None]:
+def _interpret(
+    nodes: NodesWithFrees, inputs: list[Tensor], table: list[Any] | None
+) -> Generator[Any, Any, None]:
     """Runs one rank's program. It yields wherever the ranks meet, and is sent each collective's result.
 
-    A program has two placeholders: the list of inputs, on which it calls `pop`, and the link, on which it
-    calls `start`, `wait` and `commit`. A collective reads its buffer only at `wait`, the latest moment at
+    A program takes the link, on which it calls `start`, `wait` and `commit`, the list of inputs, on which it
+    calls `pop`, and any table of sizes. A collective reads its buffer only at `wait`, the latest moment at
     which a real one may, so that a program that overwrites the buffer too early fails here too.
     """
     values: dict[fx.Node, Any] = {}
@@ -173,7 +183,7 @@ def _interpret(nodes: NodesWithFrees, inputs: list[Tensor]) -> Generator[Any, An
         args: Any = fx.node.map_arg(node.args, values.__getitem__)
         kwargs: Any = fx.node.map_arg(node.kwargs, values.__getitem__)
         if node.op == "placeholder":
-            values[node] = None
+            values[node] = table if node.target == TABLE else None
         elif node.op == "output":
             yield _AtEnd(args[0])
         elif node.target == "pop":

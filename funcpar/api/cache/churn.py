@@ -21,6 +21,7 @@ class RecaptureWarning:
     def __init__(self, title: str) -> None:
         self._title = title
         self._has_warned = False
+        self._has_warned_of_sizes = False
         self._last_values: dict[str, Any] = {}
         self._counts: Counter[Hashable] = Counter()
 
@@ -57,6 +58,15 @@ class RecaptureWarning:
             f"{self._title} {what_it_does}, so every call is captured again, which is slow. Do that outside "
             "the sharded function, and pass in what it needs as a tensor.",
         )
+
+    def note_fixed_size(self, cause: str) -> None:
+        """Warns, the first time, that a size which changes between calls cannot be left symbolic."""
+        if not self._has_warned_of_sizes:
+            self._has_warned_of_sizes = True
+            warn_at_callers_line(
+                f"{self._title} is captured and planned again for each new size of its arguments, which is "
+                f"slow. Pad them to a few sizes, or remove the cause. {cause}"
+            )
 
     def _count(self, cause: Hashable, limit: int, message: str) -> None:
         if self._has_warned:

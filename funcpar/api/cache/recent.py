@@ -5,6 +5,11 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
+MOST_COSTLY_ENTRIES = 64
+"""How many traces, plans and programs a function keeps."""
+MOST_CHEAP_ENTRIES = 4
+"""How many headers, executables and other values it keeps that are quick to make again."""
+
 
 class Recent(Generic[T]):
     """Up to `size` values, each under a key. Several may share one.
@@ -30,6 +35,9 @@ class Recent(Generic[T]):
         others = [entry for entry in self._entries if entry[1] is not value]
         self._entries = [(key, value), *others][: self._size]
         return value
+
+    def clear(self) -> None:
+        self._entries = []
 
     def drop(self, value: T) -> None:
         self._entries = [entry for entry in self._entries if entry[1] is not value]

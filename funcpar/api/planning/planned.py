@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from funcpar.api.planning.query import PlanQuery
+from funcpar.api.planning.size_range import SizeRange
+from funcpar.core.symbols import SymbolValues
 from funcpar.ir.graph import Graph
 from funcpar.ir.schedule import SavedSchedule
 from funcpar.ir.signature import Signature
@@ -32,6 +34,10 @@ class Planned:
     def graph(self) -> Graph:
         """The graph that the schedule refers to. Unlike the traced one, it has the recomputed ops."""
         return self.timeline.tasks.graph
+
+    @cached_property
+    def size_range(self) -> SizeRange:
+        return SizeRange(self.plan.saved_schedule, self.timeline)
 
     @cached_property
     def schedule_hash(self) -> int:
@@ -65,3 +71,11 @@ def make_planned(query: PlanQuery, saved: SavedSchedule) -> Planned:
         out_specs=traced.like_result([each.spec for each in results]),
     )
     return Planned(query, plan)
+
+
+def planned_at(planned: Planned, query: PlanQuery, sizes: SymbolValues) -> Planned:
+    """The plan at other sizes that it serves, given the query for those."""
+    saved = planned.plan.saved_schedule
+    schedule = planned.size_range.at(sizes).schedule(saved.schedule, planned.graph)
+    fingerprint = query.traced.graph.fingerprint
+    return make_planned(query, saved._replace(fingerprint=fingerprint, schedule=schedule, sizes=sizes.sizes))

@@ -63,13 +63,14 @@ class PlanQuery:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A text that is equal on two ranks if they ask the same, wherever their arguments are."""
+        """A text that is equal on two ranks if they ask the same, wherever their arguments are, and at
+        whichever values of any symbolic sizes."""
         signature = self.signature
         arguments = [(each.name, spec) for each, spec in zip(signature.arguments, self.argument_specs)]
         results = [(each.name, spec) for each, spec in zip(signature.results, self.result_specs)]
         updated = [each.input.position for each in signature.updates if each.input]
         rest = arguments, results, updated, self.request.donated, self.function.options.reduce_dtype
-        return self.traced.graph.fingerprint + repr(rest)
+        return self.traced.graph.symbolic_fingerprint + repr(rest)
 
     @cached_property
     def results_like_inputs(self) -> list[int]:

@@ -6,6 +6,7 @@ from funcpar.api.planning.query import PlanQuery
 from funcpar.api.warning import warn_at_callers_line
 from funcpar.core.units import show_bytes
 from funcpar.errors import PlanError
+from funcpar.ir.graph import CAPTURE_REVISION, SYMBOLIC_CAPTURE
 from funcpar.ir.schedule import SavedSchedule, Schedule
 from funcpar.ir.timeline import TimelineSettings, find_peak
 from funcpar.planner import search
@@ -54,6 +55,8 @@ def _saved(query: PlanQuery, schedule: Schedule) -> SavedSchedule:
         request.hardware,
         int(request.memory_limit) - reserved_bytes(request, schedule),
         query.function.options.reduce_dtype,
+        SYMBOLIC_CAPTURE if query.traced.sizes else CAPTURE_REVISION,
+        query.traced.sizes,
     )
 
 

@@ -49,7 +49,8 @@ def run_backward(
 
     try:
         with program_modes(random_key):
-            pieces = programs.run(call_number, saved_pieces, given, (*destinations, *stored_by_hooks), checks)
+            wanted = (*destinations, *stored_by_hooks)
+            pieces = programs.run(call_number, executable.resized, saved_pieces, given, wanted, checks)
             # Joining may copy, so each output's pieces are freed as soon as they are joined.
             outputs = {index: executable.gradient_joiners[index](pieces.pop(index)) for index in list(pieces)}
     except RuntimeError as error:

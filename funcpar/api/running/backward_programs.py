@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,16 +12,18 @@ from torch import Tensor
 from funcpar._torch.transforms import is_legacy_batch
 from funcpar._torch.wrappers import local_of
 from funcpar.api.planning.planned import Planned
+from funcpar.api.running.lowered import Lowered
 from funcpar.api.running.modes import checking_values
-from funcpar.core.layout import local_shape
 from funcpar.errors import CaptureError
-from funcpar.ir.schedule import Slot
-from funcpar.ir.timeline import Timeline, TimelineSettings, arrange
+from funcpar.ir.graph import Graph
+from funcpar.ir.schedule import Schedule, Slot
+from funcpar.ir.sizes import Resized
+from funcpar.ir.timeline import TimelineSettings, arrange
 from funcpar.lower.halves import Pass, cut, specialised
 from funcpar.ops.value_check import ValueCheck
 from funcpar.rules.reshard import local_bytes
 from funcpar.rules.widening import piece_dtype
-from funcpar.runtime import CallHeader, Pieces, Program, Ranks, is_dtensor
+from funcpar.runtime import CallHeader, Pieces, Ranks, is_dtensor
 from funcpar.runtime.origins import mark_memory
 from funcpar.runtime.ranks import nothing
 
@@ -35,32 +37,28 @@ class _Variant(NamedTuple):
 
 
 class BackwardPrograms:
-    """Cuts a plan into its two halves, and loads each variant of the backward half when it is first needed.
+    """Cuts a plan into its two halves, and loads each variant of the backward half when it is first needed."""
 
-    Args:
-        load: Makes a timeline runnable on these ranks.
-    """
-
-    def __init__(self, planned: Planned, ranks: Ranks, load: Callable[[Timeline], Program]) -> None:
+    def __init__(self, planned: Planned, ranks: Ranks) -> None:
         self._planned = planned
         self._ranks = ranks
-        self._load = load
         self._settings = planned.timeline.tasks.settings._replace(
             pauses_after_forward=False, forward_only=frozenset()
         )
-        self._loaded: dict[_Variant, tuple[Program, Pass]] = {}
+        self._loaded: dict[_Variant, tuple[Lowered, Pass]] = {}
         self.halves = cut(planned.plan.schedule, planned.graph)
 
-    def forward_timeline(self) -> Timeline:
-        """The forward half, in the order in which it runs."""
+    def lowered_forward(self) -> Lowered:
+        """The forward half."""
         # A loop still holds the last call's results, which take as much memory as their cotangents will.
         planned, schedule = self._planned, self._planned.plan.schedule
         cotangents = [schedule.inputs[each.position] for each in planned.signature.cotangents]
-        return arrange(self.halves.forward, planned.graph, self._with_room_for(cotangents))
+        return self._lowered(self.halves.forward, planned.graph, self._settings, cotangents)
 
     def run(
         self,
         call_number: int,
+        resized: Resized,
         saved: list[Pieces],
         cotangents: Sequence[Tensor | None],
         wanted: tuple[int, ...],
@@ -70,6 +68,7 @@ class BackwardPrograms:
 
         Args:
             call_number: Tells the forward pass that this belongs to from all others.
+            resized: The plan at that pass's sizes.
             saved: What that pass saved. The list is emptied, so that each value is freed after its last use.
             cotangents: A tensor or None for each of the graph's cotangents.
             wanted: Indices in `Signature.backward_outputs`, which are also the keys of the result.
@@ -80,19 +79,27 @@ class BackwardPrograms:
         header = self._header(call_number, variant, present)
         # There is neither a key nor a plan to take from rank 0, so the pass never has to start over.
         no_search: Any = nothing
-        return self._ranks.call(header, no_search, lambda *_: self._run(variant, saved, present, checks))
+        return self._ranks.call(
+            header, no_search, lambda *_: self._run(variant, resized, saved, present, checks)
+        )
 
     def _run(
-        self, variant: _Variant, inputs: list[Pieces], cotangents: list[Tensor], checks: Sequence[ValueCheck]
+        self,
+        variant: _Variant,
+        resized: Resized,
+        inputs: list[Pieces],
+        cotangents: list[Tensor],
+        checks: Sequence[ValueCheck],
     ) -> dict[int, Pieces]:
         if variant not in self._loaded:
             self._loaded[variant] = self._load_variant(variant)
-        program, backward = self._loaded[variant]
+        lowered, backward = self._loaded[variant]
+        program = lowered.at(resized)
 
         for x, (value, layout) in zip(cotangents, backward.schedule.inputs[self.halves.saved :]):
-            split = self._ranks.splitter(x, backward.graph.values[value], layout)
+            split = self._ranks.splitter(x, resized.meta(backward.graph.values[value]), layout)
             inputs.append(split(x))
-        inputs += map(self._zeros, backward.zeros)
+        inputs += [self._zeros(slot, resized) for slot in backward.zeros]
         with checking_values(checks, self._ranks):
             outputs = program(inputs)
 
@@ -104,7 +111,7 @@ class BackwardPrograms:
                 mark_memory(piece, f"gradient {number} of a backward pass")
         return dict(zip(backward.gradients, outputs))
 
-    def _load_variant(self, variant: _Variant) -> tuple[Program, Pass]:
+    def _load_variant(self, variant: _Variant) -> tuple[Lowered, Pass]:
         schedule, signature = self._planned.plan.schedule, self._planned.signature
         backward = specialised(self.halves, self._planned.graph, variant.has_cotangent, variant.wanted)
         inputs = backward.schedule.inputs
@@ -112,19 +119,23 @@ class BackwardPrograms:
 
         callers_slots = {schedule.inputs[each.position] for each in signature.forward_inputs}
         callers_slots |= {schedule.outputs[each.position] for each in signature.forward_outputs}
-        settings = self._with_room_for(callers_slots.difference(inputs))._replace(released=released)
-        return self._load(arrange(backward.schedule, backward.graph, settings)), backward
+        settings = self._settings._replace(released=released)
+        held = callers_slots.difference(inputs)
+        return self._lowered(backward.schedule, backward.graph, settings, held), backward
 
-    def _with_room_for(self, slots: Iterable[Slot]) -> TimelineSettings:
-        """The settings for a half that runs while the caller holds these tensors, which it does not read."""
-        values, grid = self._planned.graph.values, self._settings.grid
-        held_bytes = sum(local_bytes(values[value], layout, grid) for value, layout in slots)
-        return self._settings._replace(memory_limit=self._settings.memory_limit - held_bytes)
+    def _lowered(
+        self, half: Schedule, graph: Graph, settings: TimelineSettings, held: Collection[Slot]
+    ) -> Lowered:
+        """Orders and lowers a half that runs while the caller holds some tensors which it does not read."""
+        held_bytes = sum(local_bytes(graph.values[value], layout, settings.grid) for value, layout in held)
+        timeline = arrange(half, graph, settings._replace(memory_limit=settings.memory_limit - held_bytes))
+        self._planned.size_range.watch(timeline, held)
+        return Lowered(self._planned, self._ranks, timeline)
 
-    def _zeros(self, slot: Slot) -> Pieces:
-        meta, grid = self._planned.graph.values[slot.value], self._settings.grid
+    def _zeros(self, slot: Slot, resized: Resized) -> Pieces:
+        meta = self._planned.graph.values[slot.value]
         zero = torch.zeros((), dtype=piece_dtype(meta, slot.layout), device=meta.device)
-        shapes = [local_shape(meta.shape, slot.layout, grid, each) for each in self._ranks.coordinates]
+        shapes = [resized.piece_shape(meta, slot.layout, each) for each in self._ranks.coordinates]
         return [zero.expand(shape) for shape in shapes]
 
     def _header(self, call_number: int, variant: _Variant, cotangents: list[Tensor]) -> CallHeader:

@@ -25,7 +25,10 @@ def run_forward(
     """Runs the forward program. A warm-up changes nothing that the caller can see."""
     signature, mesh = traced.signature, executable.planned.query.function.mesh
     writes = writes_of(traced, call)
-    finish = functools.partial(finish_call, traced, writes, call.tensors, executable.node_outputs)
+    finish = functools.partial(finish_call, traced, writes, call.tensors, call.sizes, executable.node_outputs)
+    checks = traced.captured.checks
+    if traced.sizes:
+        checks = tuple(check._replace(sizes=call.sizes) for check in checks)
     inputs = graph_inputs(signature, call.tensors, random_key)
     # Read `requires_grad` now: a donated tensor is unusable after the run.
     grad_inputs = []
@@ -33,7 +36,7 @@ def run_forward(
         grad_inputs = [x for x in call.tensors if x.requires_grad]
 
     with program_modes(random_key):
-        outputs, saved = _run_program(executable, inputs, traced.captured.checks, is_warmup)
+        outputs, saved = _run_program(executable, inputs, checks, is_warmup)
 
     if not signature.has_backward:
         forward = ForwardPass(outputs, finish, mesh)
@@ -51,7 +54,7 @@ def run_forward(
             executable,
             executable.ranks.call_number,
             random_key,
-            traced.captured.checks,
+            checks,
             hook_writes,
         ),
         inputs=_differentiated(executable, call.tensors),
@@ -73,7 +76,7 @@ def _run_program(
     input_pieces = [split(x) for split, x in zip(executable.splitters, inputs)]
     _copy_shared_pieces(input_pieces, inputs, schedule.donated, taken)
     with checking_values(checks, executable.ranks, waits=not programs.has_run):
-        output_pieces = programs.forward(input_pieces, lambda: take(inputs, taken))
+        output_pieces = executable.forward(input_pieces, lambda: take(inputs, taken))
     programs.has_run = True
 
     saved = _take_saved_pieces(executable, output_pieces)
@@ -84,7 +87,8 @@ def _run_program(
         pieces = by_position.pop(update.position)
         if not is_warmup:
             value, layout = schedule.outputs[update.position]
-            executable.ranks.write(inputs[update.input.position], pieces, planned.graph.values[value], layout)
+            meta = executable.resized.meta(planned.graph.values[value])
+            executable.ranks.write(inputs[update.input.position], pieces, meta, layout)
         del pieces
     joined = [
         join(by_position.pop(output.position))

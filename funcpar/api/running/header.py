@@ -10,7 +10,16 @@ from funcpar.api.running.checks import check_has_data
 from funcpar.api.tracing.traced import CallInputs, Traced
 from funcpar.capture import TapeOrder
 from funcpar.runtime import CallHeader, is_dtensor
+from funcpar.runtime.ranks import Key
 from funcpar.runtime.replicas import Replicas
+
+
+class Retry(NamedTuple):
+    """What a call keeps of its first try, if the ranks had to trace it again."""
+
+    key: Key
+    has_rank_0s_order: bool
+    """Whether they did so to take rank 0's order of ops, which then is not compared again."""
 
 
 class HeaderTemplate(NamedTuple):
@@ -37,17 +46,16 @@ def call_header(
     agreed_hash: int,
     is_module: bool,
     is_warmup: bool,
-    first_try: CallHeader | None,
+    retry: Retry | None,
 ) -> CallHeader:
     """The header of one call. It draws this rank's random key, which rank 0's may then replace.
 
     Args:
         agreed_hash: The hash of the schedule that all ranks are known to hold for this call, or 0.
-        first_try: The call's earlier header, if it has started over to take rank 0's order of ops.
     """
     low, high = 0, 0
-    if first_try:
-        low, high = first_try.key
+    if retry:
+        low, high = retry.key
     elif traced.signature.random_key and not is_warmup:
         low, high = torch.randint(2**32, (2,), device="cpu").tolist()
     replicas = Replicas()
@@ -56,20 +64,26 @@ def call_header(
         replicas = Replicas(list(parameters), list(parameters.values()))
     records_updates = any(update.requires_grad for update in traced.signature.updates)
     return CallHeader(
-        fingerprint=template.fingerprint,
+        fingerprint=f"{template.fingerprint} at {call.sizes.sizes}",
         agreed=agreed_hash,
         key=(low, high),
         plain=[(traced.input_subjects[index], call.tensors[index]) for index in template.plain_indices],
         shapes=call.arguments.describe,
         replicas=replicas,
         stores=records_updates or bool(traced.captured.state.writes.forward),
-        order=None if first_try else traced.captured.order,
+        order=_order_to_compare(traced, retry),
+        is_symbolic=bool(traced.sizes),
     )
 
 
-def planning_header(query: PlanQuery, call: CallInputs, order: TapeOrder | None) -> CallHeader:
+def planning_header(traced: Traced, query: PlanQuery, call: CallInputs, retry: Retry | None) -> CallHeader:
     """The header for agreeing on a plan without running it. The ranks' values may differ, or be missing."""
     fingerprint = hashlib.sha256(query.fingerprint.encode()).hexdigest()
+    order = _order_to_compare(traced, retry)
     return CallHeader(
         fingerprint, agreed=0, key=(0, 0), plain=[], shapes=call.arguments.describe, order=order
     )
+
+
+def _order_to_compare(traced: Traced, retry: Retry | None) -> TapeOrder | None:
+    return None if retry and retry.has_rank_0s_order else traced.captured.order

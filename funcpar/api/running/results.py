@@ -11,6 +11,7 @@ from funcpar.api.tracing.traced import CallInputs, Traced
 from funcpar.capture.state import CallWrites, subtrees_of
 from funcpar.core.containers import is_plain_container
 from funcpar.core.meta import Meta
+from funcpar.core.symbols import Expression, SymbolValues
 from funcpar.ir.signature import GraphOutput
 from funcpar.runtime.donation import was_donated
 
@@ -22,13 +23,14 @@ def writes_of(traced: Traced, call: CallInputs) -> CallWrites | None:
         return None
     arguments = call.arguments
     passed = subtrees_of((arguments.args, arguments.kwargs)) if writes.uses_arguments else ()
-    return CallWrites(writes, call.state, passed)
+    return CallWrites(writes, call.state, passed, call.sizes)
 
 
 def finish_call(
     traced: Traced,
     writes: CallWrites | None,
     tensors: Sequence[Tensor],
+    sizes: SymbolValues,
     node_outputs: Sequence[GraphOutput],
     outputs: Sequence[Tensor],
 ) -> Any:
@@ -44,7 +46,8 @@ def finish_call(
         assert update.input and update.input.call_index is not None
         tensors[update.input.call_index].copy_(new_value)
 
-    results = linked(captured.links, signature, outputs[:result_count], tensors)
+    links = captured.links.at(sizes) if traced.sizes else captured.links
+    results = linked(links, signature, outputs[:result_count], tensors)
     for index, requires_grad in captured.grad_flags:
         if not was_donated(tensors[index]):
             tensors[index].requires_grad_(requires_grad)
@@ -55,7 +58,7 @@ def finish_call(
     if len(signature.returned) == len(captured.result_leaves):
         return traced.build_result(remaining)
     return traced.build_result(
-        next(remaining) if isinstance(leaf, Meta) else _fresh(leaf) for leaf in captured.result_leaves
+        next(remaining) if isinstance(leaf, Meta) else _fresh(leaf, sizes) for leaf in captured.result_leaves
     )
 
 
@@ -66,6 +69,8 @@ def enable_gradients(traced: Traced, tensors: Sequence[Tensor]) -> None:
             tensors[index].requires_grad_()
 
 
-def _fresh(leaf: Any) -> Any:
+def _fresh(leaf: Any, sizes: SymbolValues) -> Any:
     """A result's leaf that is no tensor. A container is copied for each call, as the caller may edit it."""
+    if isinstance(leaf, Expression):
+        return sizes[leaf]
     return copy.deepcopy(leaf) if is_plain_container(leaf) else leaf

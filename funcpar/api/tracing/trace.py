@@ -7,12 +7,23 @@ from funcpar.api.call_key import CallKey
 from funcpar.api.function import UserFunction
 from funcpar.api.nested import capturing_for
 from funcpar.api.tracing.target import Target
-from funcpar.api.tracing.traced import CallInputs, Traced, call_inputs, tensor_assumptions
-from funcpar.capture import Backward, Captured, TapeOrder, capture
+from funcpar.api.tracing.traced import CallInputs, Traced, call_inputs, strides_at_any_size, tensor_assumptions
+from funcpar.capture import Backward, Captured, SymbolicDims, TapeOrder, capture
+from funcpar.capture.explain import lines_of
+from funcpar.capture.pullback import BACKWARD_FAILED
 from funcpar.core.progress import report
+from funcpar.core.symbols import SymbolValues
 from funcpar.ir.checkpoints import with_checkpoints
 from funcpar.ir.gradient_sums import with_gradient_sums
 from funcpar.ir.graph import Graph
+
+
+class NeedsFixedSizes(Exception):
+    """A capture with symbolic sizes has failed, or would not serve. The message is for the user."""
+
+    def __init__(self, message: str, is_in_backward: bool = False) -> None:
+        super().__init__(message)
+        self.is_in_backward = is_in_backward
 
 
 def capture_call(
@@ -21,32 +32,59 @@ def capture_call(
     target: Target,
     backward: Backward,
     order: TapeOrder | None = None,
+    symbolic_dims: SymbolicDims | None = None,
 ) -> Captured:
-    """Runs the function once on tensors without data."""
+    """Runs the function once on tensors without data.
+
+    With `symbolic_dims`, any failure is a `NeedsFixedSizes`. Only a capture without them tells whose it is.
+    """
     report("capturing")
-    with capturing_for(function.mesh):
-        return capture(
-            function.fn,
-            arguments.args,
-            arguments.kwargs,
-            names=arguments.leaf_names,
-            place=target.device_of,
-            backward=backward,
-            in_transform=arguments.under_transform,
-            as_on_gpu=target.as_on_gpu,
-            order=order,
-        )
+    try:
+        with capturing_for(function.mesh):
+            captured = capture(
+                function.fn,
+                arguments.args,
+                arguments.kwargs,
+                names=arguments.leaf_names,
+                place=target.device_of,
+                backward=backward,
+                in_transform=arguments.under_transform,
+                as_on_gpu=target.as_on_gpu,
+                order=order,
+                symbolic_dims=symbolic_dims,
+            )
+    except Exception as error:
+        if symbolic_dims is None:
+            raise
+        cause, _, _ = str(error).partition("\n")
+        raise NeedsFixedSizes(f"With a symbolic size, it fails with `{cause}`:{lines_of(error)}") from error
+    if symbolic_dims:
+        _check_serves(captured, arguments, symbolic_dims)
+    return captured
+
+
+def _check_serves(captured: Captured, arguments: Arguments, dims: SymbolicDims) -> None:
+    if captured.refusal.startswith(BACKWARD_FAILED):
+        raise NeedsFixedSizes(captured.refusal, is_in_backward=True)
+    for index in dims.symbols if captured.reads_strides else ():
+        if strides_at_any_size(arguments.tensors[index]) is None:
+            raise NeedsFixedSizes(
+                f"It changes an input in place or returns a view of one, and '{arguments.tensor_names[index]}' "
+                "has gaps in memory. Call .contiguous() on that."
+            )
 
 
 def make_traced(
     function: UserFunction, arguments: Arguments, key: CallKey, target: Target, captured: Captured
 ) -> tuple[Traced, CallInputs]:
     """The `Traced` for a call that has just been captured, and that call's inputs."""
-    inputs = call_inputs(captured, arguments, key, captured.state.guard.unchecked())
+    sizes = captured.size_guard.dims.sizes
+    inputs = call_inputs(captured, arguments, key, captured.state.guard.unchecked(), SymbolValues(sizes))
     traced = Traced(
         fn=function.fn,
         captured=captured,
         graph=with_checkpoints(_with_sum_dtypes(captured, function, arguments)),
+        sizes=sizes,
         target=target,
         argument_tree=arguments.tree,
         is_tensor_argument=tuple(isinstance(leaf, Tensor) for leaf in arguments.leaves),

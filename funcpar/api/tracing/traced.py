@@ -2,8 +2,8 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -16,11 +16,17 @@ from funcpar.api.fast_trees import TreeBuilder, tree_builder
 from funcpar.api.tracing.target import Target
 from funcpar.capture import Captured
 from funcpar.capture.state import Mismatch, State
+from funcpar.capture.symbolic import dense_order, dense_strides
+from funcpar.core.layout import memory_order
 from funcpar.core.meta import Meta
+from funcpar.core.symbols import SymbolValues
 from funcpar.ir.graph import Graph
 from funcpar.ir.signature import Signature
+from funcpar.ir.sizes import Shapes
 
 _requires_grad = operator.attrgetter("requires_grad")
+_MOST_SIZES = 4096
+"""For how many sizes a trace remembers whether it holds."""
 
 
 class CallInputs(NamedTuple):
@@ -35,6 +41,8 @@ class CallInputs(NamedTuple):
     """The closed-over tensors, then the arguments'. They line up with `Signature.call_tensors`."""
     key: CallKey
     """The call's key, which here describes all of `tensors`."""
+    sizes: SymbolValues
+    """The values of the trace's symbolic sizes."""
 
 
 class TensorAssumptions(NamedTuple):
@@ -44,7 +52,7 @@ class TensorAssumptions(NamedTuple):
     shapes_in_state: list[tuple[Any, ...]]
     """The shape, dtype and device of each tensor that it found in Python state."""
     requires_grad: list[bool] | None
-    strides: list[tuple[int, ...]] | None
+    strides: list[Any] | None
     autograd_state: list[tuple[bool, bool]] | None
     """Whether each tensor is a leaf without a `.grad`, and whether it has gradient hooks."""
 
@@ -57,6 +65,8 @@ class Traced:
     captured: Captured
     graph: Graph
     """The captured graph, with the dtype of each gradient's sum, and checkpointed blocks' second runs."""
+    sizes: tuple[int, ...]
+    """The values of the symbolic sizes that the shapes in `graph` have."""
     target: Target
     argument_tree: TreeSpec
     is_tensor_argument: tuple[bool, ...]
@@ -69,16 +79,18 @@ class Traced:
     def signature(self) -> Signature:
         return self.graph.signature
 
-    def match(self, arguments: Arguments, key: CallKey) -> CallInputs | Mismatch:
+    def match(self, arguments: Arguments, key: CallKey, sizes: SymbolValues) -> CallInputs | Mismatch:
         """The inputs of a call with arguments like the traced ones, or what keeps the trace from holding.
 
         A mismatch has no name if it lies in the arguments, and not in Python state.
         """
+        if not self.holds_at(sizes):
+            return Mismatch("")
         python_state = self.captured.state
         state = python_state.guard.check([self.fn, *arguments.objects], arguments.tensors)
         if isinstance(state, Mismatch):
             return state
-        inputs = call_inputs(self.captured, arguments, key, state)
+        inputs = call_inputs(self.captured, arguments, key, state, sizes)
         assumptions = tensor_assumptions(self.captured, inputs)
         if assumptions == self.assumptions:
             return inputs
@@ -88,6 +100,26 @@ class Traced:
             if now != then and place is not None:
                 return Mismatch(f"the shape of {python_state.guard.name_of(place)}")
         return Mismatch("")
+
+    def holds_at(self, sizes: SymbolValues) -> bool:
+        """Whether the function does the same with these values for its symbolic sizes."""
+        return sizes.sizes == self.sizes or self._holds_at(sizes.sizes)
+
+    @cached_property
+    def _holds_at(self) -> Callable[[tuple[int, ...]], bool]:
+        guard = self.captured.size_guard
+        return lru_cache(_MOST_SIZES)(lambda sizes: guard.holds(SymbolValues(sizes)))
+
+    def at(self, sizes: SymbolValues) -> "Traced":
+        """The trace with the shapes that it has at other sizes at which it holds."""
+        if sizes.sizes == self.sizes:
+            return self
+        shapes = Shapes(sizes)
+        leaves = [
+            shapes.meta(leaf) if isinstance(leaf, Meta) else leaf for leaf in self.captured.result_leaves
+        ]
+        captured = replace(self.captured, result_leaves=tuple(leaves))
+        return replace(self, captured=captured, graph=shapes.graph(self.graph), sizes=sizes.sizes)
 
     def has_autocast_of(self, target: Target) -> bool:
         """Whether the trace used no autocast, or the autocast rules of the device that the target has."""
@@ -99,8 +131,9 @@ class Traced:
         captured, graph = self.captured, self.graph
         # The fingerprint leaves out strides and the indices of GPUs.
         devices = [graph.values[each.position].device for each in self.signature.arguments]
+        strides = tuple(tuple(memory_order(each)) for each in graph.strides) if self.sizes else graph.strides
         return (
-            (graph.fingerprint, hash(graph.strides), self.target.planned_for, devices),
+            (graph.symbolic_fingerprint, hash(strides), self.target.planned_for, devices),
             (self.signature, captured.needed_cotangents, captured.refusal),
             (self.argument_tree, self.is_tensor_argument, captured.result_tree, self._is_tensor_result),
         )
@@ -138,7 +171,9 @@ class Traced:
         return tuple(isinstance(leaf, Meta) for leaf in self.captured.result_leaves)
 
 
-def call_inputs(captured: Captured, arguments: Arguments, key: CallKey, state: State) -> CallInputs:
+def call_inputs(
+    captured: Captured, arguments: Arguments, key: CallKey, state: State, sizes: SymbolValues
+) -> CallInputs:
     """Looks up, in a call's Python state, the tensors that the function closes over."""
     closed_over = [
         traced_tensor if source is None else state.value(source)
@@ -146,22 +181,32 @@ def call_inputs(captured: Captured, arguments: Arguments, key: CallKey, state: S
     ]
     if closed_over:
         key = key._replace(tensors=tensor_keys(closed_over) + key.tensors)
-    return CallInputs(arguments, state, closed_over, [*closed_over, *arguments.tensors], key)
+    return CallInputs(arguments, state, closed_over, [*closed_over, *arguments.tensors], key, sizes)
 
 
 def tensor_assumptions(captured: Captured, inputs: CallInputs) -> TensorAssumptions:
     """Reads, from a call's tensors, each property that the function looked at while it was traced."""
     in_state = [*inputs.closed_over, *map(inputs.state.value, captured.state.inspected)]
     tensors = [*in_state, *inputs.arguments.tensors]
-    requires_grad = strides = autograd_state = None
+    requires_grad = autograd_state = None
+    strides: list[Any] | None = None
     if captured.reads_grad_flags:
         requires_grad = list(map(_requires_grad, tensors))
     if captured.reads_strides:
         strides = [x.stride() for x in tensors]
+        for index in captured.size_guard.dims.symbols:
+            strides[len(in_state) + index] = strides_at_any_size(inputs.arguments.tensors[index])
     if captured.calls_autograd or captured.touches_gradients:
         autograd_state = [(x.is_leaf and x.grad is None, has_gradient_hooks(x)) for x in tensors]
     shapes_in_state = [(x.shape, x.dtype, x.device) for x in in_state]
     return TensorAssumptions(shapes_in_state, requires_grad, strides, autograd_state)
+
+
+def strides_at_any_size(x: Tensor) -> list[int] | None:
+    """The order of a tensor's dimensions in memory, or None if that and its shape do not give its strides."""
+    order = dense_order(x)
+    sizes = zip(x.shape, x.stride(), dense_strides(x.shape, order))
+    return order if all(size == 1 or stride == dense for size, stride, dense in sizes) else None
 
 
 def _filled(tree: TreeSpec, is_tensor: Sequence[bool], values: Sequence[Any]) -> Any:

@@ -165,7 +165,9 @@ class CallWrites:
 class _TemplateEvaluator:
     """Gives templates their values in one call."""
 
-    def __init__(self, computed: Sequence[Tensor | None], state: State, passed: Sequence[Any], sizes: SymbolValues) -> None:
+    def __init__(
+        self, computed: Sequence[Tensor | None], state: State, passed: Sequence[Any], sizes: SymbolValues
+    ) -> None:
         self._computed = computed
         self._sizes = sizes
         self._state = state
@@ -212,7 +214,9 @@ class _TemplateEvaluator:
             case FromProgram(number):
                 return self._computed[number]
             case FromSizes(sizes):
-                return torch.Size(self._sizes.fill(sizes)) if type(sizes) is tuple else self._sizes.fill(sizes)
+                return (
+                    torch.Size(self._sizes.fill(sizes)) if type(sizes) is tuple else self._sizes.fill(sizes)
+                )
             case AttributesOf(owner):
                 return vars(self._evaluate(owner))
         if template not in self._created:

@@ -82,17 +82,17 @@ class MemoryLedger:
         """For each result that is written in place, the tensor that it replaces."""
         self.in_donated: set[int] = set(tasks.donated)
         """The tensors whose memory is a donated input's."""
-        self._allocations: list[Allocation] = []
+        self.allocations: list[Allocation] = []
         self._allocation_of: dict[int, Allocation] = {}
         self._follow(actions)
-        self.live = bytes_in_use(self._allocations, self._end + 1)
+        self.live = bytes_in_use(self.allocations, self._end + 1)
         """The bytes in use during each action, and after the last."""
 
     @functools.cached_property
     def peak(self) -> Peak:
         most = max(self.live)
         time = self.live.index(most)
-        return Peak(most, [each for each in self._allocations if each.first <= time <= each.last])
+        return Peak(most, [each for each in self.allocations if each.first <= time <= each.last])
 
     def _access(self, action: Action) -> Access:
         if action.kind == RUN:
@@ -137,7 +137,7 @@ class MemoryLedger:
         # An output that is a part of its owner, or repeats it, leaves as a copy.
         for tensor in tasks.outputs:
             if tasks.sizes[tensor] != tasks.sizes[self.owner[tensor]]:
-                self._add_temporary(tasks.sizes[tensor], tensor, self._end, self._end)
+                self._add_temporary(tasks.sizes[tensor], (tensor,), self._end, self._end)
 
     def _run(self, task: Task, time: int) -> None:
         tasks = self._tasks
@@ -150,9 +150,9 @@ class MemoryLedger:
                 if rule.needs_local(factor for factor, _ in task.instruction.strategy.splits):
                     overwritable = ()  # only the op itself can work in place
                 for index in rule.copies:
-                    self._add_temporary(tasks.sizes[task.reads[index]], task.reads[index], time, time)
+                    self._add_temporary(tasks.sizes[task.reads[index]], (task.reads[index],), time, time)
             if scratch := tasks.scratch(task):
-                self._add_temporary(scratch, task.writes[0], time, time)
+                self._add_temporary(scratch, task.writes + task.reads, time, time)
         for result, indices in zip(task.writes, overwritable):
             operands = [task.reads[index] for index in indices]
             candidates = [operand for operand in operands if self._may_replace(task, operand, result, time)]
@@ -174,9 +174,9 @@ class MemoryLedger:
             and self._is_expendable(operand, start)
         )
         staged = memory.sent if works_on_operand else memory.sent + memory.received
-        self._add_temporary(memory.bytes_at_start, operand, start, start)
-        self._add_temporary(staged, result, start, wait)
-        self._add_temporary(memory.bytes_at_wait, result, wait, wait)
+        self._add_temporary(memory.bytes_at_start, (operand, result), start, start)
+        self._add_temporary(staged, (result, operand), start, wait)
+        self._add_temporary(memory.bytes_at_wait, (result,), wait, wait)
         if not works_on_operand:
             self._allocate(result, wait if memory.makes_result_at_wait else start)
         elif dtypes.casts_result:  # the sum lies in the operand's memory until it is cast
@@ -208,13 +208,16 @@ class MemoryLedger:
 
     def _allocate(self, tensor: int, time: int) -> None:
         tasks = self._tasks
-        allocation = Allocation(tasks.sizes[tensor], time, self._last_use[tensor], tasks.slots[tensor].value)
-        self._allocations.append(allocation)
+        value = tasks.slots[tensor].value
+        allocation = Allocation(tasks.sizes[tensor], time, self._last_use[tensor], value, (tensor,))
+        self.allocations.append(allocation)
         self._allocation_of[tensor] = allocation
 
-    def _add_temporary(self, size: int, tensor: int, first: int, last: int) -> None:
+    def _add_temporary(self, size: int, tensors: Sequence[int], first: int, last: int) -> None:
+        """Adds a buffer that serves these tensors. It is counted for the first one's value."""
         if size:
-            self._allocations.append(Allocation(size, first, last, self._tasks.slots[tensor].value))
+            value = self._tasks.slots[tensors[0]].value
+            self.allocations.append(Allocation(size, first, last, value, tensors))
 
     def _overwrite(self, operand: int, result: int) -> None:
         self.overwrites[result] = operand

@@ -1,5 +1,6 @@
 """Ops that only move entries: views, and joining, cutting and padding."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -43,10 +44,11 @@ def _factor_shapes(before: Shape, after: Shape) -> str:
     if 0 in before:
         return f"{'_ ' * len(before)}-> {'_ ' * len(after)}"
     source, target = _Factoring(before), _Factoring(after)
+    shared_names = (f"f{number}" for number in itertools.count())
     while source.next_size > 1 or target.next_size > 1:
         shared = math.gcd(source.next_size, target.next_size)
         if source.taken == target.taken and shared > 1:
-            name = f"f{source.taken}"
+            name = next(shared_names)
             source.take(shared, name)
             target.take(shared, name)
         else:  # the shape that is behind gives up a dimension, until the two are level again

@@ -1,0 +1,224 @@
+"""Restates a schedule for other sizes than those at which it was searched, if its choices hold there."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from funcpar.core.layout import Coordinate, Grid, Layout, Split, Splits, local_shape, peel
+from funcpar.core.meta import Meta
+from funcpar.core.symbols import Expression, SymbolValues
+from funcpar.ir.graph import Graph
+from funcpar.ir.schedule import Instruction, Move, RunOp, Schedule, Slot, slots
+from funcpar.ir.sizes.cuts import CutTable, SplitDimension, SymbolicCuts, factor_sizes, same_splits_at
+from funcpar.ir.sizes.shapes import Shapes
+from funcpar.rules.binding import Bound
+from funcpar.rules.interpreter import Strategy, strategy_like
+from funcpar.rules.notation import Call, Rule
+from funcpar.rules.reshard import ReshardStep
+
+SplitOp = tuple[Bound, Strategy]
+
+
+class _Reading(NamedTuple):
+    """What a rule makes of a call. Where two sizes give the same, the op has the same factors at both."""
+
+    signature: Any
+    reduce: Any
+    whole: Any
+    linear: Any
+
+
+def _reading(rule: Rule, call: Call) -> _Reading:
+    fields = rule.signature, rule.reduce, rule.whole, rule.linear
+    return _Reading(*[field(call) if callable(field) else field for field in fields])
+
+
+class SymbolicSchedule:
+    """All in a schedule that depends on symbolic sizes, with each distinct part listed once.
+
+    Args:
+        searched: The symbols' values that `graph` has, and at which the schedule was searched.
+    """
+
+    def __init__(self, schedule: Schedule, graph: Graph, grid: Grid, searched: SymbolValues) -> None:
+        self.grid = grid
+        self.searched = searched
+        ops: dict[SplitOp, None] = {}  # These two are ordered sets.
+        self._steps: dict[tuple[Meta, ReshardStep], None] = {}
+        used_slots = set(schedule.inputs)
+        for instruction in schedule.instructions if searched.sizes else ():
+            used_slots.update(slots(instruction, graph)[1])
+            if isinstance(instruction, RunOp):
+                ops[graph.nodes[instruction.node].bound_rule, instruction.strategy] = None
+            elif graph.values[instruction.value].symbolic_shape:
+                self._steps[graph.values[instruction.value], instruction.step] = None
+        self._ops = [(bound, strategy) for bound, strategy in ops if bound.call.is_symbolic and bound.rule]
+
+        self._cuts = CutTable(self._ops, grid, searched)
+        self._cuts_by_factor: dict[SplitOp, dict[str, SymbolicCuts]] = {}
+        self._dimensions = _split_dimensions(used_slots, graph)
+        self._boundary = _split_dimensions({*schedule.inputs, *schedule.outputs}, graph)
+        self._sizes = {
+            size
+            for meta in graph.values
+            for size in meta.symbolic_shape or ()
+            if isinstance(size, Expression)
+        }
+        self.readings: dict[Bound, _Reading] = {}
+        """For each op that is not replicated and whose rule looks at the call, what the rule made of it."""
+        for bound, strategy in self._ops:
+            rule = bound.rule
+            assert rule
+            looks_at_call = any(map(callable, (rule.signature, rule.reduce, rule.whole, rule.linear)))
+            if looks_at_call and not all(each.is_replicated for each in strategy.operands + strategy.results):
+                self.readings[bound] = _reading(rule, bound.call)
+        self._read_ops = [(bound, strategy) for bound, strategy in self._ops if bound in self.readings]
+
+    def cuts_by_factor(self, bound: Bound, strategy: Strategy) -> dict[str, SymbolicCuts]:
+        """Returns the symbolic form of a strategy's splits of each factor."""
+        if (bound, strategy) not in self._cuts_by_factor:
+            sizes = factor_sizes(bound)
+            by_factor = defaultdict(list)
+            for factor, split in strategy.splits:
+                by_factor[factor].append(split)
+            self._cuts_by_factor[bound, strategy] = {
+                factor: self._cuts.cuts_of_factor(sizes[factor], splits)
+                for factor, splits in by_factor.items()
+            }
+        return self._cuts_by_factor[bound, strategy]
+
+    def at(self, values: SymbolValues) -> "Resized | None":
+        """Returns the schedule at these sizes, or None if any of its choices does not hold there."""
+        # A dimension of size 1 broadcasts, and so has no factors.
+        if any(min(values[size], 2) != min(self.searched[size], 2) for size in self._sizes):
+            return None
+        splits = self._cuts.splits_at(values)
+        if splits is None:
+            return None
+        for dimension in self._dimensions.difference(splits):
+            same = same_splits_at(values.fill(dimension.size), dimension.splits, self.grid)
+            if same is None:
+                return None
+            splits[dimension] = same
+        # The caller's tensors and specs keep their placements.
+        if any(splits[dimension] != dimension.splits for dimension in self._boundary):
+            return None
+
+        resized = Resized(self, values, splits)
+        has_steps = all(resized.find_step(meta, step) for meta, step in self._steps)
+        return resized if has_steps and all(resized.has_strategy(*op) for op in self._read_ops) else None
+
+
+def _split_dimensions(some_slots: set[Slot], graph: Graph) -> set[SplitDimension]:
+    """Returns the symbolic dimensions that are split in these slots."""
+    return {
+        SplitDimension(size, splits)
+        for value, layout in some_slots
+        for size, splits in zip(graph.values[value].symbolic_shape or (), layout.dims)
+        if splits and isinstance(size, Expression)
+    }
+
+
+class Resized(Shapes):
+    """A schedule at the sizes of one call. Its methods take the graph's and the schedule's own parts."""
+
+    def __init__(
+        self, schedule: SymbolicSchedule, values: SymbolValues, splits: dict[SplitDimension, Splits]
+    ) -> None:
+        super().__init__(values)
+        self._schedule = schedule
+        self._grid = schedule.grid
+        self._splits = splits
+        self._has_same_factors: dict[Bound, bool] = {}
+
+    def layout(self, meta: Meta, layout: Layout) -> Layout:
+        if meta.symbolic_shape is None:
+            return layout
+        dims = [self._splits.get(key, key[1]) for key in zip(meta.symbolic_shape, layout.dims)]  # type: ignore[call-overload]
+        return Layout(tuple(dims), layout.partial, layout.monoid)
+
+    def piece_shape(
+        self, meta: Meta, layout: Layout, coordinate: Coordinate | None = None
+    ) -> tuple[int, ...]:
+        """Returns the shape of one rank's piece. The default is rank 0's, which is the largest."""
+        return local_shape(self.meta(meta).shape, self.layout(meta, layout), self._grid, coordinate)
+
+    def empty_dimensions(self, coordinate: Coordinate) -> frozenset[SplitDimension]:
+        """Returns the split dimensions of which this rank holds nothing. It skips the ops on those."""
+        return frozenset(
+            dimension
+            for dimension, splits in self._splits.items()
+            if local_shape((self.values.fill(dimension.size),), Layout((splits,)), self._grid, coordinate)
+            == (0,)
+        )
+
+    def step(self, meta: Meta, step: ReshardStep) -> ReshardStep:
+        found = self.find_step(meta, step)
+        assert found
+        return found
+
+    def find_step(self, meta: Meta, step: ReshardStep) -> ReshardStep | None:
+        """Returns the step at these sizes, or None if no step of its kind leads between the layouts."""
+        if meta.symbolic_shape is None:
+            return step
+        source, target = self.layout(meta, step.source), self.layout(meta, step.target)
+        ends = []  # For each end: its layout without the step's split, and that split.
+        for layout, place in (source, step.joins), (target, step.splits):
+            if place is None:
+                ends.append((layout, None))
+            elif peeled := peel(self.meta(meta).shape, layout, step.axes[0], self._grid):
+                ends.append((peeled[0], peeled[1:]))
+            else:
+                return None
+        (coarse_source, joins), (coarse_target, splits) = ends
+        if (joins or splits) and coarse_source.dims != coarse_target.dims:
+            return None
+        return ReshardStep(step.kind, step.axes, source, target, joins, splits)
+
+    def has_strategy(self, bound: Bound, strategy: Strategy) -> bool:
+        """Returns whether the op's rule gives a strategy with the restated layouts."""
+        return self._keeps_factors(bound) or self._find_strategy(bound, strategy) is not None
+
+    def strategy(self, bound: Bound, strategy: Strategy) -> Strategy:
+        if not bound.call.is_symbolic:
+            return strategy
+        if not strategy.splits or self._keeps_factors(bound):
+            return self._restated(bound, strategy)
+        found = self._find_strategy(bound, strategy)
+        assert found
+        return found
+
+    def schedule(self, schedule: Schedule, graph: Graph) -> Schedule:
+        """Returns the whole schedule. Its inputs and outputs have the same layouts at every size."""
+        instructions: list[Instruction] = []
+        for each in schedule.instructions:
+            if isinstance(each, Move):
+                instructions.append(each._replace(step=self.step(graph.values[each.value], each.step)))
+            else:
+                strategy = self.strategy(graph.nodes[each.node].bound_rule, each.strategy)
+                instructions.append(each._replace(strategy=strategy))
+        return schedule._replace(instructions=tuple(instructions))
+
+    def _keeps_factors(self, bound: Bound) -> bool:
+        searched = self._schedule.readings.get(bound)
+        if searched is None:
+            return True
+        if bound not in self._has_same_factors:
+            assert bound.rule
+            self._has_same_factors[bound] = _reading(bound.rule, self.call(bound.call)) == searched
+        return self._has_same_factors[bound]
+
+    def _find_strategy(self, bound: Bound, strategy: Strategy) -> Strategy | None:
+        return strategy_like(self.bound(bound), self._restated(bound, strategy), self._grid)
+
+    def _restated(self, bound: Bound, strategy: Strategy) -> Strategy:
+        call = bound.call
+        splits = [
+            (factor, Split(axis, self.values.fill(outer), self.values.fill(inner)))
+            for factor, cuts in self._schedule.cuts_by_factor(bound, strategy).items()
+            for axis, outer, inner in cuts
+        ]
+        return Strategy(
+            tuple(map(self.layout, call.operands, strategy.operands)),
+            tuple(map(self.layout, call.results, strategy.results)),
+            tuple(splits),
+        )
