@@ -27,6 +27,7 @@ from measuring import RESULTS, interleaved, share_allocator_settings, write_resu
 
 import funcpar
 from funcpar import Mesh, P
+from funcpar.api.running.lowered import SizedProgram
 from funcpar.api.sharded import Sharded
 from funcpar.runtime import ranks_of
 

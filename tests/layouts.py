@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from funcpar import P, Strided
+from funcpar import Hardware, Mesh, P, Strided
 from funcpar.core.layout import Split
 
 NAMES = "abc"
@@ -52,3 +52,10 @@ def as_spec(dims, free=()):
 
 def axes_of(grid):
     return dict(zip(NAMES, grid))
+
+
+def eager_to_split(rng):
+    """Hardware with links so fast that splitting pays even for tiny tensors, so plans are worth checking."""
+    changes = dict(launch=1e-15, link_bandwidth=rng.choice([1e9, 1e12]))
+    changes["link_latency"] = rng.choice([1e-15, 1e-9])  # the longer one makes buckets
+    return Hardware(**vars(Mesh(a=1).hardware) | changes)

@@ -13,7 +13,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 import funcpar
-from tests.layouts import as_spec, axes_of, random_dims
+from tests.layouts import as_spec, axes_of, eager_to_split, random_dims
 
 SIZES = [1, 2, 3, 4, 5, 6]
 GRIDS = [(2,), (3,), (4,), (2, 2), (2, 3), (3, 2), (1, 2), (2, 2, 2)]
@@ -200,13 +200,9 @@ def check_program(rng):
 
     floats = tuple(i for i, arg in enumerate(d.args) if arg.is_floating_point())
     fn = torch.func.grad(loss, floats, has_aux=True)
-    # With links this fast, splitting pays even for tiny tensors, so the plans are worth checking.
-    eager_to_split = dict(launch=1e-15, link_bandwidth=rng.choice([1e9, 1e12]))
-    eager_to_split["link_latency"] = rng.choice([1e-15, 1e-9])  # the longer one makes buckets
-    hardware = funcpar.Hardware(**vars(funcpar.Mesh(a=1).hardware) | eager_to_split)
     sharded = funcpar.shard(
         fn,
-        funcpar.Mesh(hardware=hardware, **axes_of(grid)),
+        funcpar.Mesh(hardware=eager_to_split(rng), **axes_of(grid)),
         in_specs=[spec(arg.shape, 0.8) for arg in d.args],
         out_specs=(None, spec(x.shape, 0.5)),
         donate_argnums=(donated := [i for i in range(len(d.args)) if rng.random() < 0.5]),

@@ -293,7 +293,7 @@ class Patch(enum.Enum):
     # For the whole of a trace with symbolic sizes.
     CLASS_OF_SIZE = _Temporary(
         _install_class_of_size,
-        "A symbolic size is no `int`, so code that asks `isinstance` would take another branch than in eager.",
+        "A symbolic size is no `int`, so code that asks `isinstance` would branch otherwise than in eager.",
     )
     PRINT_SIZE = _Temporary(
         _functions(_SYMBOLIC_NUMBERS, "__repr__"),

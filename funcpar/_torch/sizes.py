@@ -35,7 +35,7 @@ def template_of(value: Any) -> Any:
 
 
 def identity_of(value: Any) -> Any:
-    """Returns a hashable form of a tuple of sizes. It is equal only for those that are equal in every call."""
+    """Returns a hashable form of some sizes, which is equal only for those that are equal in every call."""
     return tuple([size if type(size) is int else size.node.expr for size in value])
 
 

@@ -56,12 +56,11 @@ class Symbols(ShapeEnv):
             self._numbers[symbol] = number
             self.sizes.append(self.create_symintnode(symbol, hint=value, source=source))
 
-    def _set_replacement(
-        self, symbol: sympy.Symbol, replacement: sympy.Expr, *args: Any, **kwargs: Any
-    ) -> None:
-        super()._set_replacement(symbol, replacement, *args, **kwargs)
-        if replacement.is_number and symbol in self._numbers:
-            self._on_fixed(self._numbers[symbol])
+    def _set_replacement(self, a: sympy.Symbol, tgt: sympy.Expr, msg: str) -> None:
+        """Is called when a comparison shows that the symbol `a` equals the expression `tgt`."""
+        super()._set_replacement(a, tgt, msg)
+        if tgt.is_number and a in self._numbers:
+            self._on_fixed(self._numbers[a])
 
     def expression_of(self, number: Any) -> Expression:
         """Returns the source that computes a symbolic number."""

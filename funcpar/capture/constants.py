@@ -95,7 +95,7 @@ class Constants:
 
     def conditions(self) -> list[Callable[[SymbolValues], bool]]:
         """Returns, for each conclusion that depends on sizes, a function that says if it holds at others."""
-        conditions = []
+        conditions: list[Callable[[SymbolValues], bool]] = []
         for conclusion in self._conclusions:
             steps = [_step(record, template_of) for record in self._records_for(conclusion.fakes, known=())]
             conditions.append(functools.partial(_still_holds, conclusion, steps))

@@ -89,7 +89,7 @@ def dense_order(x: Tensor) -> list[int]:
 
 
 def dense_strides(shape: Sequence[Any], order: Sequence[int]) -> list[Any]:
-    """Returns the strides of a tensor without gaps or overlaps, whose dimensions have this order in memory."""
+    """Returns the strides of a tensor without gaps or overlaps, with its dimensions in this order."""
     strides = [0] * len(shape)
     stride = 1
     for dim in reversed(order):

@@ -58,8 +58,8 @@ class SizeTable:
                 lambda resized: self._local_op(node, strategy, unused, resized).function,
             )
             call = call._replace(function=function)  # type: ignore[arg-type]
-        if not call.takes_arguments:
-            return call
+            if call.args in ((), tuple(operands)) and not call.kwargs:  # the function has all the rest
+                return call
         values = argument_values(node.call.op, call.args, call.kwargs)
         for position, template in enumerate(node.call.symbolic_values or ()):
             values[position] = self._with_entries(template, values[position])

@@ -255,8 +255,6 @@ class LocalOp(NamedTuple):
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    takes_arguments: bool = True
-    """Whether those are the op's own arguments. Otherwise they are at most its operands."""
 
 
 # A piece's strides need not be those that the op met when it was captured.
@@ -292,7 +290,7 @@ def local_op(
     for factor, _ in strategy.splits:
         adds_to_reduction = bound.splittable[factor] and bound.addends
         if site.sizes[factor] == 0 and not adds_to_reduction:
-            return LocalOp(_with_site(_identity_results, site), (), {}, takes_arguments=False)
+            return LocalOp(_with_site(_identity_results, site), (), {})
     values = list(call.values)
     if rule and rule.size:
         names = [parameter.name for parameter in parameters_of(call.op)]
@@ -304,9 +302,7 @@ def local_op(
     if widened and widened.changes_the_call:
         if widened.function:
             function = _with_site(widened.function, site)
-        return LocalOp(
-            widened_op(widened, site, function, values), tuple(operands), {}, takes_arguments=False
-        )
+        return LocalOp(widened_op(widened, site, function, values), tuple(operands), {})
     items = iter(operands)
     return LocalOp(function, *split_arguments(call.op, [replace_metas(value, items) for value in values]))
 

@@ -94,7 +94,8 @@ class StageCache:
 
     def plan_for_all(self, traced: Traced, query: PlanQuery, call: CallInputs) -> Planned:
         """Rank 0's plan for a call that all ranks make. If it must search, it does so at the sizes of the
-        largest call so far, where that serves: the plan will serve such calls too, and their time counts most."""
+        largest call so far, where that serves. Such calls will follow the plan too, and take the most time.
+        """
         largest = None if self._known_plan(query) else self.traces.largest_sizes()
         if largest is not None and traced.holds_at(largest):
             with contextlib.suppress(PlanError):

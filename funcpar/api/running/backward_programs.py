@@ -37,7 +37,7 @@ class _Variant(NamedTuple):
 
 
 class BackwardPrograms:
-    """Cuts a plan into its two halves, and loads each variant of the backward half when it is first needed."""
+    """Cuts a plan into its two halves, and loads each variant of the backward half on its first use."""
 
     def __init__(self, planned: Planned, ranks: Ranks) -> None:
         self._planned = planned

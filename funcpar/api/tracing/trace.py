@@ -7,7 +7,13 @@ from funcpar.api.call_key import CallKey
 from funcpar.api.function import UserFunction
 from funcpar.api.nested import capturing_for
 from funcpar.api.tracing.target import Target
-from funcpar.api.tracing.traced import CallInputs, Traced, call_inputs, strides_at_any_size, tensor_assumptions
+from funcpar.api.tracing.traced import (
+    CallInputs,
+    Traced,
+    call_inputs,
+    strides_at_any_size,
+    tensor_assumptions,
+)
 from funcpar.capture import Backward, Captured, SymbolicDims, TapeOrder, capture
 from funcpar.capture.explain import lines_of
 from funcpar.capture.pullback import BACKWARD_FAILED
@@ -68,9 +74,10 @@ def _check_serves(captured: Captured, arguments: Arguments, dims: SymbolicDims) 
         raise NeedsFixedSizes(captured.refusal, is_in_backward=True)
     for index in dims.symbols if captured.reads_strides else ():
         if strides_at_any_size(arguments.tensors[index]) is None:
+            name = arguments.tensor_names[index]
             raise NeedsFixedSizes(
-                f"It changes an input in place or returns a view of one, and '{arguments.tensor_names[index]}' "
-                "has gaps in memory. Call .contiguous() on that."
+                f"It changes an input in place or returns a view of one, and '{name}' has gaps in memory. "
+                "Call .contiguous() on that."
             )
 
 

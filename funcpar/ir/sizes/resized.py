@@ -13,7 +13,7 @@ from funcpar.ir.sizes.shapes import Shapes
 from funcpar.rules.binding import Bound
 from funcpar.rules.interpreter import Strategy, strategy_like
 from funcpar.rules.notation import Call, Rule
-from funcpar.rules.reshard import ReshardStep
+from funcpar.rules.reshard import Place, ReshardStep
 
 SplitOp = tuple[Bound, Strategy]
 
@@ -161,7 +161,7 @@ class Resized(Shapes):
         if meta.symbolic_shape is None:
             return step
         source, target = self.layout(meta, step.source), self.layout(meta, step.target)
-        ends = []  # For each end: its layout without the step's split, and that split.
+        ends: list[tuple[Layout, Place | None]] = []  # each layout without the step's split, and that split
         for layout, place in (source, step.joins), (target, step.splits):
             if place is None:
                 ends.append((layout, None))
