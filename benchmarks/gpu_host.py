@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
-from measuring import adamw_step, interleaved, peak_bytes
+from measuring import adamw_step, host_seconds, interleaved, peak_bytes
 from torch.distributed.fsdp import fully_shard
 from torch.profiler import ProfilerActivity, profile
 
@@ -29,19 +29,6 @@ Step = Callable[[], Any]
 
 BATCH, LENGTH = 8, 1024
 ROUNDS = 30
-
-
-def host_seconds(step: Step) -> float:
-    """Returns how long the host takes to queue the step, starting from an idle card.
-
-    On the mock card that is CPU time, which other processes disturb less. On a real card it is wall time,
-    because the driver spins while it waits.
-    """
-    clock = time.process_time if counters.on_mock() else time.perf_counter
-    torch.cuda.synchronize()
-    start = clock()
-    step()
-    return clock() - start
 
 
 def card_seconds(step: Step) -> float:

@@ -59,6 +59,11 @@ def _llama_long_verdict(found: dict[str, Any]) -> tuple[bool, str]:
     return found["shard_module"]["fits"], _memory_figures(found["shard_module"])
 
 
+def _lengths_verdict(found: dict[str, Any]) -> tuple[bool, str]:
+    figures = "{extra_ms:.1f} ms more than the {repeated_ms:.0f} of a repeated length; {captures} captures"
+    return found["extra_ms"] <= 20, figures.format(**found)
+
+
 def _memory_figures(row: dict[str, Any]) -> str:
     if not row["fits"]:
         return f"out of memory in step {row['steps'] + 1}"
@@ -101,6 +106,14 @@ PARTS = {
         "gpu_memory",
         "measure_long",
         _llama_long_verdict,
+        cards=8,
+    ),
+    "llama-lengths": Part(
+        "Llama-3-8B, 8 padded sequences on 8 cards through `shard_module`, at a length never seen",
+        "At most 20 ms more of the host",
+        "gpu_lengths",
+        "measure",
+        _lengths_verdict,
         cards=8,
     ),
     "agreement": Part(

@@ -89,6 +89,19 @@ def interleaved(
     return {name: summarise(seconds[1:]) for name, seconds in times.items()}
 
 
+def host_seconds(step: Callable[[], Any]) -> float:
+    """Returns how long the host takes to queue the step, starting from an idle card.
+
+    On the mock card that is CPU time, which other processes disturb less. On a real card it is wall time,
+    because the driver spins while it waits.
+    """
+    clock = time.process_time if "MOCK_GPU" in os.environ else time.perf_counter
+    torch.cuda.synchronize()
+    start = clock()
+    step()
+    return clock() - start
+
+
 def summarise(times: Sequence[float]) -> dict[str, float]:
     """Returns the median of the times, their range, and a 95% confidence interval for the median.
 

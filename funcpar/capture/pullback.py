@@ -18,10 +18,9 @@ from funcpar.capture.devices import without_autocast
 from funcpar.capture.explain import explaining_errors
 from funcpar.capture.inputs import Input, Inputs
 from funcpar.capture.state import StoredTensor
-from funcpar.capture.symbolic import dense_strides
 from funcpar.capture.tape import Record
 from funcpar.capture.tracer import Tracer
-from funcpar.core.layout import memory_order
+from funcpar.core.layout import dense_strides, memory_order
 from funcpar.errors import CaptureError
 
 Edge = tuple[Node, int]

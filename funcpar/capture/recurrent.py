@@ -65,7 +65,7 @@ def _cell(
 ) -> Tensor | RecurrentState:
     """Runs one time step, as `torch.lstm_cell` and `torch.gru_cell` do."""
     state = _as_state(hx)
-    expected = (len(input), w_hh.shape[1])
+    expected = (input.shape[0], w_hh.shape[1])
     for part in state:
         if part.shape != expected:  # broadcasting would hide the mistake
             raise CaptureError(

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from funcpar._torch.patches import Patch, patched
-from funcpar._torch.sizes import template_of, traced_value
+from funcpar._torch.sizes import template_of
 from funcpar.capture.explain import current_lines
 from funcpar.capture.state import without_listening
 from funcpar.capture.state.frameworks import is_framework_file
-from funcpar.core.layout import memory_order
+from funcpar.core.layout import dense_order, dense_strides
 from funcpar.core.symbols import SymbolValues
 from funcpar.ops.value_check import size_placeholder
 
@@ -78,25 +78,6 @@ class SymbolicSizes:
 
     def _note_fixed(self, symbol: int) -> None:
         self._fixed.setdefault(symbol, current_lines())
-
-
-def dense_order(x: Tensor) -> list[int]:
-    """Returns a tensor's dimensions from the outermost in memory to the innermost. If it is expanded or
-    contiguous, that is their own order."""
-    if x.is_contiguous() or 0 in x.stride():
-        return list(range(x.ndim))
-    return memory_order(x.stride())
-
-
-def dense_strides(shape: Sequence[Any], order: Sequence[int]) -> list[Any]:
-    """Returns the strides of a tensor without gaps or overlaps, with its dimensions in this order."""
-    strides = [0] * len(shape)
-    stride = 1
-    for dim in reversed(order):
-        strides[dim] = stride
-        if traced_value(shape[dim]):
-            stride *= shape[dim]
-    return strides
 
 
 @contextlib.contextmanager

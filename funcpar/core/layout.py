@@ -284,6 +284,29 @@ def memory_order(strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=lambda dim: -(strides[dim] or math.inf))
 
 
+def dense_order(x: torch.Tensor) -> list[int]:
+    """Returns a tensor's `memory_order`. For one that is expanded or contiguous, that is its own order."""
+    if x.is_contiguous() or 0 in x.stride():
+        return list(range(x.ndim))
+    return memory_order(x.stride())
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
+    """Returns the strides of a tensor without gaps or overlaps, with its dimensions in this order."""
+    strides = [0] * len(shape)
+    stride = 1
+    for dim in reversed(order):
+        strides[dim] = stride
+        stride *= max(shape[dim], 1)
+    return strides
+
+
+def has_dense_strides(x: torch.Tensor) -> bool:
+    """Says whether a tensor's shape and its `dense_order` give its strides."""
+    sizes = zip(x.shape, x.stride(), dense_strides(x.shape, dense_order(x)))
+    return all(size == 1 or stride == dense for size, stride, dense in sizes)
+
+
 def memory_span(x: torch.Tensor) -> int:
     """Returns how many elements of its storage lie from a tensor's first element to its last, gaps too."""
     if x.is_contiguous():  # every empty tensor is
@@ -298,7 +321,11 @@ def conform(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     """
     if x.stride() == tuple(strides) and x.is_contiguous():  # a slice keeps its strides, and has gaps
         return x
-    order = memory_order(strides)
+    return in_order(x, memory_order(strides))
+
+
+def in_order(x: torch.Tensor, order: list[int]) -> torch.Tensor:
+    """Returns `x` without gaps, and with its dimensions in this order in memory."""
     if order == sorted(order):
         return x.contiguous()
     return x.permute(order).contiguous().permute([order.index(dim) for dim in range(x.ndim)])

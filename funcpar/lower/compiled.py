@@ -13,12 +13,15 @@ from torch import Tensor, fx
 
 from funcpar._torch.inductor import compile_boxed
 from funcpar.errors import BackendError
-from funcpar.lower.program import EAGER, SECOND_RUN, VIEW
+from funcpar.lower.program import EAGER, SECOND_RUN, VALUE, VIEW
+from funcpar.lower.size_table import TABLE
+from funcpar.lower.sized_stretch import Code, SizedStretch
 
 
 def compiled(program: fx.Graph) -> fx.Graph:
     """Returns a copy of the program in which each stretch of local ops is one call of compiled code."""
     result = fx.Graph()
+    is_symbolic = bool(program.find_nodes(op="placeholder", target=TABLE))
     nodes: dict[fx.Node, fx.Node] = {}  # from the program's to the copy's
     for is_eager, stretch in _stretches(program):
         if is_eager or all(node.meta.get(VIEW) or node.target is operator.getitem for node in stretch):
@@ -32,7 +35,13 @@ def compiled(program: fx.Graph) -> fx.Graph:
         # The operands are put in a list by a call of its own, so that no frame holds them while the
         # compiled code frees them.
         box = result.call_function(_boxed, tuple(nodes[operand] for operand in reads))
-        call = result.call_function(_compiled_on_first_call(_module(stretch, reads, writes)), (box,))
+        module = _module(stretch, reads, writes)
+        code_for: Callable[[list[Any]], Code]
+        if is_symbolic:
+            code_for = SizedStretch(module.forward, [operand.meta.get(VALUE) for operand in reads]).code_for
+        else:
+            code_for = _once(module.forward)
+        call = result.call_function(_compiling(code_for), (box,))
         for index, node in enumerate(writes):
             nodes[node] = result.call_function(operator.getitem, (call, index))
     return result
@@ -75,19 +84,28 @@ def _module(stretch: list[fx.Node], reads: list[fx.Node], writes: list[fx.Node])
     return fx.GraphModule(torch.nn.Module(), graph)
 
 
-def _compiled_on_first_call(module: fx.GraphModule) -> Callable[[list[Tensor]], Any]:
-    """Returns a function that runs the module. It compiles at its first call, when the strides are known."""
-    code: Callable[[list[Tensor]], Any] | None = None
+def _once(function: Callable[..., Any]) -> Callable[[list[Any]], Code]:
+    """Returns what gives the function's code. It compiles at its first call, when the strides are known."""
+    code: Code | None = None
 
-    def stretch(operands: list[Tensor]) -> Any:
+    def code_for(operands: list[Any]) -> Code:
         nonlocal code
-        if code is None:
-            try:
-                code = compile_boxed(lambda *tensors: module.forward(*tensors), operands)
-            except Exception as error:
-                raise BackendError(
-                    f"Inductor could not compile the function. Leave out compile=True to run it. {error}"
-                ) from error
+        code = code or compile_boxed(function, operands)
+        return code
+
+    return code_for
+
+
+def _compiling(code_for: Callable[[list[Any]], Code]) -> Code:
+    """Returns a function that gets the code for its operands, and runs that."""
+
+    def stretch(operands: list[Any]) -> Any:
+        try:
+            code = code_for(operands)
+        except Exception as error:
+            raise BackendError(
+                f"Inductor could not compile the function. Leave out compile=True to run it. {error}"
+            ) from error
         return code(operands)
 
     return stretch

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, fx
 
 from funcpar._torch.ops import parameters_of
-from funcpar.core.layout import Coordinate, Grid, conform
+from funcpar.core.layout import Coordinate, Grid, conform, in_order, memory_order
 from funcpar.core.meta import Meta
 from funcpar.ir.graph import RECOMPUTE, Node
 from funcpar.ir.schedule import RunOp, is_check
@@ -49,6 +49,8 @@ SECOND_RUN = "second run"
 """The key that says whether the node recomputes a part of a checkpointed block."""
 CALL = "call"
 """The key of the `Call` on whole tensors that the node carries out on this rank's pieces."""
+VALUE = "value"
+"""The key of the `Meta` of the whole tensor, on a node whose piece of it is an operand."""
 
 
 def lower(
@@ -230,11 +232,17 @@ class _ProgramWriter:
     def _with_captured_strides(self, tensor: int) -> fx.Node:
         if tensor in self._unknown_strides:
             self._unknown_strides.remove(tensor)
-            conformed = self._program.call_function(
-                conform, (self._nodes[tensor], self._tasks.strides(tensor))
-            )
+            piece, strides = self._operand(tensor), self._tasks.strides(tensor)
+            if self._tasks.meta(tensor).symbolic_shape:  # only the order of its strides holds
+                conformed = self._program.call_function(in_order, (piece, memory_order(strides)))
+            else:
+                conformed = self._program.call_function(conform, (piece, strides))
             conformed.meta[VIEW] = True
             self._nodes[tensor] = conformed
+        return self._operand(tensor)
+
+    def _operand(self, tensor: int) -> fx.Node:
+        self._nodes[tensor].meta[VALUE] = self._tasks.meta(tensor)
         return self._nodes[tensor]
 
     def _run(self, task: Task) -> Sequence[fx.Node]:
@@ -302,7 +310,7 @@ class _ProgramWriter:
 
     def _reshard_locally(self, task: Task) -> fx.Node:
         (operand,), (result,) = task.reads, task.writes
-        meta, args = self._tasks.meta(operand), [self._nodes[operand]]
+        meta, args = self._tasks.meta(operand), [self._operand(operand)]
         reshard: Function
         if self._table and meta.symbolic_shape:
             reshard = call_entry

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from funcpar._torch.sizes import traced_value
 from funcpar.core.philox import check_position
 from funcpar.errors import ArgumentError, ArgumentTypeError
 from funcpar.ops import dropout
@@ -163,7 +164,7 @@ def _empty_in_order_of(x: Tensor, width: int) -> Tensor:
 
     A model that cut its heads out of `[batch, length, heads * width]` then merges them without a copy.
     """
-    innermost_first = sorted((2, 1, 0), key=lambda dim: x.stride(dim) or math.inf)
+    innermost_first = sorted((2, 1, 0), key=lambda dim: traced_value(x.stride(dim)) or math.inf)
     strides, stride = [1, 1, 1, 1], max(width, 1)
     for dim in innermost_first:
         strides[dim] = stride

@@ -11,12 +11,12 @@ from funcpar.api.tracing.traced import (
     CallInputs,
     Traced,
     call_inputs,
-    strides_at_any_size,
     tensor_assumptions,
 )
 from funcpar.capture import Backward, Captured, SymbolicDims, TapeOrder, capture
 from funcpar.capture.explain import lines_of
 from funcpar.capture.pullback import BACKWARD_FAILED
+from funcpar.core.layout import has_dense_strides
 from funcpar.core.progress import report
 from funcpar.core.symbols import SymbolValues
 from funcpar.ir.checkpoints import with_checkpoints
@@ -73,7 +73,7 @@ def _check_serves(captured: Captured, arguments: Arguments, dims: SymbolicDims) 
     if captured.refusal.startswith(BACKWARD_FAILED):
         raise NeedsFixedSizes(captured.refusal, is_in_backward=True)
     for index in dims.symbols if captured.reads_strides else ():
-        if strides_at_any_size(arguments.tensors[index]) is None:
+        if not has_dense_strides(arguments.tensors[index]):
             name = arguments.tensor_names[index]
             raise NeedsFixedSizes(
                 f"It changes an input in place or returns a view of one, and '{name}' has gaps in memory. "

@@ -16,8 +16,7 @@ from funcpar.api.fast_trees import TreeBuilder, tree_builder
 from funcpar.api.tracing.target import Target
 from funcpar.capture import Captured
 from funcpar.capture.state import Mismatch, State
-from funcpar.capture.symbolic import dense_order, dense_strides
-from funcpar.core.layout import memory_order
+from funcpar.core.layout import dense_order, has_dense_strides, memory_order
 from funcpar.core.meta import Meta
 from funcpar.core.symbols import SymbolValues
 from funcpar.ir.graph import Graph
@@ -195,18 +194,12 @@ def tensor_assumptions(captured: Captured, inputs: CallInputs) -> TensorAssumpti
     if captured.reads_strides:
         strides = [x.stride() for x in tensors]
         for index in captured.size_guard.dims.symbols:
-            strides[len(in_state) + index] = strides_at_any_size(inputs.arguments.tensors[index])
+            x = inputs.arguments.tensors[index]
+            strides[len(in_state) + index] = dense_order(x), has_dense_strides(x)
     if captured.calls_autograd or captured.touches_gradients:
         autograd_state = [(x.is_leaf and x.grad is None, has_gradient_hooks(x)) for x in tensors]
     shapes_in_state = [(x.shape, x.dtype, x.device) for x in in_state]
     return TensorAssumptions(shapes_in_state, requires_grad, strides, autograd_state)
-
-
-def strides_at_any_size(x: Tensor) -> list[int] | None:
-    """The order of a tensor's dimensions in memory, or None if that and its shape do not give its strides."""
-    order = dense_order(x)
-    sizes = zip(x.shape, x.stride(), dense_strides(x.shape, order))
-    return order if all(size == 1 or stride == dense for size, stride, dense in sizes) else None
 
 
 def _filled(tree: TreeSpec, is_tensor: Sequence[bool], values: Sequence[Any]) -> Any:

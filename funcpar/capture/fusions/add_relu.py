@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from funcpar._torch.sizes import always_equal
 from funcpar.capture.fusions import spellings
 from funcpar.capture.fusions.fusion import Fusion, Match, Run, Steps
 from funcpar.ops import relu
@@ -34,7 +35,7 @@ def _can_fuse(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return False
     x, z = args
     are_floating = x.dtype in DTYPES and z.dtype in DTYPES
-    return are_floating and x.ndim > 0 and x.shape == z.shape and x.device == z.device
+    return are_floating and x.ndim > 0 and always_equal(x.shape, z.shape) and x.device == z.device
 
 
 def _run_and_start(fusion: Fusion, run: Run) -> tuple[Tensor, Match]:

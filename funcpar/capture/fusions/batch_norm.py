@@ -15,6 +15,7 @@ from torch import Tensor
 
 from funcpar._torch.autograd import untracked_view
 from funcpar._torch.batch_norm import write_statistic
+from funcpar._torch.sizes import always_equal
 from funcpar.capture.fusions import spellings
 from funcpar.capture.fusions.add_relu import Sum
 from funcpar.capture.fusions.channels_last import to_first, to_last
@@ -143,7 +144,9 @@ def _add(fusion: Fusion, run: Run, *args: Any, **kwargs: Any) -> Any:
         note = fusion.recall(y, Normalized)
         if note is None or residual is y or residual.retains_grad:
             continue
-        if (residual.shape, residual.dtype, residual.device) != (y.shape, y.dtype, y.device):
+        if (residual.dtype, residual.device) != (y.dtype, y.device) or not always_equal(
+            residual.shape, y.shape
+        ):
             continue
         # A sum has the strides of its left operand, and the fused result those of `y`.
         if not same_order(y, left):

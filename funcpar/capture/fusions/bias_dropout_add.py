@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from funcpar._torch.sizes import always_equal
 from funcpar._torch.tracing import vmap_refuses_randomness
 from funcpar.capture.fusions import spellings
 from funcpar.capture.fusions.fusion import Fusion, Run, Steps
@@ -62,7 +63,7 @@ def _add_residual(fusion: Fusion, run: Run, *args: Any, in_place: bool = False, 
         note = fusion.recall(dropped, DropoutOfLinear)
         if note is None or residual is dropped or residual.dtype not in DTYPES:
             continue
-        if residual.shape != dropped.shape or residual.device != dropped.device:
+        if not always_equal(residual.shape, dropped.shape) or residual.device != dropped.device:
             continue
         if in_place and residual.dtype != dropped.dtype:
             continue

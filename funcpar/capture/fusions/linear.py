@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from funcpar._torch.sizes import always_equal
 from funcpar.capture.fusions.fusion import Fusion, Run, Steps
 from funcpar.ops.operands import DTYPES
 
@@ -53,7 +54,7 @@ def _reshape(fusion: Fusion, run: Run, input: Tensor, *args: Any, **kwargs: Any)
     if note is None:
         return NotImplemented
     y = run()
-    if y is input or y.dtype != input.dtype or y.shape[-1:] != input.shape[-1:]:
+    if y is input or y.dtype != input.dtype or not always_equal(y.shape[-1:], input.shape[-1:]):
         return y
     matmul, bias = note.fact
     return fusion.note(y, note.match, BiasedMatmul(lambda: matmul().reshape(y.shape), bias))

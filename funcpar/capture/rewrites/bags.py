@@ -17,7 +17,7 @@ _MEAN, _MAX = 1, 2  # These are ATen's numbers for the modes.
 
 def _bags(indices: Tensor, offsets: Tensor, count: int, padding_index: int) -> tuple[Tensor, Tensor | None]:
     """Returns each index's bag, and a mask of the indices that are padding, or None if none can be."""
-    positions = torch.arange(len(indices), dtype=offsets.dtype, device=offsets.device)
+    positions = torch.arange(indices.shape[0], dtype=offsets.dtype, device=offsets.device)
     bags = torch.searchsorted(offsets[:count], positions, right=True) - 1
     is_padding = (indices == padding_index) if padding_index >= 0 else None
     return bags, is_padding
@@ -42,7 +42,7 @@ def _forward(op: Op) -> Rewrite:
     def rewrite(rewriter: Rewriter, *args: Any) -> Any:
         table, indices, offsets, _, mode, _, weights, _, padding_index = argument_values(op, args, {})
         count, width = rewriter.out[0].shape
-        if mode == _MAX or count == 0 or len(indices) == 0:
+        if mode == _MAX or count == 0 or indices.shape[0] == 0:
             return NotImplemented
         bags, is_padding = _bags(indices, offsets, count, padding_index)
         rows = _weighted(wide(aten.embedding(table, indices)), weights, is_padding)
@@ -59,11 +59,11 @@ def _forward(op: Op) -> Rewrite:
 def _table_gradient(rewriter: Rewriter, *args: Any) -> Any:
     values = argument_values(aten._embedding_bag_backward.default, args, {})
     grad, indices, offsets, _, _, _, height, scale_by_frequency, mode, sparse, weights, padding_index = values
-    if mode == _MAX or scale_by_frequency or sparse or len(grad) == 0 or len(indices) == 0:
+    if mode == _MAX or scale_by_frequency or sparse or grad.shape[0] == 0 or indices.shape[0] == 0:
         return NotImplemented
-    bags, is_padding = _bags(indices, offsets, len(grad), padding_index)
+    bags, is_padding = _bags(indices, offsets, grad.shape[0], padding_index)
     if mode == _MEAN:
-        grad = grad / _bag_sizes(bags, is_padding, len(grad))
+        grad = grad / _bag_sizes(bags, is_padding, grad.shape[0])
     rows = _weighted(aten.embedding(grad, bags), weights, None)
     return aten.embedding_dense_backward(rows, indices, height, padding_index, False)
 
@@ -71,9 +71,9 @@ def _table_gradient(rewriter: Rewriter, *args: Any) -> Any:
 def _weights_gradient(rewriter: Rewriter, *args: Any) -> Any:
     values = argument_values(aten._embedding_bag_per_sample_weights_backward.default, args, {})
     grad, table, indices, offsets, _, _, padding_index = values
-    if len(grad) == 0 or len(indices) == 0:
+    if grad.shape[0] == 0 or indices.shape[0] == 0:
         return NotImplemented
-    bags, is_padding = _bags(indices, offsets, len(grad), padding_index)
+    bags, is_padding = _bags(indices, offsets, grad.shape[0], padding_index)
     products = wide(aten.embedding(table, indices)) * aten.embedding(grad, bags)
     return _weighted(products, None, is_padding).sum(1)
 

@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 
 def _keeps_kernel(x: Tensor, training: bool) -> bool:
-    is_instance_norm = training and len(x) == 1
+    is_instance_norm = training and x.shape[0] == 1
     return x.numel() == 0 or is_instance_norm
 
 

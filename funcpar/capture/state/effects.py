@@ -42,7 +42,7 @@ def effect_of_builtin(frame: FrameType, builtin: Any) -> str | None:
     """Returns the effect that the frame has by calling a function written in C, or None if it has none."""
     owner = builtin.__self__
     if builtin is os.urandom or isinstance(owner, random.Random):
-        return "draws from a random generator"
+        return None if _is_sympys_draw(frame) else "draws from a random generator"
     if builtin is open:
         return with_users_line("opens a file", frame)
     if is_framework_file(frame.f_code.co_filename):
@@ -52,6 +52,13 @@ def effect_of_builtin(frame: FrameType, builtin: Any) -> str | None:
     if builtin is print or isinstance(owner, io.IOBase):
         return with_users_line("prints or writes", frame)
     return None
+
+
+def _is_sympys_draw(frame: FrameType) -> bool:
+    """Returns whether SymPy draws, to shuffle the order in which it tries to prove facts about a size."""
+    while frame.f_back and frame.f_globals.get("__name__") == random.__name__:
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "").startswith("sympy.core.assumptions")
 
 
 def with_users_line(effect: str, frame: FrameType | None) -> str | None:
