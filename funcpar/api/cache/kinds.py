@@ -55,7 +55,7 @@ class KindOfCall(NamedTuple):
         placed, traced = list(self.key.tensors), list(self.trace_key.tensors)
         for index, symbols in dims.symbols.items():
             x: Any = tensors[index]
-            shape = [size if symbol is None else str(symbol) for size, symbol in zip(x.shape, symbols)]
+            shape = tuple(size if symbol is None else str(symbol) for size, symbol in zip(x.shape, symbols))
             placement = (x.device_mesh, x.placements) if is_dtensor(x) else None
             placed[index] = type(x), shape, x.dtype, x.device, placement
             traced[index] = shape, x.dtype, self.target.device_of(x)
