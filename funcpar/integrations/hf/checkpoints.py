@@ -20,6 +20,7 @@ from transformers.utils import SAFE_WEIGHTS_NAME
 
 from funcpar.api.values import gather
 from funcpar.checkpoint import load, save
+from funcpar.checkpoint.world import World
 from funcpar.core.mesh import Mesh
 from funcpar.errors import ArgumentError, FileError
 from funcpar.integrations.hf.meta_models import is_on_meta
@@ -44,12 +45,13 @@ class CheckpointMixin(_Trainer):
     mesh: Mesh
     _when_sharded: Callable[[Callable[[], None]], None]
     _batches_per_epoch: int
+    _resumed_from: Path | None = None
     _is_saving_checkpoint = False
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         folder = Path(output_dir or self.args.output_dir)
         with together(self.mesh):
-            if not self._has_weights():
+            if self._is_on_meta_anywhere():
                 raise ArgumentError("The model is still on the meta device. Train or evaluate it first.")
             self._save_weights(folder, state_dict)
             if self.args.should_save:
@@ -58,8 +60,8 @@ class CheckpointMixin(_Trainer):
                     processor.save_pretrained(folder)
                 torch.save(self.args, folder / TRAINING_ARGS_NAME)
 
-    def _has_weights(self) -> bool:
-        return not (self.args.should_save and is_on_meta(self.model))
+    def _is_on_meta_anywhere(self) -> bool:
+        return any(World("looking for meta tensors").share(is_on_meta(self.model)))
 
     def _save_weights(self, folder: Path, state_dict: dict[str, Any] | None) -> None:
         is_main = self.args.should_save
@@ -118,14 +120,13 @@ class CheckpointMixin(_Trainer):
                 f"{folder} has no {TRAINER_STATE_NAME}, so it is no checkpoint or was not saved to the end. "
                 "Resume from an earlier one."
             )
-        if is_on_meta(self.model):
+        if self._is_on_meta_anywhere():
             self._when_sharded(lambda: self._load_weights(folder))
         else:
             self._load_weights(folder)
 
     def _load_best_model(self) -> None:
-        folder = Path(self.state.best_model_checkpoint)
-        self._when_sharded(lambda: self._load_weights(folder))
+        self._load_from_checkpoint(self.state.best_model_checkpoint)
 
     def _load_weights(self, folder: Path) -> None:
         if hasattr(self.model, "peft_config"):

@@ -96,6 +96,11 @@ class PerRankModel:
             self._intercepted.enter_context(refuse_calls_of_submodules(self.model))
 
     def _call(self, args: Args, kwargs: Kwargs, only_loss: bool) -> Any:
+        if kwargs.get("past_key_values") is not None:
+            raise ArgumentError(
+                "A trainer's step cannot generate, since each rank has other prompts there. Call generate in "
+                "a callback or after training, with the same prompts on every rank."
+            )
         kwargs = without_unread(without_adapters(self.model), kwargs)
         with self._autocast() if self._autocast else contextlib.nullcontext():
             if self.has_other_ranks:
@@ -106,7 +111,7 @@ class PerRankModel:
 
     def _call_on_ranks(self, args: Args, kwargs: Kwargs, only_loss: bool) -> Any:
         with world_agreement().together(last_activity=None):
-            _check_batch(args, kwargs)
+            _check_needs_no_gradients(args, kwargs)
             batches = world_agreement().share(summarise(args, kwargs))
         kind = batches[0].kind, only_loss, self.model.training
         pads = pads_to_join(without_adapters(self.model), batches)
@@ -193,12 +198,7 @@ def _compact_copy(x: Tensor) -> Tensor:
     return x.detach().to("cpu", copy=True)
 
 
-def _check_batch(args: Args, kwargs: Kwargs) -> None:
-    if kwargs.get("past_key_values") is not None:
-        raise ArgumentError(
-            "A trainer's step cannot generate, since each rank has other prompts there. Call generate in a "
-            "callback or after training, with the same prompts on every rank."
-        )
+def _check_needs_no_gradients(args: Args, kwargs: Kwargs) -> None:
     tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         raise ArgumentError(

@@ -44,8 +44,6 @@ class TrainerMixin(CheckpointMixin):
         self._shard_options = {name: kwargs.pop(name) for name in OPTIONS if name in kwargs}
         self._per_rank: PerRankModel | None = None
         self._waiting_for_sharding: list[Callable[[], None]] = []
-        self._resumed_from = None
-        self._has_own_optimizer = False
         super().__init__(*args, **kwargs)
         self._has_own_optimizer = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None
         # These are wrapped on the instance, since a subclass may override them without calling `super()`.
