@@ -98,9 +98,8 @@ def shard_for_optimizer(
             module.to(mesh.device)  # as on real ranks, or each gradient would be copied back, with a wait
         keep_parameters_when_converted(module)
         module.forward = forward
-        shard_generate_methods(
-            module, ModuleSharding(mesh, forward, forward._forward, forward._shard_function)
-        )
+        sharding = ModuleSharding(mesh, forward, forward._forward, forward._shard_function)
+        shard_generate_methods(module, sharding)
     return module
 
 
@@ -177,9 +176,8 @@ class ShardedForward:
         if has_pre_hooks(self._module):
             args, kwargs = self._as_forward_gets(args, kwargs)
         cache = self._sharded._cache
-        self._example = plan_together(
-            cache, cache.function.arguments((*state_of(self._module), *args), kwargs)
-        ).plan
+        arguments = cache.function.arguments((*state_of(self._module), *args), kwargs)
+        self._example = plan_together(cache, arguments).plan
         self._specs = self._example.in_specs[0]
         self._shapes = {name: x.shape for name, x in self._module.named_parameters()}
         cache.traces.given_plan = None

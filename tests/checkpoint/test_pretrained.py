@@ -214,7 +214,7 @@ def a_slow_rank(mesh, folder):
     if dist.get_rank() == 0:
         with (
             mock.patch("funcpar.runtime.world._PATIENCE_SECONDS", 0),
-            mock.patch.object(pretrained.warnings, "warn") as warn,
+            mock.patch("warnings.warn") as warn,
         ):
             warn.side_effect = lambda *args, **kwargs: folder.mkdir(exist_ok=True)
             model.save_pretrained(folder)
