@@ -7,7 +7,9 @@ each rank with that rank's batch, as under DDP. The modules that it calls are sh
 | --- | --- |
 | `strategy.py` | The methods that Lightning calls |
 | `parts.py` | Finds the parts, shards each in its first call, and takes over its later calls |
-| `turns.py` | Runs a part on each rank's arguments, one after another |
+| `methods.py` | Swaps a module's methods for that |
+| `joining.py` | Says which calls of a transformers model may run on all ranks' batches at once |
+| `turns.py` | Runs any other part on each rank's arguments, one after another |
 | `whole_copies.py` | Gives the code outside the parts whole copies of split parameters |
 | `replicas.py` | Does DDP's work for the parameters and buffers that are not split |
 | `checkpoints.py` | Gathers a checkpoint into Lightning's usual file, and loads optimizers from it |

@@ -6,8 +6,6 @@ is sharded in its first. A transformers model is always a part of its own, since
 
 import contextlib
 import functools
-import inspect
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,13 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from funcpar._torch.dynamo import never_compiled
-from funcpar._torch.modules import HOOK_TABLES
-from funcpar._torch.pytree import tree_leaves, tree_map_only
+from funcpar._torch.pytree import tree_map_only
 from funcpar.api.shard_module import ShardedForward, has_effects, shard_for_optimizer
 from funcpar.api.warning import warn_at_callers_line
 from funcpar.core.mesh import Mesh
 from funcpar.core.spec import P, spec_of
 from funcpar.errors import ArgumentError, CaptureError, Error
+from funcpar.integrations.lightning.joining import all_ranks_can_join, by_keyword, is_transformers_model
+from funcpar.integrations.lightning.methods import Method, methods_of, set_own, with_methods
 from funcpar.integrations.lightning.turns import Call, run_in_turns, share_calls
 from funcpar.integrations.lightning.whole_copies import WholeCopies
 from funcpar.runtime.split.info import info_of
@@ -33,12 +32,8 @@ if TYPE_CHECKING:
 
 _RECORD = "_funcpar_part"
 """The attribute in which a part keeps its `_PartRecord`, since it may outlast the trainer."""
-_SHARDED_METHODS = ("forward", "generate")
 _UNPLANNED = object()
 """Stands for the result of a call that must run as plain code."""
-
-Method = tuple[nn.Module, str, Callable[..., Any]]
-"""A module, the name of a method, and a function to have under that name."""
 
 
 class _PartRecord(NamedTuple):
@@ -73,8 +68,9 @@ class Parts:
         self._options = options
         self._optimizer_copies = optimizer_copies
         self._after_sharding = after_sharding
-        self._declined: set[nn.Module] = set()
-        """The modules that cannot be parts."""
+        parts = filter(_is_part, root.modules())
+        self._declined = {inner for part in parts for inner in part.modules() if inner is not part}
+        """The modules that cannot become parts, such as those within one."""
         self._joiners: dict[nn.Module, PerRankModel] = {}
         self._own_forwards: dict[nn.Module, Any] = {}
         """For each module whose calls are taken over, the `forward` in its `__dict__` before, or None."""
@@ -95,7 +91,7 @@ class Parts:
     def unplanned(self) -> contextlib.AbstractContextManager[None]:
         """A block in which the parts have their plain methods."""
         records = [vars(part)[_RECORD] for part in filter(_is_part, self._root.modules())]
-        return _with_methods([method for record in records for method in record.plain_methods])
+        return with_methods([method for record in records for method in record.plain_methods])
 
     def check_specs_were_followed(self) -> None:
         """Raises if a parameter that `param_specs` names has been used whole, and so will never be split."""
@@ -112,7 +108,7 @@ class Parts:
             return
         if is_part or (module not in self._declined and next(module.parameters(), None) is not None):
             self._own_forwards[module] = vars(module).get("forward")
-            _set_own(module, "forward", self._stand_in(module, path))
+            set_own(module, "forward", self._stand_in(module, path))
         if not is_part:
             for name, child in module.named_children():
                 self._take_over(child, f"{path}.{name}" if path else name)
@@ -120,7 +116,7 @@ class Parts:
     def _hand_back(self, module: nn.Module) -> None:
         for each in module.modules():
             if each in self._own_forwards:
-                _set_own(each, "forward", self._own_forwards.pop(each))
+                set_own(each, "forward", self._own_forwards.pop(each))
 
     def _stand_in(self, module: nn.Module, path: str) -> Callable[..., Any]:
         forward = module.forward
@@ -140,7 +136,7 @@ class Parts:
                 return result
             if not _is_part(module):
                 return forward(*args, **kwargs)
-            with _with_methods(vars(module)[_RECORD].plain_methods):
+            with with_methods(vars(module)[_RECORD].plain_methods):
                 return module.forward(*args, **kwargs)
 
         return stand_in
@@ -152,7 +148,7 @@ class Parts:
         # A parameter that has been used must stay the same object, or its gradient would be lost.
         is_used = any(id(parameter) in self._copies.used_whole for parameter in module.parameters())
         inner = [each for each in module.modules() if each is not module]
-        holds_model = not _is_transformers_model(module) and any(map(_is_transformers_model, inner))
+        holds_model = not is_transformers_model(module) and any(map(is_transformers_model, inner))
         if is_used or holds_model:
             self._declined.add(module)
         return module not in self._declined
@@ -169,7 +165,7 @@ class Parts:
                 calls = share_calls(call)
                 if calls is None:
                     return self._decline(module, path, "its arguments cannot be sent to the other ranks.")
-                self._shard(module, path, *calls.outlines[0], plain_methods=_methods_of(module))
+                self._shard(module, path, *calls.outlines[0], plain_methods=methods_of(module))
         except CaptureError as error:
             return self._decline(module, path, f"it cannot be captured. {error}")
 
@@ -194,27 +190,22 @@ class Parts:
     def _can_be_joined(self, module: nn.Module, call: Call) -> bool:
         """Whether all ranks call a transformers model in a way that `PerRankModel` takes."""
         record = vars(module).get(_RECORD)
-        if not (record.joins_batches if record else _is_transformers_model(module)):
+        if not (record.joins_batches if record else is_transformers_model(module)):
             return False
-        is_plain = all(_is_plain_argument(leaf) for leaf in tree_leaves(call)) and not _has_users_hooks(
-            module
-        )
-        return world_agreement().pool("calling a transformers model", [("plain", is_plain)])["plain"] == {
-            True
-        }
+        return all_ranks_can_join(module, call)
 
     def _run_joined(self, module: nn.Module, path: str, call: Call) -> Any:
         from funcpar.integrations.hf.per_rank import PerRankModel  # imports transformers
 
         if module not in self._joiners:
-            plain_methods = _methods_of(module)
+            plain_methods = methods_of(module)
 
             def shard(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
                 self._shard(module, path, args, kwargs, plain_methods, joins_batches=True)
 
             self._joiners[module] = PerRankModel(module, self._mesh, shard, autocast=None)
             self._joiners[module].is_sharded = _is_part(module)
-        args, kwargs = _by_keyword(module.forward, call)
+        args, kwargs = by_keyword(module.forward, call)
         with self._joiners[module].taking_own_batches(only_loss=False):
             return module.forward(*args, **kwargs)
 
@@ -230,10 +221,9 @@ class Parts:
         options = dict(self._options) | {"param_specs": self._specs_for(module)}
         with _as_capture_error():
             shard_for_optimizer(module, self._mesh, args, kwargs, options, self._optimizer_copies)
-        replaced = [
-            (owner, name, plain) for owner, name, plain in plain_methods if getattr(owner, name) != plain
-        ]
+        replaced = [(owner, name, old) for owner, name, old in plain_methods if getattr(owner, name) != old]
         vars(module)[_RECORD] = _PartRecord(replaced, joins_batches)
+        self._declined.update(inner for inner in module.modules() if inner is not module)
         self._after_sharding()
 
     def _specs_for(self, module: nn.Module) -> dict[str, P]:
@@ -241,9 +231,7 @@ class Parts:
         given = self._options.get("param_specs")
         specs = {id(self._root.get_parameter(name)): spec for name, spec in self._named_specs().items()}
         if isinstance(given, P):
-            specs = {
-                id(parameter): given for parameter in module.parameters() if len(given) <= parameter.ndim
-            }
+            specs = {id(x): given for x in module.parameters() if len(given) <= x.ndim}
         for parameter in module.parameters():
             if isinstance(parameter, SplitTensor):
                 specs[id(parameter)] = spec_of(info_of(parameter).piece.layout, self._mesh.axis_names)
@@ -274,7 +262,7 @@ def _dissolve_parts_within(module: nn.Module) -> None:
     """Makes plain modules of the parts in one that is about to be sharded. Their parameters stay split."""
     for part in filter(_is_part, module.modules()):
         for owner, name, method in vars(part).pop(_RECORD).plain_methods:
-            _set_own(owner, name, method)
+            set_own(owner, name, method)
 
 
 def _obstacle_to_turns(forward: Any, call: Call) -> str | None:
@@ -301,63 +289,6 @@ def _as_capture_error() -> Iterator[None]:
 
 def _is_part(module: nn.Module) -> bool:
     return _RECORD in vars(module)
-
-
-def _has_users_hooks(model: nn.Module) -> bool:
-    """Whether a hook within a transformers model would see the joined batch in place of its rank's."""
-    inner = [each for each in model.modules() if each is not model]
-    hooks = [hook for each in inner for table in HOOK_TABLES for hook in vars(each)[table].values()]
-    sources = [getattr(hook, "__module__", "") for hook in hooks if callable(hook)]
-    return not all(source.startswith(("transformers.", "peft.")) for source in sources)
-
-
-def _is_transformers_model(module: nn.Module) -> bool:
-    """Whether the module is one of transformers' models, or PEFT's wrapper of one."""
-    transformers, peft = sys.modules.get("transformers.modeling_utils"), sys.modules.get("peft.peft_model")
-    if peft is not None and isinstance(module, peft.PeftModel):
-        module = module.get_base_model()
-    return transformers is not None and isinstance(module, transformers.PreTrainedModel)
-
-
-def _is_plain_argument(leaf: Any) -> bool:
-    if isinstance(leaf, Tensor):
-        return not (leaf.requires_grad and torch.is_grad_enabled())
-    return leaf is None or isinstance(leaf, int | float | str)
-
-
-def _by_keyword(forward: Callable[..., Any], call: Call) -> Call:
-    """Names the positional arguments, if they all have names. Only named ones can be padded and joined."""
-    args, kwargs = call
-    parameters = list(inspect.signature(forward).parameters.values())[: len(args)]
-    names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
-    if len(names) < len(args) or not kwargs.keys().isdisjoint(names):
-        return call
-    return (), dict(zip(names, args)) | kwargs
-
-
-def _methods_of(module: nn.Module) -> list[Method]:
-    owners_and_names = [(each, name) for each in module.modules() for name in _SHARDED_METHODS]
-    return [(owner, name, getattr(owner, name)) for owner, name in owners_and_names if hasattr(owner, name)]
-
-
-@contextlib.contextmanager
-def _with_methods(methods: list[Method]) -> Iterator[None]:
-    before = [(owner, name, vars(owner).get(name)) for owner, name, _ in methods]
-    for owner, name, method in methods:
-        _set_own(owner, name, method)
-    try:
-        yield
-    finally:
-        for owner, name, own in before:
-            _set_own(owner, name, own)
-
-
-def _set_own(module: nn.Module, name: str, method: Callable[..., Any] | None) -> None:
-    """Sets a method on the module itself. With None, the module goes back to that of its class."""
-    if method is None:
-        vars(module).pop(name, None)
-    else:
-        vars(module)[name] = method
 
 
 def _title(module: nn.Module, path: str) -> str:

@@ -110,7 +110,6 @@ class Strategy(DDPStrategy):
         if not any(isinstance(parameter, SplitTensor) for parameter in self._module.parameters()):
             super().teardown()
             return
-        self._copies.drop()
         if self._layer_sync and self._module.trainer.state.fn == TrainerFn.FITTING:
             self._layer_sync.revert(self._module)
         self.cluster_environment.teardown()
@@ -191,6 +190,12 @@ class Strategy(DDPStrategy):
         return self._evaluate(functools.partial(super().predict_step, *args, **kwargs))
 
     def on_validation_end(self) -> None:
+        self._copies.drop()
+
+    def on_test_end(self) -> None:
+        self._copies.drop()
+
+    def on_predict_end(self) -> None:
         self._copies.drop()
 
     def _evaluate(self, step: Callable[[], Any]) -> Any:
