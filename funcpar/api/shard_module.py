@@ -85,10 +85,6 @@ def shard_for_optimizer(
         specs = _parameter_specs(module, options.pop("param_specs", None))
         checked = checked_options(mesh, **options)._replace(optimizer_copies=optimizer_copies)
         forward = ShardedForward(module, module.forward, mesh, checked, specs)
-        if not mesh.is_simulated:
-            from funcpar.checkpoint.pretrained import wrap_save_pretrained  # imports DTensor
-
-            wrap_save_pretrained()  # before the capture, whose guard would see the classes change
         forward._plan_example(tuple(args), dict(example_kwargs or {}))
         if not mesh.is_simulated:
             from funcpar.runtime.parameters.distribute import distribute  # imports DTensor

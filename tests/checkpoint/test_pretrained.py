@@ -239,8 +239,21 @@ def plain_adapters_on_rank_0_alone(mesh, folder):
             assert files(folder / str(number)) == files(folder / f"plain {number}")
 
 
+def parameters_from_shard(mesh, folder):
+    """It must come before any `shard_module` in the process."""
+    model = llama()
+    doubled = funcpar.shard(
+        lambda params: {name: 2 * x for name, x in params.items()}, mesh, out_specs=P("data")
+    )
+    params = doubled({name: x.detach() for name, x in model.named_parameters()})
+    model.save_pretrained(folder, state_dict=params)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert_close(dict(loaded.state_dict()), {name: 2 * x for name, x in model.state_dict().items()})
+
+
 def on_two_ranks(folder):
     mesh = Mesh(data=2)
+    parameters_from_shard(mesh, folder / "from shard")
     assert "peft" not in sys.modules
     for case in (training, formats, adapters, memory, failures, a_slow_rank, plain_adapters_on_rank_0_alone):
         dist.barrier()

@@ -141,6 +141,10 @@ class TraceCache:
 
     def _capture(self, arguments: Arguments, kind: KindOfCall, on_all_ranks: bool) -> Captured:
         function, target = self._function, kind.target
+        if not function.mesh.is_simulated:  # Split results may go to `save_pretrained`.
+            from funcpar.checkpoint.pretrained import wrap_save_pretrained  # imports DTensor
+
+            wrap_save_pretrained()  # before the capture, whose guard would see the classes change
 
         def capture() -> Captured:
             if self.given_plan:
