@@ -175,18 +175,16 @@ class CheckpointMixin(_Trainer):
         if position is None or self._resumed_from is None:
             return counts
 
-        steps_done = transformers.TrainerState.load_from_json(
-            self._resumed_from / TRAINER_STATE_NAME
-        ).global_step
+        saved_state = transformers.TrainerState.load_from_json(self._resumed_from / TRAINER_STATE_NAME)
+        steps_done = saved_state.global_step
         samples_per_step = self._samples_per_step()
         if args.max_steps > 0:
             steps_to_end = position.samples // samples_per_step + max(max_steps - steps_done, 0)
             if transformers.trainer_utils.has_length(dataloader):
                 epochs = position.epoch + math.ceil(steps_to_end / steps_per_epoch)
         else:
-            max_steps = steps_done + position.steps_left(
-                args.num_train_epochs, steps_per_epoch, samples_per_step
-            )
+            steps_left = position.steps_left(args.num_train_epochs, steps_per_epoch, samples_per_step)
+            max_steps = steps_done + steps_left
         if position.samples_per_step != samples_per_step:
             warnings.warn(
                 f"A step had {position.samples_per_step} samples before the checkpoint, and now has "

@@ -45,7 +45,8 @@ class TrainerMixin(CheckpointMixin):
         self._per_rank: PerRankModel | None = None
         self._waiting_for_sharding: list[Callable[[], None]] = []
         super().__init__(*args, **kwargs)
-        self._has_own_optimizer = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None
+        is_given = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None
+        self._has_own_optimizer = is_given or not self._is_stock("create_optimizer")
         # These are wrapped on the instance, since a subclass may override them without calling `super()`.
         for name in ("training_step", "prediction_step"):
             setattr(self, name, self._on_own_batch(name))
@@ -117,9 +118,7 @@ class TrainerMixin(CheckpointMixin):
     def _shard(self, args: Args, kwargs: Kwargs) -> None:
         """Shards the model. If it may be trained, that is by a plan for training, even in an evaluation."""
         options = {"compile": bool(self.args.torch_compile)} | self._shard_options
-        copies = optimizer_copies(
-            self.args, self._has_own_optimizer or not self._is_stock("create_optimizer")
-        )
+        copies = optimizer_copies(self.args, self._has_own_optimizer)
         plans_training = self.train_dataset is not None and not self.model.training
         with _training(self.model) if plans_training else contextlib.nullcontext():
             shard_for_optimizer(self.model, self.mesh, args, kwargs, options, copies)

@@ -154,11 +154,13 @@ def compare_with_trl(kind, args, samples, tolerance):
     assert_same_logs(found[1], found[0], tolerance)
 
 
-def check_sft_with_its_defaults(folder):
+def check_sft_with_its_defaults_and_packed(folder):
     args = arguments(folder, trl.SFTConfig)
     assert args.bf16 and args.activation_checkpointing
     samples = [{"prompt": words(1, i), "completion": words(n, i + 1)} for i, n in enumerate(RAGGED[:8])]
     compare_with_trl(trl.SFTTrainer, args, samples, tolerance=2e-2)
+    packed = arguments(folder, trl.SFTConfig, packing=True, max_length=16, bf16=False, max_steps=1)
+    compare_with_trl(trl.SFTTrainer, packed, samples, tolerance=1e-4)
 
 
 def check_dpo(folder):
@@ -232,7 +234,7 @@ def all_checks(folder):
     check_means_over_unequal_counts(folder / "bert")
     check_a_model_whose_batches_cannot_be_joined(folder / "tagger")
     check_parameters_used_outside_the_model(folder / "outside")
-    check_sft_with_its_defaults(folder / "sft")
+    check_sft_with_its_defaults_and_packed(folder / "sft")
     check_dpo(folder / "dpo")
     check_resuming_what_one_process_saved(folder)
     check_the_example(folder)
