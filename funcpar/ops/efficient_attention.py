@@ -21,7 +21,8 @@ _ALIGNMENT = 8
 def _padded_and_expanded(bias: Tensor, query: Tensor, key: Tensor) -> Tensor:
     n_keys = key.shape[2]
     bias = bias.expand(*bias.shape[:-1], n_keys)
-    if n_keys % _ALIGNMENT:
+    # Tensors without data need no padding, and a branch on a symbolic size would tie the trace to one side.
+    if type(n_keys) is int and n_keys % _ALIGNMENT:
         bias = F.pad(bias, (0, -n_keys % _ALIGNMENT))
     return bias.contiguous()[..., :n_keys].expand(*query.shape[:3], n_keys)
 

@@ -5,16 +5,16 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from funcpar.core.layout import Layout, local_shape
-from funcpar.core.meta import Meta
+from funcpar.core.layout import local_shape
+from funcpar.core.symbols import Expression
 from funcpar.ir.schedule import Slot
+from funcpar.ir.sizes.cuts import SplitDimension
 from funcpar.ir.sizes.resized import Resized
 from funcpar.ir.timeline import Timeline
 from funcpar.rules.reshard import local_bytes
 
-_Piece = tuple[Meta, Layout]
-_FIXED = None
-"""Stands for any piece without a symbolic size."""
+_Piece = tuple[SplitDimension, ...]
+"""The symbolic dimensions of a tensor's piece. Its size is a fixed number times the product of theirs."""
 
 
 class PeakAtAnySize:
@@ -29,9 +29,17 @@ class PeakAtAnySize:
         tasks, graph = timeline.tasks, timeline.tasks.graph
         grid, end = tasks.settings.grid, len(timeline.events)
 
-        def piece_in(slot: Slot) -> _Piece | None:
+        lengths: dict[SplitDimension, int] = {}
+
+        def piece_in(slot: Slot) -> _Piece:
             meta = graph.values[slot.value]
-            return (meta, slot.layout) if meta.symbolic_shape else _FIXED
+            if meta.symbolic_shape is None:
+                return ()
+            shape = local_shape(meta.shape, slot.layout, grid)
+            dims = zip(map(SplitDimension, meta.symbolic_shape, slot.layout.dims), shape)
+            symbolic = [(dim, length) for dim, length in dims if isinstance(dim.size, Expression)]
+            lengths.update(symbolic)
+            return tuple(dim for dim, _ in symbolic)
 
         pieces = list(map(piece_in, tasks.slots))
         spans = [
@@ -51,18 +59,12 @@ class PeakAtAnySize:
         starts = sorted({first for _, _, first, _ in spans})
         self._bytes = changes.cumsum(axis=0)[starts]
         """Each group's bytes, with a row for each time at which memory is allocated."""
-        self._elements = {
-            piece: math.prod(local_shape(piece[0].shape, piece[1], grid))
-            for piece in frozenset().union(*self._groups)
-            if piece is not _FIXED
-        }
+        self._lengths = lengths
         self.searched = int(self._bytes.sum(axis=1).max(initial=0))
         """The peak at the sizes that the timeline was made for."""
 
     def at(self, resized: Resized) -> int:
         """Returns the most bytes in use on the fullest device."""
-        growth: dict[_Piece | None, float] = {_FIXED: 1.0}
-        for piece, elements in self._elements.items():
-            growth[piece] = math.prod(resized.piece_shape(*piece)) / max(elements, 1)
-        factors = np.array([max(growth[piece] for piece in group) for group in self._groups])
-        return round((self._bytes @ factors).max(initial=0))
+        growth = {dim: resized.length(dim) / max(length, 1) for dim, length in self._lengths.items()}
+        factors = [max(math.prod(growth[dim] for dim in piece) for piece in group) for group in self._groups]
+        return round((self._bytes @ np.array(factors)).max(initial=0))

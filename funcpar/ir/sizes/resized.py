@@ -1,7 +1,6 @@
 """Restates a schedule for other sizes than those at which it was searched, if its choices hold there."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
 
 from funcpar.core.layout import Coordinate, Grid, Layout, Split, Splits, local_shape, peel
 from funcpar.core.meta import Meta
@@ -9,27 +8,13 @@ from funcpar.core.symbols import Expression, SymbolValues
 from funcpar.ir.graph import Graph
 from funcpar.ir.schedule import Instruction, Move, RunOp, Schedule, Slot, slots
 from funcpar.ir.sizes.cuts import CutTable, SplitDimension, SymbolicCuts, factor_sizes, same_splits_at
+from funcpar.ir.sizes.readings import looks_at_sizes, reading_of
 from funcpar.ir.sizes.shapes import Shapes
 from funcpar.rules.binding import Bound
 from funcpar.rules.interpreter import Strategy, strategy_like
-from funcpar.rules.notation import Call, Rule
 from funcpar.rules.reshard import Place, ReshardStep
 
 SplitOp = tuple[Bound, Strategy]
-
-
-class _Reading(NamedTuple):
-    """What a rule makes of a call. Where two sizes give the same, the op has the same factors at both."""
-
-    signature: Any
-    reduce: Any
-    whole: Any
-    linear: Any
-
-
-def _reading(rule: Rule, call: Call) -> _Reading:
-    fields = rule.signature, rule.reduce, rule.whole, rule.linear
-    return _Reading(*[field(call) if callable(field) else field for field in fields])
 
 
 class SymbolicSchedule:
@@ -63,15 +48,17 @@ class SymbolicSchedule:
             for size in meta.symbolic_shape or ()
             if isinstance(size, Expression)
         }
-        self.readings: dict[Bound, _Reading] = {}
-        """For each op that is not replicated and whose rule looks at the call, what the rule made of it."""
-        for bound, strategy in self._ops:
-            rule = bound.rule
-            assert rule
-            looks_at_call = any(map(callable, (rule.signature, rule.reduce, rule.whole, rule.linear)))
-            if looks_at_call and not all(each.is_replicated for each in strategy.operands + strategy.results):
-                self.readings[bound] = _reading(rule, bound.call)
-        self._read_ops = [(bound, strategy) for bound, strategy in self._ops if bound in self.readings]
+        self._ops_to_check = [
+            (bound, strategy)
+            for bound, strategy in self._ops
+            if not all(layout.is_replicated for layout in strategy.operands + strategy.results)
+            and bound.rule
+            and looks_at_sizes(bound.rule, bound.call)
+        ]
+        self.readings = {
+            bound: reading_of(bound.rule, bound.call) for bound, _ in self._ops_to_check if bound.rule
+        }
+        """For each op whose factors may change with the sizes, what its rule made of the searched call."""
 
     def cuts_by_factor(self, bound: Bound, strategy: Strategy) -> dict[str, SymbolicCuts]:
         """Returns the symbolic form of a strategy's splits of each factor."""
@@ -105,7 +92,7 @@ class SymbolicSchedule:
 
         resized = Resized(self, values, splits)
         has_steps = all(resized.find_step(meta, step) for meta, step in self._steps)
-        return resized if has_steps and all(resized.has_strategy(*op) for op in self._read_ops) else None
+        return resized if has_steps and all(resized.has_strategy(*op) for op in self._ops_to_check) else None
 
 
 def _split_dimensions(some_slots: set[Slot], graph: Graph) -> set[SplitDimension]:
@@ -142,14 +129,15 @@ class Resized(Shapes):
         """Returns the shape of one rank's piece. The default is rank 0's, which is the largest."""
         return local_shape(self.meta(meta).shape, self.layout(meta, layout), self._grid, coordinate)
 
+    def length(self, dimension: SplitDimension, coordinate: Coordinate | None = None) -> int:
+        """Returns how much of a dimension one rank holds. The default is rank 0, which holds the most."""
+        layout = Layout((self._splits.get(dimension, dimension.splits),))
+        (length,) = local_shape((self.values.fill(dimension.size),), layout, self._grid, coordinate)
+        return length
+
     def empty_dimensions(self, coordinate: Coordinate) -> frozenset[SplitDimension]:
         """Returns the split dimensions of which this rank holds nothing. It skips the ops on those."""
-        return frozenset(
-            dimension
-            for dimension, splits in self._splits.items()
-            if local_shape((self.values.fill(dimension.size),), Layout((splits,)), self._grid, coordinate)
-            == (0,)
-        )
+        return frozenset(each for each in self._splits if not self.length(each, coordinate))
 
     def step(self, meta: Meta, step: ReshardStep) -> ReshardStep:
         found = self.find_step(meta, step)
@@ -204,7 +192,7 @@ class Resized(Shapes):
             return True
         if bound not in self._has_same_factors:
             assert bound.rule
-            self._has_same_factors[bound] = _reading(bound.rule, self.call(bound.call)) == searched
+            self._has_same_factors[bound] = reading_of(bound.rule, self.call(bound.call)) == searched
         return self._has_same_factors[bound]
 
     def _find_strategy(self, bound: Bound, strategy: Strategy) -> Strategy | None:
