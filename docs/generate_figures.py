@@ -369,8 +369,12 @@ def page_size() -> str:
 
 def random_runs() -> str:
     """Returns the table of the long runs of random programs and sequences."""
-    programs = read("random_programs")
-    lines = [["`random_programs.py`", f"{programs['programs']:,} programs", len(programs["failed seeds"])]]
+    lines = []
+    for name, options in (("random_programs", ""), ("random_sizes", " --sizes")):
+        count, failed = read(name)["programs"], read(name)["failed seeds"]
+        lines.append(
+            [f"`random_programs.py --programs {count}{options}`", f"{count:,} programs", len(failed)]
+        )
     for name, options in (("state_sequences", ""), ("state_sequences_on_ranks", " --ranks")):
         results = read(name)
         sequences, actions = results["counts"]["sequences"], results["counts"]["actions"]
@@ -420,6 +424,24 @@ def generation() -> str:
     return table(["ranks", *titles], [[str(results["ranks"]), *figures]])
 
 
+def sizes() -> str:
+    """Returns the table of what batches of changing sizes cost, and the same for Llama-3-8B's host."""
+    titles = {"llama": "Llama", "gpt2": "GPT-2", "bert": "BERT", "t5": "T5"}
+    lines = []
+    for name, row in read("sizes")["models"].items():
+        ratio = "{median:.2f} ({low:.2f} to {high:.2f})".format(**row["new_over_repeated"])
+        lines.append(
+            [titles[name], row["captures"], row["searches"], f"{row['step_seconds'] * 1e3:.0f}", ratio]
+        )
+    large = read("gpu_step_mock")["llama-lengths"]
+    summary = (
+        f"For Llama-3-8B a new length adds {large['extra_ms']:.0f} ms to the host's {large['repeated_ms']:.0f}. "
+        f"The call that makes the length symbolic takes {large['first_calls_seconds'][1]:.0f} s."
+    )
+    header = ["model", "captures", "searches", "a step, ms", "a new shape over a repeated one"]
+    return f"{table(header, lines)}\n\n{paragraph(summary)}"
+
+
 BLOCKS: dict[str, Callable[[], str]] = {
     "headlines": headlines,
     "step-time": step_time,
@@ -441,6 +463,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "accumulation": accumulation,
     "muon-drift": muon_drift,
     "generation": generation,
+    "sizes": sizes,
 }
 
 

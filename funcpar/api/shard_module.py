@@ -54,9 +54,9 @@ def shard_module(
     """Plans the module's forward and backward for the example, and lays rank 0's parameters out by that plan.
 
     The module is changed in place and returned. On real ranks DTensors replace its parameters, wherever they
-    are held, and take over their hooks. Calls of other shapes or in other modes get plans of their own, with
-    the same layouts. `module.forward.plan()` is the plan. Every rank must call `generate` and
-    `save_pretrained`, if the module is transformers' or PEFT's.
+    are held, and take over their hooks. Calls of other sizes share one more plan, and other modes get their
+    own, all with the same layouts. `module.forward.plan()` is the example's plan. Every rank must call
+    `generate` and `save_pretrained`, if the module is transformers' or PEFT's.
 
     Args:
         example_args: The positional arguments of one call. Meta tensors serve.
