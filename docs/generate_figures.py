@@ -434,9 +434,14 @@ def sizes() -> str:
             [titles[name], row["captures"], row["searches"], f"{row['step_seconds'] * 1e3:.0f}", ratio]
         )
     large = read("gpu_step_mock")["llama-lengths"]
+    extra, repeated, (_, second_call, _) = (
+        large["extra_ms"],
+        large["repeated_ms"],
+        large["first_calls_seconds"],
+    )
     summary = (
-        f"For Llama-3-8B a new length adds {large['extra_ms']:.0f} ms to the host's {large['repeated_ms']:.0f}. "
-        f"The call that makes the length symbolic takes {large['first_calls_seconds'][1]:.0f} s."
+        f"For Llama-3-8B a new length adds {extra:.0f} ms to the host's {repeated:.0f}. The call that makes "
+        f"the length symbolic takes {second_call:.0f} s."
     )
     header = ["model", "captures", "searches", "a step, ms", "a new shape over a repeated one"]
     return f"{table(header, lines)}\n\n{paragraph(summary)}"

@@ -34,7 +34,7 @@ EFFECTS_OF_CODE = {
     id(torch.initial_seed.__code__): "reads PyTorch's seed",
 }
 """What each of these Python functions does, by the `id` of its code."""
-_HOUSEKEEPERS = ("importlib", "linecache", "tokenize", "warnings", "funcpar", "torch._")
+_HOUSEKEEPERS = ("importlib", "linecache", "tokenize", "warnings", "funcpar", "torch._", "torch.fx")
 """Modules whose names start like this open files and log for reasons of their own."""
 
 
