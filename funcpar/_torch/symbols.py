@@ -5,10 +5,12 @@ makes with it, and the trace holds for all sizes that compare alike. Importing t
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
+import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
@@ -29,6 +31,16 @@ class _Printer(PythonPrinter):
 
     def _print_Symbol(self, symbol: sympy.Symbol) -> str:
         return f"sizes[{self._numbers[symbol]}]"
+
+
+class _OnProxies(PythonReferenceAnalysis):
+    """Says how SymPy's functions are computed on fx's proxies. PyTorch's own table lacks these two."""
+
+    int_truediv = staticmethod(operator.truediv)
+
+    @staticmethod
+    def trunc_to_int(x: Any, dtype: Any) -> Any:
+        return torch.sym_int(x)
 
 
 class Symbols(ShapeEnv):
@@ -84,4 +96,4 @@ class Symbols(ShapeEnv):
         """Adds nodes that compute a symbolic number, given a `SymInt` and a node for each free symbol."""
         tracer = fx.proxy.GraphAppendingTracer(sizes[0][1].graph)
         proxies = {size.node.expr: fx.Proxy(node, tracer) for size, node in sizes}
-        return sympy_interp(PythonReferenceAnalysis, proxies, number.node.expr).node
+        return sympy_interp(_OnProxies, proxies, number.node.expr).node

@@ -32,8 +32,8 @@ def call_with_padded_targets(
     if isinstance(targets, Selection):
         targets = _as_rows(targets.padded, targets.count, target_lengths)
     elif targets.ndim == 1:
-        targets = _as_rows(targets, len(targets), target_lengths)
-    if targets.ndim != 2 or len(targets) != batch_size:
+        targets = _as_rows(targets, targets.shape[0], target_lengths)
+    if targets.ndim != 2 or targets.shape[0] != batch_size:
         raise RuntimeError(f"ctc_loss has {batch_size} samples, but targets of shape {list(targets.shape)}.")
     return func(log_probs, targets, input_lengths, target_lengths, *options, **keywords)
 
@@ -54,8 +54,8 @@ def _as_rows(joined: Tensor, count: Tensor | int, lengths: Tensor) -> Tensor:
         lengths.sum() == count, "ctc_loss's target_lengths must add up to the number of concatenated targets."
     )
     starts = lengths.cumsum(0) - lengths
-    positions = starts.unsqueeze(1) + torch.arange(len(joined), device=joined.device)
-    return joined[positions.clamp(0, max(len(joined) - 1, 0))]
+    positions = starts.unsqueeze(1) + torch.arange(joined.shape[0], device=joined.device)
+    return joined[positions.clamp(0, max(joined.shape[0] - 1, 0))]
 
 
 def _forward(log_probs: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:

@@ -31,7 +31,7 @@ from funcpar._torch.tracing import (
     unobserved,
 )
 from funcpar._torch.transforms import refuses_requires_grad
-from funcpar.capture.argument_checks import check_arguments
+from funcpar.capture.argument_checks import check_arguments, one_hot_by_comparing
 from funcpar.capture.constants import Constants
 from funcpar.capture.ctc import CTC_FUNCTIONS, CTC_OPS, call_with_padded_targets
 from funcpar.capture.explain import REFUSALS
@@ -116,6 +116,12 @@ class AboveAutograd(TorchFunctionMode):
             with self:
                 return seen_into(func)(*args, **kwargs)
         check_arguments(func, args, kwargs)
+        if (
+            func is F.one_hot
+            and in_transform()
+            and (hot := one_hot_by_comparing(*args, **kwargs)) is not None
+        ):
+            return hot
         if (selection := as_selection(func, args)) is not None:
             return selection
         if is_recurrent(func, args) and (args[0].is_cuda or (self._as_on_gpu and under_autocast)):

@@ -144,6 +144,7 @@ def test_a_check_between_backward_and_the_update_costs_no_donated_argument():
     [
         lambda x: F.one_hot((3 * x).long(), 3),
         lambda x: F.one_hot((x * x).long(), num_classes=4),
+        torch.func.grad(lambda x: (x[..., None] * F.one_hot((x * x).long(), 4)).square().sum()),
         lambda x: torch.bernoulli(x.round()),
         lambda x: x.square().round().bernoulli(),
         lambda x: torch.full_like(x, 5).bernoulli_(x.round()),

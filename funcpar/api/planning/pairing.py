@@ -3,6 +3,7 @@
 A result without a spec takes its partner's layout, so that a loop can pass it back in without moving it.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -14,13 +15,20 @@ from funcpar.capture.names import named_leaves
 from funcpar.core.meta import Meta
 
 
-def paired_arguments(result: Any, arguments: Arguments) -> dict[str, str]:
+def paired_arguments(result: Any, arguments: Arguments, metas: Mapping[str, Meta]) -> dict[str, str]:
     """The name of each paired tensor of the result, with the name of its partner among the arguments.
 
     The whole result is paired with a whole argument that has the same structure, shapes and dtypes. Failing
     that, each of its children is. No argument is used twice.
+
+    Args:
+        metas: The graph's input for each of the arguments' tensors, by name. A symbolic size is the same
+            only as itself.
     """
-    unpaired = {name: _shapes(argument) for name, argument in arguments.by_name.items()}
+    unpaired = {}
+    for name, argument in arguments.by_name.items():
+        paths = [path for path, leaf in named_leaves(argument, "") if isinstance(leaf, Tensor)]
+        unpaired[name] = {path: _type_of(metas[name + path]) for path in paths}
     pairs = _take_partner("result", result, unpaired)
     if not pairs and not tree_is_leaf(result):
         for accessor, child in children_by_accessor(result).items():
@@ -30,7 +38,7 @@ def paired_arguments(result: Any, arguments: Arguments) -> dict[str, str]:
 
 def _take_partner(name: str, tree: Any, unpaired: dict[str, dict[str, Any]]) -> dict[str, str]:
     """Removes the first argument that looks like `tree` from `unpaired`, and pairs their tensors."""
-    shapes = _shapes(tree)
+    shapes = {path: _type_of(leaf) for path, leaf in named_leaves(tree, "") if isinstance(leaf, Meta)}
     for argument_name, argument_shapes in unpaired.items():
         if argument_shapes == shapes:
             del unpaired[argument_name]
@@ -38,10 +46,5 @@ def _take_partner(name: str, tree: Any, unpaired: dict[str, dict[str, Any]]) -> 
     return {}
 
 
-def _shapes(tree: Any) -> dict[str, Any]:
-    """The shape and the dtype of each tensor, by its path within the tree."""
-    return {
-        path: (tuple(leaf.shape), leaf.dtype)
-        for path, leaf in named_leaves(tree, "")
-        if isinstance(leaf, Tensor | Meta)
-    }
+def _type_of(meta: Meta) -> tuple[Any, ...]:
+    return meta.template, meta.dtype

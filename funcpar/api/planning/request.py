@@ -144,7 +144,8 @@ def _forward_outputs(
     graph, signature = traced.graph, traced.signature
     constrained = resolve_pins(graph, mesh.axis_names, mesh.grid)
     arguments_by_name = {each.name: each for each in signature.arguments}
-    partner_names = paired_arguments(traced.result_metas, arguments)
+    metas = {each.name: graph.values[each.position] for each in signature.arguments}
+    partner_names = paired_arguments(traced.result_metas, arguments, metas)
 
     outputs = [Output(like=update.input.position) for update in signature.updates if update.input]
     for result, spec in zip(signature.results, out_specs, strict=True):

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from accelerate.utils import convert_to_fp32
 from torch import Tensor, nn
+from transformers import Cache
 
 from funcpar._torch.pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from funcpar.api.values import from_local, gather
@@ -96,7 +97,7 @@ class PerRankModel:
             self._intercepted.enter_context(refuse_calls_of_submodules(self.model))
 
     def _call(self, args: Args, kwargs: Kwargs, only_loss: bool) -> Any:
-        if kwargs.get("past_key_values") is not None:
+        if any(isinstance(argument, Cache) for argument in kwargs.values()):
             raise ArgumentError(
                 "A trainer's step cannot generate, since each rank has other prompts there. Call generate in "
                 "a callback or after training, with the same prompts on every rank."
