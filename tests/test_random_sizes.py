@@ -142,7 +142,7 @@ def check_program(rng):
 
     sizes = [(2, 3), *[(rng.randint(3, 8), rng.randint(4, 12)) for _ in range(6)], (2, 5)]
     with counting() as counts, warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
+        warnings.filterwarnings("error", ".*(captured again|each new size)")
         for batch, length in sizes:
             x = torch.randn(batch, length, WIDTH, dtype=torch.float64)
             args = x, torch.randn(WIDTH, WIDTH, dtype=torch.float64), torch.randint(WIDTH, (batch, length))

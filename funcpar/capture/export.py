@@ -65,10 +65,10 @@ class _SizeNodes:
         return self._nodes[template]
 
     def _computing(self, number: Any) -> fx.Node:
-        last = next(reversed(self._graph.nodes))
-        result = self._symbols.node_for(number, self._input_sizes)
-        while last is not result and (last := last.next).op == "call_function":
-            last.meta["val"] = number  # Only the result's is read.
+        result = node = self._symbols.node_for(number, self._input_sizes)
+        while "val" not in node.meta:  # Export wants one on each new node, though only the result's is read.
+            node.meta["val"] = number
+            node = node.prev
         return result
 
 

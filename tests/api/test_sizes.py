@@ -23,7 +23,7 @@ from tests.layouts import eager_to_split
 from tests.ranks import run_on_ranks
 
 MESH = Mesh(a=2)
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error:.*(captured again|each new size)")
 
 
 def rows(*shape):

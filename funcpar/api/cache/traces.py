@@ -50,16 +50,18 @@ class TraceCache:
             kind = self._fixed_kind_of(key, arguments, will_run)
             found = self._known_trace(kind, arguments)
 
+        cause, is_in_backward = "", False
         if isinstance(found, Mismatch):
             try:
                 found = self._new_trace(kind, arguments, on_all_ranks, found)
-            except NeedsFixedSizes as failure:
-                kind = self._fixed_kind_of(key, arguments, will_run)
-                kind = kind._replace(history=kind.history._replace(allows_symbols=False))
-                found = self._new_trace(kind, arguments, on_all_ranks, Mismatch(""))
-                traced, _ = found
-                if not (failure.is_in_backward and traced.captured.refusal):
-                    self._recaptures.note_fixed_size(str(failure))
+            except NeedsFixedSizes as raised:
+                cause, is_in_backward = str(raised), raised.is_in_backward
+        if isinstance(found, Mismatch):  # If this trace fails too, the error is the function's own.
+            kind = self._fixed_kind_of(key, arguments, will_run)
+            kind = kind._replace(history=kind.history._replace(allows_symbols=False))
+            traced, _ = found = self._new_trace(kind, arguments, on_all_ranks, Mismatch(""))
+            if not (is_in_backward and traced.captured.refusal):
+                self._recaptures.note_fixed_size(cause)
         if on_all_ranks:
             self._latest = kind
         return found
