@@ -49,15 +49,22 @@ class Symbols(ShapeEnv):
     Args:
         values: Each symbol's value in the traced call, which is at least 2.
         on_fixed: Is called with a symbol's number, at the moment at which code fixes it to its value.
+        on_equality: Is called whenever code assumes that any two numbers are equal, as `range(n // 4)` does.
     """
 
     symbolic_shapes = staticmethod(enable_python_dispatcher)
     """Ops must be traced in this context. Without it, some of them turn their sizes into plain numbers."""
 
-    def __init__(self, values: Sequence[int], on_fixed: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        values: Sequence[int],
+        on_fixed: Callable[[int], None] = lambda symbol: None,
+        on_equality: Callable[[], None] = lambda: None,
+    ) -> None:
         # Sizes that depend on data stay errors, as they are without symbols.
         super().__init__(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         self._on_fixed = on_fixed
+        self._on_equality = on_equality
         self._numbers: dict[sympy.Symbol, int] = {}
         self._print = functools.cache(_Printer(self._numbers).doprint)
         self.sizes: list[Any] = []
@@ -73,6 +80,12 @@ class Symbols(ShapeEnv):
         super()._set_replacement(a, tgt, msg)
         if tgt.is_number and a in self._numbers:
             self._on_fixed(self._numbers[a])
+
+    def _maybe_guard_rel(self, expr: sympy.Expr) -> None:  # type: ignore[override]
+        """Is called with each new assumption."""
+        super()._maybe_guard_rel(expr)
+        if isinstance(expr, sympy.Eq):
+            self._on_equality()
 
     def expression_of(self, number: Any) -> Expression:
         """Returns the source that computes a symbolic number."""

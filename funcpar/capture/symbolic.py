@@ -37,6 +37,8 @@ class SizeGuard(NamedTuple):
     conditions: tuple[Callable[[SymbolValues], bool], ...] = ()
     fixed: Mapping[int, str] = {}
     """For each symbol that the function has fixed to its traced value, the lines of code that did so."""
+    narrowed_at: str = ""
+    """The first lines of code that assumed an equality, which few other sizes are likely to meet."""
 
     def holds(self, values: SymbolValues) -> bool:
         return all(condition(values) for condition in self.conditions)
@@ -50,7 +52,8 @@ class SymbolicSizes:
 
         self._dims = dims
         self._fixed: dict[int, str] = {}
-        self.symbols = Symbols(dims.sizes, self._note_fixed)
+        self._narrowed_at = ""
+        self.symbols = Symbols(dims.sizes, self._note_fixed, self._note_equality)
 
     def shape_and_strides(self, index: int, real: Tensor) -> tuple[Sequence[Any], Sequence[Any]]:
         """Returns those of the stand-in for one of the arguments' tensors. If it has a symbolic size, it has
@@ -74,7 +77,11 @@ class SymbolicSizes:
     def guard(self, conditions: Sequence[Callable[[SymbolValues], bool]]) -> SizeGuard:
         """Returns the guard of the finished trace, which has made these further assumptions."""
         compare_alike = self.symbols.guard()
-        return SizeGuard(self._dims, (lambda values: compare_alike(values.sizes), *conditions), self._fixed)
+        all_conditions = (lambda values: compare_alike(values.sizes), *conditions)
+        return SizeGuard(self._dims, all_conditions, self._fixed, self._narrowed_at)
+
+    def _note_equality(self) -> None:
+        self._narrowed_at = self._narrowed_at or current_lines()
 
     def _note_fixed(self, symbol: int) -> None:
         self._fixed.setdefault(symbol, current_lines())

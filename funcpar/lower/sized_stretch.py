@@ -87,7 +87,7 @@ class SizedStretch:
         indices = tuple(
             distinct.index(value) if flag else None for value, flag in zip(numbers.values, is_symbol)
         )
-        symbols = Symbols(distinct, on_fixed=lambda symbol: None)
+        symbols = Symbols(distinct)
         sizes = (
             value if index is None else symbols.sizes[index] for value, index in zip(numbers.values, indices)
         )

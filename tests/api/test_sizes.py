@@ -123,6 +123,12 @@ def test_code_that_fixes_a_size_is_right_and_named_once(number):
     assert f"line {number.__code__.co_firstlineno}\n    lambda x:" in str(warning.message)
 
 
+def test_code_that_suits_only_a_few_sizes_is_named_once_that_shows():
+    with pytest.warns(UserWarning, match=r"range\(x.shape\[0\] // 3\)") as caught:
+        check_sizes(lambda x: x * len(range(x.shape[0] // 3)), [(size,) for size in range(5, 24, 2)])
+    assert len(caught) == 1
+
+
 def test_a_fixed_size_leaves_the_others_symbolic(counts):
     with pytest.warns(UserWarning, match="len"):
         check_sizes(lambda x: x / len(x), [(2, 3), (3, 4), (4, 5), (4, 6), (4, 7), (4, 9), (4, 8)])

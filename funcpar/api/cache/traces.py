@@ -19,6 +19,7 @@ from funcpar.core.progress import showing_progress
 from funcpar.core.symbols import SymbolValues
 from funcpar.planner.plan import Plan
 
+_MOST_NARROW_TRACES = 4
 _RANKS_DIFFER = "The ranks do different things with a size, as when one alone prints it."
 
 
@@ -135,11 +136,21 @@ class TraceCache:
         return self._traces.use(kind.trace_key, traced), call
 
     def _warn_of_fixed_sizes(self, kind: KindOfCall, captured: Captured) -> None:
-        """Warns if the function has fixed a size, unless an earlier trace shows that it does not always."""
-        earlier = [traced.captured.size_guard.fixed for traced in self._traces.under(kind.trace_key)]
-        for symbol, lines in captured.size_guard.fixed.items():
-            if all(symbol in fixed for fixed in earlier):
-                self._recaptures.note_fixed_size(f"This code needs a size as a plain number:{lines}")
+        """Warns if the function has fixed a size, unless an earlier trace shows that it does not always. It
+        also warns if trace after trace serves only a few sizes."""
+        guard, earlier = captured.size_guard, list(self._traces.under(kind.trace_key))
+        causes = [
+            lines
+            for symbol, lines in guard.fixed.items()
+            if all(symbol in traced.captured.size_guard.fixed for traced in earlier)
+        ]
+        if (
+            guard.narrowed_at
+            and sum(not traced.holds_at(kind.sizes) for traced in earlier) >= _MOST_NARROW_TRACES
+        ):
+            causes.append(guard.narrowed_at)
+        if causes:
+            self._recaptures.note_fixed_size(f"This code needs a size as a plain number:{causes[0]}")
 
     def _capture(self, arguments: Arguments, kind: KindOfCall, on_all_ranks: bool) -> Captured:
         function, target = self._function, kind.target

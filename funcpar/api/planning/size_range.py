@@ -56,4 +56,5 @@ class SizeRange:
         resized = self._resized(sizes)
         if resized is None or sum(resized.meta(x).numel for x in self._inputs) > _MOST_GROWTH * self.elements:
             return False
-        return all(peak.at(resized) <= max(self._limit, peak.searched) for peak in self._peaks)
+        new_buffers = resized.new_buffer_bytes()
+        return all(peak.at(resized) + new_buffers <= max(self._limit, peak.searched) for peak in self._peaks)

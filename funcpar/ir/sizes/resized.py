@@ -12,7 +12,7 @@ from funcpar.ir.sizes.readings import looks_at_sizes, reading_of
 from funcpar.ir.sizes.shapes import Shapes
 from funcpar.rules.binding import Bound
 from funcpar.rules.interpreter import Strategy, strategy_like
-from funcpar.rules.reshard import Place, ReshardStep
+from funcpar.rules.reshard import Place, ReshardStep, local_bytes, row_of, step_staging
 
 SplitOp = tuple[Bound, Strategy]
 
@@ -28,14 +28,14 @@ class SymbolicSchedule:
         self.grid = grid
         self.searched = searched
         ops: dict[SplitOp, None] = {}  # These two are ordered sets.
-        self._steps: dict[tuple[Meta, ReshardStep], None] = {}
+        self.steps: dict[tuple[Meta, ReshardStep], None] = {}
         used_slots = set(schedule.inputs)
         for instruction in schedule.instructions if searched.sizes else ():
             used_slots.update(slots(instruction, graph)[1])
             if isinstance(instruction, RunOp):
                 ops[graph.nodes[instruction.node].bound_rule, instruction.strategy] = None
             elif graph.values[instruction.value].symbolic_shape:
-                self._steps[graph.values[instruction.value], instruction.step] = None
+                self.steps[graph.values[instruction.value], instruction.step] = None
         self._ops = [(bound, strategy) for bound, strategy in ops if bound.call.is_symbolic and bound.rule]
 
         self._cuts = CutTable(self._ops, grid, searched)
@@ -91,7 +91,7 @@ class SymbolicSchedule:
             return None
 
         resized = Resized(self, values, splits)
-        has_steps = all(resized.find_step(meta, step) for meta, step in self._steps)
+        has_steps = all(resized.find_step(meta, step) for meta, step in self.steps)
         return resized if has_steps and all(resized.has_strategy(*op) for op in self._ops_to_check) else None
 
 
@@ -103,6 +103,13 @@ def _split_dimensions(some_slots: set[Slot], graph: Graph) -> set[SplitDimension
         for size, splits in zip(graph.values[value].symbolic_shape or (), layout.dims)
         if splits and isinstance(size, Expression)
     }
+
+
+def _copies(step: ReshardStep, meta: Meta, grid: Grid) -> tuple[int, ...]:
+    """Returns the bytes of each buffer that a step may need beside its operand."""
+    if row_of(step).collective:
+        return step_staging(step, meta, False, grid)
+    return (0 if row_of(step).is_view(step) else local_bytes(meta, step.target, grid),)
 
 
 class Resized(Shapes):
@@ -161,6 +168,16 @@ class Resized(Shapes):
         if (joins or splits) and coarse_source.dims != coarse_target.dims:
             return None
         return ReshardStep(step.kind, step.axes, source, target, joins, splits)
+
+    def new_buffer_bytes(self) -> int:
+        """Returns the bytes of the copies that reshards need here, but did not at the searched sizes. A piece
+        of one row, say, is sent as it lies, where one of two rows is packed first."""
+        total = 0
+        for meta, step in self._schedule.steps:
+            then = _copies(step, meta, self._grid)
+            now = _copies(self.step(meta, step), self.meta(meta), self._grid)
+            total += sum(size for size, size_then in zip(now, then) if not size_then)
+        return total
 
     def has_strategy(self, bound: Bound, strategy: Strategy) -> bool:
         """Returns whether the op's rule gives a strategy with the restated layouts."""
