@@ -161,6 +161,19 @@ def _install_class_of_size(patch: "Patch") -> Undo:
     return undo.close
 
 
+def _install_divmod(patch: "Patch") -> Undo:
+    """Has the tracing thread take `divmod` of a symbolic size as `replacement(dividend, divisor)`."""
+
+    def divide(dividend: Any, divisor: Any) -> Any:
+        replacement = _this_thread.replacements.get(patch)
+        return NotImplemented if replacement is None else replacement(dividend, divisor)
+
+    undo = contextlib.ExitStack()
+    undo.callback(_set_attribute(torch.SymInt, "__divmod__", divide))
+    undo.callback(_set_attribute(torch.SymInt, "__rdivmod__", lambda size, other: divide(other, size)))
+    return undo.close
+
+
 def _install_is_compiling(patch: "Patch") -> Undo:
     """Has `torch.compiler.is_compiling()` give the tracing thread `replacement(frame_that_asks)`."""
     # The code is swapped, not the function, since many modules have imported the function by name.
@@ -296,8 +309,16 @@ class Patch(enum.Enum):
         "A symbolic size is no `int`, so code that asks `isinstance` would branch otherwise than in eager.",
     )
     PRINT_SIZE = _Temporary(
-        _functions(_SYMBOLIC_NUMBERS, "__repr__"),
+        _functions(_SYMBOLIC_NUMBERS, "__repr__", "__format__"),
         "A symbolic size prints as its symbol's name, and code may go by that text, as in a key.",
+    )
+    COMPARE_SIZE = _Temporary(
+        _functions(_SYMBOLIC_NUMBERS, "__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"),
+        "A comparison of symbolic sizes gives no `bool`, so `is True` would never hold.",
+    )
+    DIVMOD_OF_SIZE = _Temporary(
+        _install_divmod,
+        "`divmod` of a symbolic size raises a `TypeError`, which code may catch.",
     )
 
     # While the traced function runs. No torch function mode is shown any of these calls.

@@ -5,6 +5,7 @@ makes with it, and the trace holds for all sizes that compare alike. Importing t
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,13 +35,25 @@ class _Printer(PythonPrinter):
 
 
 class _OnProxies(PythonReferenceAnalysis):
-    """Says how SymPy's functions are computed on fx's proxies. PyTorch's own table lacks these two."""
+    """Says how SymPy's functions are computed on fx's proxies. PyTorch's own table lacks these."""
 
     int_truediv = staticmethod(operator.truediv)
 
     @staticmethod
     def trunc_to_int(x: Any, dtype: Any) -> Any:
         return torch.sym_int(x)
+
+    @staticmethod
+    def floor_to_int(x: Any, dtype: Any) -> Any:
+        return x.tracer.create_proxy("call_function", math.floor, (x,), {})
+
+    @staticmethod
+    def ceil_to_int(x: Any, dtype: Any) -> Any:
+        return x.tracer.create_proxy("call_function", math.ceil, (x,), {})
+
+    @staticmethod
+    def round_to_int(x: Any, dtype: Any) -> Any:
+        return x.tracer.create_proxy("call_function", round, (x,), {})
 
 
 class Symbols(ShapeEnv):

@@ -1,23 +1,15 @@
 """Gives some dimensions of a trace's arguments symbolic sizes, and finds for which sizes the trace holds."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from funcpar._torch.patches import Patch, patched
-from funcpar._torch.sizes import template_of
 from funcpar.capture.explain import current_lines
-from funcpar.capture.state import without_listening
-from funcpar.capture.state.frameworks import is_framework_file
+from funcpar.capture.plain_numbers import sizes_as_plain_numbers
 from funcpar.core.layout import dense_order, dense_strides
 from funcpar.core.symbols import SymbolValues
-from funcpar.ops.value_check import size_placeholder
-
-_is_quoting = ContextVar("is quoting sizes", default=False)
 
 
 class SymbolicDims(NamedTuple):
@@ -67,11 +59,7 @@ class SymbolicSizes:
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         """Encloses the whole trace. To the user's code, a symbolic size then looks like the plain number."""
-        with (
-            self.symbols.symbolic_shapes(),
-            patched(Patch.CLASS_OF_SIZE, _class_of_size),
-            patched(Patch.PRINT_SIZE, _print_size),
-        ):
+        with self.symbols.symbolic_shapes(), sizes_as_plain_numbers():
             yield
 
     def guard(self, conditions: Sequence[Callable[[SymbolValues], bool]]) -> SizeGuard:
@@ -85,33 +73,3 @@ class SymbolicSizes:
 
     def _note_fixed(self, symbol: int) -> None:
         self._fixed.setdefault(symbol, current_lines())
-
-
-@contextlib.contextmanager
-def quoting_sizes() -> Iterator[None]:
-    """Has a symbolic size print as a placeholder, for the message of a check that later calls make."""
-    token = _is_quoting.set(True)
-    try:
-        yield
-    finally:
-        _is_quoting.reset(token)
-
-
-def _is_asked_by_user() -> bool:
-    """Returns whether the code that called the patched method is outside PyTorch and the other frameworks.
-    Call it straight from a replacement."""
-    frame: Any = sys._getframe(3)  # above this function, the replacement and the patch
-    if frame.f_code.co_name == "__instancecheck__":  # as for `numbers.Integral`
-        frame = frame.f_back
-    return not is_framework_file(frame.f_code.co_filename)
-
-
-def _class_of_size(size: Any) -> type:
-    return size.node.pytype if _is_asked_by_user() else type(size)
-
-
-def _print_size(original: Callable[[Any], str], size: Any) -> str:
-    """Fixes a size that the user's code turns into text, since that text may decide what the code does."""
-    if _is_quoting.get():
-        return size_placeholder(template_of(size))
-    return repr(without_listening(size.node.pytype, size)) if _is_asked_by_user() else original(size)

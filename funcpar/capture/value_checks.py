@@ -21,9 +21,9 @@ from funcpar._torch.tracing import FunctionalTensor, from_functional, really, un
 from funcpar.capture.constants import Constants
 from funcpar.capture.explain import current_lines, error_at_current_lines
 from funcpar.capture.facts import TraceFacts
+from funcpar.capture.plain_numbers import quoting_sizes
 from funcpar.capture.raising_branch import RaisingBranch, may_catch, raising_branch
 from funcpar.capture.state.frameworks import is_framework_file
-from funcpar.capture.symbolic import quoting_sizes
 from funcpar.capture.tape import Record, Recorder
 from funcpar.errors import CaptureError
 from funcpar.ops.value_check import Quote, ValueCheck, check_op, copy_of, replace_in_message

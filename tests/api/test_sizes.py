@@ -97,10 +97,11 @@ def test_a_branch_on_a_size_gets_a_capture_for_each_side(counts):
 def test_code_that_asks_for_a_sizes_type_takes_eagers_branch(counts):
     def fn(x):
         size = x.shape[0]
-        assert isinstance(size / 2, float) and isinstance(size > 0, bool)
+        assert isinstance(size / 2, float) and (size > 1) is True and np.isscalar(size)
+        x = x[: math.ceil(size / 1.5)] * round(size / 3) * sum(divmod(size, 2)) * divmod(9, size)[1]
         return x * size if isinstance(size, int) and isinstance(size, numbers.Integral) else -x
 
-    check_sizes(fn, [(3,), (4,), (5,)])
+    check_sizes(fn, [(3,), (4,), (5,), (8,)])
     assert counts.captures.call_count == 2
 
 
@@ -114,6 +115,7 @@ def test_code_that_asks_for_a_sizes_type_takes_eagers_branch(counts):
         lambda x: {3: 1, 4: 2, 5: 4, 6: 8}[x.shape[0]],
         lambda x: {"3": 1, "4": 2}.get(f"{x.shape[0]}", 0),
         lambda x: str(x.shape).count("5"),
+        lambda x: len(f"{x.shape[0]:b}"),
     ],
 )
 def test_code_that_fixes_a_size_is_right_and_named_once(number):
@@ -144,7 +146,7 @@ def test_sizes_in_results_state_views_and_messages_are_the_calls_own(counts):
             raise ValueError(f"Too large, among {x.shape[0]} rows.")
         state.shape, state.share = x.shape, 1 / x.shape[0]
         y = x * 2
-        return y, y[1:].T, x[-1], x.numel(), x.shape[0] > 4
+        return y, y[1:].T, x[-1], x.numel(), x.shape[0] / 4
 
     sharded = shard(fn, MESH)
     for size in 3, 4, 5, 8:

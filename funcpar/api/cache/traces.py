@@ -136,18 +136,14 @@ class TraceCache:
         return self._traces.use(kind.trace_key, traced), call
 
     def _warn_of_fixed_sizes(self, kind: KindOfCall, captured: Captured) -> None:
-        """Warns if the function has fixed a size, unless an earlier trace shows that it does not always. It
-        also warns if trace after trace serves only a few sizes."""
-        guard, earlier = captured.size_guard, list(self._traces.under(kind.trace_key))
-        causes = [
-            lines
-            for symbol, lines in guard.fixed.items()
-            if all(symbol in traced.captured.size_guard.fixed for traced in earlier)
-        ]
-        if (
-            guard.narrowed_at
-            and sum(not traced.holds_at(kind.sizes) for traced in earlier) >= _MOST_NARROW_TRACES
-        ):
+        """Warns if the function has fixed a size for the second time, or if trace after trace serves only a
+        few sizes. Once may be a special case in its code."""
+        guard, causes = captured.size_guard, []
+        for symbol, lines in guard.fixed.items():
+            if kind.history.with_fixed(guard.dims, [symbol]).symbolic_dims(kind.shapes) != kind.dims:
+                causes.append(lines)
+        others = [traced for traced in self._traces.under(kind.trace_key) if not traced.holds_at(kind.sizes)]
+        if guard.narrowed_at and len(others) >= _MOST_NARROW_TRACES:
             causes.append(guard.narrowed_at)
         if causes:
             self._recaptures.note_fixed_size(f"This code needs a size as a plain number:{causes[0]}")

@@ -37,6 +37,9 @@ class BatchSummary(NamedTuple):
     """The arguments that are numbers or strings."""
     has_other_arguments: bool
     """Whether any is positional, a container, or another object."""
+    is_padded_on_left: bool
+    """Whether a mask hides a row's first token. A query that sees no key may attend to all alike, so its
+    result, which predicts the first real token, would change with more padding."""
 
     @property
     def kind(self) -> Hashable:
@@ -64,11 +67,13 @@ def summarise(args: Sequence[Any], kwargs: Mapping[str, Any]) -> BatchSummary:
     tensors = {name: x for name, x in kwargs.items() if isinstance(x, Tensor)}
     settings = {name: x for name, x in kwargs.items() if isinstance(x, int | float | str)}
     given = [x for x in kwargs.values() if x is not None]
+    masks = [x for name, x in tensors.items() if name.endswith("attention_mask")]
     return BatchSummary(
         shapes={name: tuple(x.shape) for name, x in tensors.items()},
         dtypes={name: x.dtype for name, x in tensors.items()},
         settings=settings,
         has_other_arguments=bool(args) or len(tensors) + len(settings) < len(given),
+        is_padded_on_left=any(x.ndim == 2 and not x[:, :1].all() for x in masks),
     )
 
 
@@ -98,6 +103,8 @@ def pads_to_join(model: Any, batches: Sequence[BatchSummary]) -> dict[str, int] 
     ragged = [name for name in by_row if len({batch.shapes[name] for batch in batches}) > 1]
     if not ragged:
         return {}
+    if any(batch.is_padded_on_left for batch in batches):
+        return None
     are_tokens = all(name in pads and len(first.shapes[name]) == 2 for name in ragged)
     all_are_known = {*first.shapes, *first.settings} <= pads.keys() | _UNAFFECTED_BY_PADDING
     is_causal = model.can_generate() and type(model).__name__.endswith("ForCausalLM")

@@ -27,8 +27,10 @@ from funcpar.integrations.hf.meta_models import is_on_meta
 from funcpar.integrations.hf.position import Position
 from funcpar.integrations.hf.weights import load_into
 from funcpar.runtime import together
+from funcpar.runtime.world import wait_for_all_ranks
 
 _STATE_FOLDER = "funcpar_state"
+_SAVE_ON_ALL = "Call save_model on every rank, not under `if rank == 0`: each holds a part of the model."
 _MAX_FILE_SIZE = "5GB"
 """Rank 0 holds one file of the model while it writes, and transformers' default is 50 GB."""
 
@@ -51,6 +53,8 @@ class CheckpointMixin(_Trainer):
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         folder = Path(output_dir or self.args.output_dir)
         with together(self.mesh):
+            if not self.mesh.is_simulated:
+                wait_for_all_ranks("saving the model, which must not be under `if rank == 0`", _SAVE_ON_ALL)
             if self._is_on_meta_anywhere():
                 raise ArgumentError("The model is still on the meta device. Train or evaluate it first.")
             self._save_weights(folder, state_dict)

@@ -83,6 +83,24 @@ def check_means_over_unequal_counts(folder):
     assert_same_logs(logs(ours), logs(stock))
 
 
+def check_padding_on_the_left(folder):
+    """Eager attention spreads a query that sees no key over all keys, so joining would change the loss."""
+
+    def eager_llama():
+        model = llama()
+        model.set_attn_implementation("eager")
+        return model
+
+    def on_the_left(samples):
+        return {name: x.flip(1) for name, x in collate(samples).items()}
+
+    args, data = arguments(folder, max_steps=1), rows(RAGGED)
+    stock, ours = (kind(eager_llama(), args, on_the_left, data) for kind in (transformers.Trainer, Trainer))
+    for trainer in (stock, ours):
+        trainer.train()
+    assert_same_logs(logs(ours), logs(stock))
+
+
 class Tagger(nn.Module):
     """Takes no count of labels, and its batch norm sees padding and other rows."""
 
@@ -232,6 +250,7 @@ def all_checks(folder):
     runs.pose_as_torchrun()
     check_accumulation_and_prediction(folder / "llama")
     check_means_over_unequal_counts(folder / "bert")
+    check_padding_on_the_left(folder / "left")
     check_a_model_whose_batches_cannot_be_joined(folder / "tagger")
     check_parameters_used_outside_the_model(folder / "outside")
     check_sft_with_its_defaults_and_packed(folder / "sft")
