@@ -4,14 +4,15 @@
 
 Each epoch is a new launch on CPU ranks with one thread each, so funcpar plans from scratch every time. The
 time is that of `train()`. The contenders take turns, with the same settings of `malloc`. One more launch of
-each counts the peak of tensors' bytes, from the model's creation to the end of the epoch.
+each counts the peak of tensors' bytes, from the model's creation to the end of an epoch of 4 steps.
 """
 
 import argparse
 import copy
-import functools
+import itertools
 import json
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,10 +22,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from measuring import RESULTS, interleaved, peak_bytes, share_allocator_settings, write_results
+from measuring import RESULTS, peak_bytes, share_allocator_settings, summarise, write_results
 
 CONTENDERS = ("funcpar", "DDP")
-SHORTEST, LONGEST = 16, 128
+SHORTEST, LONGEST, COUNTED_STEPS = 16, 128, 4
 
 
 def ragged_text(tokenizer: Any, count: int) -> list[dict[str, list[int]]]:
@@ -66,14 +67,22 @@ def run_rank(options: argparse.Namespace) -> None:
     collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
     report: dict[str, Any] = {}
 
+    step_ends: list[float] = []
+
+    class StepClock(transformers.TrainerCallback):
+        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+            step_ends.append(time.perf_counter())
+
     def epoch(model: torch.nn.Module) -> None:
         kind = hf.Trainer if options.contender == "funcpar" else transformers.Trainer
         trainer = kind(model, arguments, collator, samples)
         trainer.accelerator.ddp_handler.gradient_as_bucket_view = True  # saves DDP a copy of the gradients
+        trainer.add_callback(StepClock())
         dist.barrier()
         start = time.perf_counter()
         report["loss"] = trainer.train().training_loss
         report["seconds"] = time.perf_counter() - start
+        report["step_seconds"] = statistics.median(b - a for a, b in itertools.pairwise(step_ends))
 
     if options.count_bytes:
         # The profiler does not see the threads in which transformers loads, so it is shown a copy.
@@ -104,12 +113,12 @@ def launch(options: argparse.Namespace, contender: str, *flags: str) -> dict[str
 def compare(options: argparse.Namespace) -> dict[str, Any]:
     reports: dict[str, dict[str, Any]] = {}
 
-    def turn(contender: str) -> float:
-        reports[contender] = launch(options, contender)
-        return reports[contender].pop("seconds")
-
-    turns = {name: functools.partial(turn, name) for name in CONTENDERS}
-    times = interleaved(turns, options.rounds, self_timed=True)
+    seconds: dict[str, list[float]] = {name: [] for name in CONTENDERS}
+    for _ in range(options.rounds):
+        for name in CONTENDERS:
+            reports[name] = launch(options, name)
+            seconds[name].append(reports[name].pop("seconds"))
+    times = {name: summarise(seconds[name]) for name in CONTENDERS}
     losses = [report["loss"] for report in reports.values()]
     if max(losses) - min(losses) > 1e-3 * max(losses):
         raise AssertionError(f"The contenders reached different losses: {losses}")
@@ -117,7 +126,7 @@ def compare(options: argparse.Namespace) -> dict[str, Any]:
     rows = {}
     for name in CONTENDERS:
         rows[name] = row = times[name] | reports[name]
-        row["bytes"] = launch(options, name, "--count-bytes")["bytes"]
+        row["bytes"] = launch(options, name, "--count-bytes", f"--steps={COUNTED_STEPS}")["bytes"]
         print(
             f"{name:8}{row['median']:.1f} s ({row['least']:.1f} to {row['most']:.1f}), tensors "
             f"{row['bytes'] / 2**20:.0f} MiB, resident {row['resident'] / 2**20:.0f} MiB"
@@ -134,7 +143,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--batch", type=int, default=2, help="the rows of each rank's batch")
     parser.add_argument("--steps", type=int, default=64, help="the steps of the epoch")
-    parser.add_argument("--rounds", type=int, default=3, help="the timed epochs, after one to warm up")
+    parser.add_argument("--rounds", type=int, default=3, help="the timed epochs of each")
     parser.add_argument("--layers", type=int, help="fewer layers, to check the script; writes no results")
     parser.add_argument("--results", type=Path, default=RESULTS, help="the folder of the results file")
     parser.add_argument("--contender", choices=CONTENDERS, help=argparse.SUPPRESS)

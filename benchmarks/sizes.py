@@ -7,6 +7,7 @@ row, forward and backward. The ratio is a never seen shape's first time over its
 """
 
 import argparse
+import json
 import random
 import statistics
 import sys
@@ -16,7 +17,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from measuring import share_allocator_settings, summarise, write_results
+from measuring import RESULTS, share_allocator_settings, summarise, write_results
 
 import funcpar
 
@@ -91,6 +92,13 @@ def measure(name: str, width: int, mesh: funcpar.Mesh) -> dict[str, Any]:
     }
 
 
+def earlier_results(setup: dict[str, int]) -> dict[str, Any]:
+    """The stored results of each model, if they are for the same setup."""
+    path = RESULTS / "sizes.json"
+    stored = json.loads(path.read_text())["results"] if path.exists() else {}
+    return stored["models"] if setup.items() <= stored.items() else {}
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
@@ -108,4 +116,5 @@ if __name__ == "__main__":
                 f"{ratio['median']:.3f} ({ratio['low']:.3f} to {ratio['high']:.3f}) times a repeated one's "
                 f"{row['step_seconds'] * 1e3:.0f} ms"
             )
-        write_results("sizes", {"ranks": mesh.size, "width": options.width, "models": results})
+        setup = {"ranks": mesh.size, "width": options.width}
+        write_results("sizes", setup | {"models": earlier_results(setup) | results})

@@ -447,6 +447,15 @@ def sizes() -> str:
     return f"{table(header, lines)}\n\n{paragraph(summary)}"
 
 
+def finetune() -> str:
+    """Returns the table of an epoch under each trainer."""
+    lines = []
+    for name, row in read("finetune")["contenders"].items():
+        memory = [f"{row[column] / 2**20:,.0f}" for column in ("bytes", "resident")]
+        lines.append([name, f"{row['median']:.0f}", f"{row['step_seconds']:.2f}", *memory])
+    return table(["trainer", "epoch, s", "median step, s", "tensors' peak, MiB", "resident peak, MiB"], lines)
+
+
 BLOCKS: dict[str, Callable[[], str]] = {
     "headlines": headlines,
     "step-time": step_time,
@@ -469,6 +478,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "muon-drift": muon_drift,
     "generation": generation,
     "sizes": sizes,
+    "finetune": finetune,
 }
 
 

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import pytest
@@ -13,6 +14,12 @@ with contextlib.suppress(ImportError):  # the GPU tests also run where only PyTo
     settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer that a test builds
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector the millions of objects that the libraries and the tests have made."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.ranks", "funcpar", "torch.distributed.tensor", "torch._dynamo"])
+_context.set_forkserver_preload(["tests.ranks", "tests.preload"])
 
 
 def _rank(rank, world_size, folder, path, name, args, backend, lost, patience):

@@ -279,7 +279,7 @@ def test_an_error_in_a_selective_block_leaves_no_mode_behind():
 
 def test_the_compiler_never_gets_both_runs_of_a_block(monkeypatch):
     def without_inductor(function, operands):
-        graph = make_fx(function)(*operands).graph
+        graph = make_fx(lambda *args: function(*args))(*operands).graph
         counts.append(sum(node.target is aten.tanh.default for node in graph.nodes))
         return lambda box: function(*box)
 

@@ -1,6 +1,8 @@
 """Calls whose sizes keep changing share a capture and a plan, and give eager's numbers at each size."""
 
 import copy
+import functools
+import logging
 import math
 import numbers
 import random
@@ -129,6 +131,20 @@ def test_code_that_suits_only_a_few_sizes_is_named_once_that_shows():
     with pytest.warns(UserWarning, match=r"range\(x.shape\[0\] // 3\)") as caught:
         check_sizes(lambda x: x * len(range(x.shape[0] // 3)), [(size,) for size in range(5, 24, 2)])
     assert len(caught) == 1
+
+
+@functools.cache
+def warn_once(message):
+    logging.getLogger(__name__).warning(message)
+
+
+def test_a_message_that_is_logged_only_once_costs_no_capture(counts, caplog):
+    def fn(x):
+        warn_once("Beware.")
+        return x * 2
+
+    check_sizes(fn, [(3,), (3,), (4,), (5,)])
+    assert caplog.text.count("Beware.") == 1 and counts.captures.call_count == 2
 
 
 def test_a_fixed_size_leaves_the_others_symbolic(counts):
@@ -322,12 +338,12 @@ def train_on_ragged_batches():
     # One rank alone fixes a size.
     rank = dist.get_rank()
 
-    def logging(x):
+    def printing(x):
         if rank == 0:
             f"{x.shape[0]}".strip()
         return x * 2
 
-    sharded = shard(logging, mesh, in_specs=(P("a"),))
+    sharded = shard(printing, mesh, in_specs=(P("a"),))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for size in 3, 4, 5:

@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 import funcpar
 from funcpar import Mesh, P, from_local, gather, shard, shard_module
-from funcpar.api.running import backward_programs, programs
+from funcpar.api.running import backward_programs, lowered
 from funcpar.runtime import checksums
 from funcpar.runtime.distributed import RealRanks
 from funcpar.runtime.redistribute import whole
@@ -222,7 +222,7 @@ def failures_outside_the_program():
         for argument in (x, columns):  # the second must be resharded first
             sharded = shard(boxed, mesh, in_specs=P("a"), out_specs=P())
             call = partial(sharded, Box(argument))
-            for owner, name in [(programs, "lower"), (RealRanks, "splitter"), (RealRanks, "joiner")]:
+            for owner, name in [(lowered, "lower"), (RealRanks, "splitter"), (RealRanks, "joiner")]:
                 fails_on_all(culprit, failing(owner, name), call)
             for _ in range(2):
                 for when in ("open", "close"):

@@ -61,13 +61,23 @@ def _is_sympys_draw(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__", "").startswith("sympy.core.assumptions")
 
 
+def _runs_only_once(frame: FrameType) -> bool:
+    """Returns whether the frame is that of a function under `functools.cache`, like transformers'
+    `warning_once`. Later calls of the plain function would skip it too."""
+    function: Any = frame.f_globals.get(frame.f_code.co_name)
+    if not hasattr(function, "cache_parameters") or function.cache_parameters()["maxsize"] is not None:
+        return False
+    return getattr(function.__wrapped__, "__code__", None) is frame.f_code
+
+
 def with_users_line(effect: str, frame: FrameType | None) -> str | None:
     """Adds the user's line that led to the frame to an effect. Returns None if the effect is a framework's
-    own business."""
+    own business, or would not happen again.
+    """
     while frame and is_framework_file(frame.f_code.co_filename):
         if frame.f_globals.get("__name__", "").startswith(_HOUSEKEEPERS):
             return None
         frame = frame.f_back
-    if frame is None:
+    if frame is None or _runs_only_once(frame):
         return None
     return f"{effect}, in line {frame.f_lineno} of {frame.f_code.co_filename}"

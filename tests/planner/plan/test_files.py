@@ -11,8 +11,9 @@ from torch.testing import assert_close
 
 import funcpar
 from funcpar import Hardware, Mesh, P, Strided, load_plan, shard
-from funcpar.api.cache import cache
+from funcpar.api.cache import traces
 from funcpar.api.planning import search
+from funcpar.api.tracing.target import Target
 from funcpar.planner.plan import plan as plan_file
 from tests.ranks import run_on_ranks
 
@@ -103,7 +104,7 @@ def test_version_1_of_plan_files_opens_and_runs():
 
 def test_a_plan_made_on_another_device_keeps_its_boundary(saved, monkeypatch):
     meta = torch.device("meta")
-    monkeypatch.setattr(cache, "target_of", lambda *_: cache.Target(meta, meta))
+    monkeypatch.setattr(traces, "target_of", lambda *_: Target(meta, meta))
     plan = shard(step, MESH, plan=load_plan(saved)).plan(*arguments())
     assert (
         plan.saved_schedule.device == "meta"
