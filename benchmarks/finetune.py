@@ -117,6 +117,7 @@ def compare(options: argparse.Namespace) -> dict[str, Any]:
     for _ in range(options.rounds):
         for name in CONTENDERS:
             reports[name] = launch(options, name)
+            print(f"{name}: {reports[name]}", flush=True)
             seconds[name].append(reports[name].pop("seconds"))
     times = {name: summarise(seconds[name]) for name in CONTENDERS}
     losses = [report["loss"] for report in reports.values()]
