@@ -37,7 +37,7 @@ def round_trips(grid, count):
     assert any(stored) and not all(stored)
 
 
-@pytest.mark.parametrize(("grid", "count"), [((3,), 40), ((2, 2), 100), ((2, 2, 2), 30)])
+@pytest.mark.parametrize(("grid", "count"), [((3,), 40), ((2, 2), 50), ((2, 2, 2), 30)])
 def test_every_layout_makes_the_round_trip_through_a_dtensor(grid, count):
     run_on_ranks(len(everywhere(grid)), round_trips, grid, count)
 

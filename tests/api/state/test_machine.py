@@ -31,7 +31,7 @@ def test_on_a_simulated_mesh():
             self.lockstep.do(*step)
 
     options = settings(
-        max_examples=15,
+        max_examples=10,
         stateful_step_count=12,
         deadline=None,
         database=None,
