@@ -31,8 +31,9 @@ from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._foreach_utils import _foreach_supported_types as _clipping_foreach_types
 
+from funcpar._torch.sizes import SYMBOLIC_NUMBERS
+
 Undo = Callable[[], object]
-_SYMBOLIC_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class _Temporary(NamedTuple):
@@ -151,7 +152,7 @@ def _install_class_of_size(patch: "Patch") -> Undo:
         return type(number) if replacement is None else replacement(number)
 
     undo = contextlib.ExitStack()
-    for cls in _SYMBOLIC_NUMBERS:
+    for cls in SYMBOLIC_NUMBERS:
         # `setattr` would take `__class__` for the class's own. Setting another name clears Python's cache.
         (namespace,) = gc.get_referents(vars(cls))
         undo.callback(setattr, cls, "__doc__", cls.__doc__)
@@ -309,11 +310,11 @@ class Patch(enum.Enum):
         "A symbolic size is no `int`, so code that asks `isinstance` would branch otherwise than in eager.",
     )
     PRINT_SIZE = _Temporary(
-        _functions(_SYMBOLIC_NUMBERS, "__repr__", "__format__"),
+        _functions(SYMBOLIC_NUMBERS, "__repr__", "__format__"),
         "A symbolic size prints as its symbol's name, and code may go by that text, as in a key.",
     )
     COMPARE_SIZE = _Temporary(
-        _functions(_SYMBOLIC_NUMBERS, "__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"),
+        _functions(SYMBOLIC_NUMBERS, "__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"),
         "A comparison of symbolic sizes gives no `bool`, so `is True` would never hold.",
     )
     DIVMOD_OF_SIZE = _Temporary(

@@ -7,7 +7,7 @@ makes with it, and the trace holds for all sizes that compare alike. Importing t
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import sympy
@@ -20,6 +20,7 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from funcpar._torch.shared_nodes import SharedNode, shared
 from funcpar.core.symbols import Expression
 
 
@@ -87,6 +88,12 @@ class Symbols(ShapeEnv):
             symbol = self.create_symbol(value, source, DimDynamic.DYNAMIC)
             self._numbers[symbol] = number
             self.sizes.append(self.create_symintnode(symbol, hint=value, source=source))
+
+    def share_nodes(self) -> None:
+        """Has all numbers that are computed from the sizes be `SharedNode`s, which are much quicker."""
+        all_nodes: dict[Hashable, SharedNode] = {}
+        for size in self.sizes:
+            shared(size.node, all_nodes)
 
     def _set_replacement(self, a: sympy.Symbol, tgt: sympy.Expr, msg: str) -> None:
         """Is called when a comparison shows that the symbol `a` equals the expression `tgt`."""

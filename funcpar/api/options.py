@@ -17,7 +17,7 @@ from funcpar.planner.plan import Plan
 
 
 class Options(NamedTuple):
-    """All but the last three fields are the arguments of `shard` with the same names."""
+    """All but the last four fields are the arguments of `shard` with the same names."""
 
     in_specs: Any = None
     """The specs as the user wrote them, or a function that makes such specs from a call's `Arguments`."""
@@ -35,6 +35,9 @@ class Options(NamedTuple):
     optimizer_copies: int | None = None
     """How many tensors of each trained parameter's size the loop holds during a call, if that is known.
     Every memory limit then leaves room for them, a given one too."""
+    ragged: frozenset[str] = frozenset()
+    """The names of the arguments whose second dimension is known to vary. It is symbolic from the first call
+    on, which saves a capture and a search."""
 
 
 def checked_options(

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -76,14 +76,17 @@ def shard_for_optimizer(
     example_kwargs: Mapping[str, Any] | None,
     options: dict[str, Any],
     optimizer_copies: int | None,
+    ragged: Collection[str] = (),
 ) -> M:
-    """`shard_module` for a loop that may know its optimizer. `Options` says what `optimizer_copies` means."""
+    """`shard_module` for a loop that may know its optimizer. `Options` explains the last two arguments."""
     args = (example_args,) if isinstance(example_args, Tensor) else example_args
     mesh = as_mesh(mesh)
     with together(mesh):
         _check(module, args, example_kwargs, options)
         specs = _parameter_specs(module, options.pop("param_specs", None))
         checked = checked_options(mesh, **options)._replace(optimizer_copies=optimizer_copies)
+        if checked.plan is None:  # A given plan is for one size.
+            checked = checked._replace(ragged=frozenset(ragged))
         forward = ShardedForward(module, module.forward, mesh, checked, specs)
         forward._plan_example(tuple(args), dict(example_kwargs or {}))
         if not mesh.is_simulated:

@@ -7,10 +7,11 @@ from funcpar.api.planning.planned import Planned
 from funcpar.api.running.forward import run_forward
 from funcpar.api.running.header import Retry, planning_header
 from funcpar.api.running.out_of_memory import explained, is_out_of_memory
+from funcpar.api.tracing.traced import Traced
 from funcpar.api.warning import warn_of_idle_gpus
 from funcpar.ir.schedule import SavedSchedule
 from funcpar.runtime import ranks_of, together
-from funcpar.runtime.handshake import TraceAgain
+from funcpar.runtime.handshake import TraceAgain, TraceInOrder
 from funcpar.runtime.interrupts import interruptible
 from funcpar.runtime.origins import mark_results
 from funcpar.runtime.ranks import Key
@@ -49,8 +50,7 @@ def run_stages(
         # This compares the headers, and calls the two functions. If rank 0's key differs, it runs again.
         forward = ranks.call(header, find_schedule, run)
     except TraceAgain as again:
-        cache.traces.prepare_to_trace_again(traced, again.order)
-        return run_stages(cache, arguments, is_warmup, Retry(header.key, again.order is not None))
+        return run_stages(cache, arguments, is_warmup, _prepare_retry(cache, traced, header.key, again))
     except RuntimeError as error:
         if is_out_of_memory(error):
             raise explained(error, cache.plan(query).plan, mesh.is_simulated) from None
@@ -80,7 +80,15 @@ def plan_together(cache: StageCache, arguments: Arguments, retry: Retry | None =
         try:
             _, schedule = ranks.agree(header, lambda: cache.plan(query).plan.saved_schedule)
         except TraceAgain as again:
-            cache.traces.prepare_to_trace_again(traced, again.order)
-            return plan_together(cache, arguments, Retry(header.key, again.order is not None))
+            return plan_together(cache, arguments, _prepare_retry(cache, traced, header.key, again))
         assert schedule
         return cache.adopt(traced, query, call, schedule, is_agreed=False)
+
+
+def _prepare_retry(cache: StageCache, traced: Traced, key: Key, again: TraceAgain) -> Retry:
+    """Sees to it that the call's next trace is the same on all ranks."""
+    if isinstance(again, TraceInOrder):
+        cache.traces.take_order(traced, again.order)
+        return Retry(key, has_rank_0s_order=True)
+    cache.traces.fix_sizes()
+    return Retry(key, has_rank_0s_order=False)

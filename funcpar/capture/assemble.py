@@ -14,6 +14,7 @@ from torch import Tensor
 from funcpar._torch.ops import draws
 from funcpar._torch.pytree import TreeSpec, contents, tree_flatten, tree_unflatten
 from funcpar._torch.sizes import SYMBOLIC_NUMBERS, always_equal, meta_of, template_of
+from funcpar.capture.call_log import CallLog
 from funcpar.capture.captured import Captured, PythonState
 from funcpar.capture.export import Buffer, export_tape
 from funcpar.capture.forward import TracedForward
@@ -44,6 +45,8 @@ class RawTrace(NamedTuple):
     pullback: TracedPullback
     tape: list[Record]
     outputs: list[Tensor]
+    call_log: CallLog | None
+    """The function's torch calls, if any size is symbolic."""
 
 
 def assemble(

@@ -11,7 +11,7 @@ from funcpar._torch import patches
 from funcpar._torch.patches import Patch, patched
 from funcpar._torch.sizes import SYMBOLIC_NUMBERS, template_of
 from funcpar.capture.state import without_listening
-from funcpar.capture.state.frameworks import is_framework_file, is_tracing_file
+from funcpar.capture.state.frameworks import is_framework_file, is_torch_or_funcpar_file
 from funcpar.ops.value_check import size_placeholder
 
 _is_quoting = ContextVar("is quoting sizes", default=False)
@@ -46,7 +46,7 @@ def _is_asked_by_user() -> bool:
         filename = frame.f_code.co_filename
         if not is_framework_file(filename):
             return True
-        if is_tracing_file(filename) and filename not in _OWN_FILES:
+        if is_torch_or_funcpar_file(filename) and filename not in _OWN_FILES:
             return False
         frame = frame.f_back
     return False

@@ -46,6 +46,7 @@ class SymbolicSizes:
         self._fixed: dict[int, str] = {}
         self._narrowed_at = ""
         self.symbols = Symbols(dims.sizes, self._note_fixed, self._note_equality)
+        self.symbols.share_nodes()
 
     def shape_and_strides(self, index: int, real: Tensor) -> tuple[Sequence[Any], Sequence[Any]]:
         """Returns those of the stand-in for one of the arguments' tensors. If it has a symbolic size, it has

@@ -66,7 +66,7 @@ class TapeEnds(NamedTuple):
     outputs: Sequence[Tensor]
 
 
-def in_order(tape: list[Record], ends: TapeEnds, wanted: TapeOrder | None) -> tuple[list[Record], TapeOrder]:
+def reordered(tape: list[Record], ends: TapeEnds, wanted: TapeOrder | None) -> tuple[list[Record], TapeOrder]:
     """Returns the tape in the wanted order, or as it is if that is the order of another computation. The
     second result is the order that the returned tape has."""
     walk = _Walk(tape, ends)

@@ -16,6 +16,7 @@ from funcpar._torch.sizes import SYMBOLIC_NUMBERS
 from funcpar._torch.transforms import without_saved_tensor_hooks
 from funcpar.capture.after_checks import rewrites_after_checks
 from funcpar.capture.assemble import RawTrace, assemble
+from funcpar.capture.call_log import CallLog
 from funcpar.capture.captured import Backward, Captured
 from funcpar.capture.forward import read_forward
 from funcpar.capture.fusions.channels_last import keep_channels_last
@@ -28,7 +29,7 @@ from funcpar.capture.rewriter import Rewriter
 from funcpar.capture.rewrites import REWRITES
 from funcpar.capture.symbolic import SymbolicDims, SymbolicSizes
 from funcpar.capture.tape import Record, mark_update, prune
-from funcpar.capture.tape_order import TapeEnds, TapeOrder, in_order
+from funcpar.capture.tape_order import TapeEnds, TapeOrder, reordered
 from funcpar.capture.tracer import Tracer, own_device, tracing
 from funcpar.core.withheld import Withheld
 from funcpar.errors import CaptureError
@@ -67,19 +68,45 @@ def capture(
 
     autocast = autocast_as_on_gpu() if as_on_gpu else contextlib.nullcontext()
     with_symbols = symbolic.tracing() if symbolic else contextlib.nullcontext()
-    with tracing(), without_saved_tensor_hooks(), autocast, with_symbols:
-        trace = _trace_until_fusions_hold(new_tracer, args, kwargs, names, backward, order)
-        with contextlib.closing(trace.tracer):
-            recorder = trace.tracer.recorder
-            tape, order = in_order(_with_phases(trace), _ends_of(trace), order)
-            tape = trace.tracer.checks.renumbered(tape)
-            rewriter = Rewriter(REWRITES, recorder, trace.key.fake, trace.streams)
-            tape, outputs = rewriter.run(tape, trace.outputs)
-            if trace.tracer.checks.found:
-                rewriter = Rewriter(rewrites_after_checks(tape), recorder, trace.key.fake, trace.streams)
-                tape, outputs = rewriter.run(tape, outputs)
-            tape, outputs = keep_channels_last(tape, outputs, recorder)
-            return assemble(trace, tape, outputs, names, order)
+    with tracing(), without_saved_tensor_hooks(), autocast:
+        with with_symbols:
+            trace = _trace_until_fusions_hold(new_tracer, args, kwargs, names, backward, order)
+            with contextlib.closing(trace.tracer):
+                captured = _rewritten(trace, names, order)
+        # A function that logs or draws from Python's generators must not run twice in a call.
+        if trace.call_log and not captured.state.unrepeatable:
+            tracer = Tracer(fn, place, in_transform=in_transform, as_on_gpu=as_on_gpu)
+            _check_with_plain_sizes(tracer, args, kwargs, trace.call_log)
+    return captured
+
+
+def _rewritten(trace: RawTrace, names: Sequence[str] | None, order: TapeOrder | None) -> Captured:
+    """Takes a trace through the rewrites, and makes its graph."""
+    recorder = trace.tracer.recorder
+    tape, order = reordered(_with_phases(trace), _ends_of(trace), order)
+    tape = trace.tracer.checks.renumbered(tape)
+    rewriter = Rewriter(REWRITES, recorder, trace.key.fake, trace.streams)
+    tape, outputs = rewriter.run(tape, trace.outputs)
+    if trace.tracer.checks.found:
+        rewriter = Rewriter(rewrites_after_checks(tape), recorder, trace.key.fake, trace.streams)
+        tape, outputs = rewriter.run(tape, outputs)
+    tape, outputs = keep_channels_last(tape, outputs, recorder)
+    return assemble(trace, tape, outputs, names, order)
+
+
+class SizesSeenThrough(Exception):
+    """The function does otherwise with symbolic sizes than with plain ones. The message quotes where."""
+
+
+def _check_with_plain_sizes(
+    tracer: Tracer, args: Sequence[Any], kwargs: dict[str, Any], symbolic_log: CallLog
+) -> None:
+    """Runs the function once more, without symbols, fusions or backward. Raises if its calls differ."""
+    log = CallLog(expected=symbolic_log)
+    with contextlib.closing(tracer), tracer.standing_in(args, kwargs):
+        tracer.call(for_planning(tracer.inputs), log=log)
+    if log.difference is not None:
+        raise SizesSeenThrough(log.difference)
 
 
 def _trace_until_fusions_hold(
@@ -97,11 +124,12 @@ def _trace_until_fusions_hold(
         tracer = new_tracer()
         key = tracer.add_input(torch.zeros(2, dtype=torch.int64, device="cpu"))
         fusion = Fusion(PATTERNS, tracer.recorder, Masks(tracer.constants), key.stand_in, unfusable_sites)
+        log = CallLog() if tracer.symbolic else None
         with contextlib.ExitStack() as unless_kept:
             unless_kept.callback(tracer.close)
             try:
                 with tracer.standing_in(args, kwargs, names):
-                    result = tracer.call(for_planning(tracer.inputs), fusion=fusion)
+                    result = tracer.call(for_planning(tracer.inputs), fusion=fusion, log=log)
                     tracer.facts.raise_caught_refusal()
                     if order:
                         tracer.inputs.sort_closed_over(tracer.closed_over_names(), order.closed_over)
@@ -118,7 +146,7 @@ def _trace_until_fusions_hold(
                 failed_sites = fusion.failed_sites(tape)
                 if not failed_sites:
                     unless_kept.pop_all()
-                    return RawTrace(tracer, key, fusion.streams, forward, pullback, tape, outputs)
+                    return RawTrace(tracer, key, fusion.streams, forward, pullback, tape, outputs, log)
         assert not failed_sites <= unfusable_sites, "a pattern was finished without `Fusion.recall`"
         unfusable_sites |= failed_sites
 

@@ -2,6 +2,7 @@
 
 The function gets a stand-in for each real tensor. A call on stand-ins passes down through these layers:
 
+    CallLog            notes the call, if any size is symbolic
     AboveAutograd      swaps closed-over tensors for stand-ins, and refuses calls that need data
     Fusion             puts fused ops in, under `shard` only
     torch.func, autograd
@@ -20,8 +21,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from funcpar._torch.patches import Patch, one_trace_at_a_time, patched
-from funcpar._torch.pytree import TreeSpec, tree_flatten, tree_unflatten
+from funcpar._torch.pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 from funcpar._torch.tracing import FunctionalTensorMode, traceable_state
+from funcpar.capture.call_log import CallLog
 from funcpar.capture.constants import Constants
 from funcpar.capture.explain import explaining_errors
 from funcpar.capture.facts import TraceFacts
@@ -150,6 +152,7 @@ class Tracer:
         *,
         fusion: TorchFunctionMode | None = None,
         observer: Observer | None = None,
+        log: CallLog | None = None,
     ) -> Any:
         """Calls the function on the stand-ins, and returns its result.
 
@@ -166,6 +169,8 @@ class Tracer:
 
         patches = {Patch.MODULE_CALL: call_module, **for_every_trace(self.facts), **replacements}
         args, kwargs = self._stand_in_arguments
+        if log is not None:
+            log.note("start", [input.stand_in for input in self.arguments.values()])
         with contextlib.ExitStack() as layers:
             layers.enter_context(self.scopes.rooted_at(self._fn))
             for patch, replacement in patches.items():
@@ -174,6 +179,8 @@ class Tracer:
             if fusion is not None:
                 layers.enter_context(fusion)
             layers.enter_context(AboveAutograd(self.inputs, self.facts, self.checks, self.as_on_gpu))
+            if log is not None:
+                layers.enter_context(log)
             layers.enter_context(self.scopes.checkpoint_contexts)
             try:
                 with self.watch.running():
@@ -182,6 +189,8 @@ class Tracer:
                 self.facts.raise_if_tensor_was_formatted()
                 raise
         self.facts.raise_if_tensor_was_formatted()
+        if log is not None:
+            log.note("return", tree_leaves(result))
         return result
 
     def closed_over_names(self) -> tuple[str, ...]:

@@ -321,10 +321,10 @@ def conform(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     """
     if x.stride() == tuple(strides) and x.is_contiguous():  # a slice keeps its strides, and has gaps
         return x
-    return in_order(x, memory_order(strides))
+    return dense_in_order(x, memory_order(strides))
 
 
-def in_order(x: torch.Tensor, order: list[int]) -> torch.Tensor:
+def dense_in_order(x: torch.Tensor, order: list[int]) -> torch.Tensor:
     """Returns `x` without gaps, and with its dimensions in this order in memory."""
     if order == sorted(order):
         return x.contiguous()

@@ -31,6 +31,11 @@ class SymbolValues(dict[Expression, Any]):
         """The value of each symbol."""
         self._namespace = {"sizes": self.sizes, "math": math, "torch": torch}
 
+    @property
+    def has_symbols(self) -> bool:
+        """Whether any of the call's sizes is symbolic."""
+        return bool(self.sizes)
+
     def __missing__(self, expression: Expression) -> Any:
         value = self[expression] = eval(_compiled(expression), self._namespace)
         return value

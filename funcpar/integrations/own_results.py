@@ -15,6 +15,9 @@ from torch.distributed.tensor import DTensor, Shard
 from funcpar.api.values import from_local, gather
 from funcpar.core.mesh import Mesh
 from funcpar.core.spec import P
+from funcpar.errors import RankError
+from funcpar.runtime.handshake import USE_SAME_RESULTS
+from funcpar.runtime.world import world_agreement
 
 
 def own_rows(x: Tensor, mesh: Mesh) -> Tensor:
@@ -32,11 +35,20 @@ def is_own_part(node: Any) -> bool:
     return node.name() in ("_OwnRowsBackward", "_OwnResultBackward")
 
 
+def _require_same_result(made_at: int, gradient: Tensor | None) -> None:
+    """Raises unless all ranks have come to the gradient of the result that was made at this exchange."""
+    agreement = world_agreement()
+    result = made_at, None if gradient is None else gradient.ndim
+    if len(agreement.pool("taking the gradient of a module's result", [("result", result)])["result"]) > 1:
+        agreement.end(RankError(f"The ranks take gradients of different results. {USE_SAME_RESULTS}"))
+
+
 class _OwnRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, mesh: Mesh) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.mesh = mesh
+        ctx.made_at = world_agreement().exchanges
         ctx.is_split = isinstance(x, DTensor)
         if isinstance(x, DTensor):
             return x.redistribute(placements=[Shard(0)] * len(mesh.grid)).to_local().detach()
@@ -44,6 +56,7 @@ class _OwnRows(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        _require_same_result(ctx.made_at, gradient)
         if gradient is None:
             return None, None
         joined = from_local(gradient / ctx.mesh.size, ctx.mesh, P(ctx.mesh.axis_names))
@@ -55,6 +68,7 @@ class _OwnResult(torch.autograd.Function):
     def forward(ctx: Any, mesh: Mesh, *results: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.mesh = mesh
+        ctx.made_at = world_agreement().exchanges
         ctx.shapes = [x.shape for x in results]
         for rank, result in enumerate(results):
             whole = gather(result.detach())  # all ranks take part, and one keeps it
@@ -64,6 +78,7 @@ class _OwnResult(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        _require_same_result(ctx.made_at, gradient)
         if gradient is None:
             return None, *(None for _ in ctx.shapes)
         joined = gather(from_local(gradient.flatten() / ctx.mesh.size, ctx.mesh, P(ctx.mesh.axis_names)))

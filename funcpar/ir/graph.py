@@ -30,8 +30,8 @@ CAPTURE_REVISION = 2
 """Raise this, once for each release, when a change such as a new fusion gives any function a different graph.
 A plan file from another revision is then searched again where its graph differs, and not refused."""
 SYMBOLIC_CAPTURE = 0
-"""Takes the revision's place for a graph with symbolic sizes. A few of its ops differ from those of a capture
-at fixed sizes, which is what a plan from a file is held against."""
+"""The revision of a plan that was made with symbolic sizes. `shard(plan=)` captures with plain sizes, which
+gives a few other ops, so it must take such a plan as it takes one from another release."""
 
 _IDENTITY = Rule("... -> ...", view=True)
 _may_alias = functools.cache(may_alias)
@@ -126,15 +126,15 @@ class Graph:
 
         Plan files store it, so the text that is hashed must not change.
         """
-        return self._hash(_as_it_is)
+        return self._hash(as_templates=False)
 
     @functools.cached_property
     def symbolic_fingerprint(self) -> str:
         """A hash like `fingerprint`, which is the same at all values of the symbolic sizes."""
         is_symbolic = any(meta.symbolic_shape for meta in self.values[: self.input_count])
-        return self._hash(_as_template) if is_symbolic else self.fingerprint
+        return self._hash(as_templates=True) if is_symbolic else self.fingerprint
 
-    def _hash(self, shown: Callable[[Any], Any]) -> str:
+    def _hash(self, as_templates: bool) -> str:
         call_numbers: dict[Hashable, int] = {}
         calls: list[Any] = []
         nodes: list[Any] = []
@@ -145,16 +145,15 @@ class Graph:
                 key = call = Call(constrain_op, (call.out, encode(node.pin)), call.returns)
             if key not in call_numbers:
                 call_numbers[key] = len(calls)
-                values = call.values if shown is _as_it_is else call.symbolic_values or call.values
-                calls.append((str(call.op), shown(values), shown(call.returns)))
+                values, returns = call.values, call.returns
+                if as_templates:
+                    values, returns = _as_template((call.symbolic_values or values, returns))
+                calls.append((str(call.op), values, returns))
             nodes.append((call_numbers[key], node.operands))
-        text = repr((shown(self.values[: self.input_count]), nodes + calls, self.outputs))
+        inputs = self.values[: self.input_count]
+        text = repr((_as_template(inputs) if as_templates else inputs, nodes + calls, self.outputs))
         without_gpu_indices = re.sub(r", index=\d+\)", ")", text)
         return hashlib.sha256(without_gpu_indices.encode()).hexdigest()
-
-
-def _as_it_is(value: Any) -> Any:
-    return value
 
 
 def _as_template(value: Any) -> Any:

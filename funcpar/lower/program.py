@@ -3,12 +3,14 @@
 The program takes a link, which carries out its collectives, and a list of inputs. It empties the list, so
 that each input can be freed after its last use. It calls three methods of the link:
 
-- `start(transfer, flat)` begins a collective. That node's `meta["sent"]` describes the buffer `flat`.
+- `start(transfer, flat)` begins a collective. That node's `meta["transfer"]` is its `Transfer`, and
+  `meta["sent"]` describes the buffer `flat`.
 - `wait(started)` returns the buffer that was received.
 - `commit()` comes before any donated input is overwritten.
 
 If any size is symbolic, the program also takes the table of `size_table.py`. A collective that depends on a
-size then has the position of its `Packing` there as `meta["entry"]`, in place of `meta["sent"]`'s shape.
+size then has the position of its `Packing` there as `meta["entry"]`. Its other two entries are those at the
+sizes for which the program was written.
 """
 
 import operator
@@ -20,7 +22,7 @@ import torch
 from torch import Tensor, fx
 
 from funcpar._torch.ops import parameters_of
-from funcpar.core.layout import Coordinate, Grid, conform, in_order, memory_order
+from funcpar.core.layout import Coordinate, Grid, conform, dense_in_order, memory_order
 from funcpar.core.meta import Meta
 from funcpar.ir.graph import RECOMPUTE, Node
 from funcpar.ir.schedule import RunOp, is_check
@@ -71,7 +73,7 @@ def lower_route(steps: Sequence[ReshardStep], meta: Meta, grid: Grid, coordinate
     piece = program.call_method("pop", (program.placeholder("inputs"),))
     for step in steps:
         if row_of(step).collective:
-            write_wait = _write_start(link, [Member(step, meta)], [piece], grid, coordinate)
+            write_wait = _write_start(link, packing([Member(step, meta)], grid, coordinate, False), [piece])
             (piece,) = write_wait()
         else:
             piece = _write_eager_call(
@@ -82,41 +84,30 @@ def lower_route(steps: Sequence[ReshardStep], meta: Meta, grid: Grid, coordinate
 
 
 def _write_start(
-    link: fx.Node,
-    members: Sequence[Member],
-    pieces: Sequence[fx.Node],
-    grid: Grid,
-    coordinate: Coordinate,
-    may_overwrite: bool = False,
+    link: fx.Node, code: Packing, pieces: Sequence[fx.Node], entry: fx.Node | None = None
 ) -> Callable[[], list[fx.Node]]:
-    """Writes the start of a bucket. Returns a function that writes its wait and gives its results."""
+    """Writes the start of a bucket. Returns a function that writes its wait and gives its results.
+
+    If the bucket has an `entry` in the table of sizes, each call takes its `Packing` from there.
+    """
     program = link.graph
-    pack, transfer, unpack, sent = packing(members, grid, coordinate, may_overwrite)
-    packed = _write_eager_call(program, pack, "pack", *pieces)
-    started = program.call_method("start", (link, tuple(transfer), packed))
-    started.meta.update(transfer=transfer, sent=sent)
+
+    def write_call(name: str, *args: fx.Node) -> fx.Node:
+        if entry is None:
+            return _write_eager_call(program, getattr(code, name), name, *args)
+        return _write_eager_call(program, lambda now, *args: getattr(now, name)(*args), name, entry, *args)
+
+    packed = write_call("pack", *pieces)
+    if entry is None:
+        started = program.call_method("start", (link, tuple(code.transfer), packed))
+    else:
+        transfer = _write_eager_call(program, lambda now: now.transfer, "transfer", entry)
+        started = program.call_method("start", (link, transfer, packed))
+        started.meta["entry"] = entry.args[1]
+    started.meta.update(transfer=code.transfer, sent=code.sent)
 
     def write_wait() -> list[fx.Node]:
-        received = program.call_method("wait", (link, started))
-        results = _write_eager_call(program, unpack, "unpack", received)
-        return [program.call_function(operator.getitem, (results, index)) for index in range(len(members))]
-
-    return write_wait
-
-
-def _write_sized_start(
-    link: fx.Node, entry: fx.Node, like: Packing, pieces: Sequence[fx.Node]
-) -> Callable[[], list[fx.Node]]:
-    """Does what `_write_start` does, for a bucket whose `Packing` is an entry of the table of sizes."""
-    program = link.graph
-    packed = _write_eager_call(program, lambda code, *pieces: code.pack(*pieces), "pack", entry, *pieces)
-    transfer = _write_eager_call(program, lambda code: code.transfer, "transfer", entry)
-    started = program.call_method("start", (link, transfer, packed))
-    started.meta.update(transfer=like.transfer, sent=like.sent, entry=entry.args[1])
-
-    def write_wait() -> list[fx.Node]:
-        received = program.call_method("wait", (link, started))
-        results = _write_eager_call(program, lambda code, flat: code.unpack(flat), "unpack", entry, received)
+        results = write_call("unpack", program.call_method("wait", (link, started)))
         return [program.call_function(operator.getitem, (results, index)) for index in range(len(pieces))]
 
     return write_wait
@@ -211,16 +202,10 @@ class _ProgramWriter:
             members.append(Member(task.step, self._tasks.meta(operand), self._tasks.strides(operand)))
             pieces.append(self._nodes[operand])
         may_overwrite = bucket[0].writes[0] in self._ledger.overwrites
+        code, entry = packing(members, self._grid, self._coordinate, may_overwrite), None
         if self._table and any(member.meta.symbolic_shape for member in members):
-            like = packing(members, self._grid, self._coordinate, may_overwrite)
-            write_wait = _write_sized_start(
-                self._link, self._table.bucket(members, may_overwrite), like, pieces
-            )
-        else:
-            write_wait = _write_start(
-                self._link, members, pieces, self._grid, self._coordinate, may_overwrite
-            )
-        self._waits[bucket[0].writes] = write_wait
+            entry = self._table.bucket(members, may_overwrite)
+        self._waits[bucket[0].writes] = _write_start(self._link, code, pieces, entry)
 
     def _wait(self, bucket: Sequence[Task]) -> None:
         self._flush_foreach()
@@ -234,7 +219,7 @@ class _ProgramWriter:
             self._unknown_strides.remove(tensor)
             piece, strides = self._operand(tensor), self._tasks.strides(tensor)
             if self._tasks.meta(tensor).symbolic_shape:  # only the order of its strides holds
-                conformed = self._program.call_function(in_order, (piece, memory_order(strides)))
+                conformed = self._program.call_function(dense_in_order, (piece, memory_order(strides)))
             else:
                 conformed = self._program.call_function(conform, (piece, strides))
             conformed.meta[VIEW] = True

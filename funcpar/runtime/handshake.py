@@ -16,9 +16,19 @@ from funcpar.runtime.agreement import Agreement, StartOver
 from funcpar.runtime.checksums import CpuChecksums, checksum, differing_tensor_error
 from funcpar.runtime.interrupts import interruptible
 from funcpar.runtime.matching_pieces import require_same_edits
+from funcpar.runtime.patience import warning_of_long_wait
 from funcpar.runtime.ranks import CallHeader, FindSchedule, Key, T
 
 _ACTIVITY = "starting a sharded call"
+_CALL_ON_ALL = "Every rank must call a sharded function or module, so do not call one under `if rank == 0`."
+_SAME_CALLS = (
+    "Every rank must call the same function with the same shapes, specs and Python values, and the same "
+    "hooks, modes and attributes. To give each rank its own batch, wrap it with funcpar.from_local."
+)
+USE_SAME_RESULTS = (
+    "Every rank's loss must use the same results of sharded calls. Where one needs none of a result, "
+    "multiply it by zero."
+)
 _SETS_MAY_DIFFER = (
     "If what the function computes depends on the order of a set of strings, sort that, or start every rank "
     "with PYTHONHASHSEED=0."
@@ -36,10 +46,16 @@ class _UseRank0s(StartOver):
 class TraceAgain(StartOver):
     """The ranks' graphs for a call differ in a way that another trace may mend. Every rank raises this."""
 
-    def __init__(self, order: TapeOrder | None) -> None:
+
+class TraceInOrder(TraceAgain):
+    """The ranks have traced the same ops in different orders, and all must take rank 0's."""
+
+    def __init__(self, order: TapeOrder) -> None:
         self.order = order
-        """Rank 0's order of ops, if the difference lies in that. Otherwise it lies in symbolic sizes, as when
-        one rank alone prints a shape, and all must trace without those."""
+
+
+class TraceWithFixedSizes(TraceAgain):
+    """The ranks' graphs with symbolic sizes differ, as when one rank alone prints a shape."""
 
 
 class Handshake:
@@ -137,7 +153,11 @@ class Handshake:
             facts.append(("key", header.key))
         if has_peers:
             facts.append(("replicas", header.replicas.sums(agreement.exchanges, bool(header.agreed))))
-        pooled = agreement.pool(_ACTIVITY, facts)
+        if header.agreed:
+            pooled = agreement.pool(_ACTIVITY, facts)
+        else:
+            with warning_of_long_wait(agreement.connections, _CALL_ON_ALL):
+                pooled = agreement.pool(_ACTIVITY, facts)
 
         require_same_edits(agreement, pooled["edits"])
         (key,) = pooled["key"]
@@ -185,28 +205,27 @@ class Handshake:
         if len(pooled.get("order", ())) > 1 and len(pooled["op counts"]) == 1:
             facts = [("order", header.order)] if agreement.connections.rank == 0 else []
             (rank_0s_order,) = agreement.pool("waiting for the order of ops", facts)["order"]
-            raise TraceAgain(rank_0s_order)
+            raise TraceInOrder(rank_0s_order)
         if len(pooled["call"]) == 1:
             return
         mine = header.fingerprint, header.shapes(), checksums, header.is_symbolic
         fingerprints, shapes, sums, are_symbolic = zip(*agreement.share(mine))
         if any(are_symbolic) and len(set(fingerprints)) > 1 and all(each == shapes[0] for each in shapes):
-            raise TraceAgain(order=None)
+            raise TraceWithFixedSizes
         for rank in range(1, len(fingerprints)):
             if fingerprints[rank] != fingerprints[0]:
-                agreement.end(_different_calls_error(shapes[0], shapes[rank], rank))
+                agreement.end(_different_calls_error(shapes[0], shapes[rank], rank, header.is_backward))
             if error := differing_tensor_error(sums[0], sums[rank], rank):
                 agreement.end(error)
 
 
-def _different_calls_error(rank_0s_arguments: list[str], arguments: list[str], rank: int) -> RankError:
+def _different_calls_error(
+    rank_0s_arguments: list[str], arguments: list[str], rank: int, is_backward: bool
+) -> RankError:
     difference = _SETS_MAY_DIFFER
     for rank_0s, argument in zip(rank_0s_arguments, arguments):
         if rank_0s != argument:
             difference = f"Rank 0 has {rank_0s}, but rank {rank} has {argument}."
             break
-    return RankError(
-        f"Ranks 0 and {rank} made different calls. {difference} Every rank must call the same function with "
-        "the same shapes, specs and Python values, and the same hooks, modes and attributes. To give each "
-        "rank its own batch, wrap it with funcpar.from_local."
-    )
+    fix = USE_SAME_RESULTS if is_backward else _SAME_CALLS
+    return RankError(f"Ranks 0 and {rank} made different calls. {difference} {fix}")

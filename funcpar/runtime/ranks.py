@@ -62,6 +62,8 @@ class CallHeader(NamedTuple):
     """The order in which this rank has traced the ops. It is None once the ranks have compared that."""
     is_symbolic: bool = False
     """Whether the graph has symbolic sizes."""
+    is_backward: bool = False
+    """Whether this is a backward pass of an earlier call."""
 
 
 class Ranks(Protocol):

@@ -1,7 +1,5 @@
 """Holds the one `Agreement` and `Handshake` of the process group, which calls on all of its meshes share."""
 
-import threading
-import warnings
 import weakref
 from typing import Any
 
@@ -10,9 +8,7 @@ import torch.distributed as dist
 from funcpar.runtime.agreement import Agreement
 from funcpar.runtime.connections import Connections
 from funcpar.runtime.handshake import Handshake
-
-_PATIENCE_SECONDS = 30.0
-"""How long rank 0 waits for the others to make a call too, before it warns."""
+from funcpar.runtime.patience import warning_of_long_wait
 
 _agreements: weakref.WeakKeyDictionary[dist.ProcessGroup, Agreement] = weakref.WeakKeyDictionary()
 _handshakes: weakref.WeakKeyDictionary[dist.ProcessGroup, Handshake] = weakref.WeakKeyDictionary()
@@ -46,19 +42,7 @@ def world_handshake() -> Handshake:
 
 
 def wait_for_all_ranks(activity: str, fix: str) -> None:
-    """Starts a call that programs often make on rank 0 alone. Raises if another rank makes a different one.
-
-    `if rank == 0: ...` is often followed by `dist.barrier()`, where the others hear nothing. Rank 0 cannot
-    tell them from ranks that are only slow, whose call must not be lost. So it names the `fix` after a while,
-    and goes on waiting until the process group's timeout.
-    """
-    if dist.get_world_size() == 1:
-        return
-    message = f"Rank 0 has waited {_PATIENCE_SECONDS:.0f} seconds for the other ranks. {fix}"
-    reminder = threading.Timer(_PATIENCE_SECONDS, warnings.warn, [message])
-    if dist.get_rank() == 0:
-        reminder.start()
-    try:
-        world_agreement().pool(activity)
-    finally:
-        reminder.cancel()
+    """Starts a call that programs often make on rank 0 alone. Raises if the ranks' calls differ."""
+    agreement = world_agreement()
+    with warning_of_long_wait(agreement.connections, fix):
+        agreement.pool(activity)

@@ -2,11 +2,13 @@
 
 import copy
 import functools
+import json
 import logging
 import math
 import numbers
 import random
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,6 +21,7 @@ from torch.testing import assert_close
 import funcpar
 from benchmarks.measuring import peak_bytes
 from funcpar import Mesh, P, shard, shard_module
+from funcpar.api.planning import search
 from funcpar.errors import PlanError, RankError
 from tests.captures import counting
 from tests.layouts import eager_to_split
@@ -147,6 +150,34 @@ def test_a_message_that_is_logged_only_once_costs_no_capture(counts, caplog):
     assert caplog.text.count("Beware.") == 1 and counts.captures.call_count == 2
 
 
+def scaled_by_type(x):
+    return x * (2 if type(x.shape[0]) is int else 3)
+
+
+def picked_by_type(x):
+    choices = {int: x.sin()}
+    return choices.get(type(x.shape[0]), x.cos()).sum(0)
+
+
+def returned_by_type(x):
+    doubled = x * 2
+    return doubled if type(x.shape[0]) is int else x
+
+
+def with_caught_error(x):
+    try:
+        json.dumps(x.shape[0])
+    except TypeError:
+        return x.relu()
+    return x.relu().neg()
+
+
+@pytest.mark.parametrize("fn", [scaled_by_type, picked_by_type, returned_by_type, with_caught_error])
+def test_code_that_tells_a_symbolic_size_from_an_int_keeps_eagers_branch(fn):
+    with pytest.warns(UserWarning, match="tells a symbolic size from an `int`"):
+        check_sizes(fn, [(2, 3), (3, 3), (4, 3)])
+
+
 def test_a_fixed_size_leaves_the_others_symbolic(counts):
     with pytest.warns(UserWarning, match="len"):
         check_sizes(lambda x: x / len(x), [(2, 3), (3, 4), (4, 5), (4, 6), (4, 7), (4, 9), (4, 8)])
@@ -271,12 +302,11 @@ def test_the_plan_of_a_later_size_has_its_shapes_and_serves_from_a_file(tmp_path
 
 
 def test_a_short_last_batch_does_not_choose_the_layout(counts):
-    sharded = check_sizes(torch.sin, [(64, 8), (64, 9), (3, 7), (64, 12)])
+    with mock.patch.object(search, "search", wraps=search.search) as searching:
+        check_sizes(torch.sin, [(64, 8), (64, 9), (3, 7), (64, 12)])
     assert (counts.captures.call_count, counts.searches.call_count) == (3, 3)
-    assert sharded._cache.trace(sharded._function.arguments((rows(9, 9),), {}), False, False)[0].sizes == (
-        3,
-        7,
-    )
+    request, *_ = searching.call_args.args
+    assert request.graph.values[0].shape == (64, 9)
 
 
 def test_transforms_around_the_call_and_parameters_of_other_shapes(counts):
@@ -301,9 +331,7 @@ def test_compiled_code_serves_other_sizes(monkeypatch):
         return (x.flatten().sin() / x.shape[1]).view(x.shape)[:, 1:] * 2
 
     sharded = shard(fn, Mesh(a=1), compile=True)
-    sharded._cache.trace(sharded._function.arguments((rows(3, 4),), {}), True, True)
-    sharded._cache.traces._latest.family.history = sharded._cache.traces._latest.history  # spares a compile
-    for shape in (5, 7), (4, 9), (6, 6), (2, 11):
+    for shape in (3, 4), (5, 7), (4, 9), (6, 6), (2, 11):
         x = rows(*shape)
         assert_close(sharded(x), fn(x))
     assert len(compiled) == 1

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
+from torch.nn.utils.rnn import pack_sequence
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -69,6 +70,23 @@ def a_transformers_model_on_ragged_batches(folder):
     assert not whole
 
 
+def a_module_that_takes_packed_sequences(folder):
+    class Recurrent(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.lstm = torch.nn.LSTM(6, 2)
+
+        def training_step(self, batch):
+            rows = batch[0].float()
+            _, (last, _) = self.lstm(pack_sequence([rows, rows[:1]]))
+            return last.square().sum()
+
+    ddp = "ddp_find_unused_parameters_true"
+    with pytest.warns(UserWarning, match="'lstm' stays whole"):
+        ours, expected, _ = under_both(Recurrent, samples(8), ddp=ddp, limit_val_batches=0)
+    assert_close(ours, expected)
+
+
 def refusals(folder):
     def fit(step=None, plugins=(), **options):
         module = Classifier()
@@ -82,6 +100,10 @@ def refusals(folder):
     def calls_another_part(module, x):
         return (module.head(x) if module.global_rank else module.body(x[:, :6])).sum()
 
+    def uses_a_result_on_one_rank(module, x):
+        first, second = module.head(x).sum(), module.body(x[:, :6]).sum()
+        return first + second if module.global_rank else first
+
     for message, options in {
         "cannot honour in_specs": {"in_specs": P()},
         "cannot honour precision='16-mixed'": {"plugins": [MixedPrecision("16-mixed", "cpu")]},
@@ -94,6 +116,7 @@ def refusals(folder):
         },
         "'head.weight' within torch.utils.checkpoint": {"step": uses_a_weight_in_a_checkpoint},
         "but another is calling the module": {"step": calls_another_part},
+        "multiply it by zero": {"step": uses_a_result_on_one_rank},
     }.items():
         with pytest.raises(funcpar.Error, match=message):
             fit(**options)

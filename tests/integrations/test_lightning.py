@@ -16,6 +16,7 @@ CASES = [
     "layers_called_in_the_step",
     "mixed_precision_and_manual_optimization",
     "a_transformers_model_on_ragged_batches",
+    "a_module_that_takes_packed_sequences",
     "refusals",
     "the_recipe_for_accelerate",
     "a_checkpoint_resumes_on_one_rank",

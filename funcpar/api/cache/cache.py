@@ -46,6 +46,7 @@ class StageCache:
         self._plans_at_sizes = Recent[Planned](MOST_CHEAP_ENTRIES)
         self._header_templates = Recent[HeaderTemplate](MOST_CHEAP_ENTRIES)
         self._executables = Recent[Executable](MOST_CHEAP_ENTRIES)
+        self._resized_executables = Recent[Executable](MOST_CHEAP_ENTRIES)
 
         self._agreed: weakref.WeakSet[Planned] = weakref.WeakSet()
         """The plans that all ranks are known to hold."""
@@ -65,11 +66,17 @@ class StageCache:
 
     def query(self, traced: Traced, call: CallInputs) -> PlanQuery:
         """What to ask the planner for the call. Calls that one plan serves get the very same query."""
-        if call.sizes.sizes:
-            plans = self._for_call(self._symbolic_plans_of_calls, traced, call, self._plans_for_layouts)
-            serving = next((planned for planned in plans if planned.size_range.serves(call.sizes)), None)
-            return serving.query if serving else self._query_at(traced, call, call.sizes)
-        return self._for_call(self._queries_of_calls, traced, call, self._query_at)
+
+        def own_query() -> PlanQuery:
+            return self._query_at(traced, call, call.sizes)
+
+        if not call.sizes.has_symbols:
+            return self._for_call(self._queries_of_calls, traced, call, own_query)
+        plans = self._for_call(
+            self._symbolic_plans_of_calls, traced, call, lambda: self._plans_for_layouts(traced, call)
+        )
+        serving = next((planned for planned in plans if planned.size_range.serves(call.sizes)), None)
+        return serving.query if serving else own_query()
 
     def header(
         self, traced: Traced, query: PlanQuery, call: CallInputs, is_warmup: bool, retry: Retry | None
@@ -144,14 +151,14 @@ class StageCache:
         )
         if executable.resized is resized:
             return executable
-        return executable_at(executable, call.tensors, resized)
+        return self._resized_executables.get(
+            (executable, resized), lambda: executable_at(executable, call.tensors, resized)
+        )
 
-    def _for_call(
-        self, recent: Recent[T], traced: Traced, call: CallInputs, find: Callable[[Traced, CallInputs], T]
-    ) -> T:
+    def _for_call(self, recent: Recent[T], traced: Traced, call: CallInputs, find: Callable[[], T]) -> T:
         if traced.captured.state.unrepeatable:  # it serves no other call, and its tensors must be freed
-            return find(traced, call)
-        return recent.get((traced, call.key), lambda: find(traced, call))
+            return find()
+        return recent.get((traced, call.key), find)
 
     def _queries_for_layouts(self, traced: Traced, call: CallInputs) -> Iterator[PlanQuery]:
         """Yields the queries for this graph whose answers take the layouts that the call's tensors have."""
@@ -167,9 +174,8 @@ class StageCache:
         plans = filter(None, map(self._known_plan, self._queries_for_layouts(traced, call)))
         return sorted(plans, key=lambda planned: (planned not in self._agreed, planned.size_range.elements))
 
-    def _query_at(self, traced: Traced, call: CallInputs, sizes: SymbolValues | None = None) -> PlanQuery:
+    def _query_at(self, traced: Traced, call: CallInputs, sizes: SymbolValues) -> PlanQuery:
         """The query for a call like this one, with these values for any symbolic sizes."""
-        sizes = sizes if sizes is not None else call.sizes
         known = (each for each in self._queries_for_layouts(traced, call) if each.traced.sizes == sizes.sizes)
         query = next(known, None) or self._new_query(traced, call, sizes)
         return self._queries.use((traced.graph_key, rules_version()), query)

@@ -18,6 +18,7 @@ from funcpar.core.symbols import SymbolValues
 from funcpar.runtime import is_dtensor
 
 _MOST_FAMILIES = 64
+_NO_LENGTH = -1
 
 
 @dataclass(eq=False)
@@ -114,5 +115,14 @@ class CallKinds:
                 without_sizes[index] = len(shapes[index]), dtype, device
 
         family = self._families.get(trace_key._replace(tensors=without_sizes), Family)
-        history = family.history.with_call(shapes) if family.history else SizeHistory(shapes)
-        return KindOfCall(key, trace_key, target, family, shapes, history)
+        history = family.history or SizeHistory(self._first_shapes(arguments, shapes))
+        return KindOfCall(key, trace_key, target, family, shapes, history.with_call(shapes))
+
+    def _first_shapes(self, arguments: Arguments, shapes: list[Shape]) -> list[Shape]:
+        """The shapes that a new history starts from. A ragged argument gets a length that no call has."""
+        first = list(shapes)
+        for index, name in enumerate(arguments.tensor_names):
+            if name in self._function.options.ragged and len(shapes[index]) > 1:
+                rows, _, *others = shapes[index]
+                first[index] = (rows, _NO_LENGTH, *others)
+        return first

@@ -88,17 +88,19 @@ class TraceCache:
         assert self._latest
         return self._latest.largest_sizes()
 
-    def prepare_to_trace_again(self, traced: Traced, rank_0s_order: TapeOrder | None) -> None:
-        """Has the next trace take rank 0's order of ops. If none is given, it has no symbolic size."""
-        if rank_0s_order is None:
-            kind = self._latest
-            assert kind
-            kind.family.history = kind.history._replace(allows_symbols=False)
-            self._recent_kinds.clear()
-            self._recaptures.note_fixed_size(_RANKS_DIFFER)
-        elif traced.captured.order != rank_0s_order:
+    def take_order(self, traced: Traced, rank_0s_order: TapeOrder) -> None:
+        """Drops a trace whose ops are not in rank 0's order, and has later ones take that."""
+        if traced.captured.order != rank_0s_order:
             self._traces.drop(traced)
             self._rank_0s_order = rank_0s_order
+
+    def fix_sizes(self) -> None:
+        """Leaves no size symbolic in calls like the latest, whose graph has differed between the ranks."""
+        kind = self._latest
+        assert kind
+        kind.family.history = kind.history._replace(allows_symbols=False)
+        self._recent_kinds.clear()
+        self._recaptures.note_fixed_size(_RANKS_DIFFER)
 
     def _kind_of(self, key: CallKey, arguments: Arguments, will_run: bool) -> KindOfCall:
         kind = self._fixed_kind_of(key, arguments, will_run)
@@ -150,10 +152,8 @@ class TraceCache:
 
     def _capture(self, arguments: Arguments, kind: KindOfCall, on_all_ranks: bool) -> Captured:
         function, target = self._function, kind.target
-        if not function.mesh.is_simulated:  # Split results may go to `save_pretrained`.
-            from funcpar.checkpoint.pretrained import wrap_save_pretrained  # imports DTensor
-
-            wrap_save_pretrained()  # before the capture, whose guard would see the classes change
+        if not function.mesh.is_simulated:
+            _prepare_for_split_results()
 
         def capture() -> Captured:
             if self.given_plan:
@@ -167,3 +167,11 @@ class TraceCache:
             if captured.state.generators and on_all_ranks:
                 return with_rank_0s_draws(captured, function.mesh, capture)
             return captured
+
+
+def _prepare_for_split_results() -> None:
+    """Lets `save_pretrained` take split tensors. That changes classes, which a later guard would notice, so
+    it must come before the first capture."""
+    from funcpar.checkpoint.pretrained import wrap_save_pretrained  # imports DTensor
+
+    wrap_save_pretrained()

@@ -29,7 +29,7 @@ _MAX_GAPS_SHARE = 0.25
 # Beside the plan's tensors, a loop holds some with the size of each trained parameter: Adam's moments, and
 # one that comes and goes. During the call that is the last gradient, if gradients accumulate or are zeroed
 # after forward. During the optimizer's step it is the temporary of `torch.optim`'s ops on lists.
-_MOMENTS = 2
+ADAMS_MOMENTS = 2
 _PASSING_COPIES = 1
 
 
@@ -69,7 +69,7 @@ def with_default_room(
         trained: If the function is a module's, the positions of the inputs that an optimizer trains.
         copies: How many copies of those the loop holds, if it is known to differ from Adam's moments.
     """
-    copies = _MOMENTS if copies is None else copies
+    copies = ADAMS_MOMENTS if copies is None else copies
     tight = query.request
     limit = default_limit(tight.hardware, tight.grid, query.traced.target.planned_for, _largest_buffer(tight))
     roomy = dataclasses.replace(tight, memory_limit=limit)

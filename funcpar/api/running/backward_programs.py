@@ -163,6 +163,7 @@ class BackwardPrograms:
             key=(0, 0),
             plain=replicated,
             shapes=lambda: [f"a backward pass from the outputs {outputs} of call {call_number}"],
+            is_backward=True,
         )
 
 

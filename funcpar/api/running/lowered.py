@@ -70,7 +70,7 @@ class Lowered:
         graphs, tables = [], []
         for coordinate in self._ranks.coordinates:
             table = None
-            if resized.values.sizes:
+            if resized.values.has_symbols:
                 table = SizeTable(resized, self._timeline.tasks.settings.grid, coordinate)
                 tables.append(table)
             graph = lower(self._timeline, coordinate, is_compiled, table)

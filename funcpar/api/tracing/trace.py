@@ -16,6 +16,7 @@ from funcpar.api.tracing.traced import (
 from funcpar.capture import Backward, Captured, SymbolicDims, TapeOrder, capture
 from funcpar.capture.explain import lines_of
 from funcpar.capture.pullback import BACKWARD_FAILED
+from funcpar.capture.trace import SizesSeenThrough
 from funcpar.core.layout import has_dense_strides
 from funcpar.core.progress import report
 from funcpar.core.symbols import SymbolValues
@@ -59,6 +60,11 @@ def capture_call(
                 order=order,
                 symbolic_dims=symbolic_dims,
             )
+    except SizesSeenThrough as lines:
+        raise NeedsFixedSizes(
+            "The function tells a symbolic size from an `int`, as `type(size) is int` does, and so makes "
+            f"other calls. Use `isinstance`.{lines}"
+        ) from None
     except Exception as error:
         if symbolic_dims is None:
             raise

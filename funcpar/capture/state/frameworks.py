@@ -21,8 +21,8 @@ def _folder_of(package: str) -> str:
 
 _FRAMEWORK_PACKAGES = {*sys.builtin_module_names, "torch", "numpy"}
 _FUNCPAR = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-_TRACING_FOLDERS = (os.path.join(_FUNCPAR, ""), *map(_folder_of, ("torch", "sympy", "mpmath")))
-_FRAMEWORKS = (*_TRACING_FOLDERS, _folder_of("numpy"))
+_TORCH_AND_FUNCPAR = (os.path.join(_FUNCPAR, ""), *map(_folder_of, ("torch", "sympy", "mpmath")))
+_FRAMEWORKS = (*_TORCH_AND_FUNCPAR, _folder_of("numpy"))
 _TRACER_FOLDERS = tuple(os.path.join(_FUNCPAR, name, "") for name in ("capture", "_torch"))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _FILES_WITH_USERS_GLOBALS = (
@@ -50,9 +50,9 @@ def is_framework_file(filename: str) -> bool:
     return is_standard or filename.startswith((*_FRAMEWORKS, "<frozen "))
 
 
-def is_tracing_file(filename: str) -> bool:
-    """Returns whether a source file belongs to a framework that knows of traces: PyTorch or funcpar."""
-    return filename.startswith(_TRACING_FOLDERS)
+def is_torch_or_funcpar_file(filename: str) -> bool:
+    """Returns whether a source file belongs to funcpar, or to PyTorch and its SymPy."""
+    return filename.startswith(_TORCH_AND_FUNCPAR)
 
 
 def is_tracers_function(function: types.FunctionType) -> bool:

@@ -8,6 +8,7 @@ gets its own results. Only the model's call differs, so subclasses and their los
 | `trainer.py` | The mixin, which puts the rest in place |
 | `arguments.py` | Refuses the `TrainingArguments` that cannot be honoured |
 | `per_rank.py` | The model's call: all ranks' batches joined into one, or else one after another |
+| `../turns.py` | Runs the batches one after another |
 | `batches.py` | Which batches may be joined, and how they are padded |
 | `joined_forward.py`, `rank_losses.py` | The captured forward, with a loss for each rank's rows |
 | `token_scores.py` | TRL's fused head, in ops that can be planned |

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from funcpar.api.planning.default_limit import ADAMS_MOMENTS
 from funcpar.core.mesh import Mesh
 from funcpar.errors import ArgumentError
 
@@ -17,7 +18,6 @@ _COPIES_BY_OPTIMIZER = {
     "sgd": 0,
 }
 """The values of `optim` that work on split parameters, and how many copies of each their state holds."""
-_ADAMS_COPIES = 2
 
 _OTHER_SHARDING = "funcpar splits the model itself, so leave it out."
 _FIXES = {
@@ -83,6 +83,6 @@ def optimizer_copies(args: Any, has_own_optimizer: bool) -> int:
 
     An optimizer that the user supplies is taken to hold what Adam does.
     """
-    state = _ADAMS_COPIES if has_own_optimizer or args.optim_args else _COPIES_BY_OPTIMIZER[args.optim.value]
+    state = ADAMS_MOMENTS if has_own_optimizer or args.optim_args else _COPIES_BY_OPTIMIZER[args.optim.value]
     accumulated_gradients = 1 if args.gradient_accumulation_steps > 1 else 0
     return state + accumulated_gradients

@@ -1,11 +1,13 @@
 """Decides whether the ranks' batches can run as one, with the numbers that each would give alone."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor, nn
+
+from funcpar._torch.modules import HOOK_TABLES
 
 IGNORED_LABEL = -100
 ITEM_COUNT = "num_items_in_batch"
@@ -26,10 +28,13 @@ _UNAFFECTED_BY_PADDING = {ITEM_COUNT, "use_cache", "return_dict", "output_hidden
 _BOUNDARIES = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
 _UNPACKED = ("eager", "sdpa")
 """The implementations of attention that take a mask, and not the boundaries of packed sequences."""
+_SOURCES_OF_HARMLESS_HOOKS = ("transformers.modeling_utils", "transformers.utils.", "peft.")
+"""The hooks of these modules collect results or set flags. NEFTune's, whose noise goes by the padded length,
+is not among them."""
 
 
 class BatchSummary(NamedTuple):
-    """What the other ranks must know of one rank's keyword arguments."""
+    """What the other ranks must know of one rank's call of the model."""
 
     shapes: dict[str, tuple[int, ...]]
     dtypes: dict[str, torch.dtype]
@@ -40,6 +45,7 @@ class BatchSummary(NamedTuple):
     is_padded_on_left: bool
     """Whether a mask hides a row's first token. A query that sees no key may attend to all alike, so its
     result, which predicts the first real token, would change with more padding."""
+    has_users_hooks: bool
 
     @property
     def kind(self) -> Hashable:
@@ -63,7 +69,7 @@ def without_unread(model: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     return kwargs
 
 
-def summarise(args: Sequence[Any], kwargs: Mapping[str, Any]) -> BatchSummary:
+def summarise(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> BatchSummary:
     tensors = {name: x for name, x in kwargs.items() if isinstance(x, Tensor)}
     settings = {name: x for name, x in kwargs.items() if isinstance(x, int | float | str)}
     given = [x for x in kwargs.values() if x is not None]
@@ -74,7 +80,16 @@ def summarise(args: Sequence[Any], kwargs: Mapping[str, Any]) -> BatchSummary:
         settings=settings,
         has_other_arguments=bool(args) or len(tensors) + len(settings) < len(given),
         is_padded_on_left=any(x.ndim == 2 and not x[:, :1].all() for x in masks),
+        has_users_hooks=has_users_hooks(model),
     )
+
+
+def has_users_hooks(model: nn.Module) -> bool:
+    """Whether a hook within the model would see the joined batch in place of its rank's."""
+    inner = [each for each in model.modules() if each is not model]
+    hooks = [hook for each in inner for table in HOOK_TABLES for hook in vars(each)[table].values()]
+    sources = [getattr(hook, "__module__", "") for hook in hooks if callable(hook)]
+    return not all(source.startswith(_SOURCES_OF_HARMLESS_HOOKS) for source in sources)
 
 
 def pads_to_join(model: Any, batches: Sequence[BatchSummary]) -> dict[str, int] | None:
@@ -83,13 +98,15 @@ def pads_to_join(model: Any, batches: Sequence[BatchSummary]) -> dict[str, int] 
     `model` is the transformers model itself, without PEFT's wrapper.
     """
     first = batches[0]
-    if first.has_other_arguments or any(batch.kind != first.kind for batch in batches):
+    if first.has_other_arguments or any(
+        batch.kind != first.kind or batch.has_users_hooks for batch in batches
+    ):
         return None
     by_row = [name for name in first.shapes if name != ITEM_COUNT]
     row_counts = {batch.shapes[name][:1] for batch in batches for name in by_row}
     if len(row_counts) != 1 or row_counts == {()}:
         return None
-    if not _is_transformers_own(model) or training_batch_norms(model):  # one row may affect another
+    if not _is_transformers_own(model) or _trains_batch_norm(model):  # one row may affect another
         return None
 
     pads = dict(_PADS)
@@ -107,20 +124,39 @@ def pads_to_join(model: Any, batches: Sequence[BatchSummary]) -> dict[str, int] 
         return None
     are_tokens = all(name in pads and len(first.shapes[name]) == 2 for name in ragged)
     all_are_known = {*first.shapes, *first.settings} <= pads.keys() | _UNAFFECTED_BY_PADDING
-    is_causal = model.can_generate() and type(model).__name__.endswith("ForCausalLM")
-    padding_is_unseen = "attention_mask" in ragged or "input_ids" not in ragged or is_causal
-    if are_tokens and all_are_known and padding_is_unseen:
+    if are_tokens and all_are_known and _ignores_padding(model, first.shapes, ragged):
         return {name: pads[name] for name in ragged}
     return None
+
+
+def _ignores_padding(model: Any, given: Collection[str], ragged: Collection[str]) -> bool:
+    """Whether more padding on the right of the `ragged` arguments is known to change none of the results.
+
+    That takes a model whose tokens meet only in attention, under transformers' shared code for masks. Others
+    may pool, convolve or Fourier-transform the padding too, or read the last position.
+    """
+    if not (model._supports_attention_backend or model._supports_sdpa):
+        return False
+    modules = list(model.modules())
+    are_causal = [module.is_causal for module in modules if hasattr(module, "is_causal")]
+    if model.config.is_encoder_decoder:
+        # Without inputs of its own, the decoder gets the encoder's, shifted in a way that padding changes.
+        has_targets = "labels" in given or "decoder_input_ids" in given
+        if not (model.can_generate() and has_targets and any(are_causal)):
+            return False
+    elif are_causal and all(are_causal):
+        return getattr(model.config.get_text_config(), "is_causal", True)
+    has_convolutions = any(isinstance(module, nn.Conv1d) for module in modules)
+    return not has_convolutions and ("attention_mask" in ragged or "input_ids" not in ragged)
 
 
 def _is_transformers_own(model: nn.Module) -> bool:
     return type(model).forward.__module__.startswith("transformers.")
 
 
-def training_batch_norms(model: nn.Module) -> list[nn.Module]:
-    norms = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-    return [module for module in model.modules() if isinstance(module, norms) and module.training]
+def _trains_batch_norm(model: nn.Module) -> bool:
+    norms = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+    return any(isinstance(module, norms) and module.training for module in model.modules())
 
 
 def tokens_added(name: str, batches: Sequence[BatchSummary], rank: int, has_decoder: bool) -> int:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,19 +12,17 @@ from accelerate.utils import convert_to_fp32
 from torch import Tensor, nn
 from transformers import Cache
 
-from funcpar._torch.pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from funcpar._torch.pytree import tree_leaves, tree_map_only
 from funcpar.api.values import from_local, gather
-from funcpar.api.warning import warn_at_callers_line
 from funcpar.core.mesh import Mesh
 from funcpar.core.spec import P
-from funcpar.errors import ArgumentError, RankError
+from funcpar.errors import ArgumentError
 from funcpar.integrations.hf.batches import (
     ITEM_COUNT,
     BatchSummary,
     pads_to_join,
     summarise,
     tokens_added,
-    training_batch_norms,
     without_unread,
 )
 from funcpar.integrations.hf.joined_forward import JoinableForward, is_per_token
@@ -32,15 +30,13 @@ from funcpar.integrations.hf.outside_uses import refuse_calls_of_submodules
 from funcpar.integrations.hf.rank_losses import NotJoinableError
 from funcpar.integrations.hf.token_scores import TokenScores
 from funcpar.integrations.hf.weights import without_adapters
-from funcpar.integrations.own_results import own_result, own_rows
+from funcpar.integrations.own_results import own_rows
+from funcpar.integrations.turns import run_in_turns
 from funcpar.runtime import together
 from funcpar.runtime.world import world_agreement
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-
-_RANKS_THAT_MAY_TAKE_TURNS = 2
-"""Up to this many ranks, taking turns costs too little to warn of."""
 
 
 class PerRankModel:
@@ -49,7 +45,7 @@ class PerRankModel:
     Only a call shows what arguments the trainer's loss passes, so the model is sharded in its first.
 
     Args:
-        shard: Shards the model in place, given the arguments of a call.
+        shard: Shards the model in place, given a call's arguments, and the names of the ragged ones.
         autocast: Makes the block in which the model runs, or is None without mixed precision.
     """
 
@@ -57,7 +53,7 @@ class PerRankModel:
         self,
         model: nn.Module,
         mesh: Mesh,
-        shard: Callable[[Args, Kwargs], None],
+        shard: Callable[[Args, Kwargs, Collection[str]], None],
         autocast: Callable[[], contextlib.AbstractContextManager[Any]] | None,
     ) -> None:
         self.model = model
@@ -107,13 +103,15 @@ class PerRankModel:
             if self.has_other_ranks:
                 results = self._call_on_ranks(args, kwargs, only_loss)
             else:
-                results = gather(self._run(args, kwargs | {"only_loss": only_loss}))
+                kwargs = kwargs | {"only_loss": only_loss}
+                self._shard_once(args, kwargs)
+                results = gather(self.model.forward(*args, **kwargs))
         return convert_to_fp32(results) if self._autocast else results
 
     def _call_on_ranks(self, args: Args, kwargs: Kwargs, only_loss: bool) -> Any:
         with world_agreement().together(last_activity=None):
             _check_needs_no_gradients(args, kwargs)
-            batches = world_agreement().share(summarise(args, kwargs))
+            batches = world_agreement().share(summarise(self.model, args, kwargs))
         kind = batches[0].kind, only_loss, self.model.training
         pads = pads_to_join(without_adapters(self.model), batches)
         if pads is not None and kind not in self._unjoinable_kinds:
@@ -131,7 +129,9 @@ class PerRankModel:
         if ITEM_COUNT in tensors:
             tensors[ITEM_COUNT] = tensors[ITEM_COUNT].reshape(1)
         joined = from_local(tensors, mesh, P(mesh.axis_names), pad=pads)
-        results, _ = self._run((), kwargs | joined | {"joined_ranks": mesh.size, "only_loss": only_loss})
+        kwargs = kwargs | joined | {"joined_ranks": mesh.size, "only_loss": only_loss}
+        self._shard_once((), kwargs, ragged=pads)
+        results, _ = self.model.forward(**kwargs)
 
         has_decoder = getattr(without_adapters(self.model).config, "is_encoder_decoder", False)
 
@@ -148,50 +148,25 @@ class PerRankModel:
         return own
 
     def _in_turns(self, args: Args, kwargs: Kwargs, only_loss: bool) -> Any:
-        """All ranks run each rank's batch together. That suits any model, but makes a call for each rank."""
-        if self._mesh.size > _RANKS_THAT_MAY_TAKE_TURNS:
-            warn_at_callers_line(
-                f"The {self._mesh.size} ranks' batches cannot be joined without changing this model's "
-                "numbers, so they run one after another, which is slow. docs/finetuning.md lists the causes."
-            )
         with together(self._mesh):
-            batches = world_agreement().share(tree_map_only(Tensor, _compact_copy, (args, kwargs)))
-        turns = []
-        for rank, batch in enumerate(batches):
-            its_args, its_kwargs = tree_map_only(Tensor, lambda x: x.to(self._mesh.device), batch)
-            with _keeping_statistics(self.model) if rank else contextlib.nullcontext():
-                turns.append(tree_flatten(self._run(its_args, its_kwargs | {"only_loss": only_loss})))
-        leaves, structure = turns[dist.get_rank()]
-        if len({len(its_leaves) for its_leaves, _ in turns}) > 1:
-            raise RankError(
-                "The model returns different results for the ranks' batches. Give all the same keys."
-            )
-        own = []
-        for leaf, by_rank in zip(leaves, zip(*(its_leaves for its_leaves, _ in turns))):
-            own.append(own_result(by_rank, self._mesh) if isinstance(leaf, Tensor) else leaf)
-        return tree_unflatten(own, structure)
+            call = tree_map_only(Tensor, _compact_copy, (args, kwargs | {"only_loss": only_loss}))
+            calls = world_agreement().share(call)
+        calls = tree_map_only(Tensor, lambda x: x.to(self._mesh.device), calls)
+        self._shard_once(*calls[0])
+        return run_in_turns(self.model, calls, self._mesh)
 
-    def _run(self, args: Args, kwargs: Kwargs) -> Any:
-        if not self.is_sharded:
-            plain_forward = self.model.forward
-            head = TokenScores.of(without_adapters(self.model))
-            self.model.forward = JoinableForward(plain_forward, head, self._mesh.axis_names)
-            try:
-                self._shard(args, kwargs)
-            except BaseException:
-                self.model.forward = plain_forward
-                raise
-            self.is_sharded = True
-        return self.model.forward(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _keeping_statistics(model: nn.Module) -> Iterator[None]:
-    """Undoes the block's changes to batch norm's running statistics. Under DDP those are rank 0's."""
-    before = [(x, x.clone()) for norm in training_batch_norms(model) for x in norm.buffers()]
-    yield
-    for buffer, value in before:
-        buffer.data.copy_(value)
+    def _shard_once(self, args: Args, kwargs: Kwargs, ragged: Collection[str] = ()) -> None:
+        if self.is_sharded:
+            return
+        plain_forward = self.model.forward
+        head = TokenScores.of(without_adapters(self.model))
+        self.model.forward = JoinableForward(plain_forward, head, self._mesh.axis_names)
+        try:
+            self._shard(args, kwargs, ragged)
+        except BaseException:
+            self.model.forward = plain_forward
+            raise
+        self.is_sharded = True
 
 
 def _compact_copy(x: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ class LossForEachRank(TorchFunctionMode):
                 return self._loss_by_rank(func, arguments.arguments)
         result = func(*args, **kwargs)
         is_number = isinstance(result, Tensor) and result.ndim == 0 and result.is_floating_point()
-        if is_number and any(isinstance(x, Tensor) and x.ndim for x in args):
+        if is_number and any(isinstance(x, Tensor) and x.ndim for x in (*args, *kwargs.values())):
             raise NotJoinableError
         return result
 

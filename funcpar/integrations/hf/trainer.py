@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -115,13 +115,13 @@ class TrainerMixin(CheckpointMixin):
         else:
             self._waiting_for_sharding.append(action)
 
-    def _shard(self, args: Args, kwargs: Kwargs) -> None:
+    def _shard(self, args: Args, kwargs: Kwargs, ragged: Collection[str]) -> None:
         """Shards the model. If it may be trained, that is by a plan for training, even in an evaluation."""
         options = {"compile": bool(self.args.torch_compile)} | self._shard_options
         copies = optimizer_copies(self.args, self._has_own_optimizer)
         plans_training = self.train_dataset is not None and not self.model.training
         with _training(self.model) if plans_training else contextlib.nullcontext():
-            shard_for_optimizer(self.model, self.mesh, args, kwargs, options, copies)
+            shard_for_optimizer(self.model, self.mesh, args, kwargs, options, copies, ragged)
 
         # Neither loading nor initialising may change the masks that dropout draws.
         with torch.random.fork_rng(devices=[]), torch.autocast(self.args.device.type, enabled=False):

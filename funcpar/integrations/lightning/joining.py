@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from funcpar._torch.modules import HOOK_TABLES
 from funcpar._torch.pytree import tree_leaves
-from funcpar.integrations.lightning.turns import Call
+from funcpar.integrations.turns import Call
 from funcpar.runtime.world import world_agreement
 
 
@@ -34,7 +33,9 @@ def by_keyword(forward: Callable[..., Any], call: Call) -> Call:
 
 def all_ranks_can_join(model: nn.Module, call: Call) -> bool:
     """Whether every rank calls the model in a way that `PerRankModel` takes. Every rank must ask."""
-    can_join = all(map(_is_plain_argument, tree_leaves(call))) and not _has_users_hooks(model)
+    from funcpar.integrations.hf.batches import has_users_hooks  # imports transformers
+
+    can_join = all(map(_is_plain_argument, tree_leaves(call))) and not has_users_hooks(model)
     pooled = world_agreement().pool("calling a transformers model", [("can join", can_join)])
     return all(pooled["can join"])
 
@@ -43,11 +44,3 @@ def _is_plain_argument(leaf: Any) -> bool:
     if isinstance(leaf, Tensor):
         return not (leaf.requires_grad and torch.is_grad_enabled())
     return leaf is None or isinstance(leaf, int | float | str)
-
-
-def _has_users_hooks(model: nn.Module) -> bool:
-    """Whether a hook within a transformers model would see the joined batch in place of its rank's."""
-    inner = [each for each in model.modules() if each is not model]
-    hooks = [hook for each in inner for table in HOOK_TABLES for hook in vars(each)[table].values()]
-    sources = [getattr(hook, "__module__", "") for hook in hooks if callable(hook)]
-    return not all(source.startswith(("transformers.", "peft.")) for source in sources)

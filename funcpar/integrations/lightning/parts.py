@@ -6,7 +6,7 @@ is sharded in its first. A transformers model is always a part of its own, since
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -19,10 +19,11 @@ from funcpar.api.warning import warn_at_callers_line
 from funcpar.core.mesh import Mesh
 from funcpar.core.spec import P, spec_of
 from funcpar.errors import ArgumentError, CaptureError, Error
+from funcpar.integrations.lightning.calls import calls_with_data, share_calls
 from funcpar.integrations.lightning.joining import all_ranks_can_join, by_keyword, is_transformers_model
 from funcpar.integrations.lightning.methods import Method, methods_of, set_own, with_methods
-from funcpar.integrations.lightning.turns import Call, run_in_turns, share_calls
 from funcpar.integrations.lightning.whole_copies import WholeCopies
+from funcpar.integrations.turns import Call, run_in_turns
 from funcpar.runtime.split.info import info_of
 from funcpar.runtime.split.tensor import SplitTensor
 from funcpar.runtime.world import world_agreement
@@ -173,7 +174,7 @@ class Parts:
         calls = share_calls(call, is_willing=obstacle is None)
         if calls is None:
             return self._decline(module, path, obstacle or "the ranks' calls cannot be sent to each other.")
-        return run_in_turns(module, calls, self._mesh)
+        return run_in_turns(module, calls_with_data(calls, self._mesh), self._mesh)
 
     def _decline(self, module: nn.Module, path: str, reason: str) -> Any:
         if _is_part(module):
@@ -200,8 +201,8 @@ class Parts:
         if module not in self._joiners:
             plain_methods = methods_of(module)
 
-            def shard(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-                self._shard(module, path, args, kwargs, plain_methods, joins_batches=True)
+            def shard(args: tuple[Any, ...], kwargs: dict[str, Any], ragged: Collection[str]) -> None:
+                self._shard(module, path, args, kwargs, plain_methods, joins_batches=True, ragged=ragged)
 
             self._joiners[module] = PerRankModel(module, self._mesh, shard, autocast=None)
             self._joiners[module].is_sharded = _is_part(module)
@@ -217,10 +218,11 @@ class Parts:
         kwargs: dict[str, Any],
         plain_methods: list[Method],
         joins_batches: bool = False,
+        ragged: Collection[str] = (),
     ) -> None:
         options = dict(self._options) | {"param_specs": self._specs_for(module)}
         with _as_capture_error():
-            shard_for_optimizer(module, self._mesh, args, kwargs, options, self._optimizer_copies)
+            shard_for_optimizer(module, self._mesh, args, kwargs, options, self._optimizer_copies, ragged)
         replaced = [(owner, name, old) for owner, name, old in plain_methods if getattr(owner, name) != old]
         vars(module)[_RECORD] = _PartRecord(replaced, joins_batches)
         self._declined.update(inner for inner in module.modules() if inner is not module)

@@ -17,6 +17,7 @@ from torch.distributed.constants import default_pg_timeout
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
+from funcpar.api.planning.default_limit import ADAMS_MOMENTS
 from funcpar.api.shard_module import OPTIONS
 from funcpar.core.mesh import Mesh, as_mesh
 from funcpar.core.spec import P
@@ -33,7 +34,6 @@ from funcpar.runtime import together
 from funcpar.runtime.parameters.optimizers import lay_out_state
 from funcpar.runtime.split.tensor import SplitTensor
 
-_ADAMS_COPIES = 2
 _OPTIONS_OF_ONE_CALL = ("in_specs", "out_specs")
 
 
@@ -95,7 +95,7 @@ class Strategy(DDPStrategy):
                 self.mesh,
                 self._copies,
                 self._options,
-                optimizer_copies=_ADAMS_COPIES + gradient_copies,
+                optimizer_copies=ADAMS_MOMENTS + gradient_copies,
                 after_sharding=self._lay_out_optimizers,
             )
         take_rank_0s([*self._whole_parameters().values(), *module.buffers()])

@@ -30,7 +30,7 @@ class SymbolicSchedule:
         ops: dict[SplitOp, None] = {}  # These two are ordered sets.
         self.steps: dict[tuple[Meta, ReshardStep], None] = {}
         used_slots = set(schedule.inputs)
-        for instruction in schedule.instructions if searched.sizes else ():
+        for instruction in schedule.instructions if searched.has_symbols else ():
             used_slots.update(slots(instruction, graph)[1])
             if isinstance(instruction, RunOp):
                 ops[graph.nodes[instruction.node].bound_rule, instruction.strategy] = None

@@ -25,6 +25,7 @@ from funcpar import Mesh, P
 from funcpar.integrations.hf import Trainer, TrainerMixin
 from funcpar.integrations.hf.per_rank import PerRankModel
 from funcpar.integrations.hf.position import Position
+from tests.captures import counting
 from tests.integrations.hf import runs
 from tests.integrations.hf.runs import arguments, assert_same_logs, collate, llama, logs, rows
 from tests.ranks import run_on_ranks
@@ -49,9 +50,10 @@ def check_accumulation_and_prediction(folder):
     """Llama divides by the count of labels that the trainer gives it. Seven samples leave a rank short."""
     data = rows(RAGGED)
     stock, ours = both_trainers(llama, arguments(folder, gradient_accumulation_steps=3), data, **SPLIT)
-    with only_joined():
+    with only_joined(), counting() as counts:
         for trainer in (stock, ours):
             trainer.train()
+        assert counts.captures.call_count == 1  # The ranks' lengths differ, so it is symbolic at once.
         expected, found = stock.predict(data[:7]), ours.predict(data[:7])
     assert_same_logs(logs(ours), logs(stock))
     assert logs(ours)[0]["grad_norm"] > ours.args.max_grad_norm
