@@ -20,9 +20,9 @@ from funcpar.capture.call_log import CallLog
 from funcpar.capture.captured import Backward, Captured
 from funcpar.capture.forward import read_forward
 from funcpar.capture.fusions.channels_last import keep_channels_last
-from funcpar.capture.fusions.fusion import Fusion
+from funcpar.capture.fusions.fusion import Fusion, SiteNumber
 from funcpar.capture.fusions.masks import Masks
-from funcpar.capture.fusions.patterns import PATTERNS
+from funcpar.capture.fusions.patterns import BY_LAST_OP, PATTERNS
 from funcpar.capture.pullback import TracedPullback, trace_pullback
 from funcpar.capture.replacements import for_planning
 from funcpar.capture.rewriter import Rewriter
@@ -119,11 +119,13 @@ def _trace_until_fusions_hold(
 ) -> RawTrace:
     """Traces the call with fused ops. A fusion can turn out wrong later on, as when the function uses a
     tensor that was fused away. The call is then traced again, without fusing at that site."""
-    unfusable_sites: set[int] = set()
+    unfusable_sites: set[SiteNumber] = set()
     while True:
         tracer = new_tracer()
         key = tracer.add_input(torch.zeros(2, dtype=torch.int64, device="cpu"))
-        fusion = Fusion(PATTERNS, tracer.recorder, Masks(tracer.constants), key.stand_in, unfusable_sites)
+        fusion = Fusion(
+            PATTERNS, BY_LAST_OP, tracer.recorder, Masks(tracer.constants), key.stand_in, unfusable_sites
+        )
         log = CallLog() if tracer.symbolic else None
         with contextlib.ExitStack() as unless_kept:
             unless_kept.callback(tracer.close)

@@ -45,6 +45,16 @@ def _greatest_pair(stacked: torch.Tensor) -> torch.Tensor:
     return torch.stack([top, tie_breakers.masked_fill(beaten, _lowest(stacked.dtype)).amax(0)])
 
 
+def _merge_logit_summaries(stacked: torch.Tensor) -> torch.Tensor:
+    """Merges the summaries of parts of a row of logits: a log-sum-exp, as a peak and the sum of exponentials
+    below it, and two plain sums. The peak of a part whose sum is 0 does not count."""
+    peaks, exponentials, totals, picked = stacked.unbind(1)
+    peaks = peaks.masked_fill(exponentials == 0, -math.inf)
+    peak = peaks.amax(0)
+    scales = (peaks - peak).exp().masked_fill(exponentials == 0, 0)
+    return torch.stack([peak, (exponentials * scales).sum(0), totals.sum(0), picked.sum(0)])
+
+
 MONOIDS = {
     "sum": Monoid(lambda stacked: stacked.sum(0, dtype=stacked.dtype), lambda dtype: 0),
     "prod": Monoid(lambda stacked: stacked.prod(0, dtype=stacked.dtype), lambda dtype: 1),
@@ -52,6 +62,7 @@ MONOIDS = {
     "min": Monoid(lambda stacked: stacked.amin(0), _highest),
     "logsumexp": Monoid(lambda stacked: stacked.logsumexp(0), _lowest),
     "moments": Monoid(_merge_moments, lambda dtype: 0),
+    "logit_summary": Monoid(_merge_logit_summaries, lambda dtype: 0),
     "greatest_pair": Monoid(_greatest_pair, _lowest),
 }
 

@@ -7,6 +7,7 @@ import torch
 from funcpar.core.hardware import Hardware
 from funcpar.core.layout import Layout
 from funcpar.ir.graph import CAPTURE_REVISION, Graph
+from funcpar.ir.merges import with_merges
 from funcpar.ir.passes import BoundaryConstraint, with_boundary_constraints, with_recomputation
 from funcpar.rules.interpreter import Strategy
 from funcpar.rules.reshard import ReshardStep, row_of
@@ -85,10 +86,9 @@ class SavedSchedule(NamedTuple):
     """The values of the graph's symbolic sizes at which it was searched. A file leaves them out."""
 
     def graph(self, captured: Graph) -> Graph:
-        """Returns the graph that the schedule refers to: the captured one, with the nodes that were added."""
-        return with_recomputation(
-            with_boundary_constraints(captured, self.boundary_constraints), self.schedule.recomputed
-        )
+        """Returns the graph that the schedule refers to: the captured one, with nodes added and merged."""
+        constrained = with_boundary_constraints(captured, self.boundary_constraints)
+        return with_merges(with_recomputation(constrained, self.schedule.recomputed))
 
 
 def slots(instruction: Instruction, graph: Graph) -> tuple[list[Slot], list[Slot]]:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from funcpar._torch.ops import Op
 from funcpar.ops.autograd import Function, define, differentiable
 from funcpar.ops.backends import triton_runner
 from funcpar.ops.replay_cache import with_replays
@@ -55,6 +56,7 @@ class FusedPass:
         **derivatives: Function,
     ) -> None:
         self.rule = rule
+        self._schema = schema
         self._fake, self._kernel, self._blockwise = fake, kernel, blockwise
         self._kernel_accepts = kernel_accepts
         run = with_replays(self.run)
@@ -68,7 +70,23 @@ class FusedPass:
 
     def run(self, *args: Any) -> Any:
         """Computes the results, below autograd, with the kernel if there is one for this call."""
-        results = self._fake(*args)
+        return self._fill(self._fake(*args), *args)
+
+    def writing_into_operand(self) -> Op:
+        """Defines the op `<name>_into`, which writes the one result into a further argument, `out`.
+
+        It is for a pointwise pass whose kernel is not tuned, and `out` may be one of the operands.
+        """
+        name, _, parameters = self._schema.partition("(")
+        schema = f"{name}_into({parameters.partition(') ->')[0]}, Tensor(a!) out) -> Tensor(a!)"
+
+        def run_into(*args_and_out: Any) -> Tensor:
+            *args, out = args_and_out
+            return self._fill(out, *args) if out.is_contiguous() else out.copy_(self.run(*args))
+
+        return define(schema, run_into, lambda *args_and_out: args_and_out[-1])
+
+    def _fill(self, results: Any, *args: Any) -> Any:
         tensors = results if isinstance(results, tuple) else (results,)
         first_operand = args[0]
         if first_operand.numel() == 0 or all(result.numel() == 0 for result in tensors):
@@ -107,13 +125,15 @@ class FusedOp:
     """The unfused form of `function`, with the same arguments: the answer that `funcpar check` expects.
     It must use no code of the passes, or the check would repeat their faults."""
     forward: FusedPass
+    other_forwards: tuple[FusedPass, ...] = ()
+    """Other forms of the forward pass, such as one that also adds a residual."""
     other_passes: tuple[FusedPass, ...] = ()
     """The backward passes, and any that prepare the forward one."""
     is_counted: Callable[[Any], bool] = lambda call: True
-    """Whether `plan.kernels` counts this `funcpar.rules.notation.Call` of the forward pass."""
+    """Whether `plan.kernels` counts this `funcpar.rules.notation.Call` of a forward pass."""
     warmup_calls: Callable[[int, int, torch.dtype], Iterable[WarmupCall]] = lambda tokens, width, dtype: ()
     """The calls that a transformer makes, given its tokens in a batch, its width and its dtype."""
 
     @property
     def passes(self) -> tuple[FusedPass, ...]:
-        return self.forward, *self.other_passes
+        return self.forward, *self.other_forwards, *self.other_passes

@@ -7,13 +7,28 @@ from funcpar.ops.attention import DROPOUT_ATTENTION
 from funcpar.ops.batchnorm.function import BATCH_NORM
 from funcpar.ops.dropout import BIAS_DROPOUT_ADD
 from funcpar.ops.fused_op import FusedOp
+from funcpar.ops.gated import SWIGLU
 from funcpar.ops.gelu import BIAS_GELU
+from funcpar.ops.loss import CROSS_ENTROPY
+from funcpar.ops.norm import RMS_NORM
 from funcpar.ops.relu import ADD_RELU
+from funcpar.ops.rotary import ROPE
 from funcpar.ops.uniform import UNIFORM
 
-FUSED_OPS = (BIAS_GELU, BIAS_DROPOUT_ADD, ADD_RELU, BATCH_NORM, DROPOUT_ATTENTION, UNIFORM)
+FUSED_OPS = (
+    BIAS_GELU,
+    BIAS_DROPOUT_ADD,
+    ADD_RELU,
+    BATCH_NORM,
+    RMS_NORM,
+    SWIGLU,
+    ROPE,
+    CROSS_ENTROPY,
+    DROPOUT_ATTENTION,
+    UNIFORM,
+)
 
-_BY_FORWARD_OP = {fused.forward.op: fused for fused in FUSED_OPS}
+_BY_FORWARD_OP = {each.op: fused for fused in FUSED_OPS for each in (fused.forward, *fused.other_forwards)}
 _BY_NAME = {fused.name: fused for fused in FUSED_OPS}
 
 

@@ -8,6 +8,7 @@ from funcpar.core.progress import report
 from funcpar.core.units import show_bytes
 from funcpar.errors import PlanError
 from funcpar.ir.graph import RECOMPUTE, Graph
+from funcpar.ir.merges import with_merges
 from funcpar.ir.passes import with_recomputation
 from funcpar.ir.schedule import Schedule
 from funcpar.ir.timeline import Peak, TimelineSettings, find_peak
@@ -41,7 +42,7 @@ class _RecomputingRequest(NamedTuple):
     """A request whose graph has these forward nodes recomputed."""
 
     request: Request
-    recomputed: frozenset[int] = frozenset()
+    recomputed: frozenset[int]
 
     def limited_to(self, limit: float) -> "_RecomputingRequest":
         return self._replace(request=dataclasses.replace(self.request, memory_limit=limit))
@@ -63,19 +64,19 @@ def search(request: Request) -> Schedule:
     """Returns the best schedule that is found within the request's limit, or raises `NoPlanFitsError`."""
     limit, ranks, tables = request.memory_limit, math.prod(request.grid), TableCache()
     is_small = len(request.graph.nodes) <= _FEW_OPS
+    plain = _recomputing(request, frozenset())
     # The limit is ignored at first where it is sure not to bind, or where finding out costs little.
     if peak_if_divided(request, ranks if is_small else 1) <= limit:
-        solution = _solve(_RecomputingRequest(request).limited_to(math.inf), tables)
+        solution = _solve(plain.limited_to(math.inf), tables)
         if solution.needed_bytes <= limit:
             return solution.schedule
 
     best: _Solution | None = None
     too_large: list[_Solution] = []
-    leanest, leanest_peak = _RecomputingRequest(request), math.inf
+    leanest, leanest_peak = plain, math.inf
     expected_excess = 0.0  # half of what the last failure needed beyond a perfect division
     for level, recomputed in enumerate(recomputation_levels(request)):
-        graph = with_recomputation(request.graph, recomputed)
-        variant = _RecomputingRequest(dataclasses.replace(request, graph=graph), recomputed)
+        variant = _recomputing(request, recomputed)
         ideal_peak = peak_if_divided(variant.request, ranks)
         if ideal_peak < leanest_peak:
             leanest, leanest_peak = variant, ideal_peak
@@ -95,6 +96,11 @@ def search(request: Request) -> Schedule:
     if best:
         return best.schedule
     return _search_for_least_memory(request, leanest, leanest_peak, too_large, tables)
+
+
+def _recomputing(request: Request, recomputed: frozenset[int]) -> _RecomputingRequest:
+    graph = with_merges(with_recomputation(request.graph, recomputed))
+    return _RecomputingRequest(dataclasses.replace(request, graph=graph), recomputed)
 
 
 def _may_gain_from_more_room(solution: _Solution, limit: float) -> bool:

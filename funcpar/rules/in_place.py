@@ -7,6 +7,7 @@ import torch
 
 from funcpar._torch.adamw import adamw_in_place, fused_adamw
 from funcpar._torch.ops import Op, foreach_form
+from funcpar.ops import loss
 from funcpar.rules.notation import Call
 
 aten = torch.ops.aten
@@ -45,6 +46,8 @@ IN_PLACE: Mapping[Op, InPlace] = {
     aten.silu.default: _pointwise(aten.silu.out),
     aten.threshold_backward.default: _pointwise(aten.threshold_backward.grad_input),
     aten.index_copy.default: InPlace(((0,),), aten.index_copy.out),
+    aten.addmm.default: InPlace(((0,),), aten.addmm.out),
+    loss.BACKWARD.op: InPlace(((0,),), loss.backward_into),
     fused_adamw: InPlace(((0,), (2,), (3,)), each=adamw_in_place),
 }
 

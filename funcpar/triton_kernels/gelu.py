@@ -48,7 +48,7 @@ def backward(
 
 
 @triton.jit
-def _gate(h: tl.tensor, TANH: tl.constexpr) -> tl.tensor:
+def gelu_gate(h: tl.tensor, TANH: tl.constexpr) -> tl.tensor:
     """Computes `gelu(h) / h`: the normal distribution function, or its approximation."""
     if TANH:
         return 1 / (1 + tl.exp(-h * (h * h * CUBIC + LINEAR)))
@@ -57,9 +57,9 @@ def _gate(h: tl.tensor, TANH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _slope(h: tl.tensor, TANH: tl.constexpr) -> tl.tensor:
+def gelu_slope(h: tl.tensor, TANH: tl.constexpr) -> tl.tensor:
     """Computes the derivative of `gelu` at `h`."""
-    gate = _gate(h, TANH)
+    gate = gelu_gate(h, TANH)
     if TANH:
         return gate + h * gate * (1 - gate) * (h * h * 3 * CUBIC + LINEAR)
     else:
@@ -88,7 +88,7 @@ def bias_gelu_forward(
     inside = (rows < n_rows) & (cols < n_cols)
     h = load_tile(x, x_row_stride, x_col_stride, rows, cols, inside, DTYPE)
     h += tl.load(bias + cols, mask=cols < n_cols, other=0.0).to(DTYPE)
-    store_tile(out, n_cols, rows, cols, inside, h * _gate(h, TANH))
+    store_tile(out, n_cols, rows, cols, inside, h * gelu_gate(h, TANH))
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -125,7 +125,9 @@ def bias_gelu_backward(
         rows = top + tl.arange(0, TILE_ROWS)[:, None]
         inside = (rows < bottom) & (cols < n_cols)
         h = load_tile(x, x_row_stride, x_col_stride, rows, cols, inside, DTYPE) + bias_row
-        value = load_tile(grad, grad_row_stride, grad_col_stride, rows, cols, inside, DTYPE) * _slope(h, TANH)
+        value = load_tile(grad, grad_row_stride, grad_col_stride, rows, cols, inside, DTYPE) * gelu_slope(
+            h, TANH
+        )
         store_tile(dx, n_cols, rows, cols, inside, value)
         total += value
         top += TILE_ROWS

@@ -69,7 +69,7 @@ def launch_summing(
     tile = fit(shape, *SUMMING_TILE)
     if dtype == torch.float64:  # A value takes two registers, so half as many fit in a thread.
         tile = tile._replace(warps=2 * tile.warps)
-    strip_rows = cdiv(max(STRIP_ROWS, cdiv(n_rows, _MAX_STRIPS)), tile.rows) * tile.rows
+    strip_rows = strip_height(n_rows, tile, STRIP_ROWS)
     strips = cdiv(n_rows, strip_rows)
     partials = sums.new_empty((strips, n_cols), dtype=dtype)
     args = with_shape({**args, "partials": partials, "strip_rows": strip_rows}, shape, dtype)
@@ -78,8 +78,18 @@ def launch_summing(
         return strips * cdiv(n_cols, tile.cols)
 
     run(KernelLaunch(kernel, args, programs, (tile,), coarse_tile(min(n_rows, strip_rows), n_cols)))
+    add_partials(run, partials, sums)
 
-    args = with_shape({"partials": partials, "sums": sums}, partials.shape, dtype)
+
+def strip_height(n_rows: int, tile: Tile, least_rows: int) -> int:
+    """Returns how many rows each program of a summing kernel walks down. It is a multiple of the tile's."""
+    return cdiv(max(least_rows, cdiv(n_rows, _MAX_STRIPS)), tile.rows) * tile.rows
+
+
+def add_partials(run: Runner, partials: Tensor, sums: Tensor) -> None:
+    """Adds up the rows of `partials`, one for each strip, into `sums`."""
+    n_cols = partials.shape[1]
+    args = with_shape({"partials": partials, "sums": sums}, partials.shape, partials.dtype)
     tiles, coarse = (Tile(32, 64, 4),), coarse_tile(*partials.shape)
     run(KernelLaunch(sum_partials, args, lambda tile: cdiv(n_cols, tile.cols), tiles, coarse))
 
@@ -127,14 +137,14 @@ def load_tile(
 @triton.jit
 def store_tile(
     matrix: tl.tensor,
-    n_cols: tl.tensor,
+    row_stride: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
     inside: tl.tensor,
     value: tl.tensor,
 ) -> None:
-    """Rounds a tile to the dtype of a contiguous matrix, and writes it."""
-    tl.store(matrix + rows * n_cols + cols, value.to(matrix.dtype.element_ty), mask=inside)
+    """Rounds a tile to the dtype of a matrix whose rows have no gaps, and writes it."""
+    tl.store(matrix + rows * row_stride + cols, value.to(matrix.dtype.element_ty), mask=inside)
 
 
 @triton.jit

@@ -30,7 +30,7 @@ def _gelu(fusion: Fusion, run: Run, input: Tensor, approximate: str = "none") ->
     if note is None or approximate not in ("none", "tanh"):
         return NotImplemented
     matmul, bias = note.fact
-    return fusion.finish(note.match, bias_gelu(matmul(), bias, approximate), saved=bias)
+    return fusion.finish(note.match, bias_gelu(matmul(), bias, approximate), saved=[bias])
 
 
 def _recall_function(fusion: Fusion, x: Any) -> Note[FunctionOfLinear] | None:
@@ -68,7 +68,7 @@ def _arithmetic(operation: Operation, fusion: Fusion, run: Run, *args: Any, **kw
     tolerance = 4 * min(torch.finfo(y.dtype).eps, torch.finfo(torch.float32).eps)
     if approximate := polynomial.gelu_form(expression, tolerance):
         fused = bias_gelu(linear.matmul(), linear.bias, approximate).to(y.dtype)
-        return fusion.finish(match, fused, saved=linear.bias)
+        return fusion.finish(match, fused, saved=[linear.bias])
     if expression == polynomial.X:  # as after `* 1.0`, from which any pattern on a linear layer may go on
         return fusion.note(y, match, linear)
     return fusion.note(y, match, FunctionOfLinear(linear, expression))
