@@ -115,7 +115,7 @@ def _rotate_heads(
     n_heads: tl.tensor,
     n_cols: tl.tensor,
     is_token: tl.tensor,
-    tables: Any,
+    tables: tl.tuple,
     WIDTH: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     HAS_REST: tl.constexpr,
@@ -140,12 +140,12 @@ def _rotate_heads(
             tl.store(target + both, tl.interleave(new_first, new_second), mask=inside & (both < WIDTH))
         else:
             tl.store(target + cols, new_first, mask=inside & (cols < WIDTH // 2))
-            tl.store(target + cols + WIDTH // 2, new_second, mask=inside & (cols < WIDTH // 2))
+            tl.store(target + (cols + WIDTH // 2), new_second, mask=inside & (cols < WIDTH // 2))
         if HAS_REST:
             for left in range(WIDTH, n_cols, TILE_COLS):
                 is_rest = inside & (left + cols < n_cols)
                 rest = tl.load(source + (left + cols) * x_col_stride, mask=is_rest).to(DTYPE)
-                tl.store(target + left + cols, rest.to(out.dtype.element_ty), mask=is_rest)
+                tl.store(target + (left + cols), rest.to(out.dtype.element_ty), mask=is_rest)
         head += TILE_HEADS
 
 

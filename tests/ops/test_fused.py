@@ -23,6 +23,10 @@ def factors(x):
         return torch.ops.funcpar.bias_dropout_add(ones, None, None, KEY, P, 0).to(x.device)
 
 
+def normalised(x):
+    return x / (x.square().mean(-1, keepdim=True) + 0.1).sqrt()
+
+
 class Case(NamedTuple):
     fused: Callable
     eager: Callable
@@ -47,6 +51,14 @@ CASES = {
     "add_relu": Case(ops.add_relu, lambda x, z: torch.relu(x + z), "xx"),
     "dropout": Case(
         lambda x: dropout.apply(x, None, None, KEY.to(x.device), P, 0), lambda x: x * factors(x), "x"
+    ),
+    "rms_norm": Case(lambda x, w: ops.rms_norm(x, w, 0.1), lambda x, w: normalised(x) * w, "xc"),
+    "rms_norm_unscaled": Case(lambda x: ops.rms_norm(x, None, 0.1), normalised, "x"),
+    "swiglu": Case(ops.swiglu, lambda gate, up: gate * gate.sigmoid() * up, "xx"),
+    "geglu": Case(
+        lambda gate, up: ops.swiglu(gate, up, "gelu_tanh"),
+        lambda gate, up: F.gelu(gate, approximate="tanh") * up,
+        "xx",
     ),
 }
 
@@ -131,7 +143,9 @@ def test_backward_overwrites_nothing(case, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-def test_nan_and_large_values(case, device, dtype):
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("rms_norm")])
+def test_nan_and_large_values(name, device, dtype):
+    case = CASES[name]
     args = case.make((8, 4), dtype, device)
     with torch.no_grad():
         args[0][:, :3] = torch.tensor([torch.nan, 1e4, -1e4])
@@ -149,6 +163,8 @@ def test_nan_and_large_values(case, device, dtype):
         ("bias_dropout_add", (torch.bfloat16, torch.float32, torch.float32), torch.float32),
         ("bias_dropout_add", (torch.float64, torch.bfloat16, torch.float16), torch.float64),
         ("dropout_add", (torch.bfloat16, torch.float16), torch.float32),
+        ("rms_norm", (torch.bfloat16, torch.float32), torch.bfloat16),
+        ("swiglu", (torch.float16, torch.float16), torch.float16),
         ("add_relu", (torch.bfloat16, torch.bfloat16), torch.bfloat16),
         ("add_relu", (torch.bfloat16, torch.float32), torch.float32),
         ("add_relu", (torch.float16, torch.bfloat16), torch.float32),
@@ -272,7 +288,14 @@ def test_export_holds_one_differentiable_op(case, strict):
 
 
 @pytest.mark.parametrize(
-    ("name", "kept"), [("gelu_tanh", [(6, 8), (8,)]), ("bias_dropout_add", [(2,)]), ("add_relu", [(6, 1)])]
+    ("name", "kept"),
+    [
+        ("gelu_tanh", [(6, 8), (8,)]),
+        ("bias_dropout_add", [(2,)]),
+        ("add_relu", [(6, 1)]),
+        ("rms_norm", [(6, 8), (8,)]),
+        ("swiglu", [(6, 8), (6, 8)]),
+    ],
 )
 def test_what_is_kept_for_backward(name, kept):
     shapes = []

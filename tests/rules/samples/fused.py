@@ -28,8 +28,32 @@ def samples():
         yield fused.dropout_attention.default, args
         results = fused.dropout_attention(*args)
         yield fused.dropout_attention_backward.default, (t(3, 4, 2, 2), *results, *args)
+    yield from language_model_samples()
     yield fused.uniform.default, (key, [3, 4, 10], torch.float32, 2)
     state = t(4, 5), t(5, 4).t(), t(4, 5), t(4, 5).abs(), torch.tensor(3), t().abs()
     yield fused.adamw.default, (*state, 0.9, 0.99, 1e-8, 0.1)
     yield fused.derive_key.default, (key, torch.arange(5), 2)
     yield fused.constrain.default, (t(4, 5), encode(funcpar.P()))
+
+
+def language_model_samples():
+    x, settings = t(3, 4, 6), (1e-3, 1.0)
+    yield fused.rms_norm.default, (x, t(6), *settings, torch.float64)
+    yield fused.add_rms_norm.default, (x, t(3, 4, 6), None, *settings, torch.float64)
+    yield fused.rms_norm_backward.default, (t(3, 4, 6), x, t(6), t(3, 4, 6), *settings)
+    yield fused.rms_norm_input_backward.default, (t(3, 4, 6), x, None, None, *settings)
+    yield fused.swiglu.default, (t(3, 5), t(3, 5), "silu")
+    yield fused.swiglu_backward.default, (t(3, 5), t(3, 5), t(3, 5), "gelu")
+    yield fused.swiglu_of_halves.default, (t(3, 2, 5), "silu", False)
+    yield fused.swiglu_of_halves_backward.default, (t(3, 5), t(3, 2, 5), "silu", True)
+    rotation = 4, False, False, False, torch.float64
+    yield fused.rope.default, (t(3, 2, 5, 6), t(3, 1, 5, 2), t(3, 1, 5, 2), *rotation)
+    for heads in 4, 3:
+        yield (
+            fused.rope_pair.default,
+            (t(3, heads, 5, 4), t(3, 2, 5, 4), t(1, 1, 5, 4), t(1, 1, 5, 4), *rotation),
+        )
+    logits, target = t(3, 4, 5), index(5, 3, 4)
+    yield fused.logit_summary.default, (logits, target, 2.0)
+    summary = fused.logit_summary(logits, target, None)
+    yield fused.logit_summary_backward.default, (logits, target, summary, t(4, 3, 4), None)
