@@ -24,6 +24,7 @@ from funcpar.capture.fusions.fusion import Fusion, SiteNumber
 from funcpar.capture.fusions.masks import Masks
 from funcpar.capture.fusions.patterns import BY_LAST_OP, PATTERNS
 from funcpar.capture.pullback import TracedPullback, trace_pullback
+from funcpar.capture.repeats import without_repeats
 from funcpar.capture.replacements import for_planning
 from funcpar.capture.rewriter import Rewriter
 from funcpar.capture.rewrites import REWRITES
@@ -82,8 +83,8 @@ def capture(
 
 def _rewritten(trace: RawTrace, names: Sequence[str] | None, order: TapeOrder | None) -> Captured:
     """Takes a trace through the rewrites, and makes its graph."""
-    recorder = trace.tracer.recorder
-    tape, order = reordered(_with_phases(trace), _ends_of(trace), order)
+    recorder, ends = trace.tracer.recorder, _ends_of(trace)
+    tape, order = reordered(_with_phases(trace), ends, order)
     tape = trace.tracer.checks.renumbered(tape)
     rewriter = Rewriter(REWRITES, recorder, trace.key.fake, trace.streams)
     tape, outputs = rewriter.run(tape, trace.outputs)
@@ -91,7 +92,7 @@ def _rewritten(trace: RawTrace, names: Sequence[str] | None, order: TapeOrder | 
         rewriter = Rewriter(rewrites_after_checks(tape), recorder, trace.key.fake, trace.streams)
         tape, outputs = rewriter.run(tape, outputs)
     tape, outputs = keep_channels_last(tape, outputs, recorder)
-    return assemble(trace, tape, outputs, names, order)
+    return assemble(trace, without_repeats(tape, ends.inputs, outputs), outputs, names, order)
 
 
 class SizesSeenThrough(Exception):

@@ -69,7 +69,8 @@ def _add_and_normalise(
     return ADD_FORWARD(x, residual, weight, eps, 0.0, dtype_of_sum(x, residual))
 
 
-def _fits_kernel(first: Tensor, *others: Any) -> bool:
+def fits_kernel(first: Tensor, *others: Any) -> bool:
+    """Says whether a norm's kernels can run a pass with these arguments."""
     return first.shape[-1] <= _WIDEST_ROW
 
 
@@ -137,7 +138,7 @@ FORWARD = FusedPass(
     fake=lambda x, weight, eps, offset, dtype: empty_contiguous(x, dtype),
     formula=_forward_formula,
     kernel=_forward_kernel,
-    kernel_accepts=_fits_kernel,
+    kernel_accepts=fits_kernel,
     blockwise=_forward_blockwise,
     rule=dict(signature="... _, _ -> ... _", flops=4),
     setup_context=_setup_context,
@@ -202,7 +203,7 @@ ADD_FORWARD = FusedPass(
     fake=_add_fake,
     formula=_add_formula,
     kernel=_add_kernel,
-    kernel_accepts=_fits_kernel,
+    kernel_accepts=fits_kernel,
     blockwise=_add_blockwise,
     rule=dict(signature="... _, ... _, _ -> ... _, ... _", flops=5),
     setup_context=_add_setup_context,
@@ -273,7 +274,7 @@ BACKWARD = FusedPass(
     fake=lambda grad, x, weight, *others: (empty_contiguous(x), empty_contiguous(weight)),
     formula=_backward_formula,
     kernel=_backward_kernel,
-    kernel_accepts=_fits_kernel,
+    kernel_accepts=fits_kernel,
     blockwise=_backward_blockwise,
     rule=dict(
         signature="... _, ... _, _, ... _ -> ... _, _", reduce={"...": "sum"}, flops=11, widened=["weight"]
@@ -285,7 +286,7 @@ INPUT_BACKWARD = FusedPass(
     fake=lambda grad, x, *others: empty_contiguous(x),
     formula=lambda *args: _input_gradient(*args)[0],
     kernel=_backward_kernel,
-    kernel_accepts=_fits_kernel,
+    kernel_accepts=fits_kernel,
     blockwise=_backward_blockwise,
     rule=dict(signature="... _, ... _, _, ... _ -> ... _", flops=9),
 )

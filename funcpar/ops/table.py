@@ -9,6 +9,7 @@ from funcpar.ops.dropout import BIAS_DROPOUT_ADD
 from funcpar.ops.fused_op import FusedOp
 from funcpar.ops.gated import SWIGLU
 from funcpar.ops.gelu import BIAS_GELU
+from funcpar.ops.layer_norm import LAYER_NORM
 from funcpar.ops.loss import CROSS_ENTROPY
 from funcpar.ops.norm import RMS_NORM
 from funcpar.ops.relu import ADD_RELU
@@ -21,6 +22,7 @@ FUSED_OPS = (
     ADD_RELU,
     BATCH_NORM,
     RMS_NORM,
+    LAYER_NORM,
     SWIGLU,
     ROPE,
     CROSS_ENTROPY,

@@ -1,4 +1,4 @@
-"""The forms of `rms_norm`, `swiglu`, `rope` and `cross_entropy` whose arguments do not fit `test_fused.py`."""
+"""The forms of the norms, `swiglu`, `rope` and `cross_entropy` that do not fit `test_fused.py`."""
 
 import math
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from funcpar import ops
 from funcpar.errors import ArgumentError, ArgumentTypeError
-from funcpar.ops import gated, loss, norm, operands, rotary
+from funcpar.ops import gated, layer_norm, loss, norm, operands, rotary
 from tests.ops.test_fused import FIRST_ORDER, TRANSFORMS, normalised
 
 TARGET = torch.tensor([[0, -100, 4], [2, 2, 1]])
@@ -80,6 +80,11 @@ CASES = {
         lambda x, w: norm.normalise(x.transpose(0, 1), w, 0.1, 1.0, x.dtype),
         lambda x, w: normalised(x.transpose(0, 1)) * (1 + w),
         [(2, 2, 3), (3,)],
+    ),
+    "layer_norm": Case(
+        lambda x, w, b: layer_norm.layer_norm(x, w, b, 0.1, x.dtype),
+        lambda x, w, b: normalised(x - x.mean(-1, keepdim=True)) * w + b,
+        [(2, 2, 3), (3,), (3,)],
     ),
     "halves": Case(
         lambda x: gated.of_halves(x, "gelu", False), lambda x: x[:, :3] * F.gelu(x[:, 3:]), [(2, 6)]

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from funcpar import ops
-from funcpar.ops import gated, loss, rotary
+from funcpar.ops import gated, layer_norm, loss, rotary
 from funcpar.ops.backends import use
 from funcpar.triton_kernels.aot import Compiler
 from funcpar.triton_kernels.interpreter import Traffic
@@ -16,6 +16,7 @@ from tests.triton_kernels.test_aot import meta, offset_bits
 def block(x, weight, table, target):
     """Uses each kernel, forward and backward, on `x [batch, length, heads, depth]`."""
     h, total = ops.rms_norm(x.flatten(2), weight, residual=x.flatten(2))
+    h = layer_norm.layer_norm(h, weight, weight, 1e-5, h.dtype)
     heads = ops.rms_norm(h.view(x.shape).transpose(1, 2), None)
     q, k = ops.rope(heads, heads[:, ::2], table, table)
     k = rotary.SINGLE(
@@ -38,7 +39,7 @@ def operands(shape, dtype):
 def test_no_spills_and_128_bit_accesses(target, dtype):
     with use(compiler := Compiler(target)):
         block(*operands((1, 16, 32, 128), dtype))
-    assert len({kernel.name for kernel in compiler.compiled}) == 8
+    assert len({kernel.name for kernel in compiler.compiled}) == 10
     for kernel in compiler.compiled:
         assert kernel.spilled_bytes == 0, kernel
         assert kernel.loads[128] > 0, kernel

@@ -6,6 +6,7 @@ scaled_dot_product_attention, with its masks and grouped heads  attention
 batch norm, then ReLU or add -> ReLU if they follow             batch_norm
 add -> ReLU                                                     add_relu
 F.rms_norm, or its formula                                      rms_norm
+F.layer_norm under CUDA's autocast                              layer_norm
 SiLU or GELU, called or written out -> multiply                 swiglu
 the arithmetic of a rotary embedding                            rope
 soft cap -> cast -> reshapes -> cross_entropy                   cross_entropy
@@ -23,6 +24,7 @@ from funcpar.capture.fusions import (
     bias_dropout_add,
     bias_gelu,
     cross_entropy,
+    layer_norm,
     linear,
     rms_norm,
     rope,
@@ -39,6 +41,7 @@ _STEPS: Steps = [
     *batch_norm.STEPS,
     *add_relu.STEPS,
     *rms_norm.STEPS,
+    *layer_norm.STEPS,
     *cross_entropy.STEPS,
 ]
 

@@ -14,7 +14,8 @@ from funcpar.capture.rewrites import (
     reductions,
     scalars,
     simplify,
+    slices,
 )
 
-FAMILIES = (attention, bags, batch_norm, foreach, losses, random, reductions, scalars, simplify)
+FAMILIES = (attention, bags, batch_norm, foreach, losses, random, reductions, scalars, simplify, slices)
 REWRITES = {op: rewrite for family in FAMILIES for op, rewrite in family.TABLE.items()}

@@ -42,6 +42,8 @@ def language_model_samples():
     yield fused.add_rms_norm.default, (x, t(3, 4, 6), None, *settings, torch.float64)
     yield fused.rms_norm_backward.default, (t(3, 4, 6), x, t(6), t(3, 4, 6), *settings)
     yield fused.rms_norm_input_backward.default, (t(3, 4, 6), x, None, None, *settings)
+    yield fused.layer_norm.default, (x, t(6), t(6), 1e-3, torch.float64)
+    yield fused.layer_norm_backward.default, (t(3, 4, 6), x, t(6), 1e-3)
     yield fused.swiglu.default, (t(3, 5), t(3, 5), "silu")
     yield fused.swiglu_backward.default, (t(3, 5), t(3, 5), t(3, 5), "gelu")
     yield fused.swiglu_of_halves.default, (t(3, 2, 5), "silu", False)
