@@ -21,9 +21,9 @@ def warmup(
 ) -> None:
     """Compiles and tunes the fused ops for a transformer of this size, on the current GPU.
 
-    It runs `bias_gelu` at a width of `4 * hidden_size`, and `bias_dropout_add` and `add_relu` at
-    `hidden_size`, with and without gradients for each input. `dtype` is the activations'; for 16 bits it also
-    covers autocast's float32 biases and residuals. No kernel depends on `vocab_size`.
+    It runs `bias_gelu` and `swiglu` at a width of `4 * hidden_size`, and the other ops at `hidden_size`, with
+    and without gradients for each input. `dtype` is the activations'; for 16 bits it also covers autocast's
+    float32 biases and residuals. No kernel depends on `vocab_size`.
 
     The memory is freed and no random state changes. Where nothing is compiled, as on a CPU, nothing runs.
     A sharded function has kernels of its own sizes: call its `warmup` method instead.

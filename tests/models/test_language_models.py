@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import funcpar
 from funcpar import Mesh
+from funcpar.ir.graph import RECOMPUTE
 from tests.layouts import eager_to_split
 
 SIZES = {
@@ -93,3 +94,21 @@ def test_frozen_weights_get_no_gradient_under_lora():
     config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
     counts = op_counts(sharded_like(peft.get_peft_model(tiny("llama"), config), 1e-4))
     assert (counts["rms_norm_input_backward"], counts["rms_norm_backward"]) == (2, 0)
+
+
+def test_a_whole_step_overwrites_its_logits_and_recomputes_fused_ops_before_matmuls():
+    config = transformers.LlamaConfig(**SIZES | {"num_hidden_layers": 2, "intermediate_size": 128})
+    model, tokens = transformers.LlamaForCausalLM(config), torch.randint(3, 37, (4, 32))
+    params = {name: x.detach() for name, x in model.named_parameters()}
+    step = torch.func.grad(
+        lambda params: torch.func.functional_call(model, params, tokens, {"labels": tokens}).loss
+    )
+    free = funcpar.shard(step, Mesh(a=1)).plan(params)
+    timeline = free.timeline
+    assert (4, 32, 37) in {timeline.tasks.meta(result).shape for result in timeline.ledger.overwrites}
+
+    sharded = funcpar.shard(step, Mesh(a=1), memory_limit=int(0.93 * free.peak_memory))
+    assert_close(sharded(params), step(params))
+    nodes = sharded.plan(params).timeline.tasks.graph.nodes
+    recomputed = {node.call.op.name() for node in nodes if node.phase == RECOMPUTE}
+    assert "funcpar::swiglu" in recomputed and "aten::mm" not in recomputed

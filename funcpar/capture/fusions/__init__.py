@@ -17,6 +17,9 @@ To add a fusion:
 4. Compare it with eager PyTorch in `tests/capture/fusions/`.
 5. See to `CAPTURE_REVISION` in `ir/graph.py`, since graphs change.
 
+A pattern of much arithmetic, such as `rms_norm.py`, has `replacements` and `LAST_OPS` in place of steps. It
+reads the expression of a call's result (`expressions.py`), whatever the calls that spelled it.
+
 A fusion works above autograd, so its op brings its own backward pass. To replace one ATen op on the
 finished tape, whether in forward or in backward, write a rewrite in `capture/rewrites/` instead.
 """

@@ -64,9 +64,7 @@ def _arithmetic(operation: Operation, fusion: Fusion, run: Run, *args: Any, **kw
 
     match = Match(site, tuple(snapshot for note in notes for snapshot in note.match.snapshots))
     y = run()
-    # The constants must be GELU's to within rounding, and to float32's digits even in a 16-bit model.
-    tolerance = 4 * min(torch.finfo(y.dtype).eps, torch.finfo(torch.float32).eps)
-    if approximate := polynomial.gelu_form(expression, tolerance):
+    if approximate := polynomial.gelu_form(expression, y.dtype):
         fused = bias_gelu(linear.matmul(), linear.bias, approximate).to(y.dtype)
         return fusion.finish(match, fused, saved=[linear.bias])
     if expression == polynomial.X:  # as after `* 1.0`, from which any pattern on a linear layer may go on

@@ -1,4 +1,4 @@
-"""Puts funcpar's layer norm in under CUDA's autocast, so that `ir/merges.py` can drop the casts around it."""
+"""Puts funcpar's layer norm in under CUDA's autocast, so that `ir/merges/` can drop the casts around it."""
 
 from typing import Any
 

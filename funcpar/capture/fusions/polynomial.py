@@ -8,6 +8,8 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
+import torch
+
 Powers = tuple[int, int]
 """A term's power of `x` and its power of `t`."""
 Terms = dict[Powers, float]
@@ -97,8 +99,10 @@ def erf(a: Polynomial) -> Polynomial | None:
     return None if a.t else Polynomial({(0, 1): 1.0}, Sigmoid("erf", a.terms))
 
 
-def gelu_form(expression: Polynomial, tolerance: float) -> str | None:
-    """Returns the `approximate` for which `F.gelu` is this expression within a relative tolerance, if any."""
+def gelu_form(expression: Polynomial, dtype: torch.dtype) -> str | None:
+    """Returns the `approximate` for which `F.gelu` is this expression on a tensor of `dtype`, if any."""
+    # The constants must be GELU's to within rounding, and to float32's digits even in a 16-bit model.
+    tolerance = 4 * min(torch.finfo(dtype).eps, torch.finfo(torch.float32).eps)
 
     def are_close(a: Terms, b: Terms) -> bool:
         return a.keys() == b.keys() and all(math.isclose(a[key], b[key], rel_tol=tolerance) for key in a)

@@ -1,7 +1,7 @@
 """The pattern of a rotary position embedding: pairs of a tensor's features, rotated by two tables.
 
 The pairs may be halves or neighbours, complex numbers too, and the last features may stay as they are.
-Queries and keys are found apart, and `ir/merges.py` puts them into one launch.
+Queries and keys are found apart, and `ir/merges/` puts them into one launch.
 """
 
 import math

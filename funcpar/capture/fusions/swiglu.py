@@ -1,7 +1,8 @@
 """The pattern `activation(gate) * up`, for SiLU and GELU, either called or written out."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from funcpar.ops.operands import DTYPES
 
 aten = torch.ops.aten
 
-_ON_POLYNOMIALS = {
+_ON_POLYNOMIALS: dict[Any, Callable[..., Polynomial | None]] = {
     **dict.fromkeys(MULTIPLY, polynomial.multiply),
     **dict.fromkeys(DIVIDE, polynomial.divide),
     **dict.fromkeys(ADD, polynomial.add),
@@ -27,19 +28,37 @@ _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 _DEEPEST_FORMULA = 9
 
 
+class _Activated(NamedTuple):
+    """A value that is an activation of a gate."""
+
+    gate: Value
+    activation: str
+
+
 def replacements(y: Value) -> Iterator[Replacement]:
     """Yields the ways to compute `y` as a gated activation, if it is one."""
-    product = y.arguments[0] if y.is_cast else y
-    if product.op is not aten.mul.Tensor or len(product.operands) != 2:
-        return
-    for left, right in itertools.permutations(product.operands):
-        found = _as_activation(left) or _as_activation_in_two_parts(left, right)
-        if found is None:
-            continue
-        gate, activation, up = found[0], found[1], found[2] or right
+    found = _as_gated(y.arguments[0] if y.is_cast else y)
+    if found:
+        (gate, activation), up = found
         for gate_form, up_form in zip(gate.before_widening(), up.before_widening()):
             yield from _replacements(gate_form, up_form, activation, y.fake)
-        return
+
+
+def _as_gated(product: Value) -> tuple[_Activated, Value] | None:
+    """Returns the activated gate and `up`, if the value is their product."""
+    for left, right in _factors(product):
+        if activated := _as_activated(left):
+            return activated, right
+        for inner, up in _factors(left):  # SiLU's own two factors may have `up` between them.
+            for gate, sigmoid in (inner, right), (right, inner):
+                if _is_sigmoid_of(sigmoid, gate):
+                    return _Activated(gate, "silu"), up
+    return None
+
+
+def _factors(value: Value) -> Iterable[tuple[Value, Value]]:
+    """Returns the factors of a product of two tensors, in both orders."""
+    return itertools.permutations(value.operands, 2) if value.op is aten.mul.Tensor else ()
 
 
 def _replacements(gate: Value, up: Value, activation: str, y: Tensor) -> Iterator[Replacement]:
@@ -75,37 +94,20 @@ def _as_half(value: Value) -> tuple[Value | None, int]:
     return (whole if is_aligned else None), int(is_aligned and start != 0)
 
 
-def _as_activation(value: Value) -> tuple[Value, str, None] | None:
-    """Returns the gate and the name of its activation, if that is what the value is."""
+def _as_activated(value: Value) -> _Activated | None:
     if value.is_cast:
-        return _as_activation(value.arguments[0])
+        return _as_activated(value.arguments[0])
     if value.op is aten.silu.default:
-        return value.arguments[0], "silu", None
+        return _Activated(value.arguments[0], "silu")
     if value.op is aten.gelu.default:
-        return value.arguments[0], _GELUS[value.arguments[1]], None
-    if value.op is aten.mul.Tensor:
-        for gate, sigmoid in itertools.permutations(value.operands, 2):
-            if _is_sigmoid_of(sigmoid, gate):
-                return gate, "silu", None
-
-    # The constants must be GELU's to within rounding, and to float32's digits even in a 16-bit model.
-    tolerance = 4 * min(
-        torch.finfo(torch.float32).eps, torch.finfo(value.fake.dtype).eps if value.fake.dtype in DTYPES else 0
-    )
-    for gate in _possible_gates(value):
+        return _Activated(value.arguments[0], _GELUS[value.arguments[1]])
+    for gate, sigmoid in _factors(value):
+        if _is_sigmoid_of(sigmoid, gate):
+            return _Activated(gate, "silu")
+    for gate in _possible_gates(value) if value.fake.dtype in DTYPES else ():
         expression = _as_polynomial(value, gate, _DEEPEST_FORMULA)
-        if expression and (approximate := polynomial.gelu_form(expression, tolerance)):
-            return gate, _GELUS[approximate], None
-    return None
-
-
-def _as_activation_in_two_parts(product: Value, last: Value) -> tuple[Value, str, Value] | None:
-    """Reads `product * last` as the gate, its sigmoid and `up`, where `up` is one of the first two."""
-    if product.op is aten.mul.Tensor:
-        for first, up in itertools.permutations(product.operands, 2):
-            for gate, sigmoid in (first, last), (last, first):
-                if _is_sigmoid_of(sigmoid, gate):
-                    return gate, "silu", up
+        if expression and (approximate := polynomial.gelu_form(expression, value.fake.dtype)):
+            return _Activated(gate, _GELUS[approximate])
     return None
 
 
@@ -131,7 +133,7 @@ def _as_polynomial(value: object, gate: Value, depth: int) -> Polynomial | None:
     if value.op in ADD and value.arguments[2] != 1:
         return None
     operands = [_as_polynomial(argument, gate, depth - 1) for argument in value.arguments[:2]]
-    return _ON_POLYNOMIALS[value.op](*operands) if all(operands) else None  # type: ignore[operator]
+    return _ON_POLYNOMIALS[value.op](*operands) if all(operands) else None
 
 
 LAST_OPS = frozenset({aten.mul.Tensor})

@@ -202,10 +202,6 @@ def test_casts():
     assert kernels_of(llamas_norm) == {}  # Only the same ops give float32's rounding errors again.
 
 
-def op_names(plan):
-    return [op.name for op in plan.events.ops]
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_split_vocabulary_is_neither_gathered_nor_copied(dtype):
     def loss(logits):
@@ -241,3 +237,16 @@ def test_changing_16_bit_logits_before_backward_is_noticed():
     logits.detach().zero_()
     with pytest.raises(funcpar.Error, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_a_result_without_a_cotangent_gives_no_gradient_through_a_merged_op():
+    def model(x, w, cos, sin, k):
+        total = x * 2 + x
+        return total, llamas_norm(total, w), *(each * cos + half_turn(each) * sin for each in (x, k))
+
+    x, w, cos, sin = operands(torch.float32)
+    leaves = [each.contiguous().requires_grad_() for each in (x, w, x * 2)]
+    args = *leaves[:2], cos, sin, leaves[2]
+    for position in range(4):
+        losses = [each(*args)[position].square().sum() for each in (funcpar.shard(model, MESH), model)]
+        assert_close(*(torch.autograd.grad(loss, leaves, allow_unused=True) for loss in losses))
