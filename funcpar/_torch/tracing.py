@@ -137,9 +137,15 @@ def from_functional(x: Tensor) -> Tensor:
     return x.from_functional()
 
 
+def last_value_of(x: FunctionalTensor) -> Tensor:
+    """Returns the fake tensor that held a traced tensor's value when an op last made or read it. Unlike
+    `from_functional`, it records no op to catch up with a write through another view."""
+    return torch._from_functional_tensor(x.elem)
+
+
 def fake_mode_of(x: FunctionalTensor) -> object:
     """Returns the fake mode of the trace that a traced tensor belongs to."""
-    return getattr(torch._from_functional_tensor(x.elem), "fake_mode", None)
+    return getattr(last_value_of(x), "fake_mode", None)
 
 
 def was_written(x: Tensor) -> bool:

@@ -82,7 +82,7 @@ def loss_of(
     losses = (peak.detach() - picked + exponentials.log()).masked_fill(is_ignored, 0)
     if reduction == "none":
         return losses
-    return losses.sum() / (~is_ignored).sum() if reduction == "mean" else losses.sum()
+    return losses.sum() / (~is_ignored).sum(dtype=losses.dtype) if reduction == "mean" else losses.sum()
 
 
 def _capped(logits: Tensor, cap: float | None) -> Tensor:

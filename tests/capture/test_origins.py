@@ -65,9 +65,9 @@ MATMULS = [(f"Sequential.{i}.{name}", line) for i in (0, 1) for name, line in ((
 @pytest.mark.parametrize("make", [with_func, with_autograd])
 def test_ops_keep_their_origin_through_fusion_rewrites_and_backward(make):
     graph = training_graph(make)
-    assert places(graph, "forward", "mm") == MATMULS
+    assert places(graph, "forward", "mm.") == MATMULS
     # Each matmul has two gradients, but nobody wants that of the batch.
-    assert places(graph, "backward", "mm") == [place for place in MATMULS[::-1] for _ in range(2)][:-1]
+    assert places(graph, "backward", "mm.") == [place for place in MATMULS[::-1] for _ in range(2)][:-1]
     activations = [(f"Sequential.{i}.act", "hidden = self.act(hidden)") for i in (0, 1)]
     assert places(graph, "forward", "bias_gelu") == activations
     assert places(graph, "backward", "bias_gelu") == activations[::-1]
@@ -91,7 +91,7 @@ def test_backward_of_a_write_to_a_view():
 def test_recomputed_ops_keep_their_origin():
     graph = training_graph()
     forward = [i for i, node in enumerate(graph.nodes) if node.origin.module and node.phase == "forward"]
-    assert places(with_recomputation(graph, forward), "recompute", "mm") == MATMULS
+    assert places(with_recomputation(graph, forward), "recompute", "mm.") == MATMULS
 
 
 def test_a_fused_batch_norm_stays_in_its_own_module():

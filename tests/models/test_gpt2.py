@@ -61,7 +61,7 @@ def eager_losses():
 
 def pretrained_losses(grid, batches):
     losses, _, plan = train(pretrained(), own_loss, batches, Mesh(**axes_of(grid)), 1e-4)
-    assert plan.fallbacks == () and plan.kernels == {"bias_gelu": 6}
+    assert plan.fallbacks == () and plan.kernels == {"bias_gelu": 6, "cross_entropy": 1}
     assert bool(plan.collectives) == (grid != (1,))
     return losses
 
@@ -103,7 +103,9 @@ def test_a_batch_pinned_over_three_ranks_moves_no_activation(dropout):
     assert {c.kind for c in plan.collectives} == {"all_reduce"} and reduced <= gradients
     assert sum(c.bytes for c in plan.collectives) <= sum(p.nbytes for p in params.values())
     assert plan.fallbacks == ()
-    assert plan.kernels == {"bias_gelu": 6} | ({"bias_dropout_add": 12} if dropout else {})
+    assert plan.kernels == {"bias_gelu": 6, "cross_entropy": 1} | (
+        {"bias_dropout_add": 12} if dropout else {}
+    )
 
 
 def megatron(params, axis):
@@ -171,7 +173,7 @@ def test_the_triton_source_trains_to_the_same_losses():
                     in_specs=(P(), None, P("a", "b")),
                 )
             )
-    assert runs[1][2].kernels == {"bias_gelu": 1, "bias_dropout_add": 2}
+    assert runs[1][2].kernels == {"bias_gelu": 1, "bias_dropout_add": 2, "cross_entropy": 1}
     assert_close(runs[0][:2], runs[1][:2], **EXACT)
 
 
@@ -203,7 +205,9 @@ def test_the_printed_plan_names_parameters_and_collectives():
     ]
     assert lines[0] == "Plan for train_step on Mesh(model=2), cpu" and len(lines) < 80
     assert """params["transformer.h.{0..2}.mlp.c_fc.weight"] float64[96, 384] P(None, 'model')""" in lines
-    assert {"result[0] as params", "fused kernels 3 bias_gelu", "fallbacks none"} <= set(lines)
+    assert {"result[0] as params", "fused kernels 3 bias_gelu, 1 cross_entropy", "fallbacks none"} <= set(
+        lines
+    )
     for start in ("predicted time", "predicted memory", "forward ", "backward "):
         assert any(line.startswith(start) for line in lines)
 

@@ -105,7 +105,7 @@ def test_a_whole_step_overwrites_its_logits_and_recomputes_fused_ops_before_matm
     )
     free = funcpar.shard(step, Mesh(a=1)).plan(params)
     timeline = free.timeline
-    assert (4, 32, 37) in {timeline.tasks.meta(result).shape for result in timeline.ledger.overwrites}
+    assert (4 * 32, 37) in {timeline.tasks.meta(result).shape for result in timeline.ledger.overwrites}
 
     sharded = funcpar.shard(step, Mesh(a=1), memory_limit=int(0.93 * free.peak_memory))
     assert_close(sharded(params), step(params))

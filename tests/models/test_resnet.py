@@ -68,7 +68,7 @@ def copied_activations(plan, samples):
 
 def pretrained_trains(mesh, params_spec):
     plan = check_training(pretrained(), mesh, [batch(0), batch(1)], params_spec)
-    assert plan.kernels == {"batch_norm": 20}
+    assert plan.kernels == {"batch_norm": 20, "cross_entropy": 1}
     # The images going in, and the pooling's broadcast gradient coming back.
     assert copied_activations(plan, 4) == [(4, 40, 40, 3), (4, 2, 2, 512)]
 
@@ -107,7 +107,7 @@ def test_torchvisions_in_channels_last_copies_nothing():
     model.to(torch.float64, memory_format=torch.channels_last)
     images, labels = batch(0, size=16)
     plan = check_training(model, Mesh(data=2), [(images.to(memory_format=torch.channels_last), labels)], P())
-    assert plan.kernels == {"batch_norm": 6}
+    assert plan.kernels == {"batch_norm": 6, "cross_entropy": 1}
     assert copied_activations(plan, 4) == []
 
 
@@ -119,11 +119,14 @@ def test_a_small_one_on_the_triton_source():
     model.layer2 = model.layer3 = model.layer4 = torch.nn.Identity()
     with ops.backend("interpret"):
         plan = check_training(model, Mesh(data=2), [batch(0, samples=3, size=12)], P())
-    assert plan.kernels == {"batch_norm": 5}
+    assert plan.kernels == {"batch_norm": 5, "cross_entropy": 1}
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_resnet_18_on_a_gpu():
     batches = [tuple(t.cuda() for t in batch(number)) for number in range(2)]
     model = torchvision.models.resnet18().to("cuda", torch.float64)
-    assert check_training(model, Mesh(data=2, simulate=True), batches, P()).kernels == {"batch_norm": 20}
+    assert check_training(model, Mesh(data=2, simulate=True), batches, P()).kernels == {
+        "batch_norm": 20,
+        "cross_entropy": 1,
+    }

@@ -93,7 +93,7 @@ def tight_and_loose(axes):
     (*loose, free), (*tight, limited) = runs
     assert_close(tight, loose, rtol=1e-9, atol=1e-9)
     assert limited.recomputation_time > 0 and limited.peak_memory < 0.7 * free.peak_memory
-    assert limited.kernels == free.kernels == {"bias_gelu": 3, "bias_dropout_add": 6}
+    assert limited.kernels == free.kernels == {"bias_gelu": 3, "bias_dropout_add": 6, "cross_entropy": 1}
 
 
 @pytest.mark.parametrize("axes", [{"a": 1}, {"a": 3}])

@@ -64,7 +64,6 @@ def _fused(
 ) -> Tensor:
     """Returns the fused form of `y`, which the call has computed from `since`, or else `y` itself."""
     shape = logits.fake.shape
-    class_dim = min(1, logits.fake.ndim - 1)
     has_rows = logits.fake.ndim <= 2 or traced_value(logits.fake.stride(1)) == 1
     has_plain_settings = (
         type(ignore_index) is int and type(smoothing) in (int, float) and reduction in loss.REDUCTIONS
@@ -76,7 +75,8 @@ def _fused(
 
     def replacement(source: Value, cap: float | None) -> Replacement:
         def compute() -> Tensor:
-            rows = source.held.reshape(shape).movedim(class_dim, -1)
+            rows = source.held.reshape(shape)
+            rows = rows.movedim(1, -1) if rows.ndim > 2 else rows
             return loss.loss_of(rows, target, ignore_index, reduction, float(smoothing), cap).to(y.dtype)
 
         return Replacement(compute, [source], saved=[source])

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.ops import Op, argument_values
-from funcpar._torch.tracing import FunctionalTensor, from_functional, unobserved, untransformed
+from funcpar._torch.tracing import FunctionalTensor, last_value_of, unobserved, untransformed
 from funcpar.capture.tape import Record
 from funcpar.core.nested import leaves, map_tensors
 from funcpar.ops.operands import DTYPES
@@ -145,7 +145,7 @@ class Expressions:
         if not isinstance(traced, FunctionalTensor):
             return None
         with unobserved():
-            fake = from_functional(traced)
+            fake = last_value_of(traced)
             if fake.ndim != tensor.ndim:
                 return None
         value = self._values.get(id(tensor))

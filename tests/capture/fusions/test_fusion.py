@@ -60,7 +60,7 @@ def test_gelu_is_fused_in_any_spelling(linear, gelu):
 
 def second_user_later(x, w, b):
     h = F.linear(x, w, b)
-    return F.gelu(h) * h
+    return F.gelu(h) + h
 
 
 def mutated_result(x, w, b):
@@ -79,7 +79,7 @@ def mutated_bias(x, w, b):
 def made_without_grad(x, w, b):
     with torch.no_grad():
         h = F.linear(x, w, b)
-    return F.gelu(h) * x
+    return F.gelu(h) + x
 
 
 def hooked(x, w, b, early):
