@@ -146,16 +146,17 @@ def cross_entropy_backward(
 ) -> None:
     """Reads `logits` and `grad`, the summary's gradient, and writes `dlogits`. Each program has one tile."""
     tile_row, left = locate(n_cols, TILE_COLS, INDEX)
-    rows = tile_row * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
-    cols = left + tl.arange(0, TILE_COLS)[None, :]
+    # These are read as vectors. As columns, a thread would load each entry once for every logit of an access.
+    rows = tile_row * TILE_ROWS + tl.arange(0, TILE_ROWS)
     is_row = rows < n_rows
-    inside = is_row & (cols < n_cols)
-    peak = tl.load(summary + rows, mask=is_row, other=0.0)
-    label = tl.load(target + rows, mask=is_row, other=-1)
-    of_exponentials = tl.load(grad + n_rows + rows, mask=is_row, other=0.0)
-    of_total = tl.load(grad + n_rows + n_rows + rows, mask=is_row, other=0.0)
-    of_picked = tl.load(grad + n_rows + n_rows + n_rows + rows, mask=is_row, other=0.0)
+    peak = tl.load(summary + rows, mask=is_row, other=0.0)[:, None]
+    label = tl.load(target + rows, mask=is_row, other=-1)[:, None]
+    of_exponentials = tl.load(grad + n_rows + rows, mask=is_row, other=0.0)[:, None]
+    of_total = tl.load(grad + n_rows + n_rows + rows, mask=is_row, other=0.0)[:, None]
+    of_picked = tl.load(grad + n_rows + n_rows + n_rows + rows, mask=is_row, other=0.0)[:, None]
 
+    rows, cols = rows[:, None], left + tl.arange(0, TILE_COLS)[None, :]
+    inside = (rows < n_rows) & (cols < n_cols)
     x = load_tile(logits, logits_row_stride, logits_col_stride, rows, cols, inside, DTYPE)
     if CAP is not None:
         tanh = _tanh(x / CAP)
