@@ -9,13 +9,15 @@ import socket
 import sys
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from funcpar import cli
-from funcpar.cli.check import command, kernels, machine, suite
+from funcpar.cli.check import command, kernels, llama_speed, machine, peers, speed, suite
 from funcpar.cli.check.jobs import Check, Job
+from funcpar.cli.check.models import DecoderSize, llama
 from funcpar.cli.check.supervisor import Budget
 from funcpar.core.files import read_file
 from funcpar.errors import RankError
@@ -165,6 +167,50 @@ def test_a_gpu_gets_every_kernel_in_every_precision_once_and_skips_have_reasons(
         "The GPU's compute mode allows only one process.",
         "Launch with `torchrun --nproc-per-node 2 -m funcpar check`.",
     }
+
+
+def test_a_peer_that_is_missing_or_fails_is_skipped_with_the_reason(monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr(peers, "has_liger", lambda: False)
+    facts = gpu_facts()
+    facts["versions"]["transformers"] = "5"
+    checks = llama_speed.checks(machine.of_ranks([facts]))
+    assert [check.why_skipped for check in checks] == ["", "Liger Kernel is not installed.", ""]
+
+    outcome = llama_speed.time_beside("a peer", faults.raises, DecoderSize(), torch.device("cpu"))
+    assert outcome.status == "skipped" and "under a peer: ValueError: no such tile" in outcome.note
+
+
+def test_ligers_globals_hold_only_while_its_own_model_runs(monkeypatch):
+    modeling = pytest.importorskip("transformers.models.llama.modeling_llama")
+    original, calls = modeling.apply_rotary_pos_emb, []
+
+    def noted(*args):
+        calls.append(args)
+        return original(*args)
+
+    def patch(model):
+        monkeypatch.setattr(modeling, "apply_rotary_pos_emb", noted)
+
+    liger = SimpleNamespace(_apply_liger_kernel_to_instance=patch)
+    monkeypatch.setitem(sys.modules, "liger_kernel.transformers", liger)
+    patched, plain = llama(), llama()
+    peers.patch_with_liger(patched.model)
+    for model, calls_so_far in (plain, 0), (patched, 1), (plain, 1):
+        model(model.batch(1))
+        assert len(calls) == calls_so_far
+
+
+@pytest.mark.parametrize("name", speed._OPS)
+def test_an_op_is_timed_on_its_small_shape(name, monkeypatch):
+    def call_each_once(calls, device, budget):
+        for call in calls:
+            call()
+        return [1.0, 4.0]
+
+    monkeypatch.setattr(speed, "seconds_per_call", call_each_once)
+    op = speed._OPS[name]
+    assert "0.25 of eager's time" in speed.time_op(op.contenders, op.small_shape, torch.device("cpu")).note
 
 
 def test_ranks_that_cannot_work_together_are_named():

@@ -16,8 +16,13 @@ from funcpar.ops.attention import DROPOUT_ATTENTION
 from funcpar.ops.batchnorm.function import BATCH_NORM
 from funcpar.ops.dropout import BIAS_DROPOUT_ADD
 from funcpar.ops.fused_op import FusedOp
+from funcpar.ops.gated import SWIGLU
 from funcpar.ops.gelu import BIAS_GELU
+from funcpar.ops.layer_norm import LAYER_NORM
+from funcpar.ops.loss import CROSS_ENTROPY
+from funcpar.ops.norm import RMS_NORM
 from funcpar.ops.relu import ADD_RELU
+from funcpar.ops.rotary import ROPE
 from funcpar.ops.uniform import UNIFORM
 
 PRECISIONS = (torch.bfloat16, torch.float32, torch.float16)
@@ -143,6 +148,68 @@ def _attention_arguments(
     )
 
 
+def _rms_norm_arguments(
+    draw: Operands,
+    shape: Shape,
+    arrangement: Arrangement,
+    add: bool = False,
+    weight: str | None = "learned",
+    wide: bool = False,
+) -> Arguments:
+    """`weight` is "learned", "frozen" or None."""
+    draw_weight = draw.learned if weight == "learned" else draw.normal
+    return {
+        "x": draw.learned(shape, arrangement),
+        "weight": draw_weight(shape[-1:], arrangement, mean=1.0, wide=wide) if weight else None,
+        "eps": 1e-5,
+        "residual": draw.learned(shape, arrangement, wide=wide) if add else None,
+    }
+
+
+def _layer_norm_arguments(
+    draw: Operands, shape: Shape, arrangement: Arrangement, bias: bool = True, wide: bool = True
+) -> Arguments:
+    """As under autocast, the parameters are float32, and so is `x` if it is `wide`, but the result is not."""
+    return {
+        "x": draw.learned(shape, arrangement, mean=3.0, wide=wide),
+        "weight": draw.learned(shape[-1:], arrangement, mean=1.0, wide=True),
+        "bias": draw.learned(shape[-1:], arrangement, wide=True) if bias else None,
+        "eps": 1e-5,
+        "dtype": draw.dtype,
+    }
+
+
+def _swiglu_arguments(
+    draw: Operands, shape: Shape, arrangement: Arrangement, activation: str = "silu"
+) -> Arguments:
+    gate, up = (draw.learned(shape, arrangement) for _ in range(2))
+    return {"gate": gate, "up": up, "activation": activation}
+
+
+def _rope_arguments(
+    draw: Operands,
+    shape: Shape,
+    arrangement: Arrangement,
+    group: int = 1,
+    width: int | None = None,
+    wide: bool = False,
+) -> Arguments:
+    """`group` query heads share each key head. `width` features are rotated, if not all of them."""
+    batch, heads, length, depth = shape
+    q, k = (draw.learned((batch, count, length, depth), arrangement) for count in (heads, heads // group))
+    cos, sin = (draw.normal((batch, length, width or depth), wide=wide) for _ in range(2))
+    return {"q": q, "k": k, "cos": cos, "sin": sin}
+
+
+def _cross_entropy_arguments(
+    draw: Operands, shape: Shape, arrangement: Arrangement, reduction: str = "none", smoothing: float = 0.0
+) -> Arguments:
+    target = draw.classes(shape[:-1], shape[-1])
+    target.view(-1)[1::5] = -100  # rows that are ignored
+    logits = draw.learned(shape, arrangement)
+    return {"logits": logits, "target": target, "reduction": reduction, "label_smoothing": smoothing}
+
+
 def _case(shape: Shape, arrangement: Arrangement = Arrangement.DENSE, **options: Any) -> Case:
     return Case(shape, arrangement, options)
 
@@ -224,6 +291,73 @@ OP_CASES = [
             ]
         },
         large=_case((32, 28, 28, 256)),
+    ),
+    OpCases(
+        RMS_NORM,
+        _rms_norm_arguments,
+        small={
+            "": [
+                *_DENSE_THEN_MISALIGNED,
+                _case((3, 37, 131), wide=True),
+                _case((5, 4099), Arrangement.SLICED, weight="frozen"),
+                _case((67, 9), Arrangement.TRANSPOSED, weight=None),
+            ],
+            ", with a residual": [
+                _case((2, 32, 256), add=True),
+                _case((2, 32, 256), Arrangement.MISALIGNED, add=True),
+                _case((3, 37, 131), Arrangement.SLICED, add=True, wide=True),
+            ],
+        },
+        large=_case((2, 2048, 2048), add=True),
+    ),
+    OpCases(
+        LAYER_NORM,
+        _layer_norm_arguments,
+        small={
+            "": [
+                *_DENSE_THEN_MISALIGNED,
+                _case((3, 37, 131), Arrangement.SLICED, wide=False),
+                _case((67, 9), Arrangement.TRANSPOSED, bias=False),
+            ]
+        },
+        large=_case((8, 1024, 768)),
+    ),
+    OpCases(
+        SWIGLU,
+        _swiglu_arguments,
+        small={
+            "": [
+                *_DENSE_THEN_MISALIGNED,
+                _case((5, 1031), Arrangement.SLICED, activation="gelu_tanh"),
+                _case((67, 9), Arrangement.TRANSPOSED, activation="gelu"),
+            ]
+        },
+        large=_case((1, 1024, 8192)),
+    ),
+    OpCases(
+        ROPE,
+        _rope_arguments,
+        small={
+            "": [
+                _case((2, 4, 16, 64)),
+                _case((2, 4, 16, 64), Arrangement.MISALIGNED),
+                _case((2, 12, 19, 128), Arrangement.HEADS_INSIDE, group=4, wide=True),
+                _case((1, 3, 37, 40), Arrangement.SLICED, group=3, width=26),
+            ]
+        },
+        large=_case((2, 32, 2048, 64), Arrangement.HEADS_INSIDE, group=4),
+    ),
+    OpCases(
+        CROSS_ENTROPY,
+        _cross_entropy_arguments,
+        small={
+            "": [
+                *_DENSE_THEN_MISALIGNED,
+                _case((5, 8209), Arrangement.SLICED, reduction="mean", smoothing=0.1),
+                _case((67, 9), Arrangement.TRANSPOSED, reduction="sum"),
+            ]
+        },
+        large=_case((128, 128256)),
     ),
 ]
 """Every fused op but `uniform`, which has no gradient and must match bit for bit: see `check_uniform`."""
@@ -320,18 +454,21 @@ def _both_passes(
 ) -> dict[str, Tensor]:
     """Runs forward and backward, and returns all results and gradients by name.
 
-    The first result gets a random gradient, which is zero where `ignored` is true.
+    Each result gets a random gradient, except statistics, which have fewer dimensions than the first. The
+    first's is zero where `ignored` is true.
     """
     results = function(**arguments)
     first, *others = results if isinstance(results, tuple) else (results,)
-    grad = draw.normal(first.shape, case.arrangement).to(first.dtype)
+    activations = [result for result in (first, *others) if result.ndim == first.ndim]
+    arrangement = case.arrangement if first.ndim else Arrangement.DENSE
+    grads = [draw.normal(result.shape, arrangement).to(result.dtype) for result in activations]
     if ignored is not None:
-        grad.masked_fill_(ignored, 0)
+        grads[0].masked_fill_(ignored, 0)
     learned = {name: x for name, x in arguments.items() if isinstance(x, Tensor) and x.requires_grad}
     named = {"result": first}
     for number, result in enumerate(others, 2):
         named[f"result {number}"] = result
-    for name, gradient in zip(learned, torch.autograd.grad(first, list(learned.values()), grad)):
+    for name, gradient in zip(learned, torch.autograd.grad(activations, list(learned.values()), grads)):
         named[f"gradient of {name}"] = gradient
     return named
 

@@ -110,13 +110,12 @@ class ResidualNet(nn.Module):
 class TransformersModel(nn.Module):
     """One of transformers' language models, made from a small config with random weights."""
 
-    _VOCABULARY = 101
-
-    def __init__(self, model_type: str, **settings: Any) -> None:
+    def __init__(self, model_type: str, vocabulary: int = 101, length: int = 17, **settings: Any) -> None:
         import transformers
 
         super().__init__()
-        tokens = {"vocab_size": self._VOCABULARY, "bos_token_id": 0, "eos_token_id": 0}
+        self._vocabulary, self._length = vocabulary, length
+        tokens = {"vocab_size": vocabulary, "bos_token_id": 0, "eos_token_id": 0}
         config = transformers.AutoConfig.for_model(model_type, **tokens, **settings)
         self.model = transformers.AutoModelForCausalLM.from_config(config).train()
 
@@ -124,7 +123,7 @@ class TransformersModel(nn.Module):
         return self.model(tokens, labels=tokens, use_cache=False).loss
 
     def batch(self, rows: int) -> Tensor:
-        return torch.randint(self._VOCABULARY, (rows, 17))
+        return torch.randint(self._vocabulary, (rows, self._length))
 
 
 class PaddedModel(TransformersModel):
@@ -143,13 +142,28 @@ class PaddedModel(TransformersModel):
 
 
 def gpt2(dropout: float = 0.0) -> TransformersModel:
-    dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
+    dropouts: dict[str, Any] = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
     return TransformersModel("gpt2", n_layer=1, n_embd=64, n_head=2, n_positions=32, **dropouts)
 
 
 def llama(kind: type[TransformersModel] = TransformersModel) -> TransformersModel:
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     return kind("llama", num_hidden_layers=1, hidden_size=64, intermediate_size=96, **heads)
+
+
+def llama_of_size(size: DecoderSize) -> TransformersModel:
+    """Returns a Llama whose MLP is four times its width, and whose embedding is its head, as in Llama 3.2."""
+    return TransformersModel(
+        "llama",
+        size.vocabulary,
+        size.length,
+        num_hidden_layers=size.layers,
+        hidden_size=size.width,
+        intermediate_size=4 * size.width,
+        num_attention_heads=size.heads,
+        num_key_value_heads=size.key_heads,
+        tie_word_embeddings=True,
+    )
 
 
 def _cross_entropy(logits: Tensor, target: Tensor) -> Tensor:

@@ -31,6 +31,11 @@ class Operands:
         self._seed, self._device, self._precision, self._exact = seed, device, precision, exact
         self._generator = torch.Generator().manual_seed(seed)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the tensors that are not `wide`."""
+        return torch.float64 if self._exact else self._precision
+
     def normal(
         self,
         shape: Sequence[int],
@@ -61,6 +66,9 @@ class Operands:
 
     def mostly_true(self, shape: Sequence[int]) -> Tensor:
         return (torch.rand(tuple(shape), generator=self._generator) < 0.7).to(self._device)
+
+    def classes(self, shape: Sequence[int], count: int) -> Tensor:
+        return torch.randint(count, tuple(shape), generator=self._generator).to(self._device)
 
     def key(self) -> Tensor:
         """Returns a key whose words both have their top bit set, which signed arithmetic would get wrong."""

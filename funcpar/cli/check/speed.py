@@ -22,8 +22,11 @@ from funcpar.cli.check.timing import seconds_per_call, time_calls, wait_for
 from funcpar.cli.check.trainers import EagerTrainer, FunctionTrainer, ModuleTrainer, Trainer
 from funcpar.core.hardware import Hardware
 from funcpar.core.mesh import Mesh
+from funcpar.core.nested import tensors_in
 from funcpar.core.units import show_bytes, show_flops, show_seconds
 from funcpar.ops.attention import attention
+from funcpar.ops.layer_norm import layer_norm
+from funcpar.ops.rotary import ROPE
 
 Shape = tuple[int, ...]
 
@@ -31,10 +34,12 @@ Shape = tuple[int, ...]
 class Contenders(NamedTuple):
     """A fused op's call and the eager code that it replaces, on the same operands."""
 
-    fused: Callable[[], Tensor]
-    eager: Callable[[], Tensor]
+    fused: Callable[[], Tensor | tuple[Tensor, ...]]
+    eager: Callable[[], Tensor | tuple[Tensor, ...]]
     learned: list[Tensor]
     """The operands that get gradients."""
+    least_bytes: int | None = None
+    """The fewest bytes that both passes can move. If it is given, the op is also compared with a copy."""
 
 
 class TimedOp(NamedTuple):
@@ -45,7 +50,7 @@ class TimedOp(NamedTuple):
     small_shape: Shape
     """A shape at which a GPU's time is the host's cost."""
     model_shape: Shape
-    """The operand's shape in GPT-2 or in ResNet-50."""
+    """The operand's shape in GPT-2, ResNet-50 or Llama-3.2-1B."""
 
 
 def _bias_gelu(x: Tensor) -> Contenders:
@@ -95,6 +100,67 @@ def _uniform(x: Tensor) -> Contenders:
     )
 
 
+def _rms_norm(x: Tensor) -> Contenders:
+    weight = _learned_like(x[0, 0])
+    return Contenders(
+        lambda: ops.rms_norm(x, weight), lambda: _llama_norm(x, weight), [x, weight], 5 * x.nbytes
+    )
+
+
+def _add_rms_norm(x: Tensor) -> Contenders:
+    weight, residual = _learned_like(x[0, 0]), _learned_like(x)
+
+    def eager() -> tuple[Tensor, Tensor]:
+        total = x + residual
+        return _llama_norm(total, weight), total
+
+    return Contenders(
+        lambda: ops.rms_norm(x, weight, residual=residual), eager, [x, weight, residual], 8 * x.nbytes
+    )
+
+
+def _llama_norm(x: Tensor, weight: Tensor) -> Tensor:
+    h = x.float()
+    return weight * (h * torch.rsqrt(h.square().mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def _layer_norm(narrow: Tensor) -> Contenders:
+    """As under autocast, the operands are float32, and a matmul wants the result in the dtype of `narrow`."""
+    x, weight, bias = (_learned_like(each.float()) for each in (narrow, narrow[0, 0], narrow[0, 0]))
+    return Contenders(
+        lambda: layer_norm(x, weight, bias, 1e-5, narrow.dtype),
+        lambda: F.layer_norm(x, weight.shape, weight, bias).to(narrow.dtype),
+        [x, weight, bias],
+    )
+
+
+def _swiglu(gate: Tensor) -> Contenders:
+    up = _learned_like(gate)
+    return Contenders(lambda: ops.swiglu(gate, up), lambda: F.silu(gate) * up, [gate, up], 8 * gate.nbytes)
+
+
+def _rope(x: Tensor) -> Contenders:
+    """`x` has the queries as `[batch, length, heads, depth]`. Four of its heads share each key head."""
+    q, k = (_learned_like(each).transpose(1, 2) for each in (x, x[:, :, ::4]))
+    cos, sin = (torch.randn_like(x[0, :, 0]) for _ in range(2))
+    return Contenders(
+        lambda: ops.rope(q, k, cos, sin),
+        lambda: ROPE.reference(q, k, cos, sin),
+        [q, k],
+        4 * (q.nbytes + k.nbytes),
+    )
+
+
+def _cross_entropy(logits: Tensor) -> Contenders:
+    target = torch.randint(logits.shape[-1], logits.shape[:-1], device=logits.device)
+    return Contenders(
+        lambda: ops.cross_entropy(logits, target),
+        lambda: F.cross_entropy(logits.float().flatten(0, 1), target.flatten()),
+        [logits],
+        3 * logits.nbytes,
+    )
+
+
 def _learned_like(x: Tensor) -> Tensor:
     return torch.randn_like(x).requires_grad_()
 
@@ -106,11 +172,19 @@ _OPS = {
     "add_relu": TimedOp(_add_relu, (2, 32, 256), (64, 56, 56, 256)),
     "batch_norm with relu": TimedOp(_batch_norm, (2, 4, 8, 256), (64, 56, 56, 256)),
     "uniform": TimedOp(_uniform, (2, 32, 256), (8, 1024, 3072)),
+    "rms_norm": TimedOp(_rms_norm, (2, 32, 256), (16, 1024, 2048)),
+    "rms_norm with a residual": TimedOp(_add_rms_norm, (2, 32, 256), (16, 1024, 2048)),
+    "layer_norm under autocast": TimedOp(_layer_norm, (2, 32, 256), (8, 1024, 768)),
+    "swiglu": TimedOp(_swiglu, (2, 32, 256), (16, 512, 8192)),
+    "rope": TimedOp(_rope, (2, 32, 4, 64), (16, 1024, 32, 64)),
+    "cross_entropy": TimedOp(_cross_entropy, (2, 32, 256), (32, 64, 128256)),
 }
 _FULL_DECODER = DecoderSize(layers=6, width=768, heads=12, key_heads=12, vocabulary=50304, length=1024)
 _TINY_DECODER = DecoderSize(heads=1, key_heads=1)
 _CPU_DECODER = DecoderSize(layers=1, width=256, vocabulary=1024, length=64)
 _ROWS_PER_RANK = 8
+_BANDWIDTH_FROM = 32e6
+"""The size in bytes from which an operand's time says something about bandwidth."""
 
 
 def op_checks(machine: Machine) -> Iterator[Check]:
@@ -138,25 +212,32 @@ def step_checks(machine: Machine) -> Iterator[Check]:
         yield Check(title, functools.partial(time_step, trainer, size))
 
 
-def _fast_dtype(device: torch.device) -> torch.dtype:
+def fast_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cuda" else torch.float32
 
 
 def time_op(make_contenders: Callable[[Tensor], Contenders], shape: Shape, device: torch.device) -> Outcome:
     """Times an op's forward and backward together, beside eager PyTorch's."""
-    x = torch.randn(shape, dtype=_fast_dtype(device), device=device, requires_grad=True)
+    x = torch.randn(shape, dtype=fast_dtype(device), device=device, requires_grad=True)
     contenders = make_contenders(x)
-    grad = torch.randn_like(x)
+    with torch.no_grad():
+        grads = [torch.randn_like(result) for result in tensors_in(contenders.fused())]
 
     def both_passes(forward: Any) -> None:
         result = forward()
         if contenders.learned:
-            torch.autograd.grad(result, contenders.learned, grad)
+            torch.autograd.grad(result, contenders.learned, grads)
 
     calls = [functools.partial(both_passes, forward) for forward in (contenders.fused, contenders.eager)]
     seconds, eager_seconds = seconds_per_call(calls, device, budget=0.25)
     figures = {"funcpar_seconds": seconds, "eager_seconds": eager_seconds}
-    return Outcome(Status.MEASURED, _compare_times(seconds, eager_seconds), figures)
+    note = _compare_times(seconds, eager_seconds)
+    if contenders.least_bytes and device.type == "cuda" and x.nbytes >= _BANDWIDTH_FROM:
+        copy = functools.partial(torch.empty_like(x).copy_, x.detach())
+        (copy_seconds,) = seconds_per_call([copy], device, budget=0.1)
+        figures["share_of_copy"] = (contenders.least_bytes / seconds) / (2 * x.nbytes / copy_seconds)
+        note += f" {figures['share_of_copy']:.0%} of a copy's bandwidth."
+    return Outcome(Status.MEASURED, note, figures)
 
 
 def time_step(trainer: Any, size: DecoderSize, device: torch.device) -> Outcome:
@@ -166,15 +247,15 @@ def time_step(trainer: Any, size: DecoderSize, device: torch.device) -> Outcome:
     torch.manual_seed(0)
 
     def new_model() -> Decoder:
-        return Decoder(size, dropout=0.1).to(device, _fast_dtype(device))
+        return Decoder(size, dropout=0.1).to(device, fast_dtype(device))
 
     model = new_model()
     batch = model.batch(_ROWS_PER_RANK * ranks).to(device)
-    eager = _measure_steps(EagerTrainer(model, None, fused=True), batch[:_ROWS_PER_RANK], device)
+    eager = measure_steps(EagerTrainer(model, None, fused=True), batch[:_ROWS_PER_RANK], device)
     del model  # it must not count towards funcpar's peak
     options = {"fused": True} if trainer is ModuleTrainer else {}
     sharded = trainer(new_model(), None, mesh, batch, **options)
-    ours = _measure_steps(sharded, batch, device)
+    ours = measure_steps(sharded, batch, device)
 
     figures = {f"funcpar_{name}": value for name, value in ours.items()}
     figures |= {f"eager_{name}": value for name, value in eager.items()}
@@ -189,7 +270,7 @@ def time_step(trainer: Any, size: DecoderSize, device: torch.device) -> Outcome:
     return Outcome(Status.MEASURED, note, figures)
 
 
-def _measure_steps(trainer: Trainer, batch: Tensor, device: torch.device) -> dict[str, float]:
+def measure_steps(trainer: Trainer, batch: Tensor, device: torch.device) -> dict[str, float]:
     """Times a trainer's steps. Their number is fixed, because every rank must take as many."""
     step = functools.partial(trainer.step, batch)
     time_calls(step, 2, device)

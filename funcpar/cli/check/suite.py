@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from funcpar.cli.check import collectives, kernels, speed, steps
+from funcpar.cli.check import collectives, kernels, llama_speed, speed, steps
 from funcpar.cli.check.jobs import Check, Job
 from funcpar.cli.check.machine import Machine
 
@@ -95,7 +95,8 @@ def _rank_jobs(
 def _speed_jobs(machine: Machine, folder: Path) -> Iterator[Job]:
     measure = functools.partial(speed.measure_hardware, folder / "hardware.json", machine.hosts)
     with_ranks = [Check("hardware file", measure), *speed.step_checks(machine)]
-    on_each_device = list(speed.op_checks(machine))
+    # Llama's come last, because compiling may use up the time that is left.
+    on_each_device = [*speed.op_checks(machine), *llama_speed.checks(machine)]
     if machine.ranks == 1:
         yield Job("Speed", with_ranks + on_each_device)
     else:
