@@ -52,7 +52,9 @@ class Case(NamedTuple):
         return flagged, torch.randn_like(args[0])
 
 
-def gradients(y: Tensor, args: Sequence[Tensor], cotangent: Tensor) -> tuple[Tensor, ...]:
+def gradients(
+    y: Tensor | list[Tensor], args: Sequence[Tensor], cotangent: Tensor | list[Tensor]
+) -> tuple[Tensor, ...]:
     return torch.autograd.grad(y, [arg for arg in args if arg.requires_grad], cotangent)
 
 
@@ -126,7 +128,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def environment() -> dict[str, str | None]:
     versions: dict[str, str | None] = {name: metadata.version(name) for name in ("torch", "numpy")}
-    versions["triton"] = next((found.version for found in metadata.distributions(name="triton")), None)
+    for name in ("triton", "liger_kernel"):
+        versions[name] = next((found.version for found in metadata.distributions(name=name)), None)
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
