@@ -84,8 +84,12 @@ def show(title: str, rows: dict[str, dict[str, float]]) -> None:
         print(f"  {name:42}", *(f"{round(value, 1):14}" for value in row.values()), flush=True)
 
 
-def ordinary_loop(model: Any, batch: torch.Tensor) -> Step:
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+def fused_adamw(model: Any) -> torch.optim.AdamW:
+    return torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+
+
+def ordinary_loop(model: Any, batch: torch.Tensor, optimizer: Any = None) -> Step:
+    optimizer = optimizer or fused_adamw(model)
 
     def step() -> None:
         model(batch, labels=batch, use_cache=False).loss.backward()
@@ -177,7 +181,12 @@ def fused_calls() -> dict[str, tuple[CallSite, tuple[Any, ...]]]:
         q, k, v = ((x * factor).view(BATCH, -1, 12, 64).transpose(1, 2) for factor in (1, 2, 3))
         y = F.scaled_dot_product_attention(q, k, v, dropout_p=0.1, is_causal=True)
         y = ops.bias_dropout_add(ops.bias_gelu(y.transpose(1, 2).flatten(2), bias), bias, x, 0.1)
-        return norm(ops.add_relu(y, x)[:, None]).square().sum()
+        y = norm(ops.add_relu(y, x)[:, None])[:, 0]
+        y = ops.swiglu(*ops.rms_norm(ops.rms_norm(y, bias), bias, residual=x))
+        table = x.detach()[:, :, :64]
+        q, k = ops.rope(*(each.view(BATCH, -1, 12, 64).transpose(1, 2) for each in (y, x)), table, table)
+        logits = (q * k).transpose(1, 2).flatten(2)
+        return ops.cross_entropy(logits, logits.new_zeros(logits.shape[:-1], dtype=torch.int64))
 
     def step(x: torch.Tensor, bias: torch.Tensor) -> Any:
         x, bias = x.detach().requires_grad_(), bias.detach().requires_grad_()

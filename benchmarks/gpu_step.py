@@ -9,6 +9,7 @@ tests/mock_gpu. The mock counts launches, syncs and bytes. It gives the host's C
 import argparse
 import importlib
 import json
+import operator
 import os
 import subprocess
 import sys
@@ -41,6 +42,28 @@ def _gpt2_verdict(found: dict[str, Any]) -> tuple[bool, str]:
         f"{ours['launches']} launches against {eager['launches']}, {ours['host_ms']:.1f} ms of the host "
         f"against {eager['host_ms']:.1f}, {ours['syncs']} syncs"
     )
+
+
+def _peers_verdict(found: dict[str, Any]) -> tuple[bool, str]:
+    """Both of funcpar's ways must meet every target. Without Liger, one cannot be shown to be met."""
+    rows = found["contenders"]
+    ours, compiled = [rows["funcpar.shard"], rows["funcpar.shard_module"]], rows["torch.compile"]
+    targets = [
+        ("launches", "{} and {} launches against {}", operator.le, compiled),
+        ("host_ms", "{:.1f} and {:.1f} ms of the host against {:.1f}", operator.le, compiled),
+        ("peak_gib", "peaks of {:.1f} and {:.1f} GiB against {:.1f}", operator.lt, compiled),
+        ("moved_gb", "{:.1f} and {:.1f} GB moved against {:.1f}", operator.le, rows.get("Liger Kernel")),
+    ]
+    met, figures = True, []
+    for column, text, holds, peer in targets:
+        if peer is None:
+            met = False
+            figures.append("bytes not compared, since Liger Kernel is not installed")
+            continue
+        is_met = all(holds(row[column], peer[column]) for row in ours)
+        met = met and is_met
+        figures.append(text.format(*(row[column] for row in (*ours, peer))) + ("" if is_met else " (missed)"))
+    return met, f"`shard` and `shard_module`: {'; '.join(figures)}"
 
 
 def _fused_call_verdict(found: dict[str, Any]) -> tuple[bool, str]:
@@ -77,6 +100,10 @@ def _agreement_verdict(found: dict[str, Any]) -> tuple[bool, str]:
     return ratio <= 3, f"{large:.2f} ms of CPU a step against {small:.2f}, which is {ratio:.1f} times"
 
 
+_PEERS_TARGET = (
+    "No more launches and no more host time than `torch.compile`, and a lower peak; no more bytes outside "
+    "matmuls and attention than Liger Kernel"
+)
 PARTS = {
     "gpt2": Part(
         "GPT-2, dropout on, bfloat16, 8 x 1,024, AdamW",
@@ -84,6 +111,16 @@ PARTS = {
         "gpu_host",
         "measure_gpt2",
         _gpt2_verdict,
+    ),
+    "llama-1b": Part(
+        "Llama-3.2-1B, bfloat16, 4 x 2,048, AdamW",
+        _PEERS_TARGET,
+        "gpu_peers",
+        "measure_llama",
+        _peers_verdict,
+    ),
+    "gemma-1b": Part(
+        "Gemma 3 1B, bfloat16, 4 x 2,048, AdamW", _PEERS_TARGET, "gpu_peers", "measure_gemma", _peers_verdict
     ),
     "fused-call": Part(
         "A fused op's call inside a plan",

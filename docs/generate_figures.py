@@ -261,6 +261,24 @@ def gpu_step() -> str:
     return table(["world", "contender", "launches", "syncs", "host, ms"], lines)
 
 
+def gpu_peers() -> str:
+    """Returns the table of Llama's and Gemma's steps beside the peers' on the mock card, and the verdicts."""
+    results, lines, verdicts = read("gpu_step_mock"), [], []
+    for part, model in (("llama-1b", "Llama-3.2-1B"), ("gemma-1b", "Gemma 3 1B")):
+        for name, row in results[part]["contenders"].items():
+            contender = f"`{name.removeprefix('funcpar.')}`" if "." in name else name
+            host = "{host_ms:.1f} ({host_ms_low:.1f} to {host_ms_high:.1f})".format(**row)
+            sizes = [f"{row['peak_gib']:.2f}", f"{row['moved_gb']:.1f}"]
+            lines.append([model, contender, row["launches"], row["syncs"], host, *sizes])
+        verdicts.append(f"{model} {'meets all' if results[part]['met'] else 'does not meet all'} of them.")
+    header = ["model", "contender", "launches", "syncs", "host, ms", "peak, GiB", "moved, GB"]
+    targets = (
+        "The targets, for both `shard` and `shard_module`, are no more launches and no more host time than "
+        "`torch.compile`, a lower peak than its, and no more bytes moved than Liger Kernel."
+    )
+    return f"{table(header, lines)}\n\n{paragraph(' '.join([targets, *verdicts]))}"
+
+
 def fused_calls() -> str:
     """Returns the table of each fused op's host time on the mock card."""
     results = read("gpu_step_mock")["fused-call"]
@@ -464,6 +482,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "one-device": one_device,
     "cost-model": cost_model,
     "gpu-step": gpu_step,
+    "gpu-peers": gpu_peers,
     "fused-calls": fused_calls,
     "agreement": agreement,
     "gpu-memory": gpu_memory,

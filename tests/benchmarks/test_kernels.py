@@ -48,6 +48,83 @@ def test_eagers_bytes_are_the_sum_over_its_ops(script, name, forward, backward):
     assert moved == {"forward": forward * args[0].nbytes, "backward": backward * args[0].nbytes}
 
 
+def test_each_language_case_compares_like_with_like(script):
+    for case in script("language_cases").LANGUAGE_CASES.values():
+        args = case.make((*case.shapes[0][:-1], 16), torch.float32).args
+        assert_close(case.fused(*args), case.eager(*args), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "forward", "backward"),
+    [
+        ("rms_norm_residual", (64, 16), 4, 4 + 8 / (64 * 2)),  # One strip's float32 sums, written and read.
+        ("swiglu_halves", (8, 16), 3, 5),
+        ("rope", (1, 32, 4, 16), 2 + 2 / 40, 2 + 2 / 40),  # A token has two tables and 40 heads.
+    ],
+)
+def test_a_language_kernels_bytes(script, name, shape, forward, backward):
+    traffic, case = script("kernel_traffic"), script("language_cases").LANGUAGE_CASES[name]
+    operands = case.make(shape, torch.bfloat16)
+    moved = traffic.language_bytes(case.fused, operands, traffic.use)
+    size = operands.activation_bytes
+    assert moved == pytest.approx({"forward": forward * size, "backward": backward * size})
+
+
+def test_a_launch_that_bypasses_the_runners_is_counted_alike(script):
+    traffic, case = script("kernel_traffic"), script("language_cases").LANGUAGE_CASES["swiglu"]
+    operands = case.make((8, 16), torch.bfloat16)
+
+    def launch_directly(launch):
+        tile = launch.tiles[0]
+        launch.kernel[(launch.programs(tile),)](**launch.keywords(tile))
+
+    with traffic.use(launch_directly):
+        moved = traffic.language_bytes(case.fused, operands, script("foreign_launches").sent_to)
+    assert moved == {"forward": 3 * 8 * 16 * 2, "backward": 5 * 8 * 16 * 2}
+
+
+def test_a_kernels_ir_says_what_it_reads_and_writes(script):
+    from funcpar.triton_kernels.aot import Compiler
+
+    compiler = Compiler("sm_90")
+    launches, _ = script("kernel_traffic").language_launches("rms_norm_residual", (64, 16), torch.bfloat16)
+    compiler(launches[1])
+    loaded, stored = script("bytes_moved").accessed_parameters(compiler.compiled[0].code["ttir"])
+    assert (loaded, stored) == ({"grad", "x", "addend", "weight"}, {"dx", "partials"})
+
+
+@pytest.mark.parametrize(
+    ("op", "make_args", "tensors_moved"),
+    [
+        ("add.Tensor", lambda x, y: (x, y), 3),
+        ("add.Tensor", lambda x, y: (x, x), 2),
+        ("add.Tensor", lambda x, y: (x, y[0].expand(4, 4)), 2.25),
+        ("add_.Tensor", lambda x, y: (x, y), 3),
+        ("copy_.default", lambda x, y: (x, y), 2),
+        ("zeros_like.default", lambda x, y: (x,), 1),
+        ("_unsafe_view.default", lambda x, y: (x, [16]), 0),
+        ("mm.default", lambda x, y: (x, y), 0),
+    ],
+)
+def test_an_aten_ops_bytes(script, op, make_args, tensors_moved):
+    name, overload = op.split(".")
+    op, args = getattr(getattr(torch.ops.aten, name), overload), make_args(torch.ones(4, 4), torch.ones(4, 4))
+    assert script("bytes_moved").op_bytes(op, args, {}, op(*args)) == tensors_moved * 64
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "met"),
+    [("launches", 10, True), ("launches", 11, False), ("host_ms", 11, False), ("peak_gib", 10, False)],
+)
+def test_the_verdict_against_the_peers(script, column, value, met):
+    verdict = script("gpu_step").PARTS["llama-1b"].verdict
+    ours, peer = (dict.fromkeys(("launches", "host_ms", "peak_gib", "moved_gb"), each) for each in (9, 10))
+    rows = {"funcpar.shard": ours, "funcpar.shard_module": ours | {column: value}, "torch.compile": peer}
+    assert verdict({"contenders": rows | {"Liger Kernel": peer}})[0] is met
+    assert not verdict({"contenders": rows | {"Liger Kernel": peer | {"moved_gb": 8}}})[0]
+    assert "not installed" in verdict({"contenders": rows})[1]
+
+
 def test_narrow_accesses_miss_the_target(script):
     traffic, case = script("kernel_traffic"), script("kernel_cases").CASES["bias_gelu"]
     for width, is_wide in (1024, True), (1023, False):
