@@ -24,7 +24,14 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 
-_ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+_ALLOCATIONS = {
+    aten.empty,
+    aten.empty_like,
+    aten.empty_permuted,
+    aten.empty_strided,
+    aten.new_empty,
+    aten.new_empty_strided,
+}
 
 
 def record(

@@ -26,7 +26,7 @@ _SAME_CALLS = (
     "hooks, modes and attributes. To give each rank its own batch, wrap it with funcpar.from_local."
 )
 USE_SAME_RESULTS = (
-    "Every rank's loss must use the same results of sharded calls. Where one needs none of a result, "
+    "Every rank must use the same results of sharded calls in its loss. Where one needs none of a result, "
     "multiply it by zero."
 )
 _SETS_MAY_DIFFER = (
