@@ -1,6 +1,7 @@
 """Finds out who else can see a tensor's memory. PyTorch counts the references to it, but only privately."""
 
 import operator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +28,22 @@ def is_sole_owner(x: Tensor) -> bool:
 def without_base(x: Tensor) -> Tensor:
     """Returns the tensor detached from a view's base and from autograd, which would count as owners too."""
     return x if x._base is None and not x.requires_grad else x.detach()
+
+
+def copy_on_write(x: Tensor) -> Tensor:
+    """Returns a copy that shares the tensor's memory until either is written, even through NumPy."""
+    return torch._lazy_clone(x) if x.untyped_storage().resizable() else x.clone()
+
+
+def for_reading(x: Tensor) -> Tensor:
+    """Returns an alias of a result of `copy_on_write`, which must not be written.
+
+    A Triton launch asks for `data_ptr()`. On the tensor itself that counts as a write, and makes the copy.
+    """
+    storage, address = x.untyped_storage(), torch._C._data_address(x)  # type: ignore[attr-defined]
+    borrowed: Any = torch._C._construct_storage_from_data_pointer(address, x.device, storage.nbytes())
+    borrowed.owner = storage
+    return x.new_empty(0).set_(borrowed, x.storage_offset(), x.shape, x.stride())
 
 
 def make_dataless(cls: type[Tensor]) -> Tensor:

@@ -115,6 +115,9 @@ class AboveAutograd(TorchFunctionMode):
         if func is F.gaussian_nll_loss:  # It is written in Python, and checks its variances in a branch.
             with self:
                 return seen_into(func)(*args, **kwargs)
+        if func is F.cross_entropy or func is F.nll_loss:
+            # PyTorch's kernels take classes as bytes, but the formulas that trace them do not.
+            args, kwargs = map_tensors(lambda x: x.long() if x.dtype == torch.uint8 else x, (args, kwargs))
         check_arguments(func, args, kwargs)
         if (
             func is F.one_hot

@@ -4,7 +4,7 @@ What backward needs of forward's values is returned by the first half, saved, an
 """
 
 import dataclasses
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,10 @@ import torch
 from funcpar.ir.graph import FORWARD, Graph, Node, identity_node
 from funcpar.ir.liveness import liveness_of
 from funcpar.ir.schedule import Instruction, RunOp, Schedule, Slot, is_check, phase_of, slots
+from funcpar.ops.table import FUSED_OPS
 from funcpar.rules.interpreter import Strategy
+
+_FUSED_PASSES = frozenset(each.op for fused in FUSED_OPS for each in fused.passes)
 
 
 class Halves(NamedTuple):
@@ -32,6 +35,9 @@ class Halves(NamedTuple):
     """The positions of the program's inputs that backward reads, and that must not change until then."""
     read_results: tuple[int, ...]
     """The same, among the result's tensors."""
+    shielded: tuple[int, ...]
+    """The positions of the saved slots that share a result's memory, and that only fused ops read. Eager
+    PyTorch may have saved something else, so the caller is free to change such a result."""
 
 
 class Pass(NamedTuple):
@@ -77,6 +83,9 @@ def cut(schedule: Schedule, graph: Graph) -> Halves:
     owner = liveness_of(graph).owner
     must_not_change = {owner[slot.value] for slot in saved} - signature.updated_inputs
     results = [schedule.outputs[each.position] for each in signature.results]
+    returned = {owner[slot.value] for slot in results} - {owner[slot.value] for slot in inputs}
+    shielded = returned - {owner[slot.value] for slot in _read_by_unfused_ops(backward, graph)}
+    must_not_change -= shielded
     return Halves(
         forward=schedule._replace(
             inputs=inputs, instructions=(*forward, *last_steps), outputs=(*outputs, *saved)
@@ -93,7 +102,17 @@ def cut(schedule: Schedule, graph: Graph) -> Halves:
         read_results=tuple(
             index for index, slot in enumerate(results) if owner[slot.value] in must_not_change
         ),
+        shielded=tuple(index for index, slot in enumerate(saved) if owner[slot.value] in shielded),
     )
+
+
+def _read_by_unfused_ops(instructions: Sequence[Instruction], graph: Graph) -> Iterator[Slot]:
+    for instruction in instructions:
+        if isinstance(instruction, RunOp):
+            node = graph.nodes[instruction.node]
+            if not node.is_view and node.call.op not in _FUSED_PASSES:
+                reads, _ = slots(instruction, graph)
+                yield from reads
 
 
 def specialised(halves: Halves, graph: Graph, given: Sequence[bool], wanted: Collection[int]) -> Pass:

@@ -84,7 +84,7 @@ class FusedPass:
             *args, out = args_and_out
             return self._fill(out, *args) if out.is_contiguous() else out.copy_(self.run(*args))
 
-        return define(schema, run_into, lambda *args_and_out: args_and_out[-1])
+        return define(schema, with_replays(run_into), lambda *args_and_out: args_and_out[-1])
 
     def _fill(self, results: Any, *args: Any) -> Any:
         tensors = results if isinstance(results, tuple) else (results,)

@@ -120,14 +120,15 @@ class _LaunchRecorder(LightDispatchMode):
         return x.numel() > 0 and any(share_memory(x, buffer) for buffer in self._buffers)
 
     def replay(self, returned: Any) -> Replay | None:
-        """Returns the replay of the call that returned this, or None unless each result is new memory."""
+        """Returns the replay of the call that returned this, or None if a result is an operand's view."""
         tensors = returned if isinstance(returned, tuple) else (returned,)
         buffers = [self._buffer_of.get(id(x), -1) for x in tensors]
-        are_new = min(buffers) >= self._operand_count and len(set(buffers)) == len(buffers)
-        if not (self._repeatable and self._launches and are_new):
+        are_distinct = min(buffers) >= 0 and len(set(buffers)) == len(buffers)
+        if not (self._repeatable and self._launches and are_distinct):
             return None
         for x, buffer in zip(tensors, buffers):
-            if not _fills_storage(x):
+            is_whole = x is self._buffers[buffer] if buffer < self._operand_count else _fills_storage(x)
+            if not is_whole:
                 return None
             self._buffers[buffer] = x  # A result that is a view is allocated in its final shape.
         call = RecordedCall(

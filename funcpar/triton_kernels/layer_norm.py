@@ -1,4 +1,4 @@
-"""The kernels of `layer_norm`, which are tiled as those of `rms_norm` are."""
+"""The kernels of `layer_norm`. A program holds whole rows, so each is read once."""
 
 from typing import Any
 
@@ -8,7 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from funcpar.triton_kernels.launch import KernelLaunch, Runner, Tile
-from funcpar.triton_kernels.rms_norm import _BACKWARD_ELEMENTS, _FORWARD_ELEMENTS, _STRIP_ROWS, _coarse, _tile
+from funcpar.triton_kernels.row_tiles import (
+    BACKWARD_ELEMENTS,
+    FORWARD_ELEMENTS,
+    STRIP_ROWS,
+    coarse_rows,
+    whole_rows,
+)
 from funcpar.triton_kernels.tiles import (
     add_partials,
     cdiv,
@@ -27,10 +33,10 @@ def forward(
     """Fills the contiguous matrix `out`, computing in `dtype`."""
     vectors = {"weight": weight.contiguous(), "bias": None if bias is None else bias.contiguous()}
     args = with_shape({**strided("x", x), **vectors, "out": out, "EPS": eps}, x.shape, dtype)
-    tile = _tile(x.shape, _FORWARD_ELEMENTS, dtype)
+    tile = whole_rows(x.shape, FORWARD_ELEMENTS, dtype)
     run(
         KernelLaunch(
-            layer_norm_forward, args, lambda tile: cdiv(len(x), tile.rows), (tile,), _coarse(x.shape)
+            layer_norm_forward, args, lambda tile: cdiv(len(x), tile.rows), (tile,), coarse_rows(x.shape)
         )
     )
 
@@ -47,8 +53,8 @@ def backward(
 ) -> None:
     """Fills the contiguous matrix `dx`, and `dvectors [2, C]` with the weight's and the bias's gradients."""
     n_rows, n_cols = x.shape
-    tile = _tile(x.shape, _BACKWARD_ELEMENTS, dtype)
-    strip_rows = strip_height(n_rows, tile, _STRIP_ROWS)
+    tile = whole_rows(x.shape, BACKWARD_ELEMENTS, dtype)
+    strip_rows = strip_height(n_rows, tile, STRIP_ROWS)
     partials = x.new_empty((cdiv(n_rows, strip_rows), 2 * n_cols), dtype=dtype)
     args = {**strided("grad", grad), **strided("x", x), "weight": weight.contiguous(), "dx": dx}
     args = with_shape(args | {"partials": partials, "strip_rows": strip_rows, "EPS": eps}, x.shape, dtype)
@@ -57,7 +63,9 @@ def backward(
         return len(partials)
 
     run(
-        KernelLaunch(layer_norm_backward, args, programs, (tile,), _coarse((min(n_rows, strip_rows), n_cols)))
+        KernelLaunch(
+            layer_norm_backward, args, programs, (tile,), coarse_rows((min(n_rows, strip_rows), n_cols))
+        )
     )
     add_partials(run, partials, dvectors)
 

@@ -8,6 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from funcpar.triton_kernels.launch import KernelLaunch, Runner, Tile
+from funcpar.triton_kernels.row_tiles import (
+    BACKWARD_ELEMENTS,
+    FORWARD_ELEMENTS,
+    STRIP_ROWS,
+    coarse_rows,
+    whole_rows,
+)
 from funcpar.triton_kernels.tiles import (
     add_partials,
     cdiv,
@@ -18,14 +25,6 @@ from funcpar.triton_kernels.tiles import (
     strip_height,
     with_shape,
 )
-
-# A tile's elements, unless one row has more. Backward has few programs, so each must have much in flight.
-_FORWARD_ELEMENTS, _BACKWARD_ELEMENTS = 2048, 4096
-_ELEMENTS_PER_WARP = 512
-_MOST_WARPS = 16  # AMD's warps have 64 threads, and a program at most 1,024.
-
-# Writing and reading a strip's float32 sums costs 8 bytes a column: 2.1% of the traffic of its 64 rows.
-_STRIP_ROWS = 64
 
 
 def forward(
@@ -42,8 +41,12 @@ def forward(
     """Fills the contiguous matrix `out`, computing in `dtype`. With a residual it fills `total` too."""
     args = {**strided("x", x), **strided("residual", residual), "out": out, "total": total}
     args = with_shape(args | _settings(weight, eps, offset), x.shape, dtype)
-    tile = _tile(x.shape, _FORWARD_ELEMENTS, dtype)
-    run(KernelLaunch(rms_norm_forward, args, lambda tile: cdiv(len(x), tile.rows), (tile,), _coarse(x.shape)))
+    tile = whole_rows(x.shape, FORWARD_ELEMENTS, dtype)
+    run(
+        KernelLaunch(
+            rms_norm_forward, args, lambda tile: cdiv(len(x), tile.rows), (tile,), coarse_rows(x.shape)
+        )
+    )
 
 
 def backward(
@@ -60,8 +63,8 @@ def backward(
 ) -> None:
     """Fills the contiguous matrix `dx`, and the vector `dweight` if there is one, computing in `dtype`."""
     n_rows, n_cols = x.shape
-    tile = _tile(x.shape, _BACKWARD_ELEMENTS, dtype)
-    strip_rows = None if dweight is None else strip_height(n_rows, tile, _STRIP_ROWS)
+    tile = whole_rows(x.shape, BACKWARD_ELEMENTS, dtype)
+    strip_rows = None if dweight is None else strip_height(n_rows, tile, STRIP_ROWS)
     partials = None if strip_rows is None else x.new_empty((cdiv(n_rows, strip_rows), n_cols), dtype=dtype)
     args = {**strided("grad", grad), **strided("x", x), **strided("addend", addend), "dx": dx}
     args |= _settings(weight, eps, offset) | {"partials": partials, "strip_rows": strip_rows}
@@ -69,7 +72,7 @@ def backward(
     def programs(tile: Tile) -> int:
         return cdiv(n_rows, strip_rows or tile.rows)
 
-    coarse = _coarse((min(n_rows, strip_rows or n_rows), n_cols))
+    coarse = coarse_rows((min(n_rows, strip_rows or n_rows), n_cols))
     run(KernelLaunch(rms_norm_backward, with_shape(args, x.shape, dtype), programs, (tile,), coarse))
     if partials is not None and dweight is not None:
         add_partials(run, partials, dweight)
@@ -78,19 +81,6 @@ def backward(
 def _settings(weight: Tensor | None, eps: float, offset: float) -> dict[str, Any]:
     # As an argument a number would be rounded to float32, so these two are compiled in.
     return {"weight": None if weight is None else weight.contiguous(), "EPS": eps, "OFFSET": offset}
-
-
-def _tile(shape: tuple[int, ...], elements: int, dtype: torch.dtype) -> Tile:
-    """Returns the one tile for this width. It decides the order of a row's sum, so it is not tuned."""
-    cols = max(triton.next_power_of_2(shape[1]), 8)
-    rows = max(elements // cols, 1)
-    warps = rows * cols // _ELEMENTS_PER_WARP * (2 if dtype == torch.float64 else 1)
-    return Tile(rows, cols, min(warps, _MOST_WARPS))
-
-
-def _coarse(shape: tuple[int, ...]) -> Tile:
-    rows, cols = map(triton.next_power_of_2, shape)
-    return Tile(min(rows, max(2**16 // cols, 1)), cols, warps=4)
 
 
 @triton.jit

@@ -70,7 +70,7 @@ def test_the_gradients_are_eagers_and_the_layers_run_again(interface, lora, reen
         }
         found, plan = step(params), step.plan(params)
     assert_close(funcpar.gather(found), expected)
-    assert "swiglu" in {op.name for op in plan.events.ops if op.phase == "recompute"}
+    assert "rope_pair" in {op.name for op in plan.events.ops if op.phase == "recompute"}
 
 
 def test_switching_it_on_and_off_captures_each_state_once():

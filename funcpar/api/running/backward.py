@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from funcpar._torch.memory import for_reading
 from funcpar._torch.transforms import keeps_graph
 from funcpar.api.autograd.function import Gradients
 from funcpar.api.running.executable import Executable
@@ -38,6 +39,8 @@ def run_backward(
 
     rank_count = len(executable.ranks.coordinates)
     saved_pieces = _take_pieces(saved, programs.halves.saved, rank_count)
+    for index in programs.halves.shielded:
+        saved_pieces[index] = [for_reading(x) for x in saved_pieces[index]]
     by_position = {output.position: x for output, x in zip(executable.node_outputs, cotangents)}
     given = [by_position[each.cotangent_of] for each in signature.cotangents if each.cotangent_of is not None]
     destinations = _wanted_gradients(signature, is_wanted)

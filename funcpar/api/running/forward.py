@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from funcpar._torch.memory import without_base
+from funcpar._torch.memory import copy_on_write, without_base
 from funcpar.api.autograd.function import ForwardPass
 from funcpar.api.autograd.refusal import refuse_through, refusing
 from funcpar.api.running.backward import run_backward
@@ -96,6 +96,10 @@ def _run_program(
     ]
 
     if programs.backward:
+        rank_count = len(executable.ranks.coordinates)
+        for index in programs.backward.halves.shielded:
+            its_pieces = slice(index * rank_count, (index + 1) * rank_count)
+            saved[its_pieces] = map(copy_on_write, saved[its_pieces])
         # A DTensor and its piece have separate version counters. Save both, so that autograd sees any edit.
         saved += [inputs[position] for position in programs.backward.halves.read_inputs]
         saved += [joined[index] for index in programs.backward.halves.read_results]

@@ -89,6 +89,16 @@ class Value:
             and torch.promote_types(self.arguments[0].fake.dtype, self.fake.dtype) == self.fake.dtype
         )
 
+    def rounds_more_than(self, *others: "Value") -> bool:
+        """Says whether it is a cast to a dtype that is coarser than those of all the others."""
+        if not self.is_cast or self.is_widening:
+            return False
+        return all(torch.finfo(self.fake.dtype).eps > torch.finfo(other.fake.dtype).eps for other in others)
+
+    @property
+    def is_narrowed_float64(self) -> bool:
+        return self.is_cast and not self.is_widening and self.arguments[0].fake.dtype == torch.float64
+
     def before_widening(self) -> list["Value"]:
         """Returns the value and those of which it is a wider copy, the narrowest first. A fused op can take
         any of them, if the function holds it."""
@@ -115,7 +125,7 @@ class Replacement(NamedTuple):
 
     compute: Callable[[], Tensor]
     operands: Sequence[Value]
-    """The values at which the expression ends. It is not used unless the function holds them all."""
+    """The values at which the expression ends, the activation first. The function must hold them all."""
     saved: Sequence[Value] = ()
     """Those of them that the fused op keeps for backward."""
 

@@ -237,6 +237,8 @@ class Fusion(TorchFunctionMode):
             if number in self._unfusable_sites or any(value.tensor is None for value in operands):
                 continue
             skipped = list(y.back_to(operands))
+            if any(value.rounds_more_than(operands[0].narrowest, y) for value in skipped):
+                continue  # The model wants that rounding, as fake quantisation does.
             replaced = [
                 record for value in skipped for record in (value.record, *value.replaced_by) if record
             ]

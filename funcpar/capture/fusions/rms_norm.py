@@ -122,8 +122,7 @@ def replacements(y: Value) -> Iterator[Replacement]:
         return
     x = variance.x.narrowest
     # A float64 model that normalises in float32 would get other rounding errors, far above its own.
-    is_narrowed_float64 = x.is_cast and x.arguments[0].fake.dtype == torch.float64
-    if x.fake.dtype not in DTYPES or is_narrowed_float64 or not always_equal(x.fake.shape, y.fake.shape):
+    if x.fake.dtype not in DTYPES or x.is_narrowed_float64 or not always_equal(x.fake.shape, y.fake.shape):
         return
 
     scale, factors = _product(y, whole=x)
@@ -172,8 +171,10 @@ def _rms_norm(
     y = run()  # It checks the arguments.
     eps = torch.finfo(compute_dtype(input)).eps if eps is None else eps
     are_floating = all(x is None or x.dtype in DTYPES for x in (input, weight))
+    x = fusion.expressions.value_of(input)
     if (
         len(normalized_shape) != 1
+        or (x is not None and x.is_narrowed_float64)
         or not are_floating
         or type(eps) not in (int, float)
         or not input.is_contiguous()

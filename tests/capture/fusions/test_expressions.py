@@ -217,6 +217,14 @@ def test_a_split_vocabulary_is_neither_gathered_nor_copied(dtype):
         funcpar.shard(F.cross_entropy, MESH, in_specs=(P(None, "a"), None))(x[0], torch.tensor([0, 8, 1]))
 
 
+@pytest.mark.parametrize("weight", [None, torch.arange(8.0)])
+@pytest.mark.parametrize("loss", [F.cross_entropy, F.nll_loss])
+def test_classes_may_be_bytes(loss, weight):
+    step = torch.func.grad_and_value(lambda x, classes: loss(x, classes, weight))
+    args = torch.randn(6, 8), TARGET.clamp(min=0).byte()
+    assert_close(funcpar.shard(step, MESH)(*args), step(*args))
+
+
 def test_a_returned_intermediate_is_not_cut_off_from_the_loss():
     def model(x):
         capped = 3 * torch.tanh(x / 3)
@@ -228,15 +236,51 @@ def test_a_returned_intermediate_is_not_cut_off_from_the_loss():
         torch.autograd.grad(*sharded(x))
 
 
-def test_changing_16_bit_logits_before_backward_is_noticed():
+@pytest.mark.parametrize("mesh", [Mesh(a=1), MESH])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    "edit",
+    [lambda x: x.div_(2), lambda x: x.data.mul_(5), lambda x: x.detach().view(torch.uint8).numpy().fill(0)],
+)
+def test_returned_logits_may_be_changed_before_backward(mesh, dtype, edit):
     def model(x):
         logits = x * 2
         return F.cross_entropy(logits.float(), TARGET), logits
 
-    loss, logits = funcpar.shard(model, MESH)(torch.randn(6, 8).bfloat16().requires_grad_())
-    logits.detach().zero_()
-    with pytest.raises(funcpar.Error, match="modified by an inplace operation"):
-        loss.backward()
+    x, found = torch.randn(6, 8).to(dtype).requires_grad_(), []
+    for function in funcpar.shard(model, mesh), model:
+        loss, logits = function(x)
+        edit(logits)
+        found.append((torch.autograd.grad(loss, x), logits.detach()))
+    assert_close(*found)
+
+
+def test_backward_reads_returned_logits_without_a_copy(monkeypatch):
+    def model(x):
+        logits = x * 2
+        return F.cross_entropy(logits, TARGET), logits
+
+    def note_address(out, logits, *others):
+        addresses.append(logits.data_ptr())
+
+    addresses = []
+    monkeypatch.setattr(funcpar.ops.loss.BACKWARD, "_blockwise", note_address)
+    loss, logits = funcpar.shard(model, Mesh(a=1))(torch.randn(6, 8).requires_grad_())
+    loss.backward()
+    assert addresses == [logits.data_ptr()]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fn"),
+    [
+        (torch.float32, lambda x, w, *_: (x * variance(x).rsqrt()).bfloat16().float() * w),
+        (torch.float32, lambda x, w, *_: F.silu(x.contiguous()).bfloat16().float() * x.contiguous()),
+        (torch.float64, lambda x, w, *_: F.rms_norm(x.contiguous().float(), (8,)).double() * w),
+    ],
+)
+def test_a_rounding_that_the_model_asks_for_stays(dtype, fn):
+    args = operands(dtype)
+    assert_close(funcpar.shard(fn, MESH)(*args), fn(*args), rtol=1e-12, atol=1e-6 * (dtype == torch.float32))
 
 
 def test_a_result_without_a_cotangent_gives_no_gradient_through_a_merged_op():
