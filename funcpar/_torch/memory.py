@@ -32,7 +32,10 @@ def without_base(x: Tensor) -> Tensor:
 
 def copy_on_write(x: Tensor) -> Tensor:
     """Returns a copy that shares the tensor's memory until either is written, even through NumPy."""
-    return torch._lazy_clone(x) if x.untyped_storage().resizable() else x.clone()
+    try:
+        return torch._lazy_clone(x)
+    except RuntimeError:  # Memory from an allocator that is not PyTorch's own cannot be shared in this way.
+        return x.clone()
 
 
 def for_reading(x: Tensor) -> Tensor:

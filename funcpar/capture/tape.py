@@ -93,6 +93,9 @@ class Recorder(FakeTensorMode):
             return super().__torch_dispatch__(op, types, args, kwargs)
         if op is torch.ops.prim.device.default:
             return args[0].fake_device
+        if op is torch.ops.aten._has_same_storage_numel.default:
+            # Forward mode asks this of a view and its tangent, but a value's storage tells nothing.
+            return True
         key = _cache_key((op, torch.get_default_dtype(), args, tuple(kwargs.items())))
         if key in self._result_layouts:
             out = self._from_layouts(self._result_layouts[key])

@@ -1,5 +1,6 @@
 """Language models on the Triton kernels: eager's gradients, and nothing small between the matmuls."""
 
+import contextlib
 import copy
 
 import pytest
@@ -8,6 +9,8 @@ import transformers
 from torch.testing import assert_close
 
 import funcpar
+from tests.mock_gpu.counters import on_mock
+from tests.mock_gpu.values import without_values
 from tests.models.test_language_models import SIZES, op_counts
 
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
@@ -57,3 +60,24 @@ def test_under_autocast_a_norm_needs_no_casts_and_the_mask_is_converted_once(kin
 
 def test_gemma_with_a_sliding_window():
     assert op_counts(trained("gemma3_text", None, sliding_window=4))["rms_norm_backward"] == 7
+
+
+def test_logits_that_the_caller_holds_are_not_copied_for_backward():
+    def model(x):
+        logits = x * 2
+        return torch.nn.functional.cross_entropy(logits.float(), target), logits
+
+    def allocated_in_backward(keeps_logits):
+        loss, logits = sharded(x)
+        if not keeps_logits:
+            del logits
+        torch.cuda.reset_accumulated_memory_stats()
+        torch.autograd.grad(loss, x)
+        return torch.cuda.memory_stats()["allocated_bytes.all.allocated"]
+
+    with without_values() if on_mock() else contextlib.nullcontext():
+        x = torch.empty(64, 4096, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+        target = torch.zeros(64, dtype=torch.int64, device="cuda")
+        sharded = funcpar.shard(model, funcpar.Mesh(a=1))
+        allocated_in_backward(False)
+        assert allocated_in_backward(True) == allocated_in_backward(False) >= x.nbytes

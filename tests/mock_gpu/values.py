@@ -28,7 +28,7 @@ from tests.mock_gpu.reference import REFERENCES
 
 _NEEDS_NO_CPU = re.compile(
     r"aten::((new_)?empty|_local_scalar_dense|record_stream|is_pinned|_pin_memory|set_|_fused_sdp_choice"
-    r"|is_set_to|_use_cudnn|_has_|is_same_size)"
+    r"|is_set_to|_use_cudnn|_has_|is_same_size|_lazy_clone)"
 )
 """Ops that compute nothing, or only copy, which the card does itself."""
 _CPU_ONLY = re.compile(r"aten::(convolution|_?linalg_(?!vector_norm)|_fft_|.*cudnn|cholesky|_?unique|equal)")

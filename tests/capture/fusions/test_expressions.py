@@ -225,6 +225,25 @@ def test_classes_may_be_bytes(loss, weight):
     assert_close(funcpar.shard(step, MESH)(*args), step(*args))
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, cos, sin: x[..., 2:6].tanh(),
+        lambda x, cos, sin: x * cos + half_turn(x) * sin,
+        lambda x, cos, sin: funcpar.ops.rope(x, x, cos, sin)[0],
+        lambda x, cos, sin: funcpar.ops.swiglu(*(x * 2).chunk(2, -1)),
+        lambda x, cos, sin: F.cross_entropy(x[0].reshape(6, 8), TARGET),
+        lambda x, cos, sin: torch.func.grad(F.cross_entropy)(x[0].reshape(6, 8), TARGET),
+    ],
+)
+def test_forward_mode_goes_through_slices(fn):
+    def step(x, w, cos, sin):
+        return torch.func.jvp(lambda x: fn(x, cos, sin), (x,), (x.cos(),))
+
+    args = operands()
+    assert_close(funcpar.shard(step, MESH)(*args), step(*args))
+
+
 def test_a_returned_intermediate_is_not_cut_off_from_the_loss():
     def model(x):
         capped = 3 * torch.tanh(x / 3)
