@@ -23,8 +23,8 @@ from funcpar.core.nested import tensors_in
 from funcpar.ops.backends import use
 from funcpar.triton_kernels.launch import run_on_gpu
 
-_LEFT_OUT = re.compile(r"aten::((add|b|badd)?b?mm\b|.*attention|(new_)?empty)")
-"""Matmuls, attention, and ops that only allocate."""
+_LEFT_OUT = re.compile(r"aten::((add|b|badd)?b?mm\b|.*attention|(new_)?empty|_lazy_clone)")
+"""Matmuls, attention, and ops that only allocate or share memory."""
 _IGNORES_SELF = re.compile(r"aten::(copy_|fill_|zero_|new_|\w+_like)")
 """Ops that overwrite their first argument, or only look at its shape."""
 _SSA_NAME = r"%[\w.$-]+"

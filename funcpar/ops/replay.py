@@ -9,13 +9,15 @@ For `bias_gelu` that function reads, in short:
         buffer2 = empty(*constant0)
         address2 = buffer2.data_ptr()
         stream = current_raw_stream(0)
-        constant1(12288, 1, 1, stream, ..., address0, 3072, 1, address1, address2, ...)
+        constant1(constant2, ..., stream, ..., address0, constant9, ..., address1, address2, ...)
         return buffer2
 
 Loops over the same data would take a third longer, and a step makes hundreds of these calls.
 """
 
+import functools
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -67,15 +69,13 @@ def replay_of(call: RecordedCall) -> Replay:
     constants: dict[str, Any] = {}
 
     def source(value: Any) -> str:
-        """Returns the Python expression for a value. One that has no literal becomes a named constant."""
+        """Returns a value's expression. Constants go by name, so that other sizes give the same text."""
         if isinstance(value, Pointer):
             return f"address{value.buffer}" + (f" + {value.offset_bytes}" if value.offset_bytes else "")
         if value is STREAM:
             return "stream"
         if type(value) is tuple and any(isinstance(item, Pointer) for item in value):
             return f"({', '.join(map(source, value))},)"
-        if value is None or type(value) in (int, bool):
-            return repr(value)
         name = f"constant{len(constants)}"
         constants[name] = value
         return name
@@ -107,5 +107,11 @@ def replay_of(call: RecordedCall) -> Replay:
         "on_device": torch.cuda.device,
         "keep_alive": call.keep_alive,
     }
-    exec(compile("\n    ".join([f"def replay({operands}):", *lines]), "<funcpar replay>", "exec"), names)
+    exec(_compiled("\n    ".join([f"def replay({operands}):", *lines])), names)
     return names["replay"]
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(source: str) -> CodeType:
+    """Compiling takes a third of a recording's time, and every new length records each op again."""
+    return compile(source, "<funcpar replay>", "exec")
