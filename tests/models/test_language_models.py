@@ -97,7 +97,9 @@ def test_frozen_weights_get_no_gradient_under_lora():
 
 
 def test_a_whole_step_overwrites_its_logits_and_recomputes_fused_ops_before_matmuls():
-    config = transformers.LlamaConfig(**SIZES | {"num_hidden_layers": 2, "intermediate_size": 128})
+    # Narrower matmuls are limited by memory, and so are as cheap to run again as the fused ops.
+    widths = {"hidden_size": 128, "head_dim": 64, "intermediate_size": 512}
+    config = transformers.LlamaConfig(**SIZES | widths | {"num_hidden_layers": 2})
     model, tokens = transformers.LlamaForCausalLM(config), torch.randint(3, 37, (4, 32))
     params = {name: x.detach() for name, x in model.named_parameters()}
     step = torch.func.grad(

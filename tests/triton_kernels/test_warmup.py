@@ -118,11 +118,13 @@ def test_memory_random_state_and_grad_mode_are_as_before(gpu):
             return torch.cuda.memory_reserved(), torch.cuda.get_rng_state().tolist()
         return sum(type(x) is torch.Tensor for x in gc.get_objects()), torch.get_rng_state().tolist()
 
-    before = state()
+    memory_before, random_before = state()
     with torch.inference_mode():
         funcpar.warmup(2, 32, seq_length=64)
         assert not torch.is_grad_enabled()
-    assert state() == before
+    memory, random = state()
+    assert memory <= memory_before  # An earlier test's tensors may have left a cache.
+    assert random == random_before
     assert gpu.device == "cuda" or any("bias_gelu_backward" in name for name, _ in gpu.asked)
 
 
