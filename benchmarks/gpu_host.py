@@ -16,11 +16,12 @@ import transformers
 from measuring import adamw_step, host_seconds, interleaved, peak_bytes
 from torch.distributed.fsdp import fully_shard
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import funcpar
 from funcpar import P, ops
 from funcpar.ops.backends import use
-from funcpar.ops.prepared import CallSite
+from funcpar.ops.prepared import KERNELS, PreparedCall
 from funcpar.triton_kernels.launch import run_on_gpu
 from tests.mock_gpu import counters
 from tests.mock_gpu.world import as_rank_0_of
@@ -173,7 +174,18 @@ def measure_gpt2() -> dict[str, Any]:
     return {"one card": alone, f"rank 0 of {size}": in_world}
 
 
-def fused_calls() -> dict[str, tuple[CallSite, tuple[Any, ...]]]:
+class FusedOpSpy(TorchDispatchMode):
+    """Notes the name of the fused op that runs."""
+
+    name = ""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op in KERNELS:
+            self.name = op.name().removeprefix("funcpar::")
+        return op(*args, **(kwargs or {}))
+
+
+def fused_calls() -> dict[str, tuple[PreparedCall, tuple[Any, ...]]]:
     """Collects one call of each fused op, as rank 0's program for a split batch makes it."""
     norm = funcpar.nn.BatchNorm2d_NHWC(768).cuda()
 
@@ -192,16 +204,18 @@ def fused_calls() -> dict[str, tuple[CallSite, tuple[Any, ...]]]:
         x, bias = x.detach().requires_grad_(), bias.detach().requires_grad_()
         return torch.autograd.grad(loss(x, bias), (x, bias)), torch.rand(x.shape, device=x.device)
 
-    calls: dict[str, tuple[CallSite, tuple[Any, ...]]] = {}
-    call = CallSite.call
+    calls: dict[str, tuple[PreparedCall, tuple[Any, ...]]] = {}
+    call = PreparedCall.call
 
-    def noted(site: CallSite, *args: Any) -> Any:
-        calls.setdefault(site.op.name().removeprefix("funcpar::"), (site, args))
-        return call(site, *args)
+    def noted(site: PreparedCall, *args: Any) -> Any:
+        with FusedOpSpy() as spy:
+            result = call(site, *args)
+        calls.setdefault(spy.name, (site, args))
+        return result
 
     # Short sequences, so that a real card keeps up and the host never waits for room in the queue.
     x = torch.randn(BATCH, 128, 768, device="cuda", dtype=torch.bfloat16)
-    with mock.patch.object(CallSite, "call", noted):
+    with mock.patch.object(PreparedCall, "call", noted):
         funcpar.shard(step, funcpar.Mesh(data=2), in_specs=(P("data"), P()))(x, x[0, 0])
     return calls
 

@@ -14,7 +14,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import funcpar
 from benchmarks.measuring import adamw_step, interleaved, write_results
-from funcpar.api.module_function import state_of
+from funcpar._torch.modules import parameters_and_buffers
 from funcpar.api.sharded import Sharded
 from funcpar.capture.state import Mismatch
 
@@ -55,7 +55,7 @@ def main() -> None:
     forward = funcpar.shard_module(llama_3_8b(), MESH, (), batch, memory_limit="1000GiB").forward
     checks = {
         "a whole step": checker(funcpar.shard(step, MESH), (params, state, TOKENS), {}),
-        "shard_module": checker(forward._sharded, state_of(forward._module), batch),
+        "shard_module": checker(forward._sharded, parameters_and_buffers(forward._module), batch),
     }
     times = interleaved(checks, 500)
     for name, row in times.items():

@@ -147,8 +147,9 @@ def _traffic_row(name: str, shape: Shape, dtype: torch.dtype, size: int, sides: 
     return row
 
 
-def _dtypes(quick: bool) -> tuple[torch.dtype, ...]:
-    return (torch.bfloat16,) if quick else (torch.float32, torch.bfloat16)
+def _dtypes(name: str, quick: bool) -> Sequence[torch.dtype]:
+    dtypes = LANGUAGE_CASES[name].dtypes if name in LANGUAGE_CASES else (torch.float32, torch.bfloat16)
+    return dtypes[-1:] if quick else dtypes
 
 
 def traffic_rows(names: Sequence[str], quick: bool) -> Iterator[Row]:
@@ -160,7 +161,7 @@ def _traffic(name: str, quick: bool) -> Iterator[Row]:
     case = CASES[name]
     # The interpreter is slow, and the share of partial sums goes by a strip's height, not by the size.
     for shape in [(1, 16, 16, 64)] if quick else [(2, 16, 32, 256), (1, 33, 31, 65)]:
-        for dtype in _dtypes(quick):
+        for dtype in _dtypes(name, quick):
             args, cotangent = case.make(shape, dtype)
             sides = {
                 "fused": fused_bytes(case, args, cotangent),
@@ -175,7 +176,7 @@ def _language_traffic(name: str, quick: bool) -> Iterator[Row]:
 
     case = LANGUAGE_CASES[name]
     for shape in case.shapes[:1] if quick else case.shapes:
-        for dtype in _dtypes(quick):
+        for dtype in _dtypes(name, quick):
             operands = case.make(shape, dtype)
             size = operands.activation_bytes
             sides = {
@@ -194,7 +195,7 @@ def code_rows(names: Sequence[str], quick: bool) -> Iterator[Row]:
         shapes = LANGUAGE_CASES[name].shapes if name in LANGUAGE_CASES else [(8, 32, 32, 256)]
         targets = TARGETS[1:2] if quick else TARGETS
         for shape, target, dtype in itertools.product(
-            shapes[:1] if quick else shapes, targets, _dtypes(quick)
+            shapes[:1] if quick else shapes, targets, _dtypes(name, quick)
         ):
             if name in LANGUAGE_CASES:
                 launches, elements = language_launches(name, shape, dtype)

@@ -11,10 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from funcpar import ops
+from funcpar.cli.check.speed import llama_norm
 from funcpar.ops.gated import of_halves
+from funcpar.ops.layer_norm import layer_norm
 from funcpar.ops.rotary import ROPE
 
-EPS = 1e-5
+EPS = 1e-6
 Shape = tuple[int, ...]
 Function = Callable[..., Any]
 
@@ -38,6 +40,7 @@ class LanguageCase(NamedTuple):
     """Real models' widths. There are few rows, because the interpreter is slow."""
     forward: int
     backward: int
+    dtypes: Sequence[torch.dtype] = (torch.float32, torch.bfloat16)
 
 
 def _learned(shape: Shape, dtype: torch.dtype) -> Tensor:
@@ -52,6 +55,12 @@ def _norm_operands(shape: Shape, dtype: torch.dtype) -> Operands:
 def _add_norm_operands(shape: Shape, dtype: torch.dtype) -> Operands:
     x = _learned(shape, dtype)
     return Operands([x, _learned(shape, dtype), _learned(shape[-1:], dtype)], x.nbytes)
+
+
+def _autocast_norm_operands(shape: Shape, dtype: torch.dtype) -> Operands:
+    """Under autocast the operands are float32, and the next matmul wants `dtype`. N is the result's size."""
+    x, weight, bias = (_learned(each, torch.float32) for each in (shape, shape[-1:], shape[-1:]))
+    return Operands([x, weight, bias], x.numel() * dtype.itemsize)
 
 
 def _gate_operands(shape: Shape, dtype: torch.dtype) -> Operands:
@@ -77,14 +86,9 @@ def _loss_operands(shape: Shape, dtype: torch.dtype) -> Operands:
     return Operands([logits, torch.randint(shape[-1], shape[:-1])], logits.nbytes)
 
 
-def _eager_norm(x: Tensor, weight: Tensor) -> Tensor:
-    h = x.float()
-    return weight * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + EPS)).to(x.dtype)
-
-
 def _eager_add_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     total = x + residual
-    return _eager_norm(total, weight), total
+    return llama_norm(total, weight), total
 
 
 def _eager_swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -108,7 +112,7 @@ _GATE_SHAPES = [(32, 8192), (32, 6912)]
 LANGUAGE_CASES = {
     "rms_norm": LanguageCase(
         lambda x, weight: ops.rms_norm(x, weight, EPS),
-        _eager_norm,
+        llama_norm,
         _liger("rms_norm.LigerRMSNormFunction", EPS),
         _norm_operands,
         [*_NORM_SHAPES, (1024, 128)],  # The last is a norm on each head.
@@ -123,6 +127,16 @@ LANGUAGE_CASES = {
         _NORM_SHAPES,
         forward=4,
         backward=4,
+    ),
+    "layer_norm": LanguageCase(
+        lambda *args: layer_norm(*args, EPS, torch.bfloat16),
+        lambda x, *vectors: F.layer_norm(x, x.shape[-1:], *vectors, EPS).bfloat16(),
+        lambda *args: _liger("layer_norm.LigerLayerNormFunction", EPS)(*args).bfloat16(),
+        _autocast_norm_operands,
+        [(128, 768), (128, 4096)],
+        forward=3,
+        backward=5,
+        dtypes=[torch.bfloat16],
     ),
     "swiglu": LanguageCase(
         ops.swiglu,

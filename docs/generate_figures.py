@@ -261,6 +261,32 @@ def gpu_step() -> str:
     return table(["world", "contender", "launches", "syncs", "host, ms"], lines)
 
 
+def _missed_peer_targets(rows: dict[str, Any]) -> list[str]:
+    targets = [
+        ("the launches", "launches", "torch.compile"),
+        ("the host time", "host_ms", "torch.compile"),
+        ("the peak", "peak_gib", "torch.compile"),
+        ("the bytes", "moved_gb", "Liger Kernel"),
+    ]
+    return [
+        f"{target} under `{ours}`"
+        for target, column, peer in targets
+        for ours in ("shard", "shard_module")
+        if rows[f"funcpar.{ours}"][column] > rows[peer][column]
+    ]
+
+
+def convergence() -> str:
+    """Returns the sentences on a pretrained model's training on the Triton source."""
+    found = read("convergence")
+    kernels = ", ".join(f"{count} `{name}`" for name, count in found["kernels"].items())
+    return paragraph(
+        f"`{found['model']}` trains for {len(found['losses'])} steps of AdamW in float32 on {found['ranks']} "
+        f"ranks, with {kernels} in its plan. The largest relative difference from eager's loss in any step "
+        f"is {found['largest_difference']:.1e}."
+    )
+
+
 def gpu_peers() -> str:
     """Returns the table of Llama's and Gemma's steps beside the peers' on the mock card, and the verdicts."""
     results, lines, verdicts = read("gpu_step_mock"), [], []
@@ -270,7 +296,8 @@ def gpu_peers() -> str:
             host = "{host_ms:.1f} ({host_ms_low:.1f} to {host_ms_high:.1f})".format(**row)
             sizes = [f"{row['peak_gib']:.2f}", f"{row['moved_gb']:.1f}"]
             lines.append([model, contender, row["launches"], row["syncs"], host, *sizes])
-        verdicts.append(f"{model} {'meets all' if results[part]['met'] else 'does not meet all'} of them.")
+        missed = _missed_peer_targets(results[part]["contenders"])
+        verdicts.append(f"{model} misses {' and '.join(missed)}." if missed else f"{model} meets them all.")
     header = ["model", "contender", "launches", "syncs", "host, ms", "peak, GiB", "moved, GB"]
     targets = (
         "The targets, for both `shard` and `shard_module`, are no more launches and no more host time than "
@@ -495,6 +522,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "pinned-layouts": pinned_layouts,
     "accumulation": accumulation,
     "muon-drift": muon_drift,
+    "convergence": convergence,
     "generation": generation,
     "sizes": sizes,
     "finetune": finetune,

@@ -32,6 +32,8 @@ def without_base(x: Tensor) -> Tensor:
 
 def copy_on_write(x: Tensor) -> Tensor:
     """Returns a copy that shares the tensor's memory until either is written, even through NumPy."""
+    if not x.untyped_storage().resizable():  # NumPy, a file or another process may write it unseen.
+        return x.clone()
     try:
         return torch._lazy_clone(x)
     except RuntimeError:  # Memory from an allocator that is not PyTorch's own cannot be shared in this way.
@@ -39,10 +41,12 @@ def copy_on_write(x: Tensor) -> Tensor:
 
 
 def for_reading(x: Tensor) -> Tensor:
-    """Returns an alias of a result of `copy_on_write`, which must not be written.
+    """Returns a tensor, or an alias if `copy_on_write` has shared its memory. It must not be written.
 
     A Triton launch asks for `data_ptr()`. On the tensor itself that counts as a write, and makes the copy.
     """
+    if not torch._C._is_cow_tensor(x):  # type: ignore[attr-defined]
+        return x
     storage, address = x.untyped_storage(), torch._C._data_address(x)  # type: ignore[attr-defined]
     borrowed: Any = torch._C._construct_storage_from_data_pointer(address, x.device, storage.nbytes())
     borrowed.owner = storage

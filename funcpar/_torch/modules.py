@@ -24,6 +24,21 @@ MODULE_FILE = nn.Module.__init__.__code__.co_filename
 """The file that defines `nn.Module`. Its code uses `__dict__` only to find the member tables."""
 
 
+def parameters_and_buffers(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Returns what `named_parameters()` and `named_buffers()` yield. Those take three times as long."""
+    cls = type(module)
+    if (cls.named_parameters, cls.named_buffers) != (nn.Module.named_parameters, nn.Module.named_buffers):
+        return dict(module.named_parameters()), dict(module.named_buffers())
+    parameters: dict[int, tuple[str, Tensor]] = {}  # by id, since a tied tensor goes by its first name
+    buffers: dict[int, tuple[str, Tensor]] = {}
+    for path, submodule in module.named_modules():
+        for found, members in (parameters, submodule._parameters), (buffers, submodule._buffers):
+            for name, tensor in members.items():
+                if tensor is not None and id(tensor) not in found:
+                    found[id(tensor)] = f"{path}.{name}" if path else name, tensor
+    return dict(parameters.values()), dict(buffers.values())
+
+
 @contextlib.contextmanager
 def holding(module: nn.Module, replacements: Mapping[int, Tensor]) -> Iterator[None]:
     """Replaces each parameter and buffer of a module with `replacements[id(tensor)]`, for the block.

@@ -154,9 +154,8 @@ def was_written(x: Tensor) -> bool:
     return torch._functionalize_has_data_mutation(x.elem)  # type: ignore[attr-defined]
 
 
-def is_transformed(x: Tensor) -> bool:
-    """Returns whether a `torch.func` transform wraps the tensor."""
-    return _functorch.is_functorch_wrapped_tensor(x)
+is_transformed = _functorch.is_functorch_wrapped_tensor
+"""Returns whether a `torch.func` transform wraps a tensor."""
 
 
 def untransformed(x: Tensor) -> Tensor:

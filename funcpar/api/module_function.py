@@ -10,15 +10,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from funcpar._torch.modules import holding
+from funcpar._torch.modules import holding, parameters_and_buffers
 from funcpar.api.sharded import Sharded
 from funcpar.api.stages import plan_together
 from funcpar.core.mesh import Mesh
-
-
-def state_of(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The module's parameters and its buffers, by name."""
-    return dict(module.named_parameters()), dict(module.named_buffers())
 
 
 def following_class(module: nn.Module, name: str, bound: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,7 +37,8 @@ def function_of_state(module: nn.Module, fn: Callable[..., Any]) -> Callable[...
     def run(
         module: nn.Module, params: dict[str, Tensor], buffers: dict[str, Tensor], /, *args: Any, **kwargs: Any
     ) -> Any:
-        own = dict(module.named_parameters()) | dict(module.named_buffers())
+        own_params, own_buffers = parameters_and_buffers(module)
+        own = own_params | own_buffers
         replacements = {id(own[name]): x for name, x in (params | buffers).items()}
         with holding(module, replacements):
             return fn(*args, **kwargs)
@@ -59,12 +55,14 @@ class ModuleFunction:
         self._sharded = sharded
 
     def __call__(self, *args: Any) -> Any:
-        return self._sharded(*state_of(self._module), *args)
+        return self._sharded(*parameters_and_buffers(self._module), *args)
 
     def planned_specs(self, *args: Any) -> tuple[Any, ...]:
         """The specs that the plan gives these arguments. Meta tensors serve. Every rank must call this."""
         cache = self._sharded._cache
-        planned = plan_together(cache, cache.function.arguments((*state_of(self._module), *args), {}))
+        planned = plan_together(
+            cache, cache.function.arguments((*parameters_and_buffers(self._module), *args), {})
+        )
         _params, _buffers, *specs = planned.plan.in_specs
         return tuple(specs)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from funcpar._torch.dynamo import never_compiled
-from funcpar._torch.modules import after_pre_hooks, has_pre_hooks
+from funcpar._torch.modules import after_pre_hooks, has_pre_hooks, parameters_and_buffers
 from funcpar._torch.parameters import keep_parameters_when_converted
 from funcpar.api.arguments import Arguments, positional_names
 from funcpar.api.function import UserFunction
@@ -22,7 +22,6 @@ from funcpar.api.module_function import (
     ModuleSharding,
     following_class,
     function_of_state,
-    state_of,
 )
 from funcpar.api.options import Options, checked_options
 from funcpar.api.sharded import Sharded
@@ -141,19 +140,19 @@ class ShardedForward:
 
     @never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._sharded(*state_of(self._module), *args, **kwargs)
+        return self._sharded(*parameters_and_buffers(self._module), *args, **kwargs)
 
     @never_compiled
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan for this call, in the module's present mode. Without arguments, the example's."""
         if self._example and not (args or kwargs):
             return self._example
-        return self._sharded.plan(*state_of(self._module), *args, **kwargs)
+        return self._sharded.plan(*parameters_and_buffers(self._module), *args, **kwargs)
 
     @never_compiled
     def warmup(self, /, *args: Any, **kwargs: Any) -> None:
         """Plans and compiles ahead of the first step, by a call whose results and changes are dropped."""
-        self._sharded.warmup(*state_of(self._module), *args, **kwargs)
+        self._sharded.warmup(*parameters_and_buffers(self._module), *args, **kwargs)
 
     @property
     def __code__(self) -> types.CodeType:
@@ -175,7 +174,7 @@ class ShardedForward:
         if has_pre_hooks(self._module):
             args, kwargs = self._as_forward_gets(args, kwargs)
         cache = self._sharded._cache
-        arguments = cache.function.arguments((*state_of(self._module), *args), kwargs)
+        arguments = cache.function.arguments((*parameters_and_buffers(self._module), *args), kwargs)
         self._example = plan_together(cache, arguments).plan
         self._specs = self._example.in_specs[0]
         self._shapes = {name: x.shape for name, x in self._module.named_parameters()}
@@ -188,7 +187,7 @@ class ShardedForward:
         The hooks are not called without need, since they may change tensors."""
         cache = self._sharded._cache
         try:
-            arguments = cache.function.arguments((*state_of(self._module), *args), kwargs)
+            arguments = cache.function.arguments((*parameters_and_buffers(self._module), *args), kwargs)
             cache.trace(arguments, will_run=False, on_all_ranks=False)
         except Error:
             raise
@@ -245,7 +244,7 @@ def has_effects(forward: ShardedForward, args: tuple[Any, ...], kwargs: dict[str
     """Whether a call would change anything but the module's buffers, or could not be repeated, as with a draw
     from `random`. No rank is asked."""
     cache = forward._sharded._cache
-    params, buffers = state_of(forward._module)
+    params, buffers = parameters_and_buffers(forward._module)
     arguments = cache.function.arguments((params, buffers, *args), kwargs)
     traced, _ = cache.trace(arguments, will_run=True, on_all_ranks=False)
     state, signature = traced.captured.state, traced.signature

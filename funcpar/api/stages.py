@@ -11,7 +11,7 @@ from funcpar.api.tracing.traced import Traced
 from funcpar.api.warning import warn_of_idle_gpus
 from funcpar.ir.schedule import SavedSchedule
 from funcpar.runtime import ranks_of, together
-from funcpar.runtime.handshake import TraceAgain, TraceInOrder
+from funcpar.runtime.handshake import TraceAgain
 from funcpar.runtime.interrupts import interruptible
 from funcpar.runtime.origins import mark_results
 from funcpar.runtime.ranks import Key
@@ -87,8 +87,8 @@ def plan_together(cache: StageCache, arguments: Arguments, retry: Retry | None =
 
 def _prepare_retry(cache: StageCache, traced: Traced, key: Key, again: TraceAgain) -> Retry:
     """Sees to it that the call's next trace is the same on all ranks."""
-    if isinstance(again, TraceInOrder):
+    if again.order is None:
+        cache.traces.fix_sizes()
+    else:
         cache.traces.take_order(traced, again.order)
-        return Retry(key, has_rank_0s_order=True)
-    cache.traces.fix_sizes()
-    return Retry(key, has_rank_0s_order=False)
+    return Retry(key, has_rank_0s_order=again.order is not None)

@@ -20,14 +20,6 @@ def check_arguments(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         check(*args, **kwargs)
 
 
-def one_hot_by_comparing(input: Any = None, num_classes: int = -1) -> Tensor | None:
-    """Returns `F.one_hot` without its own look at the values, which PyTorch takes under `torch.func.grad`.
-    It returns None for a call that is PyTorch's to refuse."""
-    if not isinstance(input, Tensor) or input.dtype != torch.int64 or num_classes <= 0:
-        return None
-    return (input.unsqueeze(-1) == torch.arange(num_classes, device=input.device)).long()
-
-
 def _one_hot(input: Any = None, num_classes: int = -1, **others: Any) -> None:
     # Under `vmap` PyTorch compares too, and checks nothing.
     if isinstance(input, Tensor) and num_classes >= 0 and not batch_dims(input):

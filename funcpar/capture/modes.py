@@ -31,14 +31,15 @@ from funcpar._torch.tracing import (
     unobserved,
 )
 from funcpar._torch.transforms import refuses_requires_grad
-from funcpar.capture.argument_checks import check_arguments, one_hot_by_comparing
+from funcpar.capture.argument_checks import check_arguments
 from funcpar.capture.constants import Constants
 from funcpar.capture.ctc import CTC_FUNCTIONS, CTC_OPS, call_with_padded_targets
 from funcpar.capture.explain import REFUSALS
 from funcpar.capture.facts import TraceFacts
 from funcpar.capture.inputs import Input, Inputs
 from funcpar.capture.recurrent import cast_as_for_onednn, is_recurrent, run_recurrent
-from funcpar.capture.selections import Selection, as_selection
+from funcpar.capture.respellings import RESPELLINGS
+from funcpar.capture.selections import Selection
 from funcpar.capture.sparse import check_sparse_use
 from funcpar.capture.state import without_listening
 from funcpar.capture.value_checks import ValueChecks
@@ -103,43 +104,36 @@ class AboveAutograd(TorchFunctionMode):
         receiver = self._inputs.by_stand_in.get(id(args[0])) if args else None
         self._check_supported(func, receiver)
         self._note_use_of_autograd(func, receiver)
-        under_autocast = autocast_dtype() is not None
-        if under_autocast:
-            self._facts.uses_autocast = True
+        self._facts.uses_autocast |= autocast_dtype() is not None
         args, kwargs = self._inputs.home_device.on_one_device(func, args, kwargs)
 
         if func is Tensor.requires_grad_ and refuses_requires_grad() and _asks_for_gradient(*args, **kwargs):
             # Libraries do this to a frozen layer's result, for the sake of reentrant checkpoints. A transform
             # tracks all that its gradients depend on anyway.
             return given_args[0]
+        check_arguments(func, args, kwargs)
+        result = self._run(func, args, kwargs)
+        # `self.count += 1` stores what comes back, which must not be the stand-in.
+        if receiver and result is args[0]:
+            return given_args[0]
+        return result
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Makes a call on traced tensors, in a way that the tracer can follow."""
+        if func in RESPELLINGS and (result := RESPELLINGS[func](func, *args, **kwargs)) is not None:
+            return result
         if func is F.gaussian_nll_loss:  # It is written in Python, and checks its variances in a branch.
             with self:
                 return seen_into(func)(*args, **kwargs)
-        if func is F.cross_entropy or func is F.nll_loss:
-            # PyTorch's kernels take classes as bytes, but the formulas that trace them do not.
-            args, kwargs = map_tensors(lambda x: x.long() if x.dtype == torch.uint8 else x, (args, kwargs))
-        check_arguments(func, args, kwargs)
-        if (
-            func is F.one_hot
-            and in_transform()
-            and (hot := one_hot_by_comparing(*args, **kwargs)) is not None
-        ):
-            return hot
-        if (selection := as_selection(func, args)) is not None:
-            return selection
-        if is_recurrent(func, args) and (args[0].is_cuda or (self._as_on_gpu and under_autocast)):
+        as_under_gpus_autocast = self._as_on_gpu and autocast_dtype() is not None
+        if is_recurrent(func, args) and (args[0].is_cuda or as_under_gpus_autocast):
             return run_recurrent(func, args, kwargs)
         if func is torch.lstm:
             args = cast_as_for_onednn(args)
         if func in _MAY_USE_CUDNN:
             with _without_vendor_kernels(func, tensors_in((args, list(kwargs.values())))):
-                result = func(*args, **kwargs)
-        else:
-            result = func(*args, **kwargs)
-        # `self.count += 1` stores what comes back, which must not be the stand-in.
-        if receiver and result is args[0]:
-            return given_args[0]
-        return result
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)
 
     def _call_ctc(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         def traced(tensor: Tensor) -> Tensor:

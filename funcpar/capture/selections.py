@@ -13,7 +13,7 @@ from funcpar.capture.explain import depends_on_data, error_at_current_lines
 from funcpar.errors import CaptureError
 
 _SUBJECT = "a boolean mask's selection"
-_SELECTS = (torch.masked_select, Tensor.masked_select, Tensor.__getitem__)
+SELECTS = (torch.masked_select, Tensor.masked_select, Tensor.__getitem__)
 
 
 class Selection(Tensor):
@@ -30,9 +30,9 @@ class Selection(Tensor):
         raise CaptureError(depends_on_data(_SUBJECT))  # The function has left it in Python state.
 
 
-def as_selection(func: Any, args: Any) -> Selection | None:
-    """Returns the call's result if it selects integers with a mask of their own shape, and otherwise None."""
-    if func not in _SELECTS or len(args) != 2:
+def as_selection(args: Any) -> Selection | None:
+    """Returns the result of one of `SELECTS`, if it selects integers with a mask of their own shape."""
+    if len(args) != 2:
         return None
     labels, mask = args
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.shape != labels.shape:

@@ -95,7 +95,7 @@ def _rewritten(trace: RawTrace, names: Sequence[str] | None, order: TapeOrder | 
     return assemble(trace, without_repeats(tape, ends.inputs, outputs), outputs, names, order)
 
 
-class SizesSeenThrough(Exception):
+class DiffersWithSymbols(Exception):
     """The function does otherwise with symbolic sizes than with plain ones. The message quotes where."""
 
 
@@ -107,7 +107,7 @@ def _check_with_plain_sizes(
     with contextlib.closing(tracer), tracer.standing_in(args, kwargs):
         tracer.call(for_planning(tracer.inputs), log=log)
     if log.difference is not None:
-        raise SizesSeenThrough(log.difference)
+        raise DiffersWithSymbols(log.difference)
 
 
 def _trace_until_fusions_hold(

@@ -35,10 +35,16 @@ def is_own_part(node: Any) -> bool:
     return node.name() in ("_OwnRowsBackward", "_OwnResultBackward")
 
 
-def _require_same_result(made_at: int, gradient: Tensor | None) -> None:
-    """Raises unless all ranks have come to the gradient of the result that was made at this exchange."""
+def _prepare_backward(ctx: Any, mesh: Mesh) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.mesh = mesh
+    ctx.result_number = world_agreement().exchanges  # It is the same on all ranks.
+
+
+def _require_same_result(ctx: Any, gradient: Tensor | None) -> None:
+    """Raises unless all ranks have come to the gradient of the same result."""
     agreement = world_agreement()
-    result = made_at, None if gradient is None else gradient.ndim
+    result = ctx.result_number, None if gradient is None else gradient.ndim
     if len(agreement.pool("taking the gradient of a module's result", [("result", result)])["result"]) > 1:
         agreement.end(RankError(f"The ranks take gradients of different results. {USE_SAME_RESULTS}"))
 
@@ -46,9 +52,7 @@ def _require_same_result(made_at: int, gradient: Tensor | None) -> None:
 class _OwnRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, mesh: Mesh) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.mesh = mesh
-        ctx.made_at = world_agreement().exchanges
+        _prepare_backward(ctx, mesh)
         ctx.is_split = isinstance(x, DTensor)
         if isinstance(x, DTensor):
             return x.redistribute(placements=[Shard(0)] * len(mesh.grid)).to_local().detach()
@@ -56,7 +60,7 @@ class _OwnRows(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
-        _require_same_result(ctx.made_at, gradient)
+        _require_same_result(ctx, gradient)
         if gradient is None:
             return None, None
         joined = from_local(gradient / ctx.mesh.size, ctx.mesh, P(ctx.mesh.axis_names))
@@ -66,9 +70,7 @@ class _OwnRows(torch.autograd.Function):
 class _OwnResult(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, mesh: Mesh, *results: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.mesh = mesh
-        ctx.made_at = world_agreement().exchanges
+        _prepare_backward(ctx, mesh)
         ctx.shapes = [x.shape for x in results]
         for rank, result in enumerate(results):
             whole = gather(result.detach())  # all ranks take part, and one keeps it
@@ -78,7 +80,7 @@ class _OwnResult(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
-        _require_same_result(ctx.made_at, gradient)
+        _require_same_result(ctx, gradient)
         if gradient is None:
             return None, *(None for _ in ctx.shapes)
         joined = gather(from_local(gradient.flatten() / ctx.mesh.size, ctx.mesh, P(ctx.mesh.axis_names)))

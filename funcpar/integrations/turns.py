@@ -25,13 +25,16 @@ _RANKS_THAT_MAY_TAKE_TURNS = 2
 """Up to this many ranks, taking turns costs too little to warn of."""
 
 
-def run_in_turns(module: nn.Module, calls: Sequence[Call], mesh: Mesh) -> Any:
-    """Returns what the module's plain `forward` would return for this rank's call, given every rank's."""
+def run_in_turns(module: nn.Module, calls: Sequence[Call], mesh: Mesh, page: str) -> Any:
+    """Returns what the module's plain `forward` would return for this rank's call, given every rank's.
+
+    `page` is the page of the manual to which the warning points.
+    """
     name = type(module).__name__
     if mesh.size > _RANKS_THAT_MAY_TAKE_TURNS:
         warn_at_callers_line(
             f"The {mesh.size} ranks' batches cannot be joined without the risk of changing the numbers of a "
-            f"{name}, so they run one after another, which is slow. docs/finetuning.md lists the causes."
+            f"{name}, so they run one after another, which is slow. {page} lists the causes."
         )
     results: list[Any] = [None] * mesh.size
     for rank in reversed(range(mesh.size)):  # Rank 0 comes last, since DDP keeps only its changes to buffers.

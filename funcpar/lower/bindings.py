@@ -16,9 +16,9 @@ aten = torch.ops.aten
 
 # Each of these overloads is what the function of its name calls, given the overload's own arguments.
 _OVERLOADS = """
-    add.Tensor add.out addmm.default bmm.default cat.default clone.default div.Tensor div.out mm.default
-    mul.Tensor mul.out native_layer_norm.default neg.default neg.out permute.default reshape.default
-    rsqrt.default select.int sub.Tensor sub.out t.default transpose.int unsqueeze.default
+    add.Tensor add.out addmm.default addmm.out bmm.default cat.default clone.default div.Tensor div.out
+    mm.default mul.Tensor mul.out native_layer_norm.default neg.default neg.out permute.default
+    reshape.default rsqrt.default select.int sub.Tensor sub.out t.default transpose.int unsqueeze.default
 """
 
 

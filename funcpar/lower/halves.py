@@ -4,7 +4,7 @@ What backward needs of forward's values is returned by the first half, saved, an
 """
 
 import dataclasses
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,10 +12,8 @@ import torch
 from funcpar.ir.graph import FORWARD, Graph, Node, identity_node
 from funcpar.ir.liveness import liveness_of
 from funcpar.ir.schedule import Instruction, RunOp, Schedule, Slot, is_check, phase_of, slots
-from funcpar.ops.table import FUSED_OPS
+from funcpar.ops.prepared import KERNELS
 from funcpar.rules.interpreter import Strategy
-
-_FUSED_PASSES = frozenset(each.op for fused in FUSED_OPS for each in fused.passes)
 
 
 class Halves(NamedTuple):
@@ -35,9 +33,10 @@ class Halves(NamedTuple):
     """The positions of the program's inputs that backward reads, and that must not change until then."""
     read_results: tuple[int, ...]
     """The same, among the result's tensors."""
-    shielded: tuple[int, ...]
-    """The positions of the saved slots that share a result's memory, and that only fused ops read. Eager
-    PyTorch may have saved something else, so the caller is free to change such a result."""
+    shielded: Mapping[int, int | None]
+    """The positions of the saved slots that the caller may change, though they share memory with a result or
+    an input. Only fused ops read them, where eager PyTorch may have saved something else. Each maps to the
+    position of its input, or to None for a result."""
 
 
 class Pass(NamedTuple):
@@ -83,9 +82,11 @@ def cut(schedule: Schedule, graph: Graph) -> Halves:
     owner = liveness_of(graph).owner
     must_not_change = {owner[slot.value] for slot in saved} - signature.updated_inputs
     results = [schedule.outputs[each.position] for each in signature.results]
-    returned = {owner[slot.value] for slot in results} - {owner[slot.value] for slot in inputs}
-    shielded = returned - {owner[slot.value] for slot in _read_by_unfused_ops(backward, graph)}
-    must_not_change -= shielded
+    floating_inputs = {slot.value for slot in inputs if graph.values[slot.value].dtype.is_floating_point}
+    returned = {owner[slot.value] for slot in results} - {slot.value for slot in inputs}
+    read_by_unfused_ops = {owner[slot.value] for slot in _read_by_unfused_ops(backward, graph)}
+    may_change = (must_not_change & (floating_inputs | returned)) - read_by_unfused_ops
+    must_not_change -= may_change
     return Halves(
         forward=schedule._replace(
             inputs=inputs, instructions=(*forward, *last_steps), outputs=(*outputs, *saved)
@@ -102,7 +103,11 @@ def cut(schedule: Schedule, graph: Graph) -> Halves:
         read_results=tuple(
             index for index, slot in enumerate(results) if owner[slot.value] in must_not_change
         ),
-        shielded=tuple(index for index, slot in enumerate(saved) if owner[slot.value] in shielded),
+        shielded={
+            index: None if owner[slot.value] in returned else owner[slot.value]
+            for index, slot in enumerate(saved)
+            if owner[slot.value] in may_change
+        },
     )
 
 
@@ -110,7 +115,7 @@ def _read_by_unfused_ops(instructions: Sequence[Instruction], graph: Graph) -> I
     for instruction in instructions:
         if isinstance(instruction, RunOp):
             node = graph.nodes[instruction.node]
-            if not node.is_view and node.call.op not in _FUSED_PASSES:
+            if not node.is_view and node.call.op not in KERNELS:
                 reads, _ = slots(instruction, graph)
                 yield from reads
 

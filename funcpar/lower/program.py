@@ -22,7 +22,15 @@ import torch
 from torch import Tensor, fx
 
 from funcpar._torch.ops import parameters_of
-from funcpar.core.layout import Coordinate, Grid, conform, dense_in_order, memory_order
+from funcpar.core.layout import (
+    Coordinate,
+    Grid,
+    conform,
+    dense_in_order,
+    dense_strides,
+    local_shape,
+    memory_order,
+)
 from funcpar.core.meta import Meta
 from funcpar.ir.graph import RECOMPUTE, Node
 from funcpar.ir.schedule import RunOp, is_check
@@ -33,11 +41,12 @@ from funcpar.lower.size_table import SizeTable
 from funcpar.lower.wrappers import (
     Function,
     call_entry,
+    in_memory_order,
     named,
     upload,
     with_fresh_results,
-    with_prepared_launches,
 )
+from funcpar.ops.efficient_attention import IMPLEMENTATIONS
 from funcpar.ops.prepared import KERNELS
 from funcpar.rules.in_place import IN_PLACE
 from funcpar.rules.interpreter import LocalOp, local_op
@@ -51,6 +60,9 @@ SECOND_RUN = "second run"
 """The key that says whether the node recomputes a part of a checkpointed block."""
 CALL = "call"
 """The key of the `Call` on whole tensors that the node carries out on this rank's pieces."""
+KERNEL = "kernel"
+"""The key of the function before any wrapping, on a fused op's node on a GPU that takes only its operands
+and constants."""
 VALUE = "value"
 """The key of the `Meta` of the whole tensor, on a node whose piece of it is an operand."""
 
@@ -95,13 +107,15 @@ def _write_start(
     def write_call(name: str, *args: fx.Node) -> fx.Node:
         if entry is None:
             return _write_eager_call(program, getattr(code, name), name, *args)
-        return _write_eager_call(program, lambda now, *args: getattr(now, name)(*args), name, entry, *args)
+        return _write_eager_call(
+            program, lambda sized, *args: getattr(sized, name)(*args), name, entry, *args
+        )
 
     packed = write_call("pack", *pieces)
     if entry is None:
         started = program.call_method("start", (link, tuple(code.transfer), packed))
     else:
-        transfer = _write_eager_call(program, lambda now: now.transfer, "transfer", entry)
+        transfer = _write_eager_call(program, operator.attrgetter("transfer"), "transfer", entry)
         started = program.call_method("start", (link, transfer, packed))
         started.meta["entry"] = entry.args[1]
     started.meta.update(transfer=code.transfer, sent=code.sent)
@@ -217,14 +231,20 @@ class _ProgramWriter:
     def _with_captured_strides(self, tensor: int) -> fx.Node:
         if tensor in self._unknown_strides:
             self._unknown_strides.remove(tensor)
-            piece, strides = self._operand(tensor), self._tasks.strides(tensor)
-            if self._tasks.meta(tensor).symbolic_shape:  # only the order of its strides holds
-                conformed = self._program.call_function(dense_in_order, (piece, memory_order(strides)))
-            else:
-                conformed = self._program.call_function(conform, (piece, strides))
-            conformed.meta[VIEW] = True
-            self._nodes[tensor] = conformed
+            self._nodes[tensor] = self._write_dense(tensor)
+            self._nodes[tensor].meta[VIEW] = True
         return self._operand(tensor)
+
+    def _write_dense(self, tensor: int) -> fx.Node:
+        """Writes the call that gives a piece no gaps, and the captured order of dimensions in memory."""
+        piece, meta = self._operand(tensor), self._tasks.meta(tensor)
+        if not self._tasks.is_permuted(tensor):
+            return self._program.call_function(Tensor.contiguous, (piece,))
+        order = memory_order(self._tasks.strides(tensor))
+        if meta.symbolic_shape:
+            return self._program.call_function(dense_in_order, (piece, order))
+        shape = local_shape(meta.shape, self._tasks.slots[tensor].layout, self._grid, self._coordinate)
+        return self._program.call_function(in_memory_order, (piece, order, (*dense_strides(shape, order),)))
 
     def _operand(self, tensor: int) -> fx.Node:
         self._nodes[tensor].meta[VALUE] = self._tasks.meta(tensor)
@@ -263,6 +283,9 @@ class _ProgramWriter:
         result.meta[VIEW] = task.is_view
         result.meta[SECOND_RUN] = node.phase == RECOMPUTE and bool(node.origin.checkpoints)
         result.meta[CALL] = node.call
+        has_kernel = node.call.op in KERNELS and node.call.out.device.type == "cuda"
+        if has_kernel and not call.kwargs and set(result.all_input_nodes) == set(operands):
+            result.meta[KERNEL] = call.function
         returns = node.call.returns
         return list(_tensor_results(result, returns[0] if len(returns) == 1 else returns))
 
@@ -287,11 +310,7 @@ class _ProgramWriter:
                 return upload
         if node.is_view or self._compiling or getattr(function, "namespace", None) == "aten":
             return function
-        function = with_fresh_results(function)
-        has_kernel = node.call.op in KERNELS and node.call.out.device.type == "cuda"
-        if has_kernel and call.args and not call.kwargs and not node.call.is_symbolic:
-            return with_prepared_launches(node.call.op, function, call.args)
-        return function
+        return IMPLEMENTATIONS.get(function) or with_fresh_results(function)
 
     def _reshard_locally(self, task: Task) -> fx.Node:
         (operand,), (result,) = task.reads, task.writes

@@ -84,11 +84,11 @@ class SizeTable:
         """Returns the entry for a bucket's `Packing`."""
 
         def make(resized: Resized) -> Packing:
-            now = [
+            resized_members = [
                 Member(resized.step(meta, step), resized.meta(meta), strides)
                 for step, meta, strides in members
             ]
-            return packing(now, self._grid, self._coordinate, may_overwrite)
+            return packing(resized_members, self._grid, self._coordinate, may_overwrite)
 
         return self._entry((tuple(members), may_overwrite), make)
 

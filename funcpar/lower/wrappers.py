@@ -1,16 +1,15 @@
 """Wraps the functions that a rank's program calls, where a plain call would be unsafe or slow."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from funcpar._torch.memory import share_memory
-from funcpar._torch.ops import Op
+from funcpar.core.layout import dense_in_order
 from funcpar.core.nested import tensors_in
 from funcpar.core.transfer import to_device
-from funcpar.ops.prepared import CallSite
 
 Function = Callable[..., Any]
 
@@ -53,10 +52,9 @@ def with_fresh_results(function: Function) -> Function:
     return call
 
 
-def with_prepared_launches(op: Op, function: Function, args: Sequence[Any]) -> Function:
-    """Wraps a fused op's function, so that its launches are prepared for this one place in the program."""
-    site = CallSite(op, function, [index for index, arg in enumerate(args) if isinstance(arg, fx.Node)])
-    return named(site.call, function.__name__)  # fx can name a function, but not a bound method
+def in_memory_order(piece: Tensor, order: list[int], dense_strides: tuple[int, ...]) -> Tensor:
+    """Does `dense_in_order`, quickly for a piece that has the strides which that would give it."""
+    return piece if piece.stride() == dense_strides else dense_in_order(piece, order)
 
 
 def upload(tensor: Tensor, *, device: torch.device, **options: Any) -> Tensor:

@@ -23,8 +23,11 @@ Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
 
-def define(schema: str, run: Function, fake: Function) -> Op:
-    """Defines the op `funcpar::<schema>`. `run` serves every device, and `fake` gives empty results."""
+def define(schema: str, run: Function, fake: Function, vmap: Function | None = None) -> Op:
+    """Defines the op `funcpar::<schema>`. `run` serves every device, and `fake` gives empty results.
+
+    `vmap` is a rule for `torch.library.register_vmap`. Without one, the op runs once for each sample.
+    """
     # `torch.library.custom_op` would do, but its first call imports Dynamo and Triton, which takes seconds.
     name, parenthesis, signature = schema.partition("(")
     qualified_name = f"funcpar::{name}"
@@ -32,7 +35,7 @@ def define(schema: str, run: Function, fake: Function) -> Op:
     torch.library.impl(qualified_name, "default", run)
     torch.library.register_fake(qualified_name, fake)
     op = getattr(torch.ops.funcpar, name).default
-    torch.library.register_vmap(qualified_name, functools.partial(_vmap_by_loop, op))
+    torch.library.register_vmap(qualified_name, vmap or functools.partial(_vmap_by_loop, op))
     return op
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from funcpar.errors import ArgumentError, ArgumentTypeError
 from funcpar.ops.autograd import opaque
+from funcpar.ops.classes import checked_classes
 from funcpar.ops.fused_op import FusedOp, FusedPass, TensorType, WarmupCall
 from funcpar.ops.operands import as_matrix, check_activation, compute_dtype, empty_contiguous, row_blocks
 
@@ -72,10 +73,7 @@ def loss_of(
     """`cross_entropy` without checks. With a `cap`, the logits count as `cap * tanh(logits / cap)`."""
     n_classes = logits.shape[-1]
     is_ignored = target == ignore_index
-    # A lookup refuses a class that does not exist, as PyTorch's loss does, and needs no wait for the GPU.
-    all_classes = torch.arange(n_classes, device=target.device).unsqueeze(1)
-    classes = F.embedding(target.masked_fill(is_ignored, 0), all_classes).squeeze(-1)
-
+    classes = checked_classes(target, n_classes, ignore_index)
     peak, exponentials, total, picked = FORWARD(logits, classes, cap).unbind()
     if smoothing:
         picked = (1 - smoothing) * picked + total * (smoothing / n_classes)

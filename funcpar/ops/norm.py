@@ -11,7 +11,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from funcpar.errors import ArgumentError
+from funcpar.errors import ArgumentError, ArgumentTypeError
 from funcpar.ops.autograd import opaque
 from funcpar.ops.fused_op import FusedOp, FusedPass, TensorType, WarmupCall
 from funcpar.ops.operands import (
@@ -48,6 +48,8 @@ def rms_norm(
     check_activation("rms_norm", x)
     if weight is not None:
         check_operand("rms_norm", "weight", weight, x.shape[-1:], x)
+    if isinstance(eps, Tensor):
+        raise ArgumentTypeError("rms_norm: eps must be a number, but it is a tensor. Did you mean residual=?")
     if not isinstance(eps, numbers.Real) or not eps >= 0:
         raise ArgumentError(f"rms_norm: eps must be a number that is not negative, but it is {eps!r}.")
     if residual is None:

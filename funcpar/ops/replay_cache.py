@@ -12,7 +12,7 @@ from funcpar.ops.backends import may_replay
 from funcpar.ops.recording import record
 from funcpar.ops.replay import ALIGNMENT, Replay
 
-_MOST_SHAPES = 4096
+MOST_SHAPES = 4096
 """How many shapes of one op are remembered. A program with ever new ones then starts afresh."""
 
 
@@ -36,7 +36,7 @@ def with_replays(run: Callable[..., Any]) -> Callable[..., Any]:
         if key in replays or torch.cuda.is_current_stream_capturing():  # A CUDA graph forbids tuning.
             return run(*args)
         if key not in seen:  # Recording costs several calls, and this shape may never come again.
-            if len(seen) >= _MOST_SHAPES:
+            if len(seen) >= MOST_SHAPES:
                 seen.clear()
                 replays.clear()
             seen.add(key)

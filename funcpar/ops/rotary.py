@@ -85,8 +85,8 @@ def is_heads_first(head_stride: int, token_stride: int) -> bool:
     return traced_value(head_stride) > traced_value(token_stride)
 
 
-def _parted(args: Sequence[Any]) -> tuple[list[Tensor], Tensor, Tensor, Rotation]:
-    """Parts a pass's arguments into the tensors to rotate, the two tables, and the rest."""
+def _arguments(args: Sequence[Any]) -> tuple[list[Tensor], Tensor, Tensor, Rotation]:
+    """Groups a pass's arguments: the one or two tensors to rotate, `cos`, `sin`, and the rest."""
     *tensors, cos, sin = args[: -len(Rotation._fields)]
     return tensors, cos, sin, Rotation(*args[-len(Rotation._fields) :])
 
@@ -100,7 +100,7 @@ def _as_list(results: Any) -> list[Tensor]:
 
 
 def _fake(*args: Any) -> Any:
-    tensors, _, _, rotation = _parted(args)
+    tensors, _, _, rotation = _arguments(args)
     order = (0, 1, 2, 3) if rotation.heads_first else (0, 2, 1, 3)
     return _as_results(
         [torch.empty_permuted(x.shape, order, dtype=rotation.dtype, device=x.device) for x in tensors]
@@ -133,20 +133,20 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -> Tensor:
 
 
 def _formula(*args: Any) -> Any:
-    tensors, cos, sin, rotation = _parted(args)
+    tensors, cos, sin, rotation = _arguments(args)
     return _as_results([_rotated(x, cos, sin, rotation) for x in tensors])
 
 
 def _kernel(runner: Any, results: Any, *args: Any) -> None:
     from funcpar.triton_kernels import rope as kernels
 
-    tensors, cos, sin, (width, interleaved, transposed, _, _) = _parted(args)
+    tensors, cos, sin, (width, interleaved, transposed, _, _) = _arguments(args)
     dtype = compute_dtype(*tensors, cos, sin)
     kernels.rotate(runner, tensors, _as_list(results), cos, sin, width, interleaved, transposed, dtype)
 
 
 def _blockwise(results: Any, *args: Any) -> None:
-    tensors, cos, sin, rotation = _parted(args)
+    tensors, cos, sin, rotation = _arguments(args)
     for x, out in zip(tensors, _as_list(results)):
         batch, heads, length, depth = x.shape
         tokens = max(block_elements(x) // max(batch * heads * depth, 1), 1)
@@ -160,7 +160,7 @@ def _blockwise(results: Any, *args: Any) -> None:
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    tensors, cos, sin, ctx.rotation = _parted(inputs)
+    tensors, cos, sin, ctx.rotation = _arguments(inputs)
     x = tensors[0]
     ctx.inverse = ctx.rotation._replace(
         transposed=not ctx.rotation.transposed, heads_first=is_heads_first(*x.stride()[1:3]), dtype=x.dtype
@@ -192,7 +192,7 @@ def _pass(schema: str, signature: Any) -> FusedPass:
         fake=_fake,
         formula=_formula,
         kernel=_kernel,
-        kernel_accepts=lambda *args: _parted(args)[-1].width <= WIDEST_ROTATION,
+        kernel_accepts=lambda *args: _arguments(args)[-1].width <= WIDEST_ROTATION,
         blockwise=_blockwise,
         rule=dict(signature=signature, flops=3),
         setup_context=_setup_context,

@@ -15,8 +15,8 @@ from funcpar.ir.schedule import SavedSchedule
 from funcpar.runtime.agreement import Agreement, StartOver
 from funcpar.runtime.checksums import CpuChecksums, checksum, differing_tensor_error
 from funcpar.runtime.interrupts import interruptible
+from funcpar.runtime.long_waits import warning_of_long_wait
 from funcpar.runtime.matching_pieces import require_same_edits
-from funcpar.runtime.patience import warning_of_long_wait
 from funcpar.runtime.ranks import CallHeader, FindSchedule, Key, T
 
 _ACTIVITY = "starting a sharded call"
@@ -44,18 +44,15 @@ class _UseRank0s(StartOver):
 
 
 class TraceAgain(StartOver):
-    """The ranks' graphs for a call differ in a way that another trace may mend. Every rank raises this."""
+    """The ranks' graphs for a call differ in a way that another trace may mend. Every rank raises this.
 
+    Args:
+        order: Rank 0's order of ops, which all must take, if they have traced the same ops in different
+            orders. Otherwise their graphs with symbolic sizes differ, as when one alone prints a shape.
+    """
 
-class TraceInOrder(TraceAgain):
-    """The ranks have traced the same ops in different orders, and all must take rank 0's."""
-
-    def __init__(self, order: TapeOrder) -> None:
+    def __init__(self, order: TapeOrder | None) -> None:
         self.order = order
-
-
-class TraceWithFixedSizes(TraceAgain):
-    """The ranks' graphs with symbolic sizes differ, as when one rank alone prints a shape."""
 
 
 class Handshake:
@@ -205,13 +202,13 @@ class Handshake:
         if len(pooled.get("order", ())) > 1 and len(pooled["op counts"]) == 1:
             facts = [("order", header.order)] if agreement.connections.rank == 0 else []
             (rank_0s_order,) = agreement.pool("waiting for the order of ops", facts)["order"]
-            raise TraceInOrder(rank_0s_order)
+            raise TraceAgain(rank_0s_order)
         if len(pooled["call"]) == 1:
             return
         mine = header.fingerprint, header.shapes(), checksums, header.is_symbolic
         fingerprints, shapes, sums, are_symbolic = zip(*agreement.share(mine))
         if any(are_symbolic) and len(set(fingerprints)) > 1 and all(each == shapes[0] for each in shapes):
-            raise TraceWithFixedSizes
+            raise TraceAgain(order=None)
         for rank in range(1, len(fingerprints)):
             if fingerprints[rank] != fingerprints[0]:
                 agreement.end(_different_calls_error(shapes[0], shapes[rank], rank, header.is_backward))

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from funcpar.runtime.agreement import Agreement
 from funcpar.runtime.connections import Connections
 from funcpar.runtime.handshake import Handshake
-from funcpar.runtime.patience import warning_of_long_wait
+from funcpar.runtime.long_waits import warning_of_long_wait
 
 _agreements: weakref.WeakKeyDictionary[dist.ProcessGroup, Agreement] = weakref.WeakKeyDictionary()
 _handshakes: weakref.WeakKeyDictionary[dist.ProcessGroup, Handshake] = weakref.WeakKeyDictionary()

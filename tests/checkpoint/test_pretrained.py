@@ -213,7 +213,7 @@ def a_slow_rank(mesh, folder):
     model = split(llama(), mesh)
     if dist.get_rank() == 0:
         with (
-            mock.patch("funcpar.runtime.patience._PATIENCE_SECONDS", 0),
+            mock.patch("funcpar.runtime.long_waits._PATIENCE_SECONDS", 0),
             mock.patch("warnings.warn") as warn,
         ):
             warn.side_effect = lambda *args, **kwargs: folder.mkdir(exist_ok=True)

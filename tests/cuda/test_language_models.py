@@ -56,10 +56,13 @@ def test_under_autocast_a_norm_needs_no_casts_and_the_mask_is_converted_once(kin
     plan = trained(kind, autocast, num_hidden_layers=2, **sizes)
     assert casts_around_norms(plan) == []
     assert op_counts(plan)["where"] == 1
+    if autocast == torch.bfloat16:  # The adds that join the gradients of a block's inputs are in its matmuls.
+        assert op_counts(plan)["addmm"] == 6
 
 
 def test_gemma_with_a_sliding_window():
-    assert op_counts(trained("gemma3_text", None, sliding_window=4))["rms_norm_backward"] == 7
+    counts = op_counts(trained("gemma3_text", None, sliding_window=4, num_key_value_heads=1))
+    assert (counts["rms_norm_backward"], counts["rope_pair"], counts["rope"]) == (7, 2, 0)
 
 
 def test_logits_that_the_caller_holds_are_not_copied_for_backward():

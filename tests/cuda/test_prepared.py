@@ -17,8 +17,9 @@ import funcpar
 from funcpar import Mesh, P, ops
 from funcpar.ops.attention import attention
 from funcpar.ops.backends import use
-from funcpar.ops.prepared import KERNELS, CallSite
+from funcpar.ops.prepared import KERNELS, PreparedCall
 from funcpar.triton_kernels import launch
+from tests.lower.view_chains import random_views
 from tests.mock_gpu.counters import on_mock
 from tests.mock_gpu.values import without_values
 
@@ -103,7 +104,12 @@ def assert_prepared_like_ordinary(launches, op, function, args):
 
 
 def site_of(op, args):
-    return CallSite(op, op, [at for at, x in enumerate(args) if isinstance(x, torch.Tensor)]).call
+    def with_constants(*operands):
+        tensors = iter(operands)
+        return op(*(next(tensors) if isinstance(x, torch.Tensor) else x for x in args))
+
+    prepared = PreparedCall(with_constants)
+    return lambda *given: prepared.call(*(x for x in given if isinstance(x, torch.Tensor)))
 
 
 class FusedCalls(TorchDispatchMode):
@@ -140,7 +146,7 @@ def test_every_fused_op_of_a_training_step(launches):
 @pytest.mark.parametrize("in_plan", [False, True])
 def test_operands_may_change_between_calls(launches, in_plan):
     op, whole, bias = fused.bias_gelu.default, empty(64 * WIDTH * 2 + 8), empty(WIDTH)
-    function = site_of(op, (whole, bias)) if in_plan else op
+    function = site_of(op, (whole, bias, "tanh")) if in_plan else op
     dense, misaligned, moved = (whole[start : start + 64 * WIDTH].view(64, WIDTH) for start in (0, 1, 8))
     with_gaps = whole[: 128 * WIDTH].view(64, 2 * WIDTH)[:, WIDTH:]
     for x in (dense, misaligned, moved, with_gaps, dense[:32], dense):
@@ -193,6 +199,54 @@ def test_a_plan_replays_pieces_at_their_global_rows(launches):
         found.append((launches.bound, global_rows))
     assert len(set(global_rows)) == 2
     assert found == [(0, global_rows), (4, global_rows)]
+
+
+def between_random_views(seed):
+    before, between, *after = (random_views(seed * 5 + number) for number in range(5))
+
+    def function(x):
+        y = ops.rms_norm(before(x * 2), None)
+        normalised, total = ops.rms_norm(between(y), None, residual=between(y))
+        return tuple(views(each) for views, each in zip(after, (normalised, total, y)))
+
+    return function
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_views_around_a_fused_op_keep_their_values(seed):
+    function, x = between_random_views(seed), torch.randn(2, 4, 8, device="cuda")
+    sharded = funcpar.shard(function, Mesh(data=1))
+    for _ in range(2):
+        torch.testing.assert_close(sharded(x), function(x))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_views_around_a_fused_op_are_replayed_with_it(launches, seed):
+    sharded, args = funcpar.shard(between_random_views(seed), Mesh(data=1)), (empty(2, 4, 8),)
+
+    def shapes_and_launches():
+        calls, results = observed(launches, sharded, args)
+        return [[x for x in call if not (type(x) is tuple and x[0] == "scratch")] for call in calls], results
+
+    with use(launch.run_on_gpu):
+        expected = shapes_and_launches()
+    for _ in range(3):
+        assert shapes_and_launches() == expected
+
+
+def test_blocks_share_a_recording_at_every_length(launches):
+    def blocks(x, weight):
+        for _ in range(4):
+            x = ops.rms_norm(x, weight)
+        return x
+
+    sharded, ordinary_launches = funcpar.shard(blocks, Mesh(data=1)), []
+    for length in 8, 9, 10, 10:
+        launches.clear()
+        launches.bound = 0
+        sharded(empty(length, WIDTH), empty(WIDTH))
+        ordinary_launches.append((launches.bound, len(launches)))
+    assert ordinary_launches == [(1, 4), (1, 4), (1, 4), (0, 4)]
 
 
 def test_compiled_code_calls_prepared_launches(launches):

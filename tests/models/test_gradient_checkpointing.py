@@ -1,5 +1,6 @@
 """transformers' `gradient_checkpointing_enable`, with and without LoRA, in both interfaces."""
 
+import collections
 import copy
 
 import peft
@@ -70,7 +71,9 @@ def test_the_gradients_are_eagers_and_the_layers_run_again(interface, lora, reen
         }
         found, plan = step(params), step.plan(params)
     assert_close(funcpar.gather(found), expected)
-    assert "rope_pair" in {op.name for op in plan.events.ops if op.phase == "recompute"}
+    recomputed = collections.Counter(op.name for op in plan.events.ops if op.phase == "recompute")
+    assert recomputed["rope_pair"] == 1
+    assert recomputed["mm"] >= 6  # queries, keys, values, attention's output, the gate and up
 
 
 def test_switching_it_on_and_off_captures_each_state_once():

@@ -154,6 +154,19 @@ def test_nan_and_large_values(name, device, dtype):
     assert y[:, 1:].isfinite().all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("rms_norm")])
+def test_nan_stays_in_its_row_of_a_norm_and_squares_do_not_overflow(name, device, dtype):
+    case = CASES[name]
+    args = case.make((8, 4), dtype, device)
+    with torch.no_grad():
+        args[0][0, 0] = torch.nan
+        args[0][1:, :2] = torch.tensor([1e4, -1e4])
+    y = check(case, args)
+    assert y[0].isnan().all()
+    assert y[1:].isfinite().all()
+
+
 @pytest.mark.parametrize(
     ("name", "dtypes", "result"),
     [

@@ -218,8 +218,13 @@ HEADS = torch.ones(2, 2, 3, 4)
         (lambda: ops.cross_entropy(X, TARGET.float()), ArgumentTypeError, "int64 classes"),
         (lambda: ops.cross_entropy(X.mT, TARGET), ArgumentError, "classes last"),
         (lambda: ops.cross_entropy(X, TARGET, reduction="avg"), ArgumentError, "reduction must be"),
+        (lambda: ops.rms_norm(X, None, X), ArgumentTypeError, "it is a tensor. Did you mean residual="),
         (lambda: ops.cross_entropy(X, TARGET, label_smoothing=2), ArgumentError, "from 0 to 1"),
-        (lambda: ops.cross_entropy(X, TARGET + 1), IndexError, "out of range"),
+        (
+            lambda: ops.cross_entropy(X, TARGET + 1),
+            IndexError,
+            "is out of bounds. The logits have 5",
+        ),
     ],
 )
 def test_errors(call, error, message):

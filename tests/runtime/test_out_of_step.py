@@ -7,6 +7,7 @@ import contextlib
 import copy
 import itertools
 import os
+import time
 from functools import partial
 from unittest import mock
 
@@ -99,6 +100,23 @@ def lone_calls(folder):
 
 def test_a_call_that_one_rank_makes_alone_is_an_error_on_all(tmp_path):
     run(3, lone_calls, tmp_path)
+
+
+def rank_0_calls_first(folder):
+    mesh, x, warned = Mesh(a=2), torch.ones(4), folder / "warned"
+    shard(torch.sum, mesh)(x)
+    with (
+        mock.patch("funcpar.runtime.long_waits._PATIENCE_SECONDS", 0),
+        mock.patch("warnings.warn", side_effect=lambda message, *_, **__: warned.write_text(message)),
+    ):
+        while dist.get_rank() == 1 and not warned.exists():
+            time.sleep(0.01)
+        assert shard(torch.mean, mesh)(x) == 1
+
+
+def test_rank_0_says_why_its_first_call_may_be_waiting(tmp_path):
+    run(2, rank_0_calls_first, tmp_path)
+    assert "do not call one under `if rank == 0`" in (tmp_path / "warned").read_text()
 
 
 def others_exit(call, folder):

@@ -295,6 +295,33 @@ def compiled_code_takes_them():
     assert_same_state(model, plain)
 
 
+def resetting_data_to_a_tensor_that_would_have_changed_too_warns():
+    w, first = nn.Parameter(split(batch(), MESH, P("a"))), batch()
+    w.grad = split(batch(), MESH, P("a"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for source in first, first, batch(), first:
+            w.data = source
+    optim.SGD([w], 0.1).step()
+    with pytest.warns(UserWarning, match="set to the same plain tensor again"):
+        w.data = first.data
+
+
+def logits_may_be_changed_before_backward():
+    def model(x):
+        logits = x * 2
+        return sum(nn.functional.cross_entropy(each, target) for each in (x, logits)), logits
+
+    target, found = torch.arange(len(batch())) % 2, []
+    sharded = funcpar.shard(model, MESH, in_specs=P("a"))
+    for function, x in (sharded, split(batch(), MESH, P("a"))), (model, batch()):
+        loss, logits = function(x.requires_grad_())
+        for each in x, logits:
+            each.data.mul_(5)
+        found.append((*torch.autograd.grad(loss, x), x.detach(), logits.detach()))
+    assert_same(*found)
+
+
 def what_cannot_work_is_refused():
     w, plain = split(batch(), MESH, P("a")), batch()
     with pytest.raises(funcpar.Error, match="copy_"):
@@ -333,6 +360,8 @@ CASES = [
     a_module_converts_and_copies,
     pytorchs_distributed_checkpoints_serve,
     compiled_code_takes_them,
+    resetting_data_to_a_tensor_that_would_have_changed_too_warns,
+    logits_may_be_changed_before_backward,
     what_cannot_work_is_refused,
 ]
 

@@ -111,20 +111,22 @@ def test_a_sharded_functions_first_step_compiles_and_tunes_nothing(gpu):
 
 
 def test_memory_random_state_and_grad_mode_are_as_before(gpu):
-    def state():
+    def tensors():
         gc.collect()
-        if gpu.device == "cuda":
-            torch.cuda.empty_cache()
-            return torch.cuda.memory_reserved(), torch.cuda.get_rng_state().tolist()
-        return sum(type(x) is torch.Tensor for x in gc.get_objects()), torch.get_rng_state().tolist()
+        return {id(x): x for x in gc.get_objects() if type(x) is torch.Tensor}
 
-    memory_before, random_before = state()
+    def state():
+        if gpu.device != "cuda":
+            return torch.get_rng_state().tolist()
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved(), torch.cuda.get_rng_state().tolist()
+
+    held, before = tensors(), state()  # Holding them keeps a cache from freeing an earlier test's.
     with torch.inference_mode():
         funcpar.warmup(2, 32, seq_length=64)
         assert not torch.is_grad_enabled()
-    memory, random = state()
-    assert memory <= memory_before  # An earlier test's tensors may have left a cache.
-    assert random == random_before
+    assert tensors().keys() == held.keys()
+    assert state() == before
     assert gpu.device == "cuda" or any("bias_gelu_backward" in name for name, _ in gpu.asked)
 
 

@@ -70,7 +70,7 @@ class KindOfCall(NamedTuple):
     def note_run(self) -> None:
         """Notes that a call of this kind has run."""
         largest = self.family.largest
-        if largest is not self.shapes and (largest is None or _elements(self.shapes) > _elements(largest)):
+        if largest is not self.shapes and (largest is None or _elements(self.shapes) >= _elements(largest)):
             self.family.largest = self.shapes
 
     def largest_sizes(self) -> SymbolValues | None:

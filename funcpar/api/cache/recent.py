@@ -15,6 +15,7 @@ class Recent(Generic[T]):
     """Up to `size` values, each under a key. Several may share one.
 
     Keys are compared and not hashed: a call's key holds lists, and a loop mostly asks for the latest again.
+    Each entry keeps the last of its equal keys, which is quick to compare if that very object comes again.
     """
 
     def __init__(self, size: int) -> None:
@@ -30,7 +31,7 @@ class Recent(Generic[T]):
     def use(self, key: Any, value: T) -> T:
         """Stores the value under the key, or notes that it has been used again, and returns it."""
         if self._entries and self._entries[0][1] is value:
-            self._entries[0] = key, value  # this very key may come again, and is then quick to compare
+            self._entries[0] = key, value
             return value
         others = [entry for entry in self._entries if entry[1] is not value]
         self._entries = [(key, value), *others][: self._size]
@@ -46,7 +47,8 @@ class Recent(Generic[T]):
         """The latest value under the key. If there is none, it stores the one that `make` returns."""
         for index, (its_key, value) in enumerate(self._entries):
             if its_key == key:
-                self._entries.insert(0, self._entries.pop(index))
+                del self._entries[index]
+                self._entries.insert(0, (key, value))
                 return value
         value = make()
         self._entries = [(key, value), *self._entries][: self._size]

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from funcpar._torch.memory import copy_on_write, without_base
 from funcpar.api.autograd.function import ForwardPass
@@ -79,7 +79,7 @@ def _run_program(
         output_pieces = executable.forward(input_pieces, lambda: take(inputs, taken))
     programs.has_run = True
 
-    saved = _take_saved_pieces(executable, output_pieces)
+    saved = _take_saved(executable, output_pieces, inputs)
     by_position = dict(enumerate(output_pieces))
     del output_pieces  # joining may copy, so each output's pieces are freed as soon as they are joined
     for update in executable.direct_updates:
@@ -96,10 +96,6 @@ def _run_program(
     ]
 
     if programs.backward:
-        rank_count = len(executable.ranks.coordinates)
-        for index in programs.backward.halves.shielded:
-            its_pieces = slice(index * rank_count, (index + 1) * rank_count)
-            saved[its_pieces] = map(copy_on_write, saved[its_pieces])
         # A DTensor and its piece have separate version counters. Save both, so that autograd sees any edit.
         saved += [inputs[position] for position in programs.backward.halves.read_inputs]
         saved += [joined[index] for index in programs.backward.halves.read_results]
@@ -123,8 +119,11 @@ def _copy_shared_pieces(
             pieces[position] = [x.clone() for x in pieces[position]]
 
 
-def _take_saved_pieces(executable: Executable, output_pieces: list[Pieces]) -> list[Tensor]:
-    """Removes the values that backward needs from the program's outputs, and returns all their pieces."""
+def _take_saved(executable: Executable, output_pieces: list[Pieces], inputs: list[Tensor]) -> list[Tensor]:
+    """Removes the values that backward needs from the program's outputs, and returns all their pieces.
+
+    The parameters that only fused ops read follow them, so that autograd sees an edit of one.
+    """
     backward = executable.programs.backward
     if backward is None:
         return []
@@ -133,7 +132,13 @@ def _take_saved_pieces(executable: Executable, output_pieces: list[Pieces]) -> l
     del output_pieces[first_saved:]
     for index in backward.halves.copied:  # these show an input that is about to be overwritten
         saved[index] = [x.clone() for x in saved[index]]
-    return [without_base(x) for pieces in saved for x in pieces]
+    parameters = []
+    for index, position in backward.halves.shielded.items():
+        if position is not None and isinstance(inputs[position], nn.Parameter):
+            parameters.append(inputs[position])
+        else:
+            saved[index] = [copy_on_write(x) for x in saved[index]]
+    return [without_base(x) for pieces in saved for x in pieces] + parameters
 
 
 def _differentiated(executable: Executable, tensors: Sequence[Tensor]) -> list[Tensor | None]:

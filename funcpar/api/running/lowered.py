@@ -8,7 +8,7 @@ from funcpar.api.planning.planned import Planned
 from funcpar.api.running.sparse import check_sparse_values
 from funcpar.ir.sizes import Resized
 from funcpar.ir.timeline import Timeline
-from funcpar.lower import SizeTable, compiled, lower, with_bindings, with_lists
+from funcpar.lower import SizeTable, compiled, lower, streamlined
 from funcpar.runtime import Pieces, Program, Ranks
 from funcpar.runtime.allocator import reusing_buffers
 from funcpar.runtime.ranks import nothing
@@ -74,5 +74,5 @@ class Lowered:
                 table = SizeTable(resized, self._timeline.tasks.settings.grid, coordinate)
                 tables.append(table)
             graph = lower(self._timeline, coordinate, is_compiled, table)
-            graphs.append(compiled(graph) if is_compiled else with_bindings(with_lists(graph)))
+            graphs.append(compiled(graph) if is_compiled else streamlined(graph))
         return _Loaded(self._ranks.load(graphs), tables)

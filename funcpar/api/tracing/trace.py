@@ -16,7 +16,7 @@ from funcpar.api.tracing.traced import (
 from funcpar.capture import Backward, Captured, SymbolicDims, TapeOrder, capture
 from funcpar.capture.explain import lines_of
 from funcpar.capture.pullback import BACKWARD_FAILED
-from funcpar.capture.trace import SizesSeenThrough
+from funcpar.capture.trace import DiffersWithSymbols
 from funcpar.core.layout import has_dense_strides
 from funcpar.core.progress import report
 from funcpar.core.symbols import SymbolValues
@@ -60,7 +60,7 @@ def capture_call(
                 order=order,
                 symbolic_dims=symbolic_dims,
             )
-    except SizesSeenThrough as lines:
+    except DiffersWithSymbols as lines:
         raise NeedsFixedSizes(
             "The function tells a symbolic size from an `int`, as `type(size) is int` does, and so makes "
             f"other calls. Use `isinstance`.{lines}"

@@ -27,15 +27,16 @@ aten = torch.ops.aten
 
 def _sources(logits: Value) -> Iterator[tuple[Value, float | None]]:
     """Yields the values from which the loss can start, each with its cap, and the earliest first."""
-    earlier = [logits]
-    while earlier[-1].is_widening or earlier[-1].op in RESHAPES:
-        earlier.append(earlier[-1].arguments[0])
-    if capped := _as_capped(earlier[-1]):
+    # Of a value and its views, the last serves as well as any, and skips no view that other code may need.
+    last_of_each_dtype, value = [logits], logits
+    while value.is_widening or value.op in RESHAPES:
+        value = value.arguments[0]
+        if value.fake.dtype != last_of_each_dtype[-1].fake.dtype:
+            last_of_each_dtype.append(value)
+    if capped := _as_capped(value):
         yield capped
-    # Of those with one dtype the last serves as well as any, and a view that is left out cannot be needed.
-    for value in reversed(earlier):
-        if value is logits or value.fake.dtype != earlier[earlier.index(value) - 1].fake.dtype:
-            yield value, None
+    for source in reversed(last_of_each_dtype):
+        yield source, None
 
 
 def _as_capped(value: Value) -> tuple[Value, float] | None:

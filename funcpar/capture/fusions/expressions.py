@@ -95,10 +95,6 @@ class Value:
             return False
         return all(torch.finfo(self.fake.dtype).eps > torch.finfo(other.fake.dtype).eps for other in others)
 
-    @property
-    def is_narrowed_float64(self) -> bool:
-        return self.is_cast and not self.is_widening and self.arguments[0].fake.dtype == torch.float64
-
     def before_widening(self) -> list["Value"]:
         """Returns the value and those of which it is a wider copy, the narrowest first. A fused op can take
         any of them, if the function holds it."""

@@ -25,7 +25,8 @@ from funcpar.ops.operands import DTYPES, compute_dtype
 aten = torch.ops.aten
 
 _ROOTS = {aten.sqrt.default: 0.5, aten.rsqrt.default: -0.5}
-_MOST_FACTORS = 6
+_DEEPEST_PRODUCT = 7
+"""Through how many ops in a row a product is taken apart."""
 
 
 class _Product(NamedTuple):
@@ -36,7 +37,7 @@ class _Product(NamedTuple):
 
 
 def _product(
-    value: Value, power: int = 1, whole: Value | None = None, depth: int = _MOST_FACTORS
+    value: Value, power: int = 1, whole: Value | None = None, depth: int = _DEEPEST_PRODUCT
 ) -> _Product:
     """Takes `value ** power` apart, for a power of 1 or -1. `whole` and its wider copies stay whole."""
     op, arguments = value.op, value.arguments
@@ -46,6 +47,10 @@ def _product(
         inner = _product(arguments[0], power, whole, depth - 1)
         is_one_factor = inner == _Product(1, [(arguments[0], power)])
         return _Product(1, [(value, power)]) if is_one_factor else inner
+    if _adds_last_dim(value):
+        inner = _product(arguments[0], power, whole, depth - 1)
+        is_one_root = [abs(its_power) for _, its_power in inner.factors] == [0.5]
+        return inner if is_one_root else _Product(1, [(value, power)])
     if op is aten.reciprocal.default:
         return _product(arguments[0], -power, whole, depth - 1)
     if op in _ROOTS or (op is aten.pow.Tensor_Scalar and arguments[1] in _ROOTS.values()):
@@ -66,33 +71,43 @@ def _product(
     return _Product(scale, factors)
 
 
+def _adds_last_dim(value: Value) -> bool:
+    return value.op is aten.unsqueeze.default and is_last_dim(value.arguments[1], value)
+
+
+def _before_last_dim(value: Value) -> Value:
+    return value.arguments[0] if _adds_last_dim(value) else value
+
+
 class _Variance(NamedTuple):
     """A value that equals `scale * (mean(x ** 2) + eps)` along the last dimension."""
 
     x: Value
     eps: float
     scale: float
+    keeps_dim: bool
+    """Whether the mean does. If not, the last dimension must be added again at some later point."""
 
 
 def _as_variance(value: Value) -> _Variance | None:
-    eps = 0.0
+    eps, value = 0.0, _before_last_dim(value)
     if value.op in ADD and value.arguments[2] == 1 and (found := number_and_value(value.arguments)):
         eps, value = found
     scale, factors = _product(value)
     if len(factors) != 1 or factors[0][1] != 1 or not eps >= 0:
         return None
-    ((reduction, _),) = factors
+    reduction = _before_last_dim(factors[0][0])
     if reduction.op not in (aten.mean.dim, aten.sum.dim_IntList):
         return None
     squares, dims, keeps_dim, _ = reduction.arguments
     x = _base_of_square(squares.narrowest)
-    if x is None or not (keeps_dim and dims and len(dims) == 1 and is_last_dim(dims[0], x) and x.fake.ndim):
+    if x is None or not (dims and len(dims) == 1 and is_last_dim(dims[0], x) and x.fake.ndim):
         return None
     if reduction.op is aten.sum.dim_IntList:
         if type(x.fake.shape[-1]) is not int or x.fake.shape[-1] == 0:
             return None
         scale *= x.fake.shape[-1]
-    return _Variance(x, eps / scale, scale)
+    return _Variance(x, eps / scale, scale, keeps_dim)
 
 
 def _base_of_square(value: Value) -> Value | None:
@@ -114,6 +129,12 @@ def _as_weight(value: Value, x: Value) -> tuple[Value, float] | None:
     return (value, float(offset)) if is_like_x and vector.dtype in DTYPES else None
 
 
+def _can_normalise(x: Value) -> bool:
+    """A float64 model that normalises in float32 would get other rounding errors, far above its own."""
+    is_narrowed_float64 = x.is_cast and not x.is_widening and x.arguments[0].fake.dtype == torch.float64
+    return x.fake.dtype in DTYPES and not is_narrowed_float64
+
+
 def replacements(y: Value) -> Iterator[Replacement]:
     """Yields the ways to compute `y` as a norm, if it is one."""
     roots = [value for value, power in _product(y).factors if power == -0.5]
@@ -121,30 +142,30 @@ def replacements(y: Value) -> Iterator[Replacement]:
     if variance is None:
         return
     x = variance.x.narrowest
-    # A float64 model that normalises in float32 would get other rounding errors, far above its own.
-    if x.fake.dtype not in DTYPES or x.is_narrowed_float64 or not always_equal(x.fake.shape, y.fake.shape):
+    if not _can_normalise(x) or not always_equal(x.fake.shape, y.fake.shape):
         return
 
+    # The factors must be that root, `x` itself, and at most one more, which is the weight.
     scale, factors = _product(y, whole=x)
-    copies = [value for value, power in factors if power == 1 and value.narrowest is x]
-    others = [
-        (value, power)
-        for value, power in factors
-        if (value, power) != (roots[0], -0.5) and value not in copies
-    ]
+    copy = next((value for value, power in factors if power == 1 and value.narrowest is x), None)
     is_unscaled = math.isclose(scale, math.sqrt(variance.scale), rel_tol=1e-14)
-    if not is_unscaled or len(copies) != 1 or len(factors) - len(others) != 2 or len(others) > 1:
+    if copy is None or (roots[0], -0.5) not in factors or len(factors) > 3 or not is_unscaled:
         return
+    factors.remove((roots[0], -0.5))
+    factors.remove((copy, 1))
     weight, offset = None, 0.0
-    if others:
-        ((factor, power),) = others
+    if factors:
+        ((factor, power),) = factors
         found = _as_weight(factor, x) if power == 1 else None
         if found is None:
             return
         weight, offset = found
+    added_dims = sum(map(_adds_last_dim, y.back_to([x, weight] if weight else [x])))
+    if added_dims != (0 if variance.keeps_dim else 1):
+        return
 
     # If a wider copy of `x` has another use, the fused op must start from that.
-    for start in copies[0].before_widening():
+    for start in copy.before_widening():
         if start in variance.x.before_widening():
             yield _replacement(start, weight, variance.eps, offset, y.fake.dtype)
 
@@ -174,7 +195,7 @@ def _rms_norm(
     x = fusion.expressions.value_of(input)
     if (
         len(normalized_shape) != 1
-        or (x is not None and x.is_narrowed_float64)
+        or (x is not None and not _can_normalise(x))
         or not are_floating
         or type(eps) not in (int, float)
         or not input.is_contiguous()

@@ -4,7 +4,9 @@ The pairs may be halves or neighbours, complex numbers too, and the last feature
 Queries and keys are found apart, and `ir/merges/` puts them into one launch.
 """
 
+import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -29,32 +31,38 @@ class _Rotated(NamedTuple):
     interleaved: bool
     is_shared: bool
     """Whether the two features of a pair have one entry of a table."""
+    is_reversed: bool
+    """Whether they turn the other way, as they would with the sine negated."""
 
     def features(self, depth: int) -> list[Feature]:
         found = [Feature((Term(feature),)) for feature in range(depth)]
         for pair in range(self.width // 2):
             first, second = (2 * pair, 2 * pair + 1) if self.interleaved else (pair, pair + self.width // 2)
             of_first, of_second = (pair, pair) if self.is_shared else (first, second)
+            if self.is_reversed:
+                first, second, of_first, of_second = second, first, of_second, of_first
             found[first] = Feature((Term(first, self.cos, of_first),), (Term(second, self.sin, of_first),))
             found[second] = Feature((Term(second, self.cos, of_second), Term(first, self.sin, of_second)))
         return found
 
 
 def _as_rotated(features: list[Feature]) -> _Rotated | None:
-    added, subtracted = features[0]
-    if len(added) != 1 or len(subtracted) != 1 or not (added[0].table and subtracted[0].table):
+    terms = [*features[0].added, *features[0].subtracted]
+    if len(terms) != 2:
+        return None
+    (_, cos, _), (_, sin, _) = sorted(terms, key=lambda term: term.feature)
+    if cos is None or sin is None:
         return None
     width = sum(feature != Feature((Term(position),)) for position, feature in enumerate(features))
-    found = [(set(each.added), len(each.added), each.subtracted) for each in features]
-    for interleaved in False, True:
-        for is_shared in False, True:
-            rotated = _Rotated(added[0].table, subtracted[0].table, width, interleaved, is_shared)
-            if found == [
-                (set(each.added), len(each.added), each.subtracted)
-                for each in rotated.features(len(features))
-            ]:
-                return rotated
+    for interleaved, is_shared in itertools.product((False, True), repeat=2):
+        rotated = _Rotated(cos, sin, width, interleaved, is_shared, is_reversed=not features[0].subtracted)
+        if _in_any_order(features) == _in_any_order(rotated.features(len(features))):
+            return rotated
     return None
+
+
+def _in_any_order(features: list[Feature]) -> list[tuple[Counter[Term], ...]]:
+    return [tuple(map(Counter, feature)) for feature in features]
 
 
 def replacements(y: Value) -> Iterator[Replacement]:
@@ -107,9 +115,8 @@ def _replacements(x: Value, y: Value, rotated: _Rotated, follower: Features) -> 
         strides = _with_four_dims(y.fake.stride())
         heads_first = rotary.is_heads_first(strides[heads_dims[0]], strides[3 - heads_dims[0]])
         rotation = rotary.Rotation(rotated.width, rotated.interleaved, False, heads_first, y.fake.dtype)
-        out = rotary.SINGLE(
-            as_operand(x.held, shape), table_operand(rotated.cos), table_operand(rotated.sin), *rotation
-        )
+        cos, sin = table_operand(rotated.cos), table_operand(rotated.sin)
+        out = rotary.SINGLE(as_operand(x.held, shape), cos, -sin if rotated.is_reversed else sin, *rotation)
         out = out if heads_dims[0] == 1 else out.transpose(1, 2)
         return out if x.fake.ndim == 4 else out.view(x.fake.shape)
 
@@ -126,4 +133,4 @@ def _with_four_dims(sizes: tuple[int, ...]) -> tuple[int, ...]:
     return (1,) * (4 - len(sizes)) + tuple(sizes)
 
 
-LAST_OPS = frozenset({aten.add.Tensor, aten.cat.default, *RESHAPES})
+LAST_OPS = frozenset({aten.add.Tensor, aten.sub.Tensor, aten.cat.default, *RESHAPES})

@@ -103,7 +103,7 @@ def _uniform(x: Tensor) -> Contenders:
 def _rms_norm(x: Tensor) -> Contenders:
     weight = _learned_like(x[0, 0])
     return Contenders(
-        lambda: ops.rms_norm(x, weight), lambda: _llama_norm(x, weight), [x, weight], 5 * x.nbytes
+        lambda: ops.rms_norm(x, weight), lambda: llama_norm(x, weight), [x, weight], 5 * x.nbytes
     )
 
 
@@ -112,14 +112,15 @@ def _add_rms_norm(x: Tensor) -> Contenders:
 
     def eager() -> tuple[Tensor, Tensor]:
         total = x + residual
-        return _llama_norm(total, weight), total
+        return llama_norm(total, weight), total
 
     return Contenders(
         lambda: ops.rms_norm(x, weight, residual=residual), eager, [x, weight, residual], 8 * x.nbytes
     )
 
 
-def _llama_norm(x: Tensor, weight: Tensor) -> Tensor:
+def llama_norm(x: Tensor, weight: Tensor) -> Tensor:
+    """The norm as transformers' Llama has it, with `ops.rms_norm`'s default `eps`."""
     h = x.float()
     return weight * (h * torch.rsqrt(h.square().mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
 

@@ -106,7 +106,8 @@ def pads_to_join(model: Any, batches: Sequence[BatchSummary]) -> dict[str, int] 
     row_counts = {batch.shapes[name][:1] for batch in batches for name in by_row}
     if len(row_counts) != 1 or row_counts == {()}:
         return None
-    if not _is_transformers_own(model) or _trains_batch_norm(model):  # one row may affect another
+    modules = list(model.modules())
+    if not _is_transformers_own(model) or _trains_batch_norm(modules):  # one row may affect another
         return None
 
     pads = dict(_PADS)
@@ -124,12 +125,14 @@ def pads_to_join(model: Any, batches: Sequence[BatchSummary]) -> dict[str, int] 
         return None
     are_tokens = all(name in pads and len(first.shapes[name]) == 2 for name in ragged)
     all_are_known = {*first.shapes, *first.settings} <= pads.keys() | _UNAFFECTED_BY_PADDING
-    if are_tokens and all_are_known and _ignores_padding(model, first.shapes, ragged):
+    if are_tokens and all_are_known and _ignores_padding(model, modules, first.shapes, ragged):
         return {name: pads[name] for name in ragged}
     return None
 
 
-def _ignores_padding(model: Any, given: Collection[str], ragged: Collection[str]) -> bool:
+def _ignores_padding(
+    model: Any, modules: list[nn.Module], given: Collection[str], ragged: Collection[str]
+) -> bool:
     """Whether more padding on the right of the `ragged` arguments is known to change none of the results.
 
     That takes a model whose tokens meet only in attention, under transformers' shared code for masks. Others
@@ -137,7 +140,6 @@ def _ignores_padding(model: Any, given: Collection[str], ragged: Collection[str]
     """
     if not (model._supports_attention_backend or model._supports_sdpa):
         return False
-    modules = list(model.modules())
     are_causal = [module.is_causal for module in modules if hasattr(module, "is_causal")]
     if model.config.is_encoder_decoder:
         # Without inputs of its own, the decoder gets the encoder's, shifted in a way that padding changes.
@@ -154,9 +156,9 @@ def _is_transformers_own(model: nn.Module) -> bool:
     return type(model).forward.__module__.startswith("transformers.")
 
 
-def _trains_batch_norm(model: nn.Module) -> bool:
+def _trains_batch_norm(modules: list[nn.Module]) -> bool:
     norms = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-    return any(isinstance(module, norms) and module.training for module in model.modules())
+    return any(isinstance(module, norms) and module.training for module in modules)
 
 
 def tokens_added(name: str, batches: Sequence[BatchSummary], rank: int, has_decoder: bool) -> int:

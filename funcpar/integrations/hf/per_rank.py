@@ -153,7 +153,7 @@ class PerRankModel:
             calls = world_agreement().share(call)
         calls = tree_map_only(Tensor, lambda x: x.to(self._mesh.device), calls)
         self._shard_once(*calls[0])
-        return run_in_turns(self.model, calls, self._mesh)
+        return run_in_turns(self.model, calls, self._mesh, "docs/finetuning.md")
 
     def _shard_once(self, args: Args, kwargs: Kwargs, ragged: Collection[str] = ()) -> None:
         if self.is_sharded:

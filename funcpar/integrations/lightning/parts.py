@@ -174,7 +174,7 @@ class Parts:
         calls = share_calls(call, is_willing=obstacle is None)
         if calls is None:
             return self._decline(module, path, obstacle or "the ranks' calls cannot be sent to each other.")
-        return run_in_turns(module, calls_with_data(calls, self._mesh), self._mesh)
+        return run_in_turns(module, calls_with_data(calls, self._mesh), self._mesh, "docs/lightning.md")
 
     def _decline(self, module: nn.Module, path: str, reason: str) -> Any:
         if _is_part(module):

@@ -49,6 +49,31 @@ def _cast_of_gradient(merger: Merger, reader: Node, position: int = 0) -> Merge 
     )
 
 
+def _casts_of_products(merger: Merger, add: Node) -> Merge | None:
+    """Adds two matmuls' gradients before they are widened, so that `sums.py` can fold the add into one."""
+    if add.phase != BACKWARD or not merger.is_plain_sum(add):
+        return None
+    first, second = (merger.maker_for_one_use(value, _CAST) for value in add.operands)
+    if first is None or second is None:
+        return None
+    for cast in first, second:
+        narrow = cast.call.self  # A sum in float16 could overflow.
+        if narrow.dtype != torch.bfloat16 or not _is_plain(merger, cast, wide=cast.call.out, narrow=narrow):
+            return None
+        if not _is_sum_of_products(merger, cast.operands[0]):
+            return None
+    call = Call(add.call.op, (narrow, narrow, 1), (narrow,))
+    narrow_add = merger.node_for(add, call, first.operands + second.operands, first.results)
+    return Merge([first, second], [narrow_add, merger.node_for(add, first.call, first.results, add.results)])
+
+
+def _is_sum_of_products(merger: Merger, value: int) -> bool:
+    maker = merger.maker_for_one_use(value, aten.mm.default, aten.add.Tensor, *VIEWS)
+    if maker is None or maker.call.op is aten.mm.default:
+        return maker is not None
+    return all(_is_sum_of_products(merger, operand) for operand in maker.operands)
+
+
 def _cast_of_term(merger: Merger, add: Node) -> Merge | None:
     """Drops the widening of a gradient that is added to a wide one."""
     if not merger.is_plain_sum(add) or len(set(add.call.operands)) != 1:
@@ -81,6 +106,6 @@ def _view_in(
 
 TABLE: Table = {
     _CAST: [_cast_of_result],
-    aten.add.Tensor: [_cast_of_term],
+    aten.add.Tensor: [_casts_of_products, _cast_of_term],
     **{op: [_cast_of_gradient] for op in _START_WITH_GRADIENT},
 }

@@ -11,9 +11,12 @@ from funcpar.ops import rotary
 def _queries_and_keys(merger: Merger, node: Node) -> Merge | None:
     wanted = _all_but_heads(merger, node)
     for other in reversed(merger.recent):
-        if other.call.op is rotary.SINGLE.op and _all_but_heads(merger, other) == wanted:
-            q, k = sorted([other, node], key=lambda each: -each.call.x.shape[1])
-            arguments = q.call.x, *k.call.values
+        if other.call.op is not rotary.SINGLE.op or _all_but_heads(merger, other) != wanted:
+            continue
+        q, k = sorted([other, node], key=lambda each: -each.call.x.shape[1])
+        has_one_key_head = k.call.x.template[1] == 1  # It lies alike in memory before the tokens and after.
+        if q.call.heads_first == k.call.heads_first or has_one_key_head:
+            arguments = q.call.x, k.call.x, *q.call.values[1:]
             operands, results = [q.operands[0], *k.operands], [*q.results, *k.results]
             return Merge([other], [merger.node(node, rotary.PAIR.op, arguments, operands, results)])
     return None
@@ -21,10 +24,11 @@ def _queries_and_keys(merger: Merger, node: Node) -> Merge | None:
 
 def _all_but_heads(merger: Merger, node: Node) -> tuple[Any, ...]:
     """Returns what two rotations must have in common in order to share a launch."""
-    x, *tables = node.operands
-    batch, _, length, depth = node.call.x.template
+    call, (x, *tables) = node.call, node.operands
+    batch, _, length, depth = call.x.template
+    rotation = call.width, call.interleaved, call.transposed, call.dtype
     sources = [_view_of(merger, table) for table in tables]
-    return batch, length, depth, node.call.x.dtype, node.call.values[1:], sources, merger.cotangents[x]
+    return batch, length, depth, call.x.dtype, call.cos, call.sin, rotation, sources, merger.cotangents[x]
 
 
 def _view_of(merger: Merger, value: int) -> Hashable:

@@ -26,6 +26,7 @@ from funcpar.runtime.dtensors import read_layout
 from funcpar.runtime.split import dispatch, pickling
 from funcpar.runtime.split.arrays import read_only
 from funcpar.runtime.split.calls import SplitCall
+from funcpar.runtime.split.data_sources import note_data_source
 from funcpar.runtime.split.info import (
     DTensorInfo,
     UnsupportedDTensorError,
@@ -115,6 +116,8 @@ class SplitTensor(DTensor):
         if not isinstance(value, Tensor):
             raise ArgumentTypeError(f"A tensor's data must be a tensor, but it is a {type(value).__name__}.")
         info, value = info_of(self), value.detach()
+        is_cut = info.is_split and value.shape == self.shape and not isinstance(value, DTensor)
+        note_data_source(self, value if is_cut else None)
         if value.shape == self.shape:
             value = laid_out(value, info.piece.layout, info.mesh)
         elif not isinstance(value, SplitTensor):

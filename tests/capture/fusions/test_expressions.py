@@ -92,6 +92,9 @@ FUSED = {
         lambda x, w, *_: (x * w) * (1e-3 + (x * x).sum(3, keepdim=True) / 8) ** -0.5,
         lambda x, w, *_: (1 / torch.sqrt(x.square().mean(-1, True))) * (1 + w) * x,
         lambda x, w, *_: F.rms_norm(dense(x), (8,), w),
+        lambda x, w, *_: x * (x.pow(2).mean(-1) + 1e-3).rsqrt()[..., None] * w,
+        lambda x, w, *_: x / (x.pow(2).mean(-1) + 1e-3).unsqueeze(3).sqrt(),
+        lambda x, w, *_: x * (x.pow(2).mean(-1)[..., None] + 1e-3).rsqrt(),
     ],
     "swiglu": [
         lambda x, w, *_: F.silu(dense(x)) * dense(x + w),
@@ -107,6 +110,8 @@ FUSED = {
         rope_by_neighbours,
         rope_as_complex,
         partial_rope,
+        lambda x, w, cos, sin: x * cos - half_turn(x) * sin,
+        lambda x, w, cos, sin: x * cos + torch.cat([x[..., 4:], -x[..., :4]], -1) * sin,
     ],
     "cross_entropy": [
         lambda x, w, *_: F.cross_entropy(logits(x, w), TARGET, label_smoothing=0.2),
@@ -161,13 +166,14 @@ NEAR_MISSES = [
     lambda x, *_: x * variance(x + 1).rsqrt(),
     lambda x, *_: x / (x.pow(2).mean(-1, keepdim=True).sqrt() + 1e-3),
     lambda x, *_: x * variance(x).sqrt(),
+    lambda x, w, *_: (square := w.outer(w)) * (square.pow(2).mean(-1) + 1e-3).rsqrt(),
+    lambda x, w, *_: (square := w.outer(w)) * (square.pow(2).mean(-1) + 1e-3).rsqrt().unsqueeze(0),
     without_gradient_of_the_variance,
     changed_between,
     reads_the_scale,
     lambda x, w, *_: F.silu(x) * w,
     lambda x, w, *_: dense(x) * torch.sigmoid(dense(x * 1.7)) * dense(x + w),
     hooked,
-    lambda x, w, cos, sin: x * cos - half_turn(x) * sin,
     lambda x, w, cos, sin: x * cos + half_turn(x + 1) * sin,
     lambda x, w, cos, sin: x * cos + torch.cat([x[..., 4:], x[..., :4]], -1) * sin,
     lambda x, w, cos, sin: x * cos + half_turn(x) * (sin * w),
@@ -213,7 +219,7 @@ def test_a_split_vocabulary_is_neither_gathered_nor_copied(dtype):
     graph = sharded.plan(x).timeline.tasks.graph
     large = [node for node in graph.nodes if not node.is_view and node.call.out.numel == x.numel()]
     assert [node.call.op for node in large] == [torch.ops.funcpar.logit_summary_backward.default]
-    with pytest.raises(IndexError):
+    with pytest.raises(IndexError, match="Target 8 is out of bounds"):
         funcpar.shard(F.cross_entropy, MESH, in_specs=(P(None, "a"), None))(x[0], torch.tensor([0, 8, 1]))
 
 
@@ -272,6 +278,32 @@ def test_returned_logits_may_be_changed_before_backward(mesh, dtype, edit):
         edit(logits)
         found.append((torch.autograd.grad(loss, x), logits.detach()))
     assert_close(*found)
+
+
+@pytest.mark.parametrize("mesh", [Mesh(a=1), MESH])
+@pytest.mark.parametrize("from_numpy", [False, True])
+@pytest.mark.parametrize("edit", [lambda x: x.detach().div_(2), lambda x: x.data.mul_(5)])
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x: F.cross_entropy(x, TARGET), lambda x: llamas_norm(x, x.new_ones(8)).float().sin().sum()],
+    ids=["loss", "norm"],
+)
+def test_an_argument_that_eager_does_not_save_may_be_changed_before_backward(mesh, from_numpy, edit, fn):
+    values, found = torch.randn(6, 8).half(), []
+    for function in funcpar.shard(fn, mesh), fn:
+        x = torch.from_numpy(values.numpy().copy()) if from_numpy else values.clone()
+        loss = function(x.requires_grad_())
+        edit(x)
+        found.append((torch.autograd.grad(loss, x), x.detach()))
+    assert_close(*found, rtol=0.01, atol=0.01)
+
+
+def test_a_norms_weight_must_not_be_changed_before_backward():
+    norm, x = torch.nn.RMSNorm(8), torch.randn(6, 8).requires_grad_()
+    loss = funcpar.shard(norm, MESH)(x).sum()
+    norm.weight.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        loss.backward()
 
 
 def test_backward_reads_returned_logits_without_a_copy(monkeypatch):

@@ -34,6 +34,7 @@ def samples():
         yield op.correction, (t(5, 3, 2) + 100, [0, -1]), {"correction": 2}
     yield aten.var.correction, (t(5, 3).float() + 1e4,), {"keepdim": True}
     yield fused.sum_of_squares.default, (t(5, 3),)
+    yield fused.checked_classes.default, (torch.tensor([[0, -100, 2], [4, 4, 1]]), 5, -100)
     yield from [(aten.var.dim, (t(5, 3), [0])), (fused.moments.default, (t(5, 3), [0, 1]))]
     lowest, nan, inf = torch.iinfo(torch.int64).min, torch.nan, torch.inf
     for ties in (
