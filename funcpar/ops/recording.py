@@ -14,8 +14,8 @@ from funcpar._torch.cuda import LightDispatchMode
 from funcpar._torch.inductor import untraced
 from funcpar._torch.memory import share_memory
 from funcpar._torch.ops import Op, is_mutable
-from funcpar._torch.pytree import tree_leaves
 from funcpar.core.layout import memory_span
+from funcpar.core.nested import leaves
 from funcpar.ops.backends import reporting_launches
 from funcpar.ops.replay import ALIGNMENT, STREAM, Pointer, RecordedCall, RecordedLaunch, Replay, replay_of
 
@@ -85,7 +85,7 @@ class _LaunchRecorder(LightDispatchMode):
             self._buffer_of[id(result)] = len(self._buffers)
             self._buffers.append(result)
         elif args and id(args[0]) in self._buffer_of and _is_view(op, args[0], result):
-            for view in tree_leaves(result):
+            for view in leaves(result):
                 self._buffer_of[id(view)] = self._buffer_of[id(args[0])]
                 self._views.append(view)
         else:
@@ -144,7 +144,7 @@ class _LaunchRecorder(LightDispatchMode):
 
 def _holds_tensor(value: Any) -> bool:
     """Says whether a value is a tensor or has one inside, as a list or one of Triton's descriptors may."""
-    for leaf in tree_leaves(value):
+    for leaf in leaves(value):
         attributes = getattr(leaf, "__dict__", {}).values()
         if any(isinstance(x, Tensor) for x in (leaf, *attributes)):
             return True
@@ -154,7 +154,7 @@ def _holds_tensor(value: Any) -> bool:
 def _is_view(op: Op, x: Tensor, result: Any) -> bool:
     """Says whether an op only viewed `x`. Its result must tell, since `reshape` copies for some strides."""
     return not is_mutable(op) and all(
-        isinstance(view, Tensor) and share_memory(view, x) for view in tree_leaves(result)
+        isinstance(view, Tensor) and share_memory(view, x) for view in leaves(result)
     )
 
 
