@@ -206,6 +206,7 @@ def check_program(rng):
         in_specs=[spec(arg.shape, 0.8) for arg in d.args],
         out_specs=(None, spec(x.shape, 0.5)),
         donate_argnums=(donated := [i for i in range(len(d.args)) if rng.random() < 0.5]),
+        microbatches=rng.choice([1, 1, 2, 2, 3, 4, 7]),
     )
     given = [arg.clone() for arg in d.args]
     torch.testing.assert_close(sharded(*given), fn(*d.args), rtol=1e-9, atol=1e-9)

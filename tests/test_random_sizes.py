@@ -131,7 +131,7 @@ def check_program(rng):
     fn = torch.func.grad(loss, (0, 1), has_aux=True) if takes_gradients else loss
     mesh = funcpar.Mesh(hardware=eager_to_split(rng), **grid)
     in_specs = [rng.choice([None, random_spec(rng, ndim, axes)]) for ndim in (3, 2, 2)]
-    sharded = funcpar.shard(fn, mesh, in_specs=in_specs, donate_argnums=rng.choice([(), (0,), (0, 1)]))
+    donated = rng.choice([(), (0,), (0, 1)])
 
     def results(call, x, w, ids):
         if takes_gradients:
@@ -141,6 +141,8 @@ def check_program(rng):
         return y, torch.autograd.grad(total, (x, w), materialize_grads=True)
 
     sizes = [(2, 3), *[(rng.randint(3, 8), rng.randint(4, 12)) for _ in range(6)], (2, 5)]
+    microbatches = rng.choice([1, 2, 3])
+    sharded = funcpar.shard(fn, mesh, in_specs=in_specs, donate_argnums=donated, microbatches=microbatches)
     with counting() as counts, warnings.catch_warnings():
         warnings.filterwarnings("error", ".*(captured again|each new size)")
         for batch, length in sizes:

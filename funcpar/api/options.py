@@ -1,5 +1,6 @@
 """`Options`: the keyword arguments of `shard` and `shard_module`, once they have been checked."""
 
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ class Options(NamedTuple):
     compile: bool = False
     plan: Plan | None = None
     reduce_dtype: torch.dtype | None = None
+    microbatches: int | None = None
     wants_whole: Callable[[Meta, Sequence[Meta]], bool] | None = None
     """A function that says whether to replicate a result without a spec, given all that the call returns.
     If there is one, every replicated result is a plain tensor."""
@@ -50,6 +52,7 @@ def checked_options(
     compile: bool = False,
     plan: Plan | None = None,
     reduce_dtype: torch.dtype | None = None,
+    microbatches: int | None = None,
 ) -> Options:
     """Raises for a fault in `shard`'s arguments that shows before the first call."""
     if not (in_specs is None or isinstance(in_specs, P | tuple | list)):
@@ -60,9 +63,11 @@ def checked_options(
     check_size(mesh.grid)
     limit = None if memory_limit is None else parse_bytes(memory_limit, "memory_limit")
     _check_reduce_dtype(reduce_dtype)
+    microbatches = _checked_microbatches(microbatches)
     if plan is not None:
         _check_plan(plan, mesh, limit, reduce_dtype)
         reduce_dtype = reduce_dtype or plan.saved_schedule.reduce_dtype
+        microbatches = _microbatches_of(plan, microbatches)
     donated = tuple(donate_argnums) if isinstance(donate_argnums, Sequence) else (donate_argnums,)
     if not all(type(number) is int and number >= 0 for number in donated):
         raise ArgumentError(
@@ -70,7 +75,30 @@ def checked_options(
         )
     if not isinstance(compile, bool):
         raise ArgumentTypeError(f"compile is {compile!r}, but must be True or False.")
-    return Options(in_specs, out_specs, limit, donated, compile, plan, reduce_dtype)
+    return Options(in_specs, out_specs, limit, donated, compile, plan, reduce_dtype, microbatches)
+
+
+def _checked_microbatches(count: Any) -> int | None:
+    if count is None:
+        return None
+    is_integer = isinstance(count, numbers.Integral) and not isinstance(count, bool)
+    if is_integer and count >= 1:
+        return int(count)
+    raise (ArgumentError if is_integer else ArgumentTypeError)(
+        f"microbatches is {count!r}, but must be the number of slices of the batch, 1 or more, or None to "
+        "leave that to the planner."
+    )
+
+
+def _microbatches_of(plan: Plan, asked: int | None) -> int | None:
+    """The count for a call that follows the plan, or that keeps its layouts and is searched again."""
+    slicing = plan.schedule.slicing
+    if asked is not None and asked != plan.microbatches:
+        raise PlanError(
+            f"The plan has microbatches={plan.microbatches}, but this is {asked}. Leave out microbatches, or "
+            "make a new plan."
+        )
+    return slicing.turns if slicing and not slicing.least_bytes else asked
 
 
 def _check_reduce_dtype(dtype: Any) -> None:

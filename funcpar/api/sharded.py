@@ -36,6 +36,7 @@ def shard(
     compile: bool = False,
     plan: Plan | None = None,
     reduce_dtype: torch.dtype | None = None,
+    microbatches: int | None = None,
 ) -> "Sharded":
     """`fn`, written for one device, as a function that runs on the mesh and returns the same up to rounding.
 
@@ -55,6 +56,8 @@ def shard(
         plan: A plan to follow in place of searching. A call that it was not made for is an error.
         reduce_dtype: The dtype in which ranks sum parameters' gradients. By default the parameter's own,
             except that float16 is summed in float32. The gradients keep their dtypes.
+        microbatches: How many slices of the batch run one after another. The numbers do not depend on it. By
+            default the planner chooses, and uses no loop if the call fits in memory without one.
     """
     if not callable(fn):
         raise ArgumentTypeError(f"shard takes a function first, then the mesh, but got {fn!r}.")
@@ -68,6 +71,7 @@ def shard(
         compile=compile,
         plan=plan,
         reduce_dtype=reduce_dtype,
+        microbatches=microbatches,
     )
     return Sharded(UserFunction(fn, mesh, options, positional_names(fn)))
 

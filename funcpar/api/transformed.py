@@ -128,6 +128,7 @@ def _vmapped(function: UserFunction, dims: BatchDims, size: int, randomness: str
         memory_limit=given.memory_limit,
         compile=given.compile,
         reduce_dtype=given.reduce_dtype,
+        microbatches=given.microbatches,
         wants_whole=given.wants_whole,
     )
     return TransformedCalls(StageCache(dataclasses.replace(function, fn=fn, options=options)))

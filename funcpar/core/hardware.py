@@ -11,6 +11,7 @@ import torch
 
 from funcpar.core.files import PathLike, read_file, write_file
 from funcpar.core.spec import listed
+from funcpar.core.turns import without_turns
 from funcpar.core.units import parse_bytes
 from funcpar.errors import ArgumentError, FileError
 
@@ -103,6 +104,7 @@ class Hardware:
 
     def within_node(self, grid: tuple[int, ...], axes: tuple[int, ...]) -> bool:
         """Says whether collectives over these axes, of a mesh with the sizes `grid`, stay within a node."""
+        grid = without_turns(grid)
         return math.prod(grid) <= self.node_size or self.node_size % math.prod(grid[min(axes) :]) == 0
 
     def link(self, grid: tuple[int, ...], axes: tuple[int, ...]) -> tuple[float, float]:

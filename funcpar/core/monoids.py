@@ -14,6 +14,8 @@ class Monoid(NamedTuple):
     """Combines the values stacked along dimension 0, and keeps NaN."""
     identity: Callable[[torch.dtype], float]
     """Returns the value that a rank contributes if it holds nothing."""
+    has_parts: bool = False
+    """Whether a value is a stack of parts along its dimension 0, which must then stay whole."""
 
 
 def _lowest(dtype: torch.dtype) -> float:
@@ -61,9 +63,9 @@ MONOIDS = {
     "max": Monoid(lambda stacked: stacked.amax(0), _lowest),
     "min": Monoid(lambda stacked: stacked.amin(0), _highest),
     "logsumexp": Monoid(lambda stacked: stacked.logsumexp(0), _lowest),
-    "moments": Monoid(_merge_moments, lambda dtype: 0),
-    "logit_summary": Monoid(_merge_logit_summaries, lambda dtype: 0),
-    "greatest_pair": Monoid(_greatest_pair, _lowest),
+    "moments": Monoid(_merge_moments, lambda dtype: 0, has_parts=True),
+    "logit_summary": Monoid(_merge_logit_summaries, lambda dtype: 0, has_parts=True),
+    "greatest_pair": Monoid(_greatest_pair, _lowest, has_parts=True),
 }
 
 

@@ -14,13 +14,16 @@ from torch.export import ExportedProgram
 
 from funcpar._torch.ops import Op, argument_values, draws, may_alias, result_count
 from funcpar._torch.sizes import SYMBOLIC_NUMBERS, meta_of, template_of, traced_value
+from funcpar.core.layout import Layout
 from funcpar.core.meta import Meta
 from funcpar.core.nested import leaves
 from funcpar.core.spec import P
 from funcpar.ir.signature import Signature
 from funcpar.ops.constraint import constrain_op, decode, encode
 from funcpar.rules.binding import Bound, bind
+from funcpar.rules.interpreter import Strategy
 from funcpar.rules.notation import Call, Rule
+from funcpar.rules.reshard import local_bytes
 from funcpar.rules.tables import bind_call
 
 FORWARD, RECOMPUTE, BACKWARD, UPDATE = "forward", "recompute", "backward", "update"
@@ -63,6 +66,8 @@ class Node(NamedTuple):
     origin: Origin = Origin()
     pin: P | None = None
     """The layout that the result must have. A node with a pin hands its one operand on unchanged."""
+    in_time: Strategy | None = None
+    """For a node in a loop, its strategy on a grid of the turns alone."""
 
     @property
     def is_view(self) -> bool:
@@ -97,6 +102,14 @@ def _bind_identity(meta: Meta) -> Bound:
     return bind(_IDENTITY, Call(torch.ops.aten.alias.default, (meta,), (meta,)))
 
 
+class Loop(NamedTuple):
+    """Consecutive nodes that run once for each slice of their tensors."""
+
+    nodes: range
+    obstacle: Node | None = None
+    """If another loop follows, an op that needs all the slices and so keeps the two apart."""
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """A straight-line program on whole tensors. Each value is written once, and is known by its number."""
@@ -109,6 +122,32 @@ class Graph:
     """The value of each output."""
     signature: Signature
     """What each input and each output is to the function."""
+    loops: tuple[Loop, ...] = ()
+    turns: int = 1
+    """How many slices each loop goes through."""
+
+    @functools.cached_property
+    def loop_of_value(self) -> dict[int, Loop]:
+        """For each value that a loop reads, that loop. Nothing else reads it."""
+        return {
+            value: loop
+            for loop in self.loops
+            for number in loop.nodes
+            for value in self.nodes[number].operands
+        }
+
+    def bytes_in_turn(self, value: int) -> int:
+        """Returns the size of a value, or of its largest slice if a loop makes it in slices."""
+        meta, layout = self.values[value], self._layouts_in_time.get(value)
+        return meta.nbytes if layout is None else local_bytes(meta, layout, (self.turns,))
+
+    @functools.cached_property
+    def _layouts_in_time(self) -> dict[int, Layout]:
+        in_loops = [(node.results, node.in_time.results) for node in self.nodes if node.in_time]
+        return {value: layout for results, layouts in in_loops for value, layout in zip(results, layouts)}
+
+    def loop_of_node(self, number: int) -> Loop | None:
+        return next((loop for loop in self.loops if number in loop.nodes), None)
 
     @functools.cached_property
     def input_count(self) -> int:

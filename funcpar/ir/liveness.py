@@ -68,11 +68,22 @@ def find_liveness(steps: Sequence[Access], tensor_count: int) -> Liveness:
 def liveness_of(graph: Graph, within: range | None = None) -> Liveness:
     """Returns the liveness of a graph's values, with one step for each node.
 
-    If `within` is given, only those nodes count, and the first of them is step 0.
+    If `within` is given, only those nodes count, and the first of them is step 0. The graph must then
+    have no loops.
     """
     nodes = graph.nodes if within is None else graph.nodes[within.start : within.stop]
     steps = [Access(node.operands, node.results, node.is_view) for node in nodes]
-    return find_liveness(steps, len(graph.values))
+    for loop in graph.loops:  # What enters a loop is needed until its last turn is over.
+        made = {value for number in loop.nodes for value in nodes[number].results}
+        entering = {value for number in loop.nodes for value in nodes[number].operands} - made
+        last = steps[loop.nodes[-1]]
+        steps[loop.nodes[-1]] = last._replace(reads=[*last.reads, *entering])
+    liveness = find_liveness(steps, len(graph.values))
+    for loop in graph.loops:  # What leaves it exists from its first.
+        for value in (value for number in loop.nodes for value in nodes[number].results):
+            if liveness.owner[value] == value and liveness.last_use[value] >= loop.nodes.stop:
+                liveness.made_at[value] = loop.nodes.start
+    return liveness
 
 
 def bytes_in_use(allocations: Iterable[Allocation], step_count: int) -> list[int]:

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
+
 from funcpar.core.spec import P
 from funcpar.ir.graph import BACKWARD, FORWARD, RECOMPUTE, UPDATE, Graph, Node, identity_node
 from funcpar.ir.regions import regions_of, stretches_of_one_phase
@@ -30,8 +32,9 @@ class GraphBuilder:
         self._values, self._strides = list(graph.values), list(graph.strides)
         self.nodes: list[Node] = []
 
-    def add_value_like(self, value: int) -> int:
-        self._values.append(self._values[value])
+    def add_value_like(self, value: int, dtype: torch.dtype | None = None) -> int:
+        meta = self._values[value]
+        self._values.append(dataclasses.replace(meta, dtype=dtype) if dtype else meta)
         self._strides.append(self._strides[value])
         return len(self._values) - 1
 

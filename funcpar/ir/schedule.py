@@ -6,7 +6,8 @@ import torch
 
 from funcpar.core.hardware import Hardware
 from funcpar.core.layout import Layout
-from funcpar.ir.graph import CAPTURE_REVISION, Graph
+from funcpar.ir.graph import CAPTURE_REVISION, Graph, Loop
+from funcpar.ir.loops import Slicing, with_loops
 from funcpar.ir.merges import with_merges
 from funcpar.ir.passes import BoundaryConstraint, with_boundary_constraints, with_recomputation
 from funcpar.rules.interpreter import Strategy
@@ -59,6 +60,8 @@ class Schedule(NamedTuple):
     """The nodes that backward runs again. The instructions refer to the graph that has those copies."""
     donated: tuple[int, ...] = ()
     """The inputs whose memory the program may reuse."""
+    slicing: Slicing | None = None
+    """What its loops go along, if it has any. The layouts in those have one more axis than the mesh."""
 
     @property
     def gap(self) -> float:
@@ -88,7 +91,8 @@ class SavedSchedule(NamedTuple):
     def graph(self, captured: Graph) -> Graph:
         """Returns the graph that the schedule refers to: the captured one, with nodes added and merged."""
         constrained = with_boundary_constraints(captured, self.boundary_constraints)
-        return with_merges(with_recomputation(constrained, self.schedule.recomputed))
+        merged = with_merges(with_recomputation(constrained, self.schedule.recomputed))
+        return with_loops(merged, self.schedule.slicing)
 
 
 def slots(instruction: Instruction, graph: Graph) -> tuple[list[Slot], list[Slot]]:
@@ -107,3 +111,10 @@ def is_check(instruction: Instruction, graph: Graph) -> bool:
 
 def phase_of(instruction: Instruction, graph: Graph) -> str:
     return instruction.phase if isinstance(instruction, Move) else graph.nodes[instruction.node].phase
+
+
+def loop_of(instruction: Instruction, graph: Graph) -> Loop | None:
+    """Returns the loop in each turn of which an instruction runs, if any."""
+    if isinstance(instruction, Move):
+        return graph.loop_of_value.get(instruction.value)
+    return graph.loop_of_node(instruction.node)

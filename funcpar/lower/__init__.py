@@ -9,9 +9,19 @@ from funcpar.lower.prepared_calls import with_prepared_calls
 from funcpar.lower.program import lower, lower_route
 from funcpar.lower.seeding import drawing_from
 from funcpar.lower.size_table import SizeTable
+from funcpar.lower.stretches import Stretch, stretches_of
 from funcpar.lower.views import with_fewer_views
 
-__all__ = ["SizeTable", "compiled", "drawing_from", "lower", "lower_route", "streamlined"]
+__all__ = [
+    "SizeTable",
+    "Stretch",
+    "compiled",
+    "drawing_from",
+    "lower",
+    "lower_route",
+    "streamlined",
+    "stretches_of",
+]
 
 
 def streamlined(program: fx.Graph) -> fx.Graph:

@@ -1,4 +1,4 @@
-"""Writes a timeline as one rank's `torch.fx` graph.
+"""Writes a stretch of a timeline as one rank's `torch.fx` graph.
 
 The program takes a link, which carries out its collectives, and a list of inputs. It empties the list, so
 that each input can be freed after its last use. It calls three methods of the link:
@@ -8,7 +8,7 @@ that each input can be freed after its last use. It calls three methods of the l
 - `wait(started)` returns the buffer that was received.
 - `commit()` comes before any donated input is overwritten.
 
-If any size is symbolic, the program also takes the table of `size_table.py`. A collective that depends on a
+In a loop, or with symbolic sizes, it also takes the table of `size_table.py`. A collective that depends on a
 size then has the position of its `Packing` there as `meta["entry"]`. Its other two entries are those at the
 sizes for which the program was written.
 """
@@ -32,12 +32,16 @@ from funcpar.core.layout import (
     memory_order,
 )
 from funcpar.core.meta import Meta
+from funcpar.core.turns import time_axis
 from funcpar.ir.graph import RECOMPUTE, Node
-from funcpar.ir.schedule import RunOp, is_check
+from funcpar.ir.loops.edges import edge_step, makes_total
+from funcpar.ir.schedule import Move, RunOp, is_check
 from funcpar.ir.timeline import COMMIT, START, WAIT, Task, Timeline
 from funcpar.lower.buckets import Member, Packing, packing
 from funcpar.lower.seeding import seeded
 from funcpar.lower.size_table import SizeTable
+from funcpar.lower.stretches import Stretch
+from funcpar.lower.totals import accumulator, allocator, collector
 from funcpar.lower.wrappers import (
     Function,
     call_entry,
@@ -68,14 +72,14 @@ VALUE = "value"
 
 
 def lower(
-    timeline: Timeline, coordinate: Coordinate, compiling: bool = False, table: SizeTable | None = None
+    timeline: Timeline, stretch: Stretch, coordinate: Coordinate, compiling: bool, table: SizeTable | None
 ) -> fx.Graph:
-    """Returns the program of the rank at `coordinate`.
+    """Returns the program of the rank at `coordinate`, for one stretch of the timeline.
 
     If `compiling`, only donated memory is overwritten, because the compiler reuses temporaries itself.
-    A graph with symbolic sizes needs a new `table`, to which the program's entries are added.
+    A loop, or a graph with symbolic sizes, needs a new `table`, to which the program's entries are added.
     """
-    return _ProgramWriter(timeline, coordinate, compiling, table).write()
+    return _ProgramWriter(timeline, coordinate, compiling, table).write(stretch)
 
 
 def lower_route(steps: Sequence[ReshardStep], meta: Meta, grid: Grid, coordinate: Coordinate) -> fx.Graph:
@@ -89,10 +93,15 @@ def lower_route(steps: Sequence[ReshardStep], meta: Meta, grid: Grid, coordinate
             (piece,) = write_wait()
         else:
             piece = _write_eager_call(
-                program, step_code(step, meta, grid, coordinate).before, step.kind, piece
+                program, _local_function(step, meta, grid, coordinate), step.kind, piece
             )
     program.output([piece])
     return program
+
+
+def _local_function(step: ReshardStep, meta: Meta, grid: Grid, coordinate: Coordinate) -> Function:
+    """Returns the function that takes a step without a collective."""
+    return step_code(step, meta, grid, coordinate).before
 
 
 def _write_start(
@@ -169,7 +178,7 @@ class _ProgramWriter:
         self, timeline: Timeline, coordinate: Coordinate, compiling: bool, table: SizeTable | None
     ) -> None:
         self._table = table
-        self._timeline, self._tasks, self._ledger = timeline, timeline.tasks, timeline.ledger
+        self._tasks, self._ledger = timeline.tasks, timeline.ledger
         self._grid, self._coordinate, self._compiling = timeline.tasks.settings.grid, coordinate, compiling
         self._program = fx.Graph()
         self._link = self._program.placeholder("link")
@@ -180,10 +189,9 @@ class _ProgramWriter:
         self._waits: dict[tuple[int, ...], Callable[[], list[fx.Node]]] = {}
         self._pending_foreach: _ForeachCall | None = None
 
-    def write(self) -> fx.Graph:
-        self._take_inputs()
-        for event in self._timeline.events:
-            kind, tasks = event.action
+    def write(self, stretch: Stretch) -> fx.Graph:
+        self._take_inputs(stretch.inputs)
+        for kind, tasks in stretch.actions:
             if kind == COMMIT:
                 self._program.call_method("commit", (self._link,))
             elif kind == START:
@@ -194,19 +202,53 @@ class _ProgramWriter:
                 (task,) = tasks
                 self._nodes.update(zip(task.writes, self._run(task), strict=True))
         self._flush_foreach()
-        self._program.output([self._nodes[tensor] for tensor in self._tasks.outputs])
+        for tensor in stretch.totals:
+            self._nodes[tensor] = self._new_total(tensor)
+        self._program.output([self._nodes[tensor] for tensor in stretch.outputs])
         return self._program
 
-    def _take_inputs(self) -> None:
-        inputs, tensors = self._program.placeholder("inputs"), range(self._tasks.input_count)
+    def _take_inputs(self, tensors: Sequence[int]) -> None:
+        tasks, inputs = self._tasks, self._program.placeholder("inputs")
         if self._table:
             self._table.add_to(self._program)
         for tensor in reversed(tensors):
             self._nodes[tensor] = self._program.call_method("pop", (inputs,))
-        self._unknown_strides.update(tensors)
+        resharded = {task.writes[0] for task in tasks.tasks if isinstance(task.instruction, Move)}
+        self._unknown_strides.update(
+            each for each in tensors if each < tasks.input_count or each in resharded
+        )
+        for tensor in tensors:
+            if time_axis(self._grid) in tasks.slots[tensor].layout.split_axes:
+                # These are the zeros that stand for a missing cotangent, as an expanded number.
+                args = self._nodes[tensor], self._piece_shape(tensor), [0] * tasks.meta(tensor).ndim
+                self._nodes[tensor] = _mark_eager(self._program.call_function(torch.as_strided, args))
         if self._compiling:  # compiled code is made for one set of strides
             for tensor in tensors:
                 _mark_eager(self._with_captured_strides(tensor))
+
+    def _piece_shape(self, tensor: int) -> list[Any]:
+        meta, layout = self._tasks.meta(tensor), self._tasks.slots[tensor].layout
+        if self._table:
+            return self._table.piece_shape(meta, layout)
+        return list(local_shape(meta.shape, layout, self._grid, self._coordinate))
+
+    def _new_total(self, tensor: int) -> fx.Node:
+        tasks = self._tasks
+        make = allocator(tasks.meta(tensor), memory_order(tasks.strides(tensor)), tasks.totals[tensor])
+        return _write_eager_call(self._program, make, "new_total", self._piece_shape(tensor))
+
+    def _add_to_total(self, task: Task, step: ReshardStep | None) -> fx.Node:
+        """Writes the call that puts a turn's term, or its slice, into a total. Returns that total."""
+        self._flush_foreach()
+        (operand,), (total,) = task.reads, task.writes
+        args = self._nodes[total], self._nodes[operand]
+        if step is None:
+            _write_eager_call(self._program, accumulator(self._tasks.totals[total]), "accumulate", *args)
+        else:
+            assert self._table
+            entry = self._table.for_step(collector, self._tasks.meta(total), step)
+            _write_eager_call(self._program, call_entry, "collect", entry, *args)
+        return self._nodes[total]
 
     def _start(self, bucket: Sequence[Task]) -> None:
         self._flush_foreach()
@@ -243,8 +285,8 @@ class _ProgramWriter:
         order = memory_order(self._tasks.strides(tensor))
         if meta.symbolic_shape:
             return self._program.call_function(dense_in_order, (piece, order))
-        shape = local_shape(meta.shape, self._tasks.slots[tensor].layout, self._grid, self._coordinate)
-        return self._program.call_function(in_memory_order, (piece, order, (*dense_strides(shape, order),)))
+        strides = tuple(dense_strides(self._piece_shape(tensor), order))
+        return self._program.call_function(in_memory_order, (piece, order, strides))
 
     def _operand(self, tensor: int) -> fx.Node:
         self._nodes[tensor].meta[VALUE] = self._tasks.meta(tensor)
@@ -256,13 +298,18 @@ class _ProgramWriter:
             self._flush_foreach()
         instruction = task.instruction
         if not isinstance(instruction, RunOp):
-            return [self._reshard_locally(task)]
-        node = self._tasks.graph.nodes[instruction.node]
+            return [self._reshard_locally(task, task.step)]
+        node, strategy = self._tasks.graph.nodes[instruction.node], instruction.strategy
+        step_in_time = edge_step(node, strategy, self._grid)
+        if makes_total(node):
+            return [self._add_to_total(task, step_in_time)]
+        if step_in_time:
+            return [self._reshard_locally(task, step_in_time)]
         operands = [self._with_captured_strides(tensor) for tensor in task.reads]
         if node.is_identity:
             return operands
-        strategy = instruction.strategy
-        if self._table and node.call.is_symbolic:
+        is_sliced = any(split.axis == time_axis(self._grid) for _, split in strategy.splits)
+        if self._table and (node.call.is_symbolic or is_sliced):
             call = self._table.op(node, strategy, operands)
         else:
             call = local_op(node.bound_rule, node.call, strategy, self._grid, self._coordinate, operands)
@@ -312,15 +359,15 @@ class _ProgramWriter:
             return function
         return IMPLEMENTATIONS.get(function) or with_fresh_results(function)
 
-    def _reshard_locally(self, task: Task) -> fx.Node:
+    def _reshard_locally(self, task: Task, step: ReshardStep) -> fx.Node:
         (operand,), (result,) = task.reads, task.writes
         meta, args = self._tasks.meta(operand), [self._operand(operand)]
         reshard: Function
-        if self._table and meta.symbolic_shape:
+        if self._table and (meta.symbolic_shape or time_axis(self._grid) in step.axes):
             reshard = call_entry
-            args.insert(0, self._table.local_step(meta, task.step))
+            args.insert(0, self._table.for_step(_local_function, meta, step))
         else:
-            reshard = step_code(task.step, meta, self._grid, self._coordinate).before
+            reshard = _local_function(step, meta, self._grid, self._coordinate)
         function = reshard
         if task.is_view:
             self._unknown_strides.add(result)
@@ -332,7 +379,7 @@ class _ProgramWriter:
                 return conform(reshard(*args), strides)
 
             function = with_fresh_results(reshard_with_strides)
-        node = self._program.call_function(named(function, task.step.kind), tuple(args))
+        node = self._program.call_function(named(function, step.kind), tuple(args))
         node.meta[VIEW] = True
         node.meta[EAGER] = reshard is call_entry
         return node

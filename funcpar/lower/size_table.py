@@ -2,6 +2,7 @@
 
 The program's order of ops, its buckets and its writes in place hold at every size. It reads from the table
 each size that an op is passed, and each function that was built for the shapes of this rank's pieces.
+A loop's program has a table for each turn, with the functions that depend on where the turn's slice lies.
 """
 
 import functools
@@ -19,10 +20,13 @@ from funcpar.ir.graph import Node
 from funcpar.ir.sizes import Resized
 from funcpar.lower.buckets import Member, Packing, packing
 from funcpar.rules.interpreter import LocalOp, Strategy, local_op
-from funcpar.rules.reshard import ReshardStep, step_code
+from funcpar.rules.reshard import ReshardStep
 
 TABLE = "size_table"
 """The name of the program's parameter for the table."""
+
+Maker = Callable[[Resized, Coordinate], Any]
+"""Works out one entry, for a call's sizes and for a rank's coordinate in one turn."""
 
 
 class SizeTable:
@@ -30,19 +34,20 @@ class SizeTable:
 
     Args:
         resized: The sizes at which the program is written. It serves all at which the same pieces are empty.
+        coordinate: The rank's, with the turn for which a loop's program is written.
     """
 
     def __init__(self, resized: Resized, grid: Grid, coordinate: Coordinate) -> None:
         self._resized = resized
         self._grid = grid
         self._coordinate = coordinate
-        self._makers: list[Callable[[Resized], Any]] = []
+        self._makers: list[Maker] = []
         self._nodes: dict[Hashable, fx.Node] = {}
         self._last_node: fx.Node | None = None
 
-    def at(self, resized: Resized) -> list[Any]:
-        """Returns the table for a call with these sizes."""
-        return [make(resized) for make in self._makers]
+    def at(self, resized: Resized, coordinate: Coordinate) -> list[Any]:
+        """Returns the table for a call with these sizes, in the turn that the coordinate ends with, if any."""
+        return [make(resized, coordinate) for make in self._makers]
 
     def add_to(self, program: fx.Graph) -> None:
         """Makes the table the next parameter of a program that is being written."""
@@ -50,12 +55,12 @@ class SizeTable:
 
     def op(self, node: Node, strategy: Strategy, operands: Sequence[fx.Node]) -> LocalOp:
         """Returns the rank's call for a node. Its function is the node of an entry unless it is an op."""
-        call = self._local_op(node, strategy, operands, self._resized)
+        call = self._local_op(node, strategy, operands, self._resized, self._coordinate)
         if not isinstance(call.function, Op):
             unused = [None] * len(operands)
             function = self._entry(
                 (node.bound_rule, repr(node.call.values), strategy),
-                lambda resized: self._local_op(node, strategy, unused, resized).function,
+                lambda *where: self._local_op(node, strategy, unused, *where).function,
             )
             call = call._replace(function=function)  # type: ignore[arg-type]
             if call.args in ((), tuple(operands)) and not call.kwargs:  # the function has all the rest
@@ -66,47 +71,52 @@ class SizeTable:
         rule = node.bound_rule.rule
         if rule and rule.size:
             position = [parameter.name for parameter in parameters_of(node.call.op)].index(rule.size)
-            values[position] = self._piece_shape(node.call.out, strategy.results[0])
+            values[position] = self.piece_shape(node.call.out, strategy.results[0])
         args, kwargs = split_arguments(node.call.op, values)
         return call._replace(args=args, kwargs=kwargs)
 
-    def local_step(self, meta: Meta, step: ReshardStep) -> fx.Node:
-        """Returns the entry for the function that takes a reshard step without communicating."""
+    def for_step(self, build: Callable[..., Any], meta: Meta, step: ReshardStep) -> fx.Node:
+        """Returns the entry for `build(step, meta, grid, coordinate)`, such as a local reshard's function."""
 
-        def make(resized: Resized) -> Any:
-            return step_code(
-                resized.step(meta, step), resized.meta(meta), self._grid, self._coordinate
-            ).before
+        def make(resized: Resized, coordinate: Coordinate) -> Any:
+            return build(resized.step(meta, step), resized.meta(meta), self._grid, coordinate)
 
-        return self._entry((meta, step), make)
+        return self._entry((build, meta, step), make)
 
     def bucket(self, members: Sequence[Member], may_overwrite: bool) -> fx.Node:
         """Returns the entry for a bucket's `Packing`."""
 
-        def make(resized: Resized) -> Packing:
+        def make(resized: Resized, coordinate: Coordinate) -> Packing:
             resized_members = [
                 Member(resized.step(meta, step), resized.meta(meta), strides)
                 for step, meta, strides in members
             ]
-            return packing(resized_members, self._grid, self._coordinate, may_overwrite)
+            return packing(resized_members, self._grid, coordinate, may_overwrite)
 
         return self._entry((tuple(members), may_overwrite), make)
 
-    def _local_op(self, node: Node, strategy: Strategy, operands: Sequence[Any], resized: Resized) -> LocalOp:
+    def _local_op(
+        self,
+        node: Node,
+        strategy: Strategy,
+        operands: Sequence[Any],
+        resized: Resized,
+        coordinate: Coordinate,
+    ) -> LocalOp:
         bound = resized.bound(node.bound_rule)
         call = bound.call if node.call is node.bound_rule.call else resized.call(node.call)
         strategy = resized.strategy(node.bound_rule, strategy)
-        return local_op(bound, call, strategy, self._grid, self._coordinate, operands)
+        return local_op(bound, call, strategy, self._grid, coordinate, operands)
 
     def _with_entries(self, template: Any, value: Any) -> Any:
         """Returns an argument with an entry in the place of each expression in its template."""
         if type(template) is Expression:
-            return self._entry(template, lambda resized: resized.values[template])
+            return self._entry(template, lambda resized, _: resized.values[template])
         if type(template) is tuple:
             return [self._with_entries(*pair) for pair in zip(template, value)]
         return value
 
-    def _piece_shape(self, meta: Meta, layout: Layout) -> list[Any]:
+    def piece_shape(self, meta: Meta, layout: Layout) -> list[Any]:
         """Returns the shape of this rank's piece, with an entry for each size that is symbolic."""
         shape: list[Any] = list(self._resized.piece_shape(meta, layout, self._coordinate))
         for dim, size in enumerate(meta.template):
@@ -115,10 +125,12 @@ class SizeTable:
                 shape[dim] = self._entry((size, layout.dims[dim]), make)
         return shape
 
-    def _piece_size(self, meta: Meta, layout: Layout, dim: int, resized: Resized) -> int:
-        return resized.piece_shape(meta, layout, self._coordinate)[dim]
+    def _piece_size(
+        self, meta: Meta, layout: Layout, dim: int, resized: Resized, coordinate: Coordinate
+    ) -> int:
+        return resized.piece_shape(meta, layout, coordinate)[dim]
 
-    def _entry(self, key: Hashable, make: Callable[[Resized], Any]) -> fx.Node:
+    def _entry(self, key: Hashable, make: Maker) -> fx.Node:
         """Returns the node that reads an entry. All such nodes stand first, so that they part no ops."""
         if key not in self._nodes:
             program = self._table.graph

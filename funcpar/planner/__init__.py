@@ -1,7 +1,8 @@
 """The planner picks one strategy for each op, so that a call takes the least time that fits in memory.
 
-`search.py` drives it. For each amount of recomputation that `recompute.py` proposes, `choices.py` states a
-problem in arrays, `solver/` solves that, and `writer.py` writes the answer as a schedule.
+`search.py` drives it. `variants.py` makes graphs with the recomputation that `recompute.py` proposes, and
+with the loops of `slicings.py`. For each, `choices.py` states a problem in arrays, `solver/` solves that, and
+`writer.py` writes the answer as a schedule.
 """
 
 from funcpar.planner.request import Output, Request, check_size, resolve_pins

@@ -35,6 +35,15 @@ class OpChoice(NamedTuple):
     options: OpOptions
 
 
+class _RouteKind(NamedTuple):
+    """All that decides what a value's reshards cost."""
+
+    meta: Meta
+    budget: OverlapBudget | None
+    turns: int
+    """How often they run in a call."""
+
+
 class Choices:
     """Holds the solver's problem, and what its nodes and states stand for in the graph."""
 
@@ -117,28 +126,36 @@ class Choices:
         return self._add_port(self._tables.get(("hub", *layouts_by_id), union))
 
     def _find_routes(self, readers: Mapping[int, list[Reader]]) -> dict[int, Routes]:
-        """Returns each value's routes. Values of one shape, dtype and overlap budget share theirs."""
+        """Returns each value's routes. Values of one kind share theirs."""
         request, graph = self.request, self._graph
         compute_time = sum(
-            op.options.least_cost for node, op in zip(graph.nodes, self.ops) if node.phase != RECOMPUTE
+            op.options.least_cost / (1 if node.in_time is None else graph.turns)
+            for node, op in zip(graph.nodes, self.ops)
+            if node.phase != RECOMPUTE
         )
         budgets = overlap_budgets(request, compute_time)
-        group_of = {value: (graph.values[value], budgets.get(value)) for value in readers}
-        endpoints: dict[tuple[Meta, OverlapBudget | None], dict[int, Layouts]] = defaultdict(dict)
+        group_of = {
+            value: _RouteKind(
+                graph.values[value], budgets.get(value), graph.turns if value in graph.loop_of_value else 1
+            )
+            for value in readers
+        }
+        endpoints: dict[_RouteKind, dict[int, Layouts]] = defaultdict(dict)
         for value, its_readers in readers.items():
             ports = [self.sources[value], *(reader.branch.port for reader in its_readers)]
             endpoints[group_of[value]].update((id(port.layouts), port.layouts) for port in ports)
         routes = {}
-        for (meta, budget), layouts_by_id in endpoints.items():
+        for kind, layouts_by_id in endpoints.items():
             layouts = itertools.chain(*layouts_by_id.values())
-            price = functools.partial(self._price, budget)
-            make = functools.partial(Routes, meta, layouts, request.grid, request.hardware, price)
-            routes[meta, budget] = self._tables.get((meta, budget, frozenset(layouts_by_id)), make)
+            price = functools.partial(self._price, kind)
+            make = functools.partial(Routes, kind.meta, layouts, request.grid, request.hardware, price)
+            routes[kind] = self._tables.get((kind, frozenset(layouts_by_id)), make)
         return {value: routes[group] for value, group in group_of.items()}
 
-    def _price(self, budget: OverlapBudget | None, step: ReshardStep, time: float) -> float:
-        if budget is not None:
-            time = budget.price(step, time, self.request)
+    def _price(self, kind: _RouteKind, step: ReshardStep, time: float) -> float:
+        if kind.budget is not None:
+            time = kind.budget.price(step, time, self.request)
+        time *= kind.turns
         if self.request.keeps_splits and step.joins:
             time += _PROHIBITIVE_SECONDS
         return time

@@ -37,7 +37,7 @@ class Lifetimes:
         self.ends = [last_use + 1 for last_use in liveness.last_use]
         self.ends[: graph.input_count] = [self.end_of_call] * graph.input_count  # the caller keeps them
         region = commit_region(graph)
-        commit = region.nodes.start if region else 0
+        commit = max([region.nodes.start if region else 0, *(loop.nodes.stop for loop in graph.loops)])
         for value in set(request.donated) - set(graph.outputs):
             last_use = liveness.last_use[value]
             # If its last reader works in place, that reader's result takes its memory over.
@@ -60,7 +60,7 @@ def peak_if_divided(request: Request, ranks: int) -> int:
     def least_bytes(value: int, pin: Pin | None) -> int:
         meta = graph.values[value]
         if pin is None or ranks == 1:
-            return meta.nbytes // ranks
+            return graph.bytes_in_turn(value) // ranks
         free_ranks = math.prod(request.grid[axis] for axis in pin.free)
         return local_bytes(meta, pin.layout, request.grid) // free_ranks
 

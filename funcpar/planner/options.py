@@ -6,19 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from funcpar.core.layout import Shape, Split, fits, make_layout, replicated, storable
+from funcpar.core.layout import Shape, Split, fits, make_layout, peel, replicated, storable
 from funcpar.core.spec import Pin
+from funcpar.core.turns import time_axis, without_turns
+from funcpar.ir.dimensions import DimensionClasses, PinnedCut, pinned_cuts
 from funcpar.ir.graph import FORWARD, UPDATE, Node
+from funcpar.ir.loops.strategies import strategies_of
 from funcpar.ir.regions import backward_regions
-from funcpar.planner.cuts import DimensionClasses, PinnedCut, pinned_cuts
 from funcpar.planner.ports import Layouts
 from funcpar.planner.request import Request
 from funcpar.planner.tables import TableCache
-from funcpar.rules.interpreter import Cut, Strategy, expand, work
+from funcpar.rules.interpreter import Cut, Strategy, work
 
 
 class OpOptions(NamedTuple):
-    """The strategies that one op may take, and the seconds that each of them computes for."""
+    """The strategies that one op may take, and the seconds that each computes for in all its turns."""
 
     strategies: list[Strategy]
     costs: np.ndarray
@@ -64,12 +66,14 @@ class OptionFinder:
     def of_node(self, number: int, partial_operands: frozenset[int]) -> OpOptions:
         """Returns a node's options. `partial_operands` are the indices of those that may be partial sums."""
         node = self._graph.nodes[number]
+        pinned: Layouts = ()
         if node.pin is not None:
             (value,) = node.results
-            layouts = self.of_value(value, self._request.pins[value], at_boundary=False)
+            pinned = self.of_value(value, self._request.pins[value], at_boundary=False)
+        if pinned and node.in_time is None:
             return self._tables.get(
-                (node.bound_rule, id(layouts)),
-                lambda: self._priced(node, [Strategy((layout,), (layout,)) for layout in layouts]),
+                (node.bound_rule, id(pinned)),
+                lambda: self._priced(node, [Strategy((layout,), (layout,)) for layout in pinned]),
             )
         factors = node.bound_rule.splittable
         classes = [self._classes.find((number, factor)) for factor in factors]
@@ -79,18 +83,27 @@ class OptionFinder:
 
         def make() -> OpOptions:
             by_factor = [dict(zip(factors, of_axis)) for of_axis in cuts]
-            return self._priced(node, expand(node.bound_rule, self._grid, by_factor, partial_operands))
+            strategies = strategies_of(node, self._grid, by_factor, partial_operands)
+            return self._priced(node, self._slices_of(pinned, node, strategies) or strategies)
 
-        return self._tables.get(
-            (node.bound_rule, cuts, partial_operands if node.bound_rule.linear else None), make
-        )
+        partial = partial_operands if node.bound_rule.linear else None
+        return self._tables.get((node.bound_rule, cuts, partial, node.in_time, pinned), make)
+
+    def _slices_of(self, pinned: Layouts, node: Node, strategies: list[Strategy]) -> list[Strategy]:
+        """Returns the strategies of a pinned node in a loop whose slices are cut from a pinned layout."""
+        axis = time_axis(self._grid)
+        if axis is None or not pinned:
+            return []
+        wholes = [peel(node.call.out.shape, each.results[0], axis, self._grid) for each in strategies]
+        return [each for each, peeled in zip(strategies, wholes) if peeled and peeled[0] in pinned]
 
     def _layouts_under(
         self, pin: Pin | None, shape: Shape, cuts: tuple[tuple[Cut, ...], ...], at_boundary: bool
     ) -> Layouts:
         grid = self._grid
         pinned = pin.layout if pin else replicated(len(shape))
-        free_axes = [axis for axis, size in enumerate(grid) if size > 1 and (pin is None or axis in pin.free)]
+        axes = [axis for axis, size in enumerate(without_turns(grid)) if size > 1]
+        free_axes = [axis for axis in axes if pin is None or axis in pin.free]
         places = [(dim, cut) for dim, of_dim in enumerate(cuts) for cut in of_dim]
         layouts, seen = [pinned], {pinned}
         for layout in layouts:  # it grows as it is read
@@ -111,7 +124,8 @@ class OptionFinder:
 
     def _priced(self, node: Node, strategies: list[Strategy]) -> OpOptions:
         hardware, intern = self._request.hardware, self._tables.intern
-        costs = np.array(
+        turns = 1 if node.in_time is None else self._graph.turns
+        costs = turns * np.array(
             [work(node.bound_rule, strategy, self._grid, hardware).time for strategy in strategies]
         )
         results = [intern(layouts) for layouts in zip(*(strategy.results for strategy in strategies))]

@@ -7,6 +7,7 @@ that follow it. Without this the search would split activations to avoid collect
 from typing import NamedTuple
 
 from funcpar.ir.graph import UPDATE, Graph
+from funcpar.ir.loops.edges import makes_total
 from funcpar.ir.regions import Region, backward_regions
 from funcpar.ir.timeline.placement import MAX_BUCKETED_SIZE
 from funcpar.planner.request import Request
@@ -58,10 +59,23 @@ def overlap_budgets(request: Request, compute_time: float) -> dict[int, OverlapB
     seconds_per_byte = 0.0
     if request.hardware.overlap > 0:
         weight_bytes = sum(graph.values[value].nbytes for value in weights)
-        seconds_per_byte = compute_time / len(backwards) / max(weight_bytes, 1)
+        passes = 1 if graph.loops else len(backwards)  # A loop cuts the one pass into several regions.
+        seconds_per_byte = compute_time / passes / max(weight_bytes, 1)
     for value in hidden:
         budgets[value] = OverlapBudget(seconds_per_byte * graph.values[value].nbytes)
+    budgets.update(dict.fromkeys(_at_edges_of_loops(graph), OverlapBudget(0.0)))
     return budgets
+
+
+def _at_edges_of_loops(graph: Graph) -> set[int]:
+    """Returns the values that are resharded just before a loop or just after it, with nothing to hide behind."""
+    found = set()
+    for node in graph.nodes:
+        if makes_total(node):
+            found.update(node.results)
+        elif node.in_time is None and not graph.loop_of_value.keys().isdisjoint(node.results):
+            found.update(node.operands)
+    return found
 
 
 def _with_casts(graph: Graph, weights: set[int]) -> set[int]:
@@ -85,6 +99,8 @@ def _unread_results(graph: Graph, region: Region) -> set[int]:
         node = graph.nodes[number]
         if node.phase == region.kind:
             made.update(node.results)
+        if makes_total(node):
+            continue
         if not node.is_view or not awaited.isdisjoint(node.results):
             awaited.update(node.operands)
     return made - awaited

@@ -1,14 +1,16 @@
 """Defines what the planner is asked: a graph, a mesh, and the layouts of the graph's inputs and outputs."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from funcpar.core.hardware import Hardware
 from funcpar.core.layout import Grid
 from funcpar.core.spec import Pin, resolve
+from funcpar.core.turns import with_turns
 from funcpar.errors import PlanError
 from funcpar.ir.graph import Graph
 
@@ -50,6 +52,16 @@ class Request:
     copies_of_outputs: Mapping[int, int] = field(default_factory=dict)
     """By position, how many more tensors of that size and layout the caller holds throughout the call, such
     as an optimizer's moments. They count against the limit, but are no part of the schedule or its peak."""
+    microbatches: int | None = 1
+    """How many slices of the batch run one after another. None leaves all loops to the planner."""
+    limit_with_loops: Callable[[Graph], int] | None = None
+    """If the limit leaves room for the graph's largest buffer, the limit for a graph that slices that."""
+
+    def for_graph(self, graph: Graph) -> "Request":
+        """Returns the request for the graph with recomputed ops, merged nodes or loops."""
+        limit = self.limit_with_loops(graph) if self.limit_with_loops and graph.loops else self.memory_limit
+        grid = with_turns(self.grid, graph.turns)
+        return dataclasses.replace(self, graph=graph, grid=grid, memory_limit=limit)
 
     @functools.cached_property
     def pins(self) -> dict[int, Pin]:

@@ -1,23 +1,27 @@
-"""Finds the quickest schedule that fits in memory, by solving the graph with more and more recomputation."""
+"""Finds the quickest schedule that fits in memory, by solving ever leaner variants of the graph."""
 
 import dataclasses
 import math
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from funcpar.core.layout import Grid
 from funcpar.core.progress import report
 from funcpar.core.units import show_bytes
 from funcpar.errors import PlanError
-from funcpar.ir.graph import RECOMPUTE, Graph
-from funcpar.ir.merges import with_merges
-from funcpar.ir.passes import with_recomputation
+from funcpar.ir.graph import RECOMPUTE, Graph, Node
+from funcpar.ir.loops.edges import edge_name
 from funcpar.ir.schedule import Schedule
 from funcpar.ir.timeline import Peak, TimelineSettings, find_peak
 from funcpar.planner.choices import Choices
 from funcpar.planner.memory import peak_if_divided, reserved_bytes
-from funcpar.planner.recompute import recomputation_levels
+from funcpar.planner.plan.causes import op_name, site_of
+from funcpar.planner.plan.events import show_obstacle
 from funcpar.planner.request import Request
 from funcpar.planner.solver import solve
 from funcpar.planner.tables import TableCache
+from funcpar.planner.variants import Variant, Variants
 from funcpar.planner.writer import write_schedule
 
 _FEW_OPS = 1000
@@ -28,7 +32,7 @@ _BARELY_FITS = 0.95
 _NEAR_LIMIT = 0.8
 """A plan that fills this share of the limit may be paying for it, so recomputing more is worth a try."""
 _NOTABLE_OVERHEAD = 0.02
-"""Recomputing more is not tried if less than this share of a plan's time goes to anything but computing."""
+"""A leaner variant is not tried if it could save less than this share of a plan's time."""
 
 
 class NoPlanFitsError(PlanError):
@@ -36,16 +40,6 @@ class NoPlanFitsError(PlanError):
 
     schedule: Schedule
     peak: int
-
-
-class _RecomputingRequest(NamedTuple):
-    """A request whose graph has these forward nodes recomputed."""
-
-    request: Request
-    recomputed: frozenset[int]
-
-    def limited_to(self, limit: float) -> "_RecomputingRequest":
-        return self._replace(request=dataclasses.replace(self.request, memory_limit=limit))
 
 
 class _Solution(NamedTuple):
@@ -58,49 +52,53 @@ class _Solution(NamedTuple):
     """The peak, and the caller's copies of inputs and outputs."""
     compute_time: float
     """The sum of each op's quickest strategy."""
+    recomputation_time: float
+    """The part of that for the ops that run again."""
 
 
 def search(request: Request) -> Schedule:
     """Returns the best schedule that is found within the request's limit, or raises `NoPlanFitsError`."""
-    limit, ranks, tables = request.memory_limit, math.prod(request.grid), TableCache()
+    variants, solver = Variants(request), _VariantSolver()
     is_small = len(request.graph.nodes) <= _FEW_OPS
-    plain = _recomputing(request, frozenset())
+    plain = variants.unlimited()
+    limit = plain.request.memory_limit
     # The limit is ignored at first where it is sure not to bind, or where finding out costs little.
-    if peak_if_divided(request, ranks if is_small else 1) <= limit:
-        solution = _solve(plain.limited_to(math.inf), tables)
+    if (plain.ideal_peak if is_small else peak_if_divided(plain.request, 1)) <= limit:
+        solution = solver.solve(plain.limited_to(math.inf))
         if solution.needed_bytes <= limit:
             return solution.schedule
 
     best: _Solution | None = None
-    too_large: list[_Solution] = []
-    leanest, leanest_peak = plain, math.inf
+    for family in variants.families():
+        found = _best_to_fit(family, solver, is_small)
+        if found and (best is None or found.schedule.cost < best.schedule.cost):
+            best = found
+        if best and best.recomputation_time <= _NOTABLE_OVERHEAD * best.schedule.cost:
+            break
+    if best:
+        return best.schedule
+    return _search_for_least_memory(request, variants, solver)
+
+
+def _best_to_fit(family: Iterable[Variant], solver: "_VariantSolver", is_small: bool) -> _Solution | None:
+    """Returns the solution of the first variant that fits, or that of a later one if more room speeds it up."""
+    best: _Solution | None = None
     expected_excess = 0.0  # half of what the last failure needed beyond a perfect division
-    for level, recomputed in enumerate(recomputation_levels(request)):
-        variant = _recomputing(request, recomputed)
-        ideal_peak = peak_if_divided(variant.request, ranks)
-        if ideal_peak < leanest_peak:
-            leanest, leanest_peak = variant, ideal_peak
-        room = limit if level == 0 or is_small else _BARELY_FITS * limit
-        if ideal_peak + expected_excess > room:
+    for position, variant in enumerate(family):
+        limit = variant.request.memory_limit
+        is_plain = position == 0 and variant.slicing is None
+        if variant.ideal_peak + expected_excess > (limit if is_plain or is_small else _BARELY_FITS * limit):
             continue
-        solution = _solve(variant, tables)
+        solution = solver.solve(variant)
         if solution.needed_bytes > limit:
-            too_large.append(solution)
-            expected_excess = (solution.needed_bytes - ideal_peak) / 2
+            expected_excess = (solution.needed_bytes - variant.ideal_peak) / 2
             continue
-        if best and best.schedule.cost <= solution.schedule.cost:
+        if best and best is not solution and best.schedule.cost <= solution.schedule.cost:
             break
         best = solution
         if not _may_gain_from_more_room(solution, limit):
             break
-    if best:
-        return best.schedule
-    return _search_for_least_memory(request, leanest, leanest_peak, too_large, tables)
-
-
-def _recomputing(request: Request, recomputed: frozenset[int]) -> _RecomputingRequest:
-    graph = with_merges(with_recomputation(request.graph, recomputed))
-    return _RecomputingRequest(dataclasses.replace(request, graph=graph), recomputed)
+    return best
 
 
 def _may_gain_from_more_room(solution: _Solution, limit: float) -> bool:
@@ -108,35 +106,45 @@ def _may_gain_from_more_room(solution: _Solution, limit: float) -> bool:
     return is_near_limit and solution.compute_time <= (1 - _NOTABLE_OVERHEAD) * solution.schedule.cost
 
 
-def _search_for_least_memory(
-    request: Request,
-    leanest: _RecomputingRequest,
-    ideal_peak: float,
-    too_large: list[_Solution],
-    tables: TableCache,
-) -> Schedule:
-    """Solves the variant that should need the least memory, and raises if even that does not fit.
+def _search_for_least_memory(request: Request, variants: Variants, solver: "_VariantSolver") -> Schedule:
+    """Solves the variants that should need the least memory, and raises if even those do not fit.
 
-    The solver may miss the least peak under one limit and find it under another, so two more are tried:
-    `ideal_peak`, which is the variant's under a perfect division, and one byte. Neither depends on the
-    request's limit, so a caller who raises that to the peak that the error names gets the same answer again.
+    The solver may miss the least peak under one limit and find it under another, so two more are tried: the
+    variant's ideal peak, and one byte. Neither depends on the request's limit, so a caller who raises that to
+    the peak that the error names gets the same answer again.
     """
-    limit, solutions = request.memory_limit, list(too_large)
-    is_solved = any(solution.graph is leanest.request.graph for solution in too_large)
-    if not is_solved:
-        solutions.append(_solve(leanest, tables))
-    for other_limit in (ideal_peak, 1):
-        if solutions[-1].needed_bytes > limit and other_limit != limit:
-            solutions.append(_solve(leanest.limited_to(other_limit), tables))
-    smallest = min(solutions, key=lambda solution: solution.needed_bytes)
-    if smallest.needed_bytes <= limit:
-        return smallest.schedule
-    error = NoPlanFitsError(_nothing_fits(request, smallest))
+    for variant in variants.leanest():
+        for limit in (variant.request.memory_limit, variant.ideal_peak, 1):
+            solution = solver.solve(variant.limited_to(limit))
+            if solution.needed_bytes <= variant.request.memory_limit:
+                return solution.schedule
+    smallest = solver.smallest()
+    error = NoPlanFitsError(_nothing_fits(request, smallest, variants.obstacle()))
     error.schedule, error.peak = smallest.schedule, smallest.peak.bytes
     raise error
 
 
-def _solve(variant: _RecomputingRequest, tables: TableCache) -> _Solution:
+class _VariantSolver:
+    """Solves each variant at most once under each limit, with the tables that the variants have in common."""
+
+    def __init__(self) -> None:
+        self._tables: dict[Grid, TableCache] = defaultdict(TableCache)
+        self._solutions: dict[tuple[Graph, float], _Solution] = {}
+
+    def solve(self, variant: Variant) -> _Solution:
+        request = variant.request
+        key = request.graph, request.memory_limit
+        if key not in self._solutions:
+            self._solutions[key] = _solve(variant, self._tables[request.grid])
+        return self._solutions[key]
+
+    def smallest(self) -> _Solution:
+        """Returns the solution that needs the least memory, of those that were found under a limit."""
+        limited = [solution for (_, limit), solution in self._solutions.items() if limit < math.inf]
+        return min(limited, key=lambda solution: solution.needed_bytes)
+
+
+def _solve(variant: Variant, tables: TableCache) -> _Solution:
     """Solves one graph. If the exact peak is over the limit, the solver tries again under a lower one."""
     request = variant.request
     report(f"listing the strategies of {len(request.graph.nodes):,} ops")
@@ -150,7 +158,11 @@ def _solve(variant: _RecomputingRequest, tables: TableCache) -> _Solution:
         if attempt == 0:  # later bounds hold only under the lowered limits
             bound = answer.bound
         schedule = write_schedule(choices, answer._replace(bound=bound))
-        schedule = schedule._replace(recomputed=tuple(sorted(variant.recomputed)), donated=request.donated)
+        schedule = schedule._replace(
+            recomputed=tuple(sorted(variant.recomputed)),
+            donated=request.donated,
+            slicing=variant.slicing if request.graph.loops else None,
+        )
         peak = find_peak(schedule, request.graph, settings)
         needed_bytes = peak.bytes + reserved_bytes(request, schedule)
         excess = needed_bytes - request.memory_limit
@@ -161,10 +173,12 @@ def _solve(variant: _RecomputingRequest, tables: TableCache) -> _Solution:
         lowered = 0 if is_last_tightening else max(answer.peak - excess * 2**attempt, 0)
         problem = dataclasses.replace(problem, limit=lowered)
     compute_time = sum(op.options.least_cost for op in choices.ops)
-    return _Solution(request.graph, schedule, peak, needed_bytes, compute_time)
+    recomputing = [op for op, node in zip(choices.ops, request.graph.nodes) if node.phase == RECOMPUTE]
+    recomputation_time = sum(op.options.least_cost for op in recomputing)
+    return _Solution(request.graph, schedule, peak, needed_bytes, compute_time, recomputation_time)
 
 
-def _nothing_fits(request: Request, smallest: _Solution) -> str:
+def _nothing_fits(request: Request, smallest: _Solution, obstacle: Node | None) -> str:
     """Returns the error message that names the smallest peak, its largest tensors, and the remedies."""
     graph, peak = smallest.graph, smallest.peak
     makers = {value: node for node in graph.nodes for value in node.results}
@@ -174,7 +188,7 @@ def _nothing_fits(request: Request, smallest: _Solution) -> str:
             name = graph.signature.inputs[value].name
         else:
             maker = makers[value]
-            op = "constrain" if maker.pin is not None else maker.call.op
+            op = "constrain" if maker.pin is not None else edge_name(maker) or maker.call.op
             name = f"the result of {op} in {'recomputation' if maker.phase == RECOMPUTE else maker.phase}"
         return f"{name}, {graph.values[value]}"
 
@@ -191,6 +205,9 @@ def _nothing_fits(request: Request, smallest: _Solution) -> str:
     replaces_arguments = any(output.like is not None for output in request.outputs)
     if replaces_arguments and request.may_donate and not request.donated:
         advice += ", and donate the arguments that the step replaces (donate_argnums)"
+    if obstacle:
+        site = site_of(obstacle.origin)
+        advice += f". Microbatches help little, since {show_obstacle(op_name(obstacle), site)}"
     return (
         f"No plan fits in the memory limit of {show_bytes(request.memory_limit)} for each device{reserve}. "
         f"The smallest peak found is {show_bytes(peak.bytes)} ({peak.bytes} bytes), of which the arguments "

@@ -7,7 +7,7 @@
       const row = rows[cause.row];
       row.transfer = transfer;
       row.cause = cause;
-      row.count += 1;
+      row.count += turnsOf(transfer);
       row.bucketed ||= transfer.causes.length > 1;
     }
   }

@@ -106,6 +106,15 @@ for (let i = 0, clock = 0; i < plan.work.length; i += 4) {
   work.push({ start, end: clock, name, phase, site: sites[siteIndex] });
 }
 
+/** The loops. The times of ops and collectives count only the first turn of each. */
+const loops = plan.loops.map(([start, end, turns]) => ({ start, end, turns }));
+
+/** Returns how often an op or a collective runs in one call. */
+function turnsOf({ start, end }) {
+  const middle = (start + end) / 2;
+  return loops.find((loop) => loop.start < middle && middle < loop.end)?.turns ?? 1;
+}
+
 /** The collectives. Each has a cause for every tensor that it carries. */
 const transfers = plan.transfers.map(([kind, axes, bytes, phase, start, end, wait, carried]) => {
   const causes = carried.map(([tensor, causeIndex, site, row]) => {
@@ -132,24 +141,27 @@ function showSite(site, module = site.module) {
   byId("subtitle").textContent = `${counted(devices, `${plan.hardware} device`)} as Mesh(${mesh}) \u00b7 ${plan.nearness}`;
 
   const total = (items, key) => sum(items.map(key));
-  const length = (item) => item.end - item.start;
+  const length = (item) => (item.end - item.start) * turnsOf(item);
+  const bytes = (transfer) => transfer.bytes * turnsOf(transfer);
   const shares = (items, key, value, whole) =>
     [...new Set(items.map(key))].map((k) => [k, total(items.filter((x) => key(x) === k), value) / whole]);
   const figure = (name, value, bar, note) =>
     make("div", make("dt.note", name), make("dd", make("b", value), bar, make("p.note", note)));
   const waiting = transfers.length ? Math.max(0, plan.time - total(work, length)) : 0;
   const recomputing = plan.recomputation ? `, ${showTime(plan.recomputation)} recomputing` : "";
-  const moved = total(transfers, (x) => x.bytes);
+  const moved = total(transfers, bytes);
   byId("figures").append(
     figure("Time per call", showTime(plan.time), meter(...shares(work, (x) => x.phase, length, plan.time)),
       `${showTime(waiting)} waiting${recomputing || " for collectives"}`),
     figure("Peak memory", showBytes(plan.peak), meter([plan.peak > plan.limit ? "limit" : "memory", plan.peak / plan.limit]),
       `of ${showBytes(plan.limit)}, on the fullest device`),
-    figure("Collectives", transfers.length.toLocaleString("en"), meter(...shares(transfers, (x) => x.kind, (x) => x.bytes, moved)),
+    figure("Collectives", total(transfers, turnsOf).toLocaleString("en"), meter(...shares(transfers, (x) => x.kind, bytes, moved)),
       `${showBytes(moved)} in ${showTime(total(transfers, length))}`),
     figure("Fused kernels", String(total(plan.kernels, ([, n]) => n)), null,
       plan.kernels.map(([name, n]) => `${n} ${name}`).join(", ") || "no pattern matched"),
   );
+  byId("loops").hidden = !loops.length;
+  byId("loops").textContent = `Runs in ${plan.loopsText}. The chart shows one turn.`;
   byId("fallbacks").hidden = !plan.fallbacks.length;
   byId("fallbacks").append("These ops have no rule, and run replicated: ", make("code", plan.fallbacks.join(", ")));
 }

@@ -27,7 +27,7 @@ from funcpar.report.folding import (
     trees_of,
 )
 from funcpar.report.pieces import runs_of
-from funcpar.report.text import describe_gap
+from funcpar.report.text import describe_gap, describe_loops
 
 
 def page_data(plan: Plan) -> dict[str, Any]:
@@ -44,6 +44,7 @@ def page_data(plan: Plan) -> dict[str, Any]:
         "axes": axes,
         "time": _nanoseconds(plan.time),
         "recomputation": _nanoseconds(plan.recomputation_time),
+        "loopsText": describe_loops(plan.events.loops) if plan.events.loops else "",
         "peak": plan.peak_memory,
         "limit": plan.memory_limit,
         "nearness": describe_gap(plan.gap),
@@ -69,7 +70,7 @@ def _events(events: CallEvents) -> dict[str, Any]:
         work += [start - previous_end, end - start, ops[op.name, op.phase], sites[op.site]]
         previous_end = end
 
-    rows, row_numbers = _table_of_causes(events.collectives, shorten)
+    rows, row_numbers = _table_of_causes(events, shorten)
     transfers = []
     for event in events.collectives:
         carried = [
@@ -94,6 +95,7 @@ def _events(events: CallEvents) -> dict[str, Any]:
         "rows": rows,
         "memory": _differences([(_nanoseconds(time), size) for time, size in events.memory]),
         "atPeak": events.at_peak,
+        "loops": [[_nanoseconds(loop.start), _nanoseconds(loop.end), loop.turns] for loop in events.loops],
         "folds": [
             [_nanoseconds(fold.start), _nanoseconds(fold.end), shorten(fold.label), fold.short_label]
             for fold in folds_of(events)
@@ -134,20 +136,21 @@ def _row_key(event: CollectiveEvent, cause: Cause) -> Hashable:
 
 
 def _table_of_causes(
-    transfers: Sequence[CollectiveEvent], shorten: Callable[[str], str]
+    events: CallEvents, shorten: Callable[[str], str]
 ) -> tuple[list[Any], dict[Hashable, int]]:
     """Returns the table's rows, and the number of the row for each `_row_key`."""
     causes: dict[Hashable, list[Cause]] = defaultdict(list)
     times: dict[Hashable, float] = defaultdict(float)
     waits: dict[Hashable, float] = defaultdict(float)
-    for event in transfers:
+    for event in events.collectives:
+        turns = events.turns_of(event)
         total_bytes = sum(cause.bytes for cause in event.causes)
         for cause in event.causes:  # a bucket's time is shared out by bytes
             share = cause.bytes / total_bytes if total_bytes else 1 / len(event.causes)
             key = _row_key(event, cause)
             causes[key].append(cause)
-            times[key] += share * (event.end - event.start)
-            waits[key] += share * event.wait
+            times[key] += turns * share * (event.end - event.start)
+            waits[key] += turns * share * event.wait
     rows = []
     for key, group in causes.items():
         # The module and the tensor mostly hold the same numbers, so each is folded for itself.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from funcpar.core.meta import show_type
 from funcpar.core.units import show_bytes, show_seconds
 from funcpar.planner.plan import Plan
-from funcpar.planner.plan.events import CollectiveEvent
+from funcpar.planner.plan.events import CallEvents, CollectiveEvent, LoopEvent
 from funcpar.planner.plan.tensors import PlannedTensor
 from funcpar.report.folding import Tree, fold_tree, trees_of
 
@@ -21,7 +21,7 @@ def describe(plan: Plan) -> str:
         f"Plan for {plan.title} on Mesh({mesh}), {plan.hardware.name}": _overview(plan),
         "Arguments": _layouts(plan.arguments, shown),
         "Results": _layouts(plan.results, shown),
-        "Collectives": _collectives(plan.events.collectives),
+        "Collectives": _collectives(plan.events),
     }
     return "\n\n".join(f"{title}\n{_table(rows)}" for title, rows in sections.items())
 
@@ -33,30 +33,46 @@ def describe_gap(gap: float) -> str:
     return f"within {max(gap, 1e-4):.2%} of optimal for the cost model"
 
 
+def describe_loops(loops: Sequence[LoopEvent]) -> str:
+    """Says how many turns a plan's loops have, and why there are several loops if there are."""
+    first = loops[0]
+    slices = (
+        f"{first.turns} slices of the largest values" if first.is_partial else f"{first.turns} microbatches"
+    )
+    if len(loops) == 1:
+        return f"{slices}, {show_seconds(first.end - first.start)} each"
+    obstacle = next((f", since {loop.obstacle}" for loop in loops if loop.obstacle), "")
+    return f"{slices} in each of {len(loops)} loops{obstacle}"
+
+
 def _overview(plan: Plan) -> Rows:
-    overheads = f"{show_seconds(sum(event.time for event in plan.events.collectives))} in collectives"
+    events = plan.events
+    seconds = sum(event.time * events.turns_of(event) for event in events.collectives)
+    overheads = f"{show_seconds(seconds)} in collectives"
     if plan.recomputation_time:
         overheads += f" and {show_seconds(plan.recomputation_time)} in recomputation"
     memory = f"{show_bytes(plan.peak_memory)} of {show_bytes(plan.memory_limit)} on the fullest device"
     return [
         ["predicted time", f"{show_seconds(plan.time)} per call, with {overheads}"],
         ["predicted memory", memory],
+        *([["loops", describe_loops(events.loops)]] if events.loops else []),
         ["search", describe_gap(plan.gap)],
         ["fused kernels", ", ".join(f"{count} {name}" for name, count in plan.kernels.items()) or "none"],
         ["fallbacks", f"{', '.join(plan.fallbacks)} (no rule: run replicated)" if plan.fallbacks else "none"],
     ]
 
 
-def _collectives(events: Sequence[CollectiveEvent]) -> Rows:
+def _collectives(events: CallEvents) -> Rows:
     """Returns one row for all the collectives of one kind, in one phase, over the same axes."""
     groups: dict[tuple[str, str, tuple[str, ...]], list[CollectiveEvent]] = defaultdict(list)
-    for event in events:
-        groups[event.phase, event.kind, event.axes].append(event)
+    for event in events.collectives:
+        when = event.phase if events.turns_of(event) == 1 else f"{event.phase}, each turn"
+        groups[when, event.kind, event.axes].append(event)
     rows = []
-    for (phase, kind, axes), group in groups.items():
+    for (when, kind, axes), group in groups.items():
         size = show_bytes(sum(event.bytes for event in group))
         time = show_seconds(sum(event.time for event in group))
-        rows.append([phase, f"{len(group)} x {kind}", f"over {', '.join(axes)}", size, time])
+        rows.append([when, f"{len(group)} x {kind}", f"over {', '.join(axes)}", size, time])
     return rows
 
 

@@ -20,7 +20,8 @@ function showTransfer(transfer, most, row) {
 /** `timeline.mark(row)` dims all collectives but those of one row of the table. */
 const timeline = (() => {
   const canvas = byId("timeline");
-  const total = Math.max(plan.time, work.at(-1)?.end ?? 0, 1);
+  const laterTurns = sum(loops.map(({ start, end, turns }) => (turns - 1) * (end - start)));
+  const total = Math.max(plan.time - laterTurns, work.at(-1)?.end ?? 0, 1);
   const memory = [];
   for (let i = 0, start = 0, bytes = 0; i < plan.memory.length; i += 2) {
     // The plan has the changes in time and in bytes.
@@ -212,6 +213,13 @@ const timeline = (() => {
       use("ink");
       const text = [each.label, each.short, each.short.replace(/(\d+) more/, "+$1"), "\u22ef"].find((words) => textWidth(words) < size - 4);
       if (text) write(text, x + size / 2, top + 9.5, "center", true);
+    }
+
+    for (const each of between(loops, from, to)) {
+      const x = xOf(each.start), size = xOf(each.end) - x, text = `\u00d7 ${each.turns} turns`;
+      use("ink");
+      context.strokeRect(x + 0.5, 0.5, size - 1, floor - 1);
+      if (textWidth(text) < size - 8) write(text, x + size / 2, floor - 10, "center", true);
     }
 
     use("limit");

@@ -7,7 +7,7 @@ one such option for each axis.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +36,8 @@ Cut = tuple[int, int]
 """The `outer` and `inner` of a split: a size is viewed as `(outer, n, inner)`, and `n` is divided."""
 Cuts = Mapping[str, Sequence[Cut]]
 """The ways in which each factor may be split."""
+AxisOption = tuple[str, Split] | frozenset[int] | None
+"""What an op does on one axis: it splits a factor, takes these operands as partial sums, or is replicated."""
 
 
 class Strategy(NamedTuple):
@@ -56,19 +58,26 @@ class OpCost(NamedTuple):
 
 
 def expand(
-    bound: Bound, grid: Grid, cuts: Sequence[Cuts] | None = None, partial: frozenset[int] | None = None
+    bound: Bound,
+    grid: Grid,
+    cuts: Sequence[Cuts] | None = None,
+    partial: frozenset[int] | None = None,
+    fixed: Mapping[int, AxisOption] | None = None,
 ) -> list[Strategy]:
     """Returns every strategy for the call on a mesh with these sizes, the replicated one first.
 
     Args:
         cuts: For each axis, how it may split each factor. By default, into contiguous chunks.
         partial: The positions of the operands that can arrive as partial sums. By default, all.
+        fixed: The one option of each axis that has no choice.
     """
     axes = [axis for axis, size in enumerate(grid) if size > 1]
     linear_groups = [group for group in bound.linear if partial is None or group & partial]
-    # An axis's option is None to replicate, a factor with its split, or the operands that are partial sums.
-    options: list[list[tuple[str, Split] | frozenset[int] | None]] = []
+    options: list[list[AxisOption]] = []
     for axis in axes:
+        if fixed and axis in fixed:
+            options.append([fixed[axis]])
+            continue
         allowed = cuts[axis] if cuts else dict.fromkeys(bound.splittable, ((1, 1),))
         splits = [(f, Split(axis, *cut)) for f in bound.splittable for cut in allowed.get(f, ())]
         options.append([None, *splits, *linear_groups])
@@ -83,21 +92,29 @@ def expand(
 
 
 def strategy_like(bound: Bound, other: Strategy, grid: Grid) -> Strategy | None:
-    """Returns the op's strategy that has the same layouts as `other`, if its rule gives one.
+    """Returns the op's strategy that has the same layouts as `other`, if its rule gives one."""
+    return with_layouts_of(other, expand(bound, grid, cuts_like(bound, other, grid)))
 
-    Factors' names may change between releases and between sizes, so only the axes' cuts are read of `other`.
+
+def cuts_like(bound: Bound, other: Strategy, grid: Grid) -> list[Cuts]:
+    """Returns the cuts with which each axis could split the op as `other` does.
+
+    Factors' names may change between releases and between sizes, so they are not read of `other`.
     """
-    cuts: list[dict[str, list[Cut]]] = [{} for _ in grid]
+    cuts: list[Cuts] = [{} for _ in grid]
     for _, (axis, outer, inner) in other.splits:
         cuts[axis] = {
             factor: [(outer, inner)]
             for factor in bound.splittable
             if fits(bound.sizes[factor], (Split(axis, outer, inner),), grid)
         }
-    for strategy in expand(bound, grid, cuts):
-        if strategy.operands == other.operands and strategy.results == other.results:
-            return strategy
-    return None
+    return cuts
+
+
+def with_layouts_of(other: Strategy, strategies: Iterable[Strategy]) -> Strategy | None:
+    """Returns the one of these strategies whose operands and results have the layouts of `other`'s, if any."""
+    layouts = other.operands, other.results
+    return next((each for each in strategies if (each.operands, each.results) == layouts), None)
 
 
 def _nesting_orders(splits: list[tuple[str, Split]]) -> Iterator[tuple[tuple[str, Split], ...]]:

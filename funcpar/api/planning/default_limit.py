@@ -9,7 +9,7 @@ import torch
 from funcpar.api.planning.query import PlanQuery
 from funcpar.core.hardware import Hardware, is_gpu
 from funcpar.core.layout import Grid
-from funcpar.planner import Request
+from funcpar.ir.graph import Graph
 
 # The CUDA context, with the code and the workspaces of its libraries. A small card's is smaller.
 _CONTEXT_BYTES = 768 << 20
@@ -71,8 +71,12 @@ def with_default_room(
     """
     copies = ADAMS_MOMENTS if copies is None else copies
     tight = query.request
-    limit = default_limit(tight.hardware, tight.grid, query.traced.target.planned_for, _largest_buffer(tight))
-    roomy = dataclasses.replace(tight, memory_limit=limit)
+    hardware, grid, device = tight.hardware, tight.grid, query.traced.target.planned_for
+
+    def limit_for(graph: Graph) -> int:
+        return default_limit(hardware, grid, device, _largest_buffer(graph) / math.prod(grid))
+
+    roomy = dataclasses.replace(tight, memory_limit=limit_for(tight.graph), limit_with_loops=limit_for)
     if trained is not None:
         tight = dataclasses.replace(tight, copies_of_inputs=dict.fromkeys(trained, copies))
         # The loop's variable keeps the last call's results until this call returns. A cotangent cannot exist
@@ -89,8 +93,7 @@ def with_default_room(
     return dataclasses.replace(query, request=roomy, last_resort=tight)
 
 
-def _largest_buffer(request: Request) -> float:
-    """The bytes on one device of the largest tensor that the call makes, if the plan splits it fully."""
-    graph = request.graph
+def _largest_buffer(graph: Graph) -> int:
+    """The bytes, on all devices together, of the largest tensor or slice that the call makes."""
     made = (value for node in graph.nodes if not node.is_view for value in node.results)
-    return max((graph.values[value].nbytes for value in made), default=0) / math.prod(request.grid)
+    return max(map(graph.bytes_in_turn, made), default=0)

@@ -45,10 +45,13 @@ class Planned:
         return int(hashlib.sha256(repr(self.plan.saved_schedule).encode()).hexdigest()[:15], 16) or 1
 
 
-def make_planned(query: PlanQuery, saved: SavedSchedule) -> Planned:
-    """Puts a schedule for the query in order, and predicts its time and memory."""
+def make_planned(query: PlanQuery, saved: SavedSchedule, graph: Graph | None = None) -> Planned:
+    """Puts a schedule for the query in order, and predicts its time and memory.
+
+    `graph` is the one that the schedule refers to, if that is already known.
+    """
     traced, signature, mesh = query.traced, query.signature, query.function.mesh
-    schedule, graph = saved.schedule, saved.graph(traced.graph)
+    schedule, graph = saved.schedule, graph or saved.graph(traced.graph)
     settings = TimelineSettings(
         mesh.grid,
         saved.hardware,
@@ -76,6 +79,8 @@ def make_planned(query: PlanQuery, saved: SavedSchedule) -> Planned:
 def planned_at(planned: Planned, query: PlanQuery, sizes: SymbolValues) -> Planned:
     """The plan at other sizes that it serves, given the query for those."""
     saved = planned.plan.saved_schedule
-    schedule = planned.size_range.at(sizes).schedule(saved.schedule, planned.graph)
+    resized = planned.size_range.at(sizes)
+    schedule = resized.schedule(saved.schedule, planned.graph)
     fingerprint = query.traced.graph.fingerprint
-    return make_planned(query, saved._replace(fingerprint=fingerprint, schedule=schedule, sizes=sizes.sizes))
+    saved = saved._replace(fingerprint=fingerprint, schedule=schedule, sizes=sizes.sizes)
+    return make_planned(query, saved, resized.graph(planned.graph))

@@ -69,7 +69,8 @@ class PlanQuery:
         arguments = [(each.name, spec) for each, spec in zip(signature.arguments, self.argument_specs)]
         results = [(each.name, spec) for each, spec in zip(signature.results, self.result_specs)]
         updated = [each.input.position for each in signature.updates if each.input]
-        rest = arguments, results, updated, self.request.donated, self.function.options.reduce_dtype
+        options = self.function.options
+        rest = arguments, results, updated, self.request.donated, options.reduce_dtype, options.microbatches
         return self.traced.graph.symbolic_fingerprint + repr(rest)
 
     @cached_property

@@ -61,6 +61,7 @@ def query_for(
         call.memory_limit,
         donated=donated,
         may_donate=not function.options.is_module and not signature.has_backward,
+        microbatches=_microbatches(function.options, signature),
     )
     argument_specs = tuple(map(_unless_free, in_specs))
     return PlanQuery(
@@ -74,6 +75,14 @@ def query_for(
         result_specs=_fixed_result_specs(signature, outputs, argument_specs, out_specs),
         boundary_constraints=boundary_constraints,
     )
+
+
+def _microbatches(options: Options, signature: Signature) -> int | None:
+    """The planner adds no loop of its own to a call whose backward pass comes later, since it could only do so
+    by running forward twice. Nor does it to a module's other calls."""
+    if options.microbatches is None and (options.is_module or signature.has_backward):
+        return 1
+    return options.microbatches
 
 
 def specs_of_results(traced: Traced, options: Options) -> list[P | None]:

@@ -18,20 +18,22 @@ from funcpar.planner.verify import verified
 def search_schedule(query: PlanQuery) -> SavedSchedule:
     """The fastest schedule that the planner finds within the memory limit."""
     try:
-        return _saved(query, search(query.request))
+        schedule = search(query.request)
     except PlanError as error:
         if isinstance(error, NoPlanFitsError) and _fits_last_resort(query, error):
             _warn_of_little_room(query, error.peak)
             return _saved(query, error.schedule)._replace(memory_limit=error.peak)
         error.args = (" ".join([str(error), *_advice(query)]),)
         raise
+    _warn_of_fewer_microbatches(query, schedule)
+    return _saved(query, schedule)
 
 
 def verify_schedule(query: PlanQuery, stored: SavedSchedule) -> SavedSchedule:
     """A stored schedule for the query's graph, once it is found to be right and to fit in memory."""
     try:
         graph = stored.graph(query.traced.graph)
-        request = dataclasses.replace(query.request, graph=graph)
+        request = query.request.for_graph(graph)
         schedule = verified(stored.schedule, request)
     except (LookupError, TypeError, ArithmeticError) as error:
         raise PlanError("The plan refers to things that its graph lacks. Make a new plan.") from error
@@ -47,7 +49,7 @@ def verify_schedule(query: PlanQuery, stored: SavedSchedule) -> SavedSchedule:
 
 def _saved(query: PlanQuery, schedule: Schedule) -> SavedSchedule:
     request = query.request
-    return SavedSchedule(
+    saved = SavedSchedule(
         query.traced.graph.fingerprint,
         query.device,
         query.boundary_constraints,
@@ -58,6 +60,10 @@ def _saved(query: PlanQuery, schedule: Schedule) -> SavedSchedule:
         SYMBOLIC_CAPTURE if query.traced.sizes else CAPTURE_REVISION,
         query.traced.sizes,
     )
+    if schedule.slicing and request.limit_with_loops:
+        gained = request.limit_with_loops(saved.graph(query.traced.graph)) - int(request.memory_limit)
+        return saved._replace(memory_limit=saved.memory_limit + gained)
+    return saved
 
 
 def _fits_last_resort(query: PlanQuery, smallest: NoPlanFitsError) -> bool:
@@ -76,6 +82,14 @@ def _warn_of_little_room(query: PlanQuery, peak: int) -> None:
         f"The smallest plan needs a limit of {show_bytes(peak)}, which leaves less room than the default "
         f"memory_limit would, so the call may run out of memory. {advice}"
     )
+
+
+def _warn_of_fewer_microbatches(query: PlanQuery, schedule: Schedule) -> None:
+    if (query.request.microbatches or 1) > 1 and schedule.slicing is None:
+        warn_at_callers_line(
+            f"{query.function.title} has no dimension along which its ops can run in slices, so it runs "
+            f"whole, and not in microbatches={query.request.microbatches}."
+        )
 
 
 def _advice(query: PlanQuery) -> list[str]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -105,7 +104,7 @@ class BackwardPrograms:
 
         for index in backward.shared:  # optimizers and clipping change a gradient in place
             outputs[index] = [x.clone() for x in outputs[index]]
-        has_other_processes = len(self._ranks.coordinates) < math.prod(self._settings.grid)
+        has_other_processes = len(self._ranks.coordinates) < self._planned.query.function.mesh.size
         if has_other_processes:
             for number, (piece,) in zip(backward.gradients, outputs):
                 mark_memory(piece, f"gradient {number} of a backward pass")
@@ -135,7 +134,8 @@ class BackwardPrograms:
     def _zeros(self, slot: Slot, resized: Resized) -> Pieces:
         meta = self._planned.graph.values[slot.value]
         zero = torch.zeros((), dtype=piece_dtype(meta, slot.layout), device=meta.device)
-        shapes = [resized.piece_shape(meta, slot.layout, each) for each in self._ranks.coordinates]
+        # In a loop, the first turn's slice is the largest, and the others are cut from it.
+        shapes = [resized.piece_shape(meta, slot.layout, (*each, 0)) for each in self._ranks.coordinates]
         return [zero.expand(shape) for shape in shapes]
 
     def _header(self, call_number: int, variant: _Variant, cotangents: list[Tensor]) -> CallHeader:

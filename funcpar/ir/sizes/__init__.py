@@ -5,8 +5,9 @@ A deep model repeats its ops, so each distinct op and layout is restated once, w
 finds a timeline's memory at those sizes.
 """
 
+from funcpar.ir.sizes.cuts import SplitDimension
 from funcpar.ir.sizes.peak import PeakAtAnySize
 from funcpar.ir.sizes.resized import Resized, SymbolicSchedule
 from funcpar.ir.sizes.shapes import Shapes
 
-__all__ = ["PeakAtAnySize", "Resized", "Shapes", "SymbolicSchedule"]
+__all__ = ["PeakAtAnySize", "Resized", "Shapes", "SplitDimension", "SymbolicSchedule"]

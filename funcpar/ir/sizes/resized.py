@@ -6,6 +6,7 @@ from funcpar.core.layout import Coordinate, Grid, Layout, Split, Splits, local_s
 from funcpar.core.meta import Meta
 from funcpar.core.symbols import Expression, SymbolValues
 from funcpar.ir.graph import Graph
+from funcpar.ir.loops.edges import edge_step
 from funcpar.ir.schedule import Instruction, Move, RunOp, Schedule, Slot, slots
 from funcpar.ir.sizes.cuts import CutTable, SplitDimension, SymbolicCuts, factor_sizes, same_splits_at
 from funcpar.ir.sizes.readings import looks_at_sizes, reading_of
@@ -33,7 +34,10 @@ class SymbolicSchedule:
         for instruction in schedule.instructions if searched.has_symbols else ():
             used_slots.update(slots(instruction, graph)[1])
             if isinstance(instruction, RunOp):
-                ops[graph.nodes[instruction.node].bound_rule, instruction.strategy] = None
+                node = graph.nodes[instruction.node]
+                ops[node.bound_rule, instruction.strategy] = None
+                if node.call.is_symbolic and (step := edge_step(node, instruction.strategy, grid)):
+                    self.steps[node.call.out, step] = None
             elif graph.values[instruction.value].symbolic_shape:
                 self.steps[graph.values[instruction.value], instruction.step] = None
         self._ops = [(bound, strategy) for bound, strategy in ops if bound.call.is_symbolic and bound.rule]

@@ -7,10 +7,22 @@ memory through the list. `arrange.py` composes these.
 
 from funcpar.ir.timeline.arrange import TimedAction, Timeline, arrange, find_peak
 from funcpar.ir.timeline.ledger import Peak
-from funcpar.ir.timeline.tasks import COMMIT, RUN, START, WAIT, Action, Task, TimelineSettings
+from funcpar.ir.timeline.tasks import (
+    COMMIT,
+    LOOP_END,
+    LOOP_START,
+    RUN,
+    START,
+    WAIT,
+    Action,
+    Task,
+    TimelineSettings,
+)
 
 __all__ = [
     "COMMIT",
+    "LOOP_END",
+    "LOOP_START",
     "RUN",
     "START",
     "WAIT",

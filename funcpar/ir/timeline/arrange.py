@@ -11,7 +11,7 @@ from funcpar.ir.schedule import Schedule
 from funcpar.ir.timeline.ledger import MemoryLedger, Peak
 from funcpar.ir.timeline.order import Dependencies, Order
 from funcpar.ir.timeline.placement import BucketPlacer, bucket_time
-from funcpar.ir.timeline.tasks import RUN, START, WAIT, Action, Tasks, TimelineSettings
+from funcpar.ir.timeline.tasks import LOOP_END, LOOP_START, RUN, START, WAIT, Action, Tasks, TimelineSettings
 
 _ATTEMPTS = 3
 
@@ -19,7 +19,8 @@ _ATTEMPTS = 3
 class TimedAction(NamedTuple):
     """An action, with the seconds from the start of the call at which it is predicted to start and to end.
 
-    A `START` spans its collective's time on the link, and a `WAIT` spans the stall for it.
+    A `START` spans its collective's time on the link, and a `WAIT` spans the stall for it. The times count
+    only the first turn of each loop.
     """
 
     action: Action
@@ -95,6 +96,7 @@ def _timed(actions: Sequence[Action], tasks: Tasks, live: Sequence[int]) -> tupl
     now = 0.0
     axis_free_at: dict[int, float] = defaultdict(float)
     bucket_ends: dict[tuple[int, ...], float] = {}
+    loop_start = later_turns = 0.0
     events = []
     for action, live_bytes in zip(actions, live):
         start = end = now
@@ -108,5 +110,9 @@ def _timed(actions: Sequence[Action], tasks: Tasks, live: Sequence[int]) -> tupl
             end = bucket_ends[action.tasks[0].writes] = start + duration
             axis_free_at.update(dict.fromkeys(axes, end))
             now += (1 - overlap) * duration
+        elif action.kind == LOOP_START:
+            loop_start = now
+        elif action.kind == LOOP_END:
+            later_turns += (tasks.graph.turns - 1) * (now - loop_start)
         events.append(TimedAction(action, start, end, live_bytes))
-    return events, now
+    return events, now + later_turns

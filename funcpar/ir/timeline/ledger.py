@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from funcpar.ir.liveness import Access, Allocation, bytes_in_use, find_liveness
 from funcpar.ir.schedule import RunOp
-from funcpar.ir.timeline.tasks import COMMIT, RUN, START, WAIT, Action, Task, Tasks
+from funcpar.ir.timeline.tasks import COMMIT, LOOP_END, LOOP_START, RUN, START, WAIT, Action, Task, Tasks
 from funcpar.rules.in_place import overwritable_operands
 
 
@@ -77,6 +77,7 @@ class MemoryLedger:
         """For each tensor, the one that allocated its memory: itself, unless it is a view."""
         self._last_use = liveness.last_use
         self._keep_for_caller(actions)
+        self._keep_through_loops(actions, liveness.made_at)
 
         self.overwrites: dict[int, int] = {}
         """For each result that is written in place, the tensor that it replaces."""
@@ -121,13 +122,27 @@ class MemoryLedger:
         for tensor in tasks.outputs:
             last_use[self.owner[tensor]] = self._end
 
+    def _keep_through_loops(self, actions: Sequence[Action], made_at: Sequence[int]) -> None:
+        """Extends the life of all that enters a loop to its end, since the next turn needs it again."""
+        starts = [time for time, action in enumerate(actions) if action.kind == LOOP_START]
+        ends = [time for time, action in enumerate(actions) if action.kind == LOOP_END]
+        for start, end in zip(starts, ends):
+            for tensor, last_use in enumerate(self._last_use):
+                if made_at[tensor] <= start < last_use < end:
+                    self._last_use[tensor] = end
+
     def _follow(self, actions: Sequence[Action]) -> None:
         tasks = self._tasks
         for tensor in range(tasks.input_count):
             self._allocate(tensor, 0)
         start_times: dict[tuple[int, ...], int] = {}
+        loop_start = 0
         for time, (kind, members) in enumerate(actions):
-            if kind == RUN and not members[0].is_view:
+            if kind == LOOP_START:
+                loop_start = time
+            elif kind == RUN and not tasks.totals.keys().isdisjoint(members[0].writes):
+                self._allocate(members[0].writes[0], loop_start)
+            elif kind == RUN and not members[0].is_view:
                 self._run(members[0], time)
             elif kind == START:
                 start_times[members[0].writes] = time

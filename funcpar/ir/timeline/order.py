@@ -2,6 +2,7 @@
 
 Ops keep the schedule's order, and a position is a task's index in it. Collectives and views are
 *movable*: they run anywhere between the op that makes their operand and the first op that needs them.
+Nothing moves across the edge of a loop.
 """
 
 from collections import defaultdict
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from funcpar.ir.graph import UPDATE
 from funcpar.ir.regions import commit_region
 from funcpar.ir.schedule import is_check
-from funcpar.ir.timeline.tasks import COMMIT, RUN, START, WAIT, Action, Tasks
+from funcpar.ir.timeline.tasks import COMMIT, LOOP_END, LOOP_START, RUN, START, WAIT, Action, Tasks
 
 
 class Bucket(NamedTuple):
@@ -39,6 +40,10 @@ class Dependencies:
         self.collectives = [position for position, task in enumerate(tasks.tasks) if task.is_collective]
         self.is_movable = [task.is_view or task.is_collective for task in tasks.tasks]
         self._make_ops_on_inputs_movable()
+        self.followers = self._find_followers()
+        """For each collective whose result goes straight into a loop's total, the task that puts it there."""
+        for position in self.followers.values():
+            self.is_movable[position] = True
         self.commit = self._find_commit()
         """The position from which donated inputs may be overwritten, or None if there are none."""
 
@@ -60,7 +65,13 @@ class Dependencies:
         writer = _ActionWriter(self, buckets)
         positions: list[int] = []
         end = len(self.tasks.tasks)
+        edges = [(loop.start, LOOP_START) for loop in self.tasks.loops]
+        edges += [(loop.stop, LOOP_END) for loop in self.tasks.loops]
+        edges.sort(key=lambda edge: (edge[0], edge[1] == LOOP_START))
         for position in range(end + 1):
+            while edges and edges[0][0] == position:
+                writer.write_all_before(position)
+                writer.actions.append(Action(edges.pop(0)[1]))
             if position == self.commit:
                 writer.actions.append(Action(COMMIT))
             for action in due.get(position, ()):
@@ -86,6 +97,14 @@ class Dependencies:
             if len(maker.reads) == len(maker.writes) == 1 and maker.reads[0] < tasks.input_count:
                 self.is_movable[self.maker[operand]] = True
 
+    def _find_followers(self) -> dict[int, int]:
+        tasks, followers = self.tasks, {}
+        for total in tasks.totals:
+            maker = self.maker.get(tasks.tasks[self.maker[total]].reads[0])
+            if maker is not None and tasks.tasks[maker].is_collective:
+                followers[maker] = self.maker[total]
+        return followers
+
     def _find_commit(self) -> int | None:
         tasks = self.tasks
         if not tasks.donated:
@@ -106,7 +125,7 @@ class Dependencies:
                 break
             if is_check(task.instruction, tasks.graph):
                 commit = position + 1
-        return commit
+        return max([commit, *(loop.stop for loop in tasks.loops)])
 
 
 _Pending = tuple[str, tuple[int, ...]]
@@ -118,8 +137,10 @@ class _ActionWriter:
 
     def __init__(self, dependencies: Dependencies, buckets: Sequence[Bucket]) -> None:
         self._tasks, self._maker = dependencies.tasks.tasks, dependencies.maker
+        self._followers = dependencies.followers
         self._bucket_of = {member: bucket for bucket in buckets for member in bucket.members}
         self._written: set[_Pending] = set()
+        self._written_before = 0
         self.actions: list[Action] = []
 
     def write(self, action: _Pending) -> None:
@@ -134,6 +155,15 @@ class _ActionWriter:
                 kind, members = stack.pop()
                 self._written.add(action)
                 self.actions.append(Action(kind, tuple([self._tasks[member] for member in members])))
+                if kind == WAIT:
+                    stack += [(RUN, (self._followers[each],)) for each in members if each in self._followers]
+
+    def write_all_before(self, stop: int) -> None:
+        """Writes the tasks before this position that are still to be run or awaited."""
+        for position in range(self._written_before, stop):
+            bucket = self._bucket_of.get(position)
+            self.write((WAIT, bucket.members) if bucket else (RUN, (position,)))
+        self._written_before = stop
 
     def makers_of(self, tensors: Sequence[int]) -> list[_Pending]:
         """Returns the actions after which these tensors exist."""

@@ -43,9 +43,12 @@ class BucketPlacer:
         ]
         self._clock = list(itertools.accumulate(op_times, initial=0.0))
         """The seconds of computing before each position."""
-        self._pause = 0
+        edges = {0, len(tasks.tasks), *(edge for loop in tasks.loops for edge in (loop.start, loop.stop))}
         if tasks.settings.pauses_after_forward:
-            self._pause = tasks.first_after_forward([(task,) for task in tasks.tasks]) or 0
+            edges.add(tasks.first_after_forward([(task,) for task in tasks.tasks]) or 0)
+        stretches = itertools.starmap(range, itertools.pairwise(sorted(edges)))
+        self._stretch_of = [stretch for stretch in stretches for _ in stretch]
+        """For each position, those that a collective may span. They end with a loop, and with a pause."""
         self._needed_at, self._tail_time = self._find_deadlines()
         self._producers = {position: self._find_producer(position) for position in dependencies.collectives}
         self._queue_floors = self._find_queue_floors()
@@ -77,7 +80,7 @@ class BucketPlacer:
         """
         tasks = self._tasks
         count = len(tasks.tasks)
-        needed_at = [self._pause] * self._pause + [count] * (count - self._pause)
+        needed_at = [stretch.stop for stretch in self._stretch_of]
         tail_time = [0.0] * count
         for position in reversed(range(count)):
             task = tasks.tasks[position]
@@ -141,8 +144,7 @@ class BucketPlacer:
         earliest = 0
         if producer is not None:
             earliest = min(self._awaited_at.get(producer, producer + 1), self._needed_at[position])
-        if position >= self._pause:
-            earliest = max(earliest, self._pause)
+        earliest = max(earliest, self._stretch_of[position].start)
         if self._tasks.tasks[position].row.prefetched:
             earliest = max(earliest, self._region_floors[position])
         return earliest
@@ -180,7 +182,8 @@ class BucketPlacer:
         microbatch, producer = 0, self._producers[position]
         if task.row.awaited_early and producer is not None:
             microbatch = bisect.bisect_right(self._forward_starts, producer)
-        return task.step.kind, task.step.axes, tasks.dtypes(task), device, position < self._pause, microbatch
+        stretch = self._stretch_of[position]
+        return task.step.kind, task.step.axes, tasks.dtypes(task), device, stretch, microbatch
 
     def _overlapped(self, buckets: list[Bucket]) -> list[Bucket]:
         """Narrows each bucket's span to what it needs to run behind the ops, where that saves memory."""

@@ -1,6 +1,7 @@
 """Restates a schedule as tasks on numbered tensors. Each tensor is written once, so a task can be moved."""
 
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -9,9 +10,11 @@ from typing import NamedTuple
 from funcpar.core.hardware import Hardware
 from funcpar.core.layout import Grid, local_shape, memory_order
 from funcpar.core.meta import Meta
-from funcpar.ir.graph import FORWARD, Graph, Node
+from funcpar.core.turns import with_turns
+from funcpar.ir.graph import FORWARD, Graph, Loop, Node
+from funcpar.ir.loops.edges import makes_total
 from funcpar.ir.regions import Region, region_of_each_node
-from funcpar.ir.schedule import Instruction, Move, RunOp, Schedule, Slot, phase_of, slots
+from funcpar.ir.schedule import Instruction, Move, RunOp, Schedule, Slot, loop_of, phase_of, slots
 from funcpar.rules.interpreter import float32_copies, work
 from funcpar.rules.reshard import (
     ReshardRow,
@@ -29,6 +32,7 @@ from funcpar.rules.reshard import (
 from funcpar.rules.scratch import CUDA_SCRATCH
 
 RUN, START, WAIT, COMMIT = "run", "start", "wait", "commit"
+LOOP_START, LOOP_END = "loop start", "loop end"
 
 
 class TimelineSettings(NamedTuple):
@@ -76,7 +80,8 @@ class Action(NamedTuple):
 
     kind: str
     """`RUN` runs one local task. `START` and `WAIT` start and await a bucket of collectives. At `COMMIT`, the
-    ranks check that none has failed, and donated inputs become the program's."""
+    ranks check that none has failed, and donated inputs become the program's. The actions between a
+    `LOOP_START` and a `LOOP_END` run once in each turn."""
     tasks: tuple[Task, ...] = ()
 
 
@@ -88,6 +93,7 @@ class Tasks:
     """
 
     def __init__(self, schedule: Schedule, graph: Graph, settings: TimelineSettings) -> None:
+        settings = settings._replace(grid=with_turns(settings.grid, graph.turns))
         self.graph, self.settings = graph, settings
         self.input_count = len(schedule.inputs)
         donated_values = set(schedule.donated)
@@ -149,6 +155,29 @@ class Tasks:
                 region = by_node[task.instruction.node]
             last_first.append(region)
         return last_first[::-1]
+
+    @functools.cached_property
+    def loops(self) -> dict[range, Loop]:
+        """The graph's loops, each by the positions of its tasks."""
+        loops, start = {}, 0
+        by_task = [loop_of(task.instruction, self.graph) for task in self.tasks] if self.graph.loops else []
+        for _, group in itertools.groupby(by_task, id):
+            loop, *others = group
+            stop = start + 1 + len(others)
+            if loop:
+                loops[range(start, stop)] = loop
+            start = stop
+        return loops
+
+    @functools.cached_property
+    def totals(self) -> dict[int, str | None]:
+        """The tensors into which loops put their turns' values, each with its monoid if those are terms."""
+        totals = {}
+        for position in itertools.chain(*self.loops):
+            node = self.node(self.tasks[position])
+            if node and node.in_time and makes_total(node):
+                totals[self.tasks[position].writes[0]] = node.in_time.operands[0].monoid
+        return totals
 
     def first_after_forward(self, groups: Sequence[Sequence[Task]]) -> int | None:
         """Returns the index of the first of these groups of tasks that is no part of forward."""

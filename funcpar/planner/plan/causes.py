@@ -13,6 +13,7 @@ import torch
 from funcpar.core.layout import Layout
 from funcpar.core.spec import spec_of
 from funcpar.ir.graph import BACKWARD, UPDATE, Graph, Node, Origin
+from funcpar.ir.loops.edges import edge_name
 from funcpar.ir.timeline.tasks import Task, Tasks
 from funcpar.planner.plan.events import Cause, CodeSite
 from funcpar.rules.reshard import step_bytes
@@ -38,7 +39,7 @@ def _as_imported(file: str) -> str:
 
 def op_name(node: Node) -> str:
     """Returns the short name by which reports call a node's op, such as `mm`."""
-    return "constrain" if node.pin is not None else node.call.op.overloadpacket.__name__
+    return "constrain" if node.pin is not None else edge_name(node) or node.call.op.overloadpacket.__name__
 
 
 def causes_of(
@@ -48,7 +49,7 @@ def causes_of(
     site_at: Callable[[Origin], CodeSite],
 ) -> dict[Task, Cause]:
     """Returns the cause of each collective. `boundary_names` names the graph's inputs and outputs."""
-    names, grid = _value_names(tasks.graph, boundary_names), tuple(axes.values())
+    names, grid = _value_names(tasks.graph, boundary_names), tasks.settings.grid
     in_words = functools.cache(lambda layout: _in_words(layout, list(axes)))
     causes = {}
     for task, reason, node in _reasons(tasks):
@@ -150,6 +151,9 @@ def _outputs_fed(graph: Graph, boundary_names: Mapping[int, str]) -> dict[int, s
 
 
 def _in_words(layout: Layout, axis_names: Sequence[str]) -> str:
+    """Describes a layout over the mesh's axes. In a loop, that is the layout of one turn's slice or term."""
+    dims = tuple(tuple(split for split in splits if split.axis < len(axis_names)) for splits in layout.dims)
+    layout = Layout(dims).with_partial(set(layout.partial) - {len(axis_names)}, layout.monoid)
     phrases = []
     if any(layout.dims):
         phrases.append(repr(spec_of(layout, axis_names)))

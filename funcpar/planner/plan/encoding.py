@@ -17,10 +17,11 @@ from funcpar.core.layout import Layout, Split
 from funcpar.core.numbering import Numbering
 from funcpar.core.spec import P
 from funcpar.ir.gradient_sums import REDUCE_DTYPES
+from funcpar.ir.loops import Slicing
 from funcpar.ir.passes import BoundaryConstraint
 from funcpar.ir.schedule import Instruction, Move, RunOp, SavedSchedule, Schedule, Slot
 from funcpar.ops.constraint import decode, encode
-from funcpar.planner.plan.events import CallEvents, Cause, CodeSite, CollectiveEvent, OpEvent
+from funcpar.planner.plan.events import CallEvents, Cause, CodeSite, CollectiveEvent, LoopEvent, OpEvent
 from funcpar.planner.plan.tensors import PlannedTensor
 from funcpar.rules.interpreter import Strategy
 from funcpar.rules.reshard import Place, ReshardStep
@@ -87,6 +88,7 @@ def _write_schedule(schedule: Schedule) -> Body:
         "bound": schedule.lower_bound,
         "recomputed": schedule.recomputed,
         "donated": schedule.donated,
+        "slicing": schedule.slicing,
         "inputs": inputs,
         "outputs": outputs,
         "instructions": instructions,
@@ -107,7 +109,15 @@ def _read_schedule(body: Body) -> Schedule:
         lower_bound=body["bound"],
         recomputed=tuple(body["recomputed"]),
         donated=tuple(body.get("donated", ())),
+        slicing=_read_slicing(body["slicing"]),
     )
+
+
+def _read_slicing(stored: Any) -> Slicing | None:
+    if stored is None:
+        return None
+    turns, dims, outer, least_bytes = stored
+    return Slicing(turns, tuple((value, dim) for value, dim in dims), outer, least_bytes)
 
 
 def _write_instruction(instruction: Instruction, layouts: Numbering) -> list[Any]:
@@ -156,6 +166,7 @@ def write_events(events: CallEvents) -> Body:
         "work": ops,
         "memory": events.memory,
         "at_peak": events.at_peak,
+        "loops": events.loops,
         "sites": list(sites),
     }
 
@@ -169,7 +180,9 @@ def read_events(body: Body) -> CallEvents:
         collectives.append(CollectiveEvent(kind, tuple(axes), size, phase, start, end, wait, causes))
     memory = tuple((time, size) for time, size in body["memory"])
     at_peak = tuple((name, size) for name, size in body["at_peak"])
-    return CallEvents(tuple(ops), tuple(collectives), memory, at_peak)
+    return CallEvents(
+        tuple(ops), tuple(collectives), memory, at_peak, tuple(map(LoopEvent._make, body["loops"]))
+    )
 
 
 def write_spec_tree(tree: Any) -> Any:

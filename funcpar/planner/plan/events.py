@@ -1,7 +1,7 @@
 """Defines the predicted events of one call as plain data: its ops, its collectives and its memory.
 
 They need no graph to be read, so a plan file can store them and the plan's page can draw them. Times are in
-seconds from the start of the call.
+seconds from the start of the call, and count only the first turn of each loop.
 """
 
 from typing import NamedTuple
@@ -73,6 +73,24 @@ class CollectiveEvent(NamedTuple):
         return self.end - self.start
 
 
+class LoopEvent(NamedTuple):
+    """The first turn of a loop."""
+
+    turns: int
+    start: float
+    end: float
+    is_partial: bool
+    """Whether it slices only the largest values, and not the batch."""
+    obstacle: str
+    """If another loop follows, a phrase that says which op keeps the two apart."""
+
+
+def show_obstacle(op: str, site: CodeSite) -> str:
+    """Says that an op ends a loop, and where it is."""
+    place = ", ".join(filter(None, [site.module, site.file and f"{site.file}:{site.line}"]))
+    return f"{op} ({place}) needs all the slices" if place else f"{op} needs all the slices"
+
+
 class CallEvents(NamedTuple):
     """All the events of one call, in order."""
 
@@ -82,3 +100,9 @@ class CallEvents(NamedTuple):
     """Pairs of a time and the bytes in use on the fullest device from then on."""
     at_peak: tuple[tuple[str, int], ...]
     """The bytes at the peak by category: an argument's name, "activations", "gradients" and so on."""
+    loops: tuple[LoopEvent, ...] = ()
+
+    def turns_of(self, event: OpEvent | CollectiveEvent) -> int:
+        """Returns how often an op or a collective runs in one call."""
+        middle = (event.start + event.end) / 2
+        return next((loop.turns for loop in self.loops if loop.start < middle < loop.end), 1)

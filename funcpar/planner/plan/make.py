@@ -10,7 +10,7 @@ from funcpar.core.spec import P, spec_of
 from funcpar.ir.graph import RECOMPUTE, Graph
 from funcpar.ir.schedule import SavedSchedule, Slot
 from funcpar.ir.signature import GraphInput, GraphOutput, InputRole
-from funcpar.ir.timeline import RUN, Timeline
+from funcpar.ir.timeline import Timeline
 from funcpar.ops.table import counted_name
 from funcpar.planner.plan.plan import Plan
 from funcpar.planner.plan.tensors import PlannedTensor
@@ -40,6 +40,8 @@ def make_plan(
         for position, name in closed_over_names.items()
     )
     fallbacks = {str(node.call.op) for node in graph.nodes if node.bound_rule.rule is None and node.results}
+    events = events_of(timeline, axes, _boundary_names(graph, closed_over_names), schedule.slicing)
+    recomputed = [op for op in events.ops if op.phase == RECOMPUTE]
     return Plan(
         title=title,
         axes=dict(axes),
@@ -52,11 +54,11 @@ def make_plan(
         saved_schedule=saved,
         timeline=timeline,
         time=timeline.time,
-        recomputation_time=_recomputation_time(timeline),
+        recomputation_time=sum((op.end - op.start) * events.turns_of(op) for op in recomputed),
         peak_memory=timeline.ledger.peak.bytes,
         kernel_counts=_kernel_counts(graph),
         fallbacks=tuple(sorted(fallbacks)),
-        events=events_of(timeline, axes, _boundary_names(graph, closed_over_names)),
+        events=events,
     )
 
 
@@ -119,14 +121,6 @@ def _boundary_names(graph: Graph, closed_over_names: Mapping[int, str]) -> dict[
         assert gradient.input
         output_names[graph.outputs[gradient.position]] = input_names[gradient.input.position]
     return output_names | input_names
-
-
-def _recomputation_time(timeline: Timeline) -> float:
-    seconds = 0.0
-    for action, start, end, _ in timeline.events:
-        if action.kind == RUN and timeline.tasks.phase(action.tasks[0]) == RECOMPUTE:
-            seconds += end - start
-    return seconds
 
 
 def _kernel_counts(graph: Graph) -> tuple[tuple[str, int], ...]:

@@ -30,7 +30,7 @@ from funcpar.planner.plan.tensors import PlannedTensor
 
 FILE_VERSION = 2
 MAX_FILE_BYTES = 256 << 20
-_IMPLIED_BY_VERSION_1 = {"capture": 1, "reduce_dtype": None}
+_IMPLIED_BY_VERSION_1 = {"capture": 1, "reduce_dtype": None, "slicing": None, "loops": []}
 
 
 class PlanReports(NamedTuple):
@@ -79,6 +79,11 @@ class Plan:
         return dict(self.kernel_counts)
 
     @property
+    def microbatches(self) -> int:
+        """How many slices its loops go through, one after another. It is 1 if the plan has no loop."""
+        return self.schedule.slicing.turns if self.schedule.slicing else 1
+
+    @property
     def gap(self) -> float:
         """`(cost - lower bound) / cost` of the search; 0.0 proves the plan optimal for the cost model and the
         chosen recomputation, before overlap and bucketing."""
@@ -86,7 +91,7 @@ class Plan:
 
     @property
     def collectives(self) -> tuple[Collective, ...]:
-        """In program order. Small ones that share a bucket count as one."""
+        """In program order. Small ones that share a bucket count as one, and one in a loop is listed once."""
         return tuple(Collective(event.kind, event.axes, event.bytes) for event in self.events.collectives)
 
     @property

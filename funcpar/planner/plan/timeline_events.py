@@ -3,12 +3,20 @@
 import functools
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from funcpar.ir.graph import BACKWARD, FORWARD, RECOMPUTE, UPDATE, Graph, Origin
-from funcpar.ir.timeline import RUN, START, WAIT, Timeline
+from funcpar.ir.loops import Slicing
+from funcpar.ir.timeline import LOOP_END, LOOP_START, RUN, START, WAIT, Timeline
 from funcpar.planner.plan.causes import causes_of, op_name, site_of
-from funcpar.planner.plan.events import RESHARD, CallEvents, CollectiveEvent, OpEvent
+from funcpar.planner.plan.events import (
+    RESHARD,
+    CallEvents,
+    CollectiveEvent,
+    LoopEvent,
+    OpEvent,
+    show_obstacle,
+)
 
 _MADE_IN = {
     FORWARD: "activations",
@@ -19,7 +27,9 @@ _MADE_IN = {
 _NAMED_AT_PEAK = 5
 
 
-def events_of(timeline: Timeline, axes: Mapping[str, int], boundary_names: Mapping[int, str]) -> CallEvents:
+def events_of(
+    timeline: Timeline, axes: Mapping[str, int], boundary_names: Mapping[int, str], slicing: Slicing | None
+) -> CallEvents:
     """Returns a timeline's events. `boundary_names` has the names of the graph's inputs and outputs."""
     tasks, axis_names = timeline.tasks, list(axes)
     site_at = functools.cache(site_of)
@@ -58,7 +68,20 @@ def events_of(timeline: Timeline, axes: Mapping[str, int], boundary_names: Mappi
             node = tasks.node(task)
             name, origin = (op_name(node), node.origin) if node else (RESHARD, Origin())
             ops.append(OpEvent(name, tasks.phase(task), site_at(origin), start, end))
-    return CallEvents(tuple(ops), tuple(collectives), tuple(memory), _at_peak(timeline, boundary_names))
+    loops = tuple(_loop_events(timeline, slicing)) if slicing else ()
+    return CallEvents(
+        tuple(ops), tuple(collectives), tuple(memory), _at_peak(timeline, boundary_names), loops
+    )
+
+
+def _loop_events(timeline: Timeline, slicing: Slicing) -> Iterator[LoopEvent]:
+    starts = [event.start for event in timeline.events if event.action.kind == LOOP_START]
+    ends = [event.start for event in timeline.events if event.action.kind == LOOP_END]
+    for loop, start, end in zip(timeline.tasks.loops.values(), starts, ends):
+        obstacle = (
+            show_obstacle(op_name(loop.obstacle), site_of(loop.obstacle.origin)) if loop.obstacle else ""
+        )
+        yield LoopEvent(slicing.turns, start, end, slicing.least_bytes > 0, obstacle)
 
 
 def _at_peak(timeline: Timeline, boundary_names: Mapping[int, str]) -> tuple[tuple[str, int], ...]:

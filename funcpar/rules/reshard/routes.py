@@ -9,6 +9,7 @@ import torch
 from funcpar.core.hardware import Hardware
 from funcpar.core.layout import Grid, Layout, Shape, peel
 from funcpar.core.meta import Meta
+from funcpar.core.turns import time_axis
 from funcpar.rules.reshard.costs import local_bytes, step_time, time_without_casts
 from funcpar.rules.reshard.step import ReshardStep
 from funcpar.rules.reshard.table import possible_steps
@@ -97,12 +98,15 @@ def _with_intermediates(shape: Shape, endpoints: list[Layout], grid: Grid) -> li
     """
     summed_axes = {axis for layout in endpoints if layout.monoid == "sum" for axis in layout.partial}
     layouts, seen = list(endpoints), set(endpoints)
+    in_time = time_axis(grid)
     for layout in layouts:  # it grows as it is read
         simpler = [
-            layout.with_partial(set(layout.partial) - {axis}, layout.monoid) for axis in layout.partial
+            layout.with_partial(set(layout.partial) - {axis}, layout.monoid)
+            for axis in layout.partial
+            if axis != in_time
         ]
         for axis in layout.split_axes:
-            if peeled := peel(shape, layout, axis, grid):
+            if axis != in_time and (peeled := peel(shape, layout, axis, grid)):
                 coarser, _, _ = peeled
                 simpler.append(coarser)
                 if axis in summed_axes and layout.monoid in (None, "sum"):

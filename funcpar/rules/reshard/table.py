@@ -14,6 +14,7 @@ import torch
 
 from funcpar.core.layout import Coordinate, Grid, Layout, Shape, local_shape, peel
 from funcpar.core.meta import Meta
+from funcpar.core.turns import time_axis
 from funcpar.rules.reshard import code, joined, staging
 from funcpar.rules.reshard.code import Code, StepOnRank
 from funcpar.rules.reshard.staging import Payload, Staging
@@ -125,7 +126,13 @@ def possible_steps(meta: Meta, layouts: Sequence[Layout], grid: Grid) -> Iterato
     """Yields the steps between these layouts, at most one for each pair.
 
     With any layout, `layouts` must also have those that result from making one of its axes replicated.
+    No step goes along an axis in time: only the edges of a loop do.
     """
+    axis = time_axis(grid)
+    return (step for step in _steps_between(meta, layouts, grid) if axis not in step.axes)
+
+
+def _steps_between(meta: Meta, layouts: Sequence[Layout], grid: Grid) -> Iterator[ReshardStep]:
     # For a layout and an axis that it does not use: the layouts that add a split over that axis.
     finer: dict[tuple[Layout, int], list[tuple[Layout, Place]]] = defaultdict(list)
     for layout in layouts:
