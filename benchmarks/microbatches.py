@@ -2,8 +2,8 @@
 
     python benchmarks/microbatches.py
 
-The model is on the meta device, and no option is given but `donate_argnums`. Planning times are measured, in a
-process for each batch, and include capture. All other figures are the planner's predictions.
+The model is on the meta device, and no option is given but `donate_argnums`. Planning times are measured, in
+a process for each batch, and include capture. All other figures are the planner's predictions.
 """
 
 import multiprocessing

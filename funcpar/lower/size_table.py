@@ -46,7 +46,7 @@ class SizeTable:
         self._last_node: fx.Node | None = None
 
     def at(self, resized: Resized, coordinate: Coordinate) -> list[Any]:
-        """Returns the table for a call with these sizes, in the turn that the coordinate ends with, if any."""
+        """Returns the table for a call with these sizes, in the turn that ends the coordinate, if any."""
         return [make(resized, coordinate) for make in self._makers]
 
     def add_to(self, program: fx.Graph) -> None:

@@ -1,4 +1,4 @@
-"""Cuts a timeline at the edges of its loops. Each stretch becomes one program, and a loop's runs in each turn."""
+"""Cuts a timeline at the edges of its loops. Each stretch becomes one program."""
 
 from typing import NamedTuple
 

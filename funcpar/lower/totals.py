@@ -25,7 +25,7 @@ def allocator(meta: Meta, order: list[int], monoid: str | None) -> Callable[[Seq
 
 
 def accumulator(monoid: str | None) -> AddToTotal:
-    """Returns the function that combines a turn's term with the total. Without a monoid, all turns are alike."""
+    """Returns the function that combines a turn's term with the total. Without a monoid, turns are alike."""
 
     def accumulate(total: Tensor, term: Tensor) -> Tensor:
         if monoid == "sum":
@@ -38,7 +38,7 @@ def accumulator(monoid: str | None) -> AddToTotal:
 
 
 def collector(step: ReshardStep, meta: Meta, grid: Grid, coordinate: Coordinate) -> AddToTotal:
-    """Returns the function that writes a turn's slice to the place in the total from which `step` takes it."""
+    """Returns the function that writes a turn's slice to where `step` would take it from the total."""
     assert step.splits is not None
     dim, (axis, outer, inner) = step.splits
 

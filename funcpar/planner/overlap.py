@@ -68,8 +68,8 @@ def overlap_budgets(request: Request, compute_time: float) -> dict[int, OverlapB
 
 
 def _at_edges_of_loops(graph: Graph) -> set[int]:
-    """Returns the values that are resharded just before a loop or just after it, with nothing to hide behind."""
-    found = set()
+    """Returns the values that are resharded just before or after a loop, with nothing to hide behind."""
+    found: set[int] = set()
     for node in graph.nodes:
         if makes_total(node):
             found.update(node.results)

@@ -81,7 +81,7 @@ def search(request: Request) -> Schedule:
 
 
 def _best_to_fit(family: Iterable[Variant], solver: "_VariantSolver", is_small: bool) -> _Solution | None:
-    """Returns the solution of the first variant that fits, or that of a later one if more room speeds it up."""
+    """Returns the solution of the first variant that fits, or of a later one if more room speeds it up."""
     best: _Solution | None = None
     expected_excess = 0.0  # half of what the last failure needed beyond a perfect division
     for position, variant in enumerate(family):

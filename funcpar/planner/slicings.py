@@ -30,14 +30,14 @@ class SliceableDimension(NamedTuple):
     least_bytes: int = 0
 
     def into(self, turns: int, grid: Grid) -> Slicing:
-        """Returns the slicing into so many turns, or as many as there can be. Where it can, it gives each rank
-        a part of every slice."""
+        """Returns the slicing into so many turns, or as many as there can be. Where it can, it gives each
+        rank a part of every slice."""
         turns = min(turns, self.size)
         outer = max(parts for parts in self.part_counts(grid) if self.size // parts >= turns)
         return Slicing(turns, self.dims, outer, self.least_bytes)
 
     def part_counts(self, grid: Grid) -> list[int]:
-        """Returns the numbers of equal parts into which some of the mesh's axes divide it, in rising order."""
+        """Returns the numbers of equal parts into which some of the mesh's axes divide it, sorted."""
         subsets = (axes for count in range(len(grid) + 1) for axes in itertools.combinations(grid, count))
         return sorted(parts for parts in set(map(math.prod, subsets)) if self.size % parts == 0)
 
@@ -52,7 +52,7 @@ class _Candidate(NamedTuple):
 
 
 def batch_of(graph: Graph) -> SliceableDimension | None:
-    """Returns the batch: a dimension that nearly all of forward's values have, and that needs the fewest loops.
+    """Returns the batch: a dimension that nearly all of forward's values have, with the fewest loops.
 
     A model with several towers has such a dimension in each.
     """
@@ -81,16 +81,12 @@ def batch_of(graph: Graph) -> SliceableDimension | None:
 
 def _weights(graph: Graph) -> dict[int, float]:
     """Returns the bytes that slicing each value of forward is worth."""
-    source: dict[int, int | None] = {
-        value: value for value in range(graph.input_count)
-    }  # the one input, if so
+    # For each value, the one input that it is made from, or None if there are several.
+    source: dict[int, int | None] = {value: value for value in range(graph.input_count)}
     weights = {}
     # A gradient may need nothing of forward, as that of a linear function does not.
-    phase = (
-        FORWARD
-        if any(node.phase == FORWARD and node.operands and not node.is_view for node in graph.nodes)
-        else BACKWARD
-    )
+    has_forward = any(node.phase == FORWARD and node.operands and not node.is_view for node in graph.nodes)
+    phase = FORWARD if has_forward else BACKWARD
     for node in graph.nodes:
         sources = {source[value] for value in node.operands}
         only_source = sources.pop() if len(sources) == 1 else None
@@ -122,14 +118,14 @@ def _candidates(graph: Graph, weights: dict[int, float]) -> Iterator[_Candidate]
 
 
 def dimensions_of_largest(graph: Graph, least_bytes: float) -> list[SliceableDimension]:
-    """Returns the dimensions of forward's largest value and of its views, if it has at least so many bytes."""
+    """Returns the dimensions of forward's largest value and of its views, if it has so many bytes."""
     made = [
         value for node in graph.nodes if node.phase == FORWARD and not node.is_view for value in node.results
     ]
     largest = max((graph.values[value] for value in made), key=lambda meta: meta.nbytes, default=None)
     if largest is None or largest.nbytes < least_bytes:
         return []
-    found = {}
+    found: dict[tuple[int, int], SliceableDimension] = {}
     for node in graph.nodes:
         for value in node.results:
             meta = graph.values[value]
@@ -142,7 +138,7 @@ def dimensions_of_largest(graph: Graph, least_bytes: float) -> list[SliceableDim
 
 
 def made_for_later_loops(graph: Graph, slicing: Slicing) -> frozenset[int]:
-    """Returns the forward nodes to recompute, so that a loop keeps nothing whole for a later loop of backward.
+    """Returns the forward nodes to recompute, so that a loop keeps nothing whole for a later one.
 
     What a stretch between the loops reads is kept all the same, and so is not made again.
     """

@@ -61,7 +61,7 @@ class Variants:
         return recomputing if recomputing.ideal_peak <= _NOTABLE_SAVING * plain.ideal_peak else plain
 
     def families(self) -> Iterator[Iterator[Variant]]:
-        """Yields the variants with just the loops that were asked for, then any with loops of the planner's."""
+        """Yields the variants with just the loops that were asked for, then any with the planner's."""
         yield self._recomputing_more(self._given)
         if self._request.microbatches is None:
             yield self._with_more_microbatches()
@@ -110,7 +110,7 @@ class Variants:
             yield self._variant(level, slicing)
 
     def _with_more_microbatches(self) -> Iterator[Variant]:
-        """Halves the microbatch while each rank keeps a part of it, then recomputes, and then halves it on."""
+        """Halves the microbatch while each rank keeps a part of it, then recomputes, then halves again."""
         batch, grid = self._batch, self._request.grid
         if batch is None:
             return
@@ -137,7 +137,7 @@ class Variants:
             yield self._variant(recomputed, slicing)
 
     def _around_largest_value(self) -> Iterator[Variant]:
-        """Yields the variants in which only the largest values are sliced, such as a language model's logits."""
+        """Yields the variants in which only the largest values are sliced, such as logits."""
         request, views = self._request, self._levels[0]
         least_bytes = _LARGEST_VALUES_SHARE * request.memory_limit * math.prod(request.grid)
         dimensions = dimensions_of_largest(self._merged(frozenset()), least_bytes)

@@ -112,7 +112,7 @@ def cuts_like(bound: Bound, other: Strategy, grid: Grid) -> list[Cuts]:
 
 
 def with_layouts_of(other: Strategy, strategies: Iterable[Strategy]) -> Strategy | None:
-    """Returns the one of these strategies whose operands and results have the layouts of `other`'s, if any."""
+    """Returns the strategy among these whose operands and results have the layouts of `other`'s, if any."""
     layouts = other.operands, other.results
     return next((each for each in strategies if (each.operands, each.results) == layouts), None)
 

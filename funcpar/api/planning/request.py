@@ -78,8 +78,8 @@ def query_for(
 
 
 def _microbatches(options: Options, signature: Signature) -> int | None:
-    """The planner adds no loop of its own to a call whose backward pass comes later, since it could only do so
-    by running forward twice. Nor does it to a module's other calls."""
+    """The planner adds no loop of its own to a call whose backward pass comes later, since it could only do
+    so by running forward twice. Nor does it to a module's other calls."""
     if options.microbatches is None and (options.is_module or signature.has_backward):
         return 1
     return options.microbatches

@@ -1,7 +1,5 @@
 """Answers a `PlanQuery` with a schedule: by the planner's search, or by verifying a stored one."""
 
-import dataclasses
-
 from funcpar.api.planning.query import PlanQuery
 from funcpar.api.warning import warn_at_callers_line
 from funcpar.core.units import show_bytes

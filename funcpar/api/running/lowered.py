@@ -102,8 +102,8 @@ def _run_with_loops(
 class _LoweredStretch:
     """Holds the programs of one stretch of a timeline. Mostly there is just one.
 
-    A rank skips the ops on a dimension of which it holds nothing, so each set of such dimensions needs another.
-    So does a loop's last slice, if it is shorter than the rest and its length is not symbolic.
+    A rank skips the ops on a dimension of which it holds nothing, so each set of such dimensions needs
+    another. So does a loop's last slice, if it is shorter than the rest and its length is not symbolic.
     """
 
     def __init__(self, timeline: Timeline, stretch: Stretch, ranks: Ranks, is_compiled: bool) -> None:
@@ -127,7 +127,7 @@ class _LoweredStretch:
         """The dimensions whose lengths may differ between turns."""
 
     def runs_at(self, resized: Resized) -> list[_Run]:
-        """Returns the one run of a stretch outside the loops, or a run for each turn whose slice is not empty."""
+        """Returns a stretch's one run, or for a loop, a run for each turn whose slice is not empty."""
         runs = []
         for turn in range(self._grid[-1] if self.stretch.is_loop else 1):
             fullest = (0,) * (len(self._grid) - 1) + (turn,)

@@ -1,7 +1,7 @@
 """Defines the two kinds of node through which values cross the edge of a loop. Both stand inside it.
 
-One *takes* the turn's slice of a whole value. The other adds the turn's slice, or its term, to a *total*, which
-exists from before the first turn and is complete after the last.
+One *takes* the turn's slice of a whole value. The other adds the turn's slice, or its term, to a *total*,
+which exists from before the first turn and is complete after the last.
 """
 
 import dataclasses
@@ -52,7 +52,7 @@ def total_dtype(meta: Meta, layout: Layout) -> torch.dtype:
 
 
 def taking(reader: Node, meta: Meta, layout: Layout, whole: int, result: int) -> Node:
-    """Returns the node that gives a whole value this layout in time. As a term, only the first turn has it."""
+    """Returns the node that gives a whole value this layout in time. Only the first turn has a term."""
     bound = _bound("take_slice", meta, meta.dtype)
     in_time = Strategy((replicated(meta.ndim),), (layout,), _splits(bound, layout))
     return Node(bound, bound.call, (whole,), (result,), reader.phase, reader.origin, in_time=in_time)

@@ -38,7 +38,7 @@ def is_loop(depth: float) -> bool:
 
 
 def place_nodes(graph: Graph, slicing: Slicing) -> Placement:
-    """Returns the placement with the fewest loops, in which values cross from one to another only if they must.
+    """Returns the placement with the fewest loops, between which values cross only if they must.
 
     Each node runs as late as it can. That puts forward into the loop of backward, after the count of labels.
     """
@@ -72,7 +72,8 @@ class _Placer:
     def latest(self, least_depths: Mapping[int, int]) -> Placement:
         """Gives each node the least depth that its readers allow, and no less than any in `least_depths`."""
         nodes, outputs = self._graph.nodes, set(self._graph.outputs)
-        depths, obstacles = [0] * len(nodes), {}
+        depths = [0] * len(nodes)
+        obstacles: dict[int, int] = {}
         last_before_pause = -1
         if self._graph.signature.has_backward:  # The caller's code runs after forward, so no loop goes on.
             last_before_pause = max((n for n, node in enumerate(nodes) if node.phase == FORWARD), default=-1)
@@ -106,9 +107,8 @@ class _Placer:
 
         Otherwise backward would join any small loop at the end, and all that it reads would be kept whole.
         """
-        made: dict[
-            int, tuple[float, Layout, bool]
-        ] = {}  # each value's depth, layout, and whether it is sliced
+        # Each value's depth, its layout, and whether it is made in slices.
+        made: dict[int, tuple[float, Layout, bool]] = {}
         found = {}
         for number, node in enumerate(self._graph.nodes):
             strategy, is_sliced = self._strategies[number], self._is_sliced[number]

@@ -100,7 +100,7 @@ class _LoopWriter:
         return self._copies[value, layout]
 
     def _leave(self, value: int, layout: Layout, maker: Node) -> Node:
-        """Adds the node that makes the value's total, and returns the node that hands that on after the loop."""
+        """Adds the node that makes the value's total, and returns the one that hands it on after the loop."""
         meta = self._graph.values[value]
         dtype = total_dtype(meta, layout)
         total = self.builder.add_value_like(value, dtype)

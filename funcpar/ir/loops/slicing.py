@@ -73,7 +73,7 @@ def strategies_in_time(graph: Graph, slicing: Slicing) -> list[Strategy | None]:
 def _around_large_values(
     graph: Graph, classes: DimensionClasses, cuts: Mapping[Hashable, tuple[Cut, ...]], least_bytes: int
 ) -> set[int]:
-    """Returns the nodes that read or make a large value with a cut, and those that lead from one to another."""
+    """Returns the nodes that read or make a large value with a cut, and those that lie between them."""
     large = {
         value
         for value, meta in enumerate(graph.values)

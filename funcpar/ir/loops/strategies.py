@@ -1,4 +1,4 @@
-"""Lists a node's strategies on a mesh with an axis in time, along which the graph has settled what it does."""
+"""Lists a node's strategies on a mesh with an axis in time, on which its strategy is already settled."""
 
 import functools
 from collections.abc import Sequence

@@ -30,7 +30,7 @@ from funcpar.planner.plan.tensors import PlannedTensor
 
 FILE_VERSION = 2
 MAX_FILE_BYTES = 256 << 20
-_IMPLIED_BY_VERSION_1 = {"capture": 1, "reduce_dtype": None, "slicing": None, "loops": []}
+_IMPLIED_BY_VERSION_1: dict[str, Any] = {"capture": 1, "reduce_dtype": None, "slicing": None, "loops": []}
 
 
 class PlanReports(NamedTuple):
