@@ -1,5 +1,6 @@
 """`shard_module`: a module whose forward is a sharded function of its parameters, for an ordinary loop."""
 
+import contextlib
 import copy
 import inspect
 import types
@@ -24,6 +25,7 @@ from funcpar.api.module_function import (
     function_of_state,
 )
 from funcpar.api.options import Options, checked_options
+from funcpar.api.running.no_sync import Accumulator
 from funcpar.api.sharded import Sharded
 from funcpar.api.stages import plan_together
 from funcpar.capture import Backward
@@ -55,7 +57,8 @@ def shard_module(
     The module is changed in place and returned. On real ranks DTensors replace its parameters, wherever they
     are held, and take over their hooks. Calls of other sizes share one more plan, and other modes get their
     own, all with the same layouts. `module.forward.plan()` is the example's plan. Every rank must call
-    `generate` and `save_pretrained`, if the module is transformers' or PEFT's.
+    `generate` and `save_pretrained`, if the module is transformers' or PEFT's. Within `module.no_sync()`,
+    `backward()` puts off summing the gradients over the ranks, where memory allows.
 
     Args:
         example_args: The positional arguments of one call. Meta tensors serve.
@@ -64,7 +67,15 @@ def shard_module(
             `in_specs`, `out_specs`, `memory_limit`, `compile`, `plan` and `reduce_dtype`. A given limit and
             the plan's memory leave out the optimizer's state. The default limit leaves room for Adam's.
     """
-    return shard_for_optimizer(module, mesh, example_args, example_kwargs, options, optimizer_copies=None)
+    shard_for_optimizer(module, mesh, example_args, example_kwargs, options, optimizer_copies=None)
+    add_no_sync(module)
+    return module
+
+
+def add_no_sync(sharded_module: Any) -> None:
+    """Gives the module the method that loops written for DDP call, unless it has one of its own."""
+    if not hasattr(sharded_module, "no_sync"):
+        sharded_module.no_sync = sharded_module.forward.no_sync
 
 
 @never_compiled
@@ -137,6 +148,7 @@ class ShardedForward:
             backward=Backward.ALWAYS,
         )
         self._sharded = Sharded(function)
+        self._accumulator = self._sharded._cache.accumulator = Accumulator()
 
     @never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -153,6 +165,10 @@ class ShardedForward:
     def warmup(self, /, *args: Any, **kwargs: Any) -> None:
         """Plans and compiles ahead of the first step, by a call whose results and changes are dropped."""
         self._sharded.warmup(*parameters_and_buffers(self._module), *args, **kwargs)
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """A block in which `backward()` puts off summing gradients over ranks, where memory allows."""
+        return self._accumulator.no_sync()
 
     @property
     def __code__(self) -> types.CodeType:
@@ -211,6 +227,7 @@ class ShardedForward:
             out_specs=out_specs,
             donate_argnums=tuple(len(state_names) + number for number in donate_argnums),
             plan=None,
+            microbatches=1,
             is_module=True,
         )
         names = state_names + positional_names(fn)

@@ -44,7 +44,7 @@ def run_stages(
             query = cache.adopt(traced, query, call, new_schedule, is_agreed=not is_warmup).query
             warn_of_idle_gpus(mesh)
         executable = cache.compile(cache.plan(query), ranks, call)
-        return run_forward(executable, traced, call, random_key, is_warmup)
+        return run_forward(executable, traced, call, random_key, is_warmup, cache.accumulator)
 
     try:
         # This compares the headers, and calls the two functions. If rank 0's key differs, it runs again.

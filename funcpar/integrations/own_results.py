@@ -25,14 +25,19 @@ def own_rows(x: Tensor, mesh: Mesh) -> Tensor:
     return _OwnRows.apply(x, mesh)
 
 
+def own_loss(losses: Tensor, total: Tensor, mesh: Mesh) -> Tensor:
+    """This rank's element of `losses`, whose gradient goes to their `total`. Ranks must scale it alike."""
+    return _OwnLoss.apply(own_rows(losses, mesh).squeeze(0), total, mesh)
+
+
 def own_result(results: Sequence[Tensor], mesh: Mesh) -> Tensor:
     """This rank's element of a list with one result for each rank, as a plain tensor."""
     return _OwnResult.apply(mesh, *results)
 
 
 def is_own_part(node: Any) -> bool:
-    """Whether a node of the autograd graph is that of `own_rows` or `own_result`."""
-    return node.name() in ("_OwnRowsBackward", "_OwnResultBackward")
+    """Whether a node of the autograd graph is that of one of the functions above."""
+    return node.name() in ("_OwnRowsBackward", "_OwnLossBackward", "_OwnResultBackward")
 
 
 def _prepare_backward(ctx: Any, mesh: Mesh) -> None:
@@ -65,6 +70,17 @@ class _OwnRows(torch.autograd.Function):
             return None, None
         joined = from_local(gradient / ctx.mesh.size, ctx.mesh, P(ctx.mesh.axis_names))
         return joined if ctx.is_split else gather(joined), None
+
+
+class _OwnLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, total: Tensor, mesh: Mesh) -> Tensor:
+        ctx.rank_count = mesh.size
+        return loss.clone()  # the trainer scales it in place
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return None, gradient / ctx.rank_count, None
 
 
 class _OwnResult(torch.autograd.Function):

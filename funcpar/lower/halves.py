@@ -157,7 +157,7 @@ def specialised(halves: Halves, graph: Graph, given: Sequence[bool], wanted: Col
     schedule = schedule._replace(
         inputs=(*saved, *given_cotangents, *zeros), instructions=tuple(instructions), outputs=outputs
     )
-    return Pass(graph, schedule, zeros, gradients, _outputs_sharing_memory(schedule, graph))
+    return Pass(graph, schedule, zeros, gradients, outputs_sharing_memory(schedule, graph))
 
 
 def _needed_for(
@@ -191,7 +191,7 @@ def _can_stand_for_sum(term: Slot, node: Node, writes: list[Slot], graph: Graph)
     )
 
 
-def _outputs_sharing_memory(schedule: Schedule, graph: Graph) -> tuple[int, ...]:
+def outputs_sharing_memory(schedule: Schedule, graph: Graph) -> tuple[int, ...]:
     owner = liveness_of(graph).owner
     taken = {owner[slot.value] for slot in schedule.inputs}
     sharing = []

@@ -11,6 +11,7 @@ from funcpar.ir.dimensions import DimensionClasses, PinnedCut
 from funcpar.ir.graph import BACKWARD, FORWARD, Graph
 from funcpar.ir.liveness import liveness_of
 from funcpar.ir.loops import Slicing
+from funcpar.ir.loops.early_backward import early_nodes
 from funcpar.ir.loops.placement import is_loop, place_nodes
 
 _MOST_CANDIDATES = 12
@@ -65,7 +66,7 @@ def batch_of(graph: Graph) -> SliceableDimension | None:
         return sum(weights[value] for value in candidate.reached)
 
     def rank_of(candidate: _Candidate) -> tuple[int, int, int]:
-        depths = place_nodes(graph, Slicing(2, ((candidate.value, candidate.dim),))).depths
+        depths = place_nodes(graph, Slicing(2, ((candidate.value, candidate.dim),)), pauses=False).depths
         loops = len(set(filter(is_loop, depths)))
         return loops or len(depths), candidate.dim, candidate.size
 
@@ -142,7 +143,8 @@ def made_for_later_loops(graph: Graph, slicing: Slicing) -> frozenset[int]:
 
     What a stretch between the loops reads is kept all the same, and so is not made again.
     """
-    depths, owner = place_nodes(graph, slicing).depths, liveness_of(graph).owner
+    pauses = graph.signature.has_backward and not early_nodes(graph, slicing)
+    depths, owner = place_nodes(graph, slicing, pauses).depths, liveness_of(graph).owner
     made_at = {value: depth for node, depth in zip(graph.nodes, depths) for value in node.results}
     kept, cut_off = {owner[value] for value in graph.outputs}, set()
     for node, depth in zip(graph.nodes, depths):

@@ -150,3 +150,8 @@ def as_dense(cotangent: Tensor | None) -> Any:
     """Makes a sparse cotangent dense, since no layout can hold one. An embedding with `sparse=True` that
     looks up rows of a result sends back such a cotangent."""
     return cotangent.to_dense() if cotangent is not None and cotangent.is_sparse else cotangent
+
+
+def is_split_tensor(x: Tensor) -> bool:
+    """Returns whether it is one of funcpar's own DTensors."""
+    return is_dtensor(x) and type(x) is not dtensor_type()

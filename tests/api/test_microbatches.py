@@ -14,6 +14,7 @@ import funcpar
 from funcpar import Mesh, P, shard
 from funcpar.errors import ArgumentError, ArgumentTypeError, PlanError
 from tests.captures import counting
+from tests.ranks import run_on_ranks
 
 MESH = Mesh(data=2)
 CLASS_WEIGHTS = torch.tensor([0.5, 2.0, 1.0, 3.0, 0.1], dtype=torch.float64)
@@ -182,9 +183,8 @@ def llama_step(dtype=torch.float64, vocabulary=32, **options):
 
 
 def ragged(batch, length, vocabulary=32):
-    return torch.randint(vocabulary, (batch, length)), torch.arange(length) < torch.arange(2, batch + 2)[
-        :, None
-    ]
+    lengths = torch.arange(2, batch + 2)
+    return torch.randint(vocabulary, (batch, length)), torch.arange(length) < lengths[:, None]
 
 
 def test_a_language_model_at_every_size():
@@ -247,6 +247,67 @@ def test_backward_may_come_later_and_from_only_some_results():
             found.append((results, torch.autograd.grad(total, leaves, allow_unused=True)))
         assert_close(*found)
     assert sharded.plan(params, x, labels).microbatches == 4
+
+
+def with_clamped_gradient(params, x, labels):
+    h = hidden(params, x)
+    h.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    return F.cross_entropy(h @ params["last"], labels)
+
+
+@pytest.mark.parametrize(
+    ("loss", "runs_early"),
+    [(mean_loss, True), (weighted_loss, True), (with_balancing_loss, True), (with_clamped_gradient, False)],
+)
+def test_a_later_backward_pass_from_a_loss_runs_in_forwards_loop_if_it_is_linear(loss, runs_early):
+    sharded, (params, x, labels) = shard(loss, MESH, microbatches=4), classifier(14)
+    leaves = [each.requires_grad_() for each in (*params.values(), x)]
+    found, expected = sharded(params, x, labels), loss(params, x, labels)
+    for scale in 0.3, -70.0:
+        gradients = [torch.autograd.grad(scale * y, leaves, retain_graph=True) for y in (found, expected)]
+        assert_close(*gradients)
+    ops = sharded.plan(params, x, labels).events.ops
+    assert runs_early != any(op.name == "mm" and op.phase == "backward" for op in ops)
+
+
+def test_float16_gradients_wait_for_the_losss_scale():
+    def loss(w, x):
+        return ((x @ w).float() * 1e-9).sum()
+
+    w, x = torch.ones(4, 4, dtype=torch.float16, requires_grad=True), torch.ones(8, 4, dtype=torch.float16)
+    found, expected = (
+        torch.autograd.grad(1e8 * f(w, x), w) for f in (shard(loss, MESH, microbatches=2), loss)
+    )
+    assert_close(found, expected)
+    assert found[0].all()
+
+
+def on_real_ranks():
+    mesh = Mesh(data=2)
+    for step, batch in zip(STEPS, (12, 7, 10, 13, 9)):
+        args = classifier(batch)
+        sharded = shard(step, mesh, in_specs=(P(), P("data"), P("data")), microbatches=3)
+        for _ in range(2):
+            assert_close(funcpar.gather(sharded(*args)), step(*args))
+    step, args = grad_and_value(mean_loss), classifier(12, torch.bfloat16)
+    sharded = shard(step, mesh, in_specs=(P("data"), P("data"), P("data")), microbatches=3)
+    assert_close(funcpar.gather(sharded(*args)), step(*args), rtol=0.03, atol=0.03)
+
+    params, x, labels = classifier()
+    labels[-1] = 5  # only one rank sees it, in its last turn
+    with pytest.raises(Exception, match="Target 5"):
+        shard(clipped_step, mesh, in_specs=(P(), P("data"), P("data")), microbatches=3)(params, x, labels)
+
+
+def test_on_real_ranks():
+    run_on_ranks(2, on_real_ranks)
+
+
+def test_inductor_compiles_a_loops_body():
+    step, args = torch.func.grad(lambda w, x: (x * w).sin().sum()), (torch.randn(4), torch.randn(6, 4))
+    sharded = shard(step, Mesh(data=1), microbatches=3, compile=True)
+    for _ in range(2):
+        assert_close(sharded(*args), step(*args))
 
 
 def test_a_failure_in_a_late_turn_costs_no_donated_argument():

@@ -21,7 +21,7 @@ from funcpar.api.autograd.unreached import ignore_missing_gradients
 from funcpar.capture.links import Alias, Links
 from funcpar.errors import CaptureError
 from funcpar.ir.signature import OutputRole, Signature
-from funcpar.runtime.ranks import dtensor_type, is_dtensor
+from funcpar.runtime.ranks import is_dtensor, is_split_tensor
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
@@ -98,7 +98,7 @@ class _ResultBuilder:
         view: Tensor | None
         if alias.is_repeat:
             view = base
-        elif alias.is_of_input and is_stored and _is_split_tensor(base):
+        elif alias.is_of_input and is_stored and is_split_tensor(base):
             view = _view_of_split_tensor(base, alias)
         else:
             view = _view(base, self._outputs[index], alias)
@@ -136,11 +136,6 @@ def _view(base: Any, output: Any, alias: Alias) -> Tensor | None:
     if any(size > 1 and stride != traced_stride for size, stride, traced_stride in strides):
         return None
     return base.as_strided(alias.shape, alias.strides, base.storage_offset() + alias.offset)
-
-
-def _is_split_tensor(x: Tensor) -> bool:
-    """Whether it is one of funcpar's own DTensors, of which any view can be made."""
-    return is_dtensor(x) and type(x) is not dtensor_type()
 
 
 def _view_of_split_tensor(base: Tensor, alias: Alias) -> Tensor:

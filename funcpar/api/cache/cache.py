@@ -17,6 +17,7 @@ from funcpar.api.planning.search import search_schedule
 from funcpar.api.running.checks import check_changes
 from funcpar.api.running.executable import Executable, executable_at, make_executable
 from funcpar.api.running.header import HeaderTemplate, Retry, call_header, header_template
+from funcpar.api.running.no_sync import Accumulator
 from funcpar.api.running.programs import Programs, load_programs
 from funcpar.api.tracing.traced import CallInputs, Traced
 from funcpar.core.progress import showing_progress
@@ -52,6 +53,8 @@ class StageCache:
         """The plans that all ranks are known to hold."""
         self.trained_names: set[str] = set()
         """The parameters of a module that any call so far has taken gradients for."""
+        self.accumulator: Accumulator | None = None
+        """For a module's `forward`, what holds its gradients under `no_sync`."""
 
     def trace(self, arguments: Arguments, will_run: bool, on_all_ranks: bool) -> tuple[Traced, CallInputs]:
         """A trace that holds for the call, and the call's inputs to it.

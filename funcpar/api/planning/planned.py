@@ -10,6 +10,7 @@ from funcpar.core.symbols import SymbolValues
 from funcpar.ir.graph import Graph
 from funcpar.ir.schedule import SavedSchedule
 from funcpar.ir.signature import Signature
+from funcpar.ir.sizes import Resized
 from funcpar.ir.timeline import Timeline, TimelineSettings, arrange
 from funcpar.planner.plan import Plan, make_plan, planned_tensors
 
@@ -38,6 +39,16 @@ class Planned:
     @cached_property
     def size_range(self) -> SizeRange:
         return SizeRange(self.plan.saved_schedule, self.timeline)
+
+    def peak_bytes(self, resized: Resized) -> int:
+        """The most that the whole call holds on one device, at sizes that the plan serves."""
+        if resized.values.has_symbols:
+            return self.size_range.peak_bytes(resized)
+        return self.timeline.ledger.peak.bytes
+
+    def spare_bytes(self, resized: Resized) -> int:
+        """What that leaves of the memory limit."""
+        return self.plan.saved_schedule.memory_limit - self.peak_bytes(resized)
 
     @cached_property
     def schedule_hash(self) -> int:

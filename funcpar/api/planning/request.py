@@ -16,6 +16,7 @@ from funcpar.core.mesh import Mesh
 from funcpar.core.meta import Meta
 from funcpar.core.spec import P, Pin, resolve, spec_of
 from funcpar.ir.graph import Graph
+from funcpar.ir.loops.early_backward import starts_from_one_number
 from funcpar.ir.passes import BoundaryConstraint, with_boundary_constraints
 from funcpar.ir.signature import InputRole, Signature
 from funcpar.planner import Output, Request, resolve_pins
@@ -61,7 +62,7 @@ def query_for(
         call.memory_limit,
         donated=donated,
         may_donate=not function.options.is_module and not signature.has_backward,
-        microbatches=_microbatches(function.options, signature),
+        microbatches=_microbatches(function.options, graph),
     )
     argument_specs = tuple(map(_unless_free, in_specs))
     return PlanQuery(
@@ -77,10 +78,10 @@ def query_for(
     )
 
 
-def _microbatches(options: Options, signature: Signature) -> int | None:
-    """The planner adds no loop of its own to a call whose backward pass comes later, since it could only do
-    so by running forward twice. Nor does it to a module's other calls."""
-    if options.microbatches is None and (options.is_module or signature.has_backward):
+def _microbatches(options: Options, graph: Graph) -> int | None:
+    """If a call's backward pass comes later, the planner adds loops of its own only if that starts from a
+    loss alone. Otherwise it could only do so by running forward twice."""
+    if options.microbatches is None and graph.signature.has_backward and not starts_from_one_number(graph):
         return 1
     return options.microbatches
 

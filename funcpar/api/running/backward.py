@@ -7,8 +7,10 @@ from torch import Tensor
 from funcpar._torch.memory import for_reading
 from funcpar._torch.transforms import keeps_graph
 from funcpar.api.autograd.function import Gradients
+from funcpar.api.running.backward_programs import Variant
 from funcpar.api.running.executable import Executable
 from funcpar.api.running.modes import program_modes
+from funcpar.api.running.no_sync import Accumulation
 from funcpar.api.running.out_of_memory import explained, is_out_of_memory
 from funcpar.capture.state import CallWrites
 from funcpar.ir.signature import OutputRole, Signature
@@ -23,13 +25,14 @@ def run_backward(
     random_key: Key,
     checks: Sequence[ValueCheck],
     writes: CallWrites | None,
+    accumulation: Accumulation | None,
     saved: list[Tensor],
     cotangents: Sequence[Tensor | None],
     is_wanted: Sequence[bool],
 ) -> Gradients:
     """Returns a gradient or None for each flag of `is_wanted`, and repeats what hooks wrote to Python state.
 
-    The first five arguments are those of the forward pass, and the rest are those of a `BackwardFunction`.
+    The first six arguments are those of the forward pass, and the rest are those of a `BackwardFunction`.
     """
     planned, programs = executable.planned, executable.programs.backward
     assert programs is not None
@@ -52,8 +55,15 @@ def run_backward(
 
     try:
         with program_modes(random_key):
-            wanted = (*destinations, *stored_by_hooks)
-            pieces = programs.run(call_number, executable.resized, saved_pieces, given, wanted, checks)
+            variant = Variant(tuple(x is not None for x in given), (*destinations, *stored_by_hooks))
+            present = [x for x in given if x is not None]
+
+            def run(variant: Variant, terms: list[Pieces]) -> dict[int, Pieces]:
+                return programs.run(
+                    call_number, executable.resized, variant, saved_pieces, present, terms, checks
+                )
+
+            pieces = accumulation(variant, run) if accumulation else run(variant, [])
             # Joining may copy, so each output's pieces are freed as soon as they are joined.
             outputs = {index: executable.gradient_joiners[index](pieces.pop(index)) for index in list(pieces)}
     except RuntimeError as error:

@@ -11,6 +11,7 @@ from funcpar.api.autograd.refusal import refuse_through, refusing
 from funcpar.api.running.backward import run_backward
 from funcpar.api.running.executable import Executable, graph_inputs
 from funcpar.api.running.modes import checking_values, program_modes
+from funcpar.api.running.no_sync import Accumulator
 from funcpar.api.running.results import enable_gradients, finish_call, writes_of
 from funcpar.api.tracing.traced import CallInputs, Traced
 from funcpar.ops.value_check import ValueCheck
@@ -20,9 +21,15 @@ from funcpar.runtime.ranks import Key
 
 
 def run_forward(
-    executable: Executable, traced: Traced, call: CallInputs, random_key: Key, is_warmup: bool
+    executable: Executable,
+    traced: Traced,
+    call: CallInputs,
+    random_key: Key,
+    is_warmup: bool,
+    accumulator: Accumulator | None,
 ) -> ForwardPass:
     """Runs the forward program. A warm-up changes nothing that the caller can see."""
+    accumulation = accumulator.begin_call(executable, call.tensors) if accumulator else None
     signature, mesh = traced.signature, executable.planned.query.function.mesh
     writes = writes_of(traced, call)
     finish = functools.partial(finish_call, traced, writes, call.tensors, call.sizes, executable.node_outputs)
@@ -56,6 +63,7 @@ def run_forward(
             random_key,
             checks,
             hook_writes,
+            None if is_warmup else accumulation,
         ),
         inputs=_differentiated(executable, call.tensors),
         differentiable=[each.requires_grad for each in executable.node_outputs],

@@ -62,8 +62,7 @@ class Lowered:
 
         host_bytes = 0
         if planned.query.device == "cpu":
-            is_symbolic = resized.values.has_symbols
-            peak = planned.size_range.peak_bytes(resized) if is_symbolic else timeline.ledger.peak.bytes
+            peak = planned.peak_bytes(resized) if resized.values.has_symbols else timeline.ledger.peak.bytes
             host_bytes = peak * self._rank_count
 
         def run(inputs: list[Pieces], on_commit: Callable[[], None] = nothing) -> list[Pieces]:

@@ -29,7 +29,8 @@ class JoinableForward:
     """A model's `forward` with two more keywords. Without them it is unchanged, so users can still call it.
 
     With `joined_ranks`, the batch is that many ranks' rows, and the loss has an element for each rank. With
-    `only_loss`, no other result is returned, so none is kept or sent.
+    `only_loss`, no other result is returned, so none is kept or sent. With both, backward starts from the
+    sum of the ranks' losses, which is returned beside them. The planner may then add loops.
 
     It is no closure, because a deep copy of the model must get a `forward` of its own.
     """
@@ -55,7 +56,10 @@ class JoinableForward:
             return results
         _check_by_row(results)
         # `shard_module` gathers every result of a call that returns no scalar, and these must stay split.
-        return tree_map_only(Tensor, lambda x: constrain(x, P(self._axes)), results), torch.zeros(())
+        total = torch.zeros(())
+        if only_loss and "loss" in results:
+            total, results = results["loss"].sum(), {"loss": results["loss"].detach()}
+        return tree_map_only(Tensor, lambda x: constrain(x, P(self._axes)), results), total
 
 
 def _check_by_row(results: Any) -> None:

@@ -30,7 +30,7 @@ from funcpar.integrations.hf.outside_uses import refuse_calls_of_submodules
 from funcpar.integrations.hf.rank_losses import NotJoinableError
 from funcpar.integrations.hf.token_scores import TokenScores
 from funcpar.integrations.hf.weights import without_adapters
-from funcpar.integrations.own_results import own_rows
+from funcpar.integrations.own_results import own_loss, own_rows
 from funcpar.integrations.turns import run_in_turns
 from funcpar.runtime import together
 from funcpar.runtime.world import world_agreement
@@ -131,7 +131,9 @@ class PerRankModel:
         joined = from_local(tensors, mesh, P(mesh.axis_names), pad=pads)
         kwargs = kwargs | joined | {"joined_ranks": mesh.size, "only_loss": only_loss}
         self._shard_once((), kwargs, ragged=pads)
-        results, _ = self.model.forward(**kwargs)
+        results, total = self.model.forward(**kwargs)
+        if only_loss and "loss" in results:
+            return {"loss": own_loss(results["loss"], total, mesh)}
 
         has_decoder = getattr(without_adapters(self.model).config, "is_encoder_decoder", False)
 

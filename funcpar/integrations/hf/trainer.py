@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from funcpar.api.shard_module import OPTIONS, shard_for_optimizer
+from funcpar.api.shard_module import OPTIONS, add_no_sync, shard_for_optimizer
 from funcpar.core.mesh import Mesh, as_mesh
 from funcpar.errors import ArgumentError, ArgumentTypeError
 from funcpar.integrations.hf.arguments import check_arguments, optimizer_copies
@@ -122,6 +122,7 @@ class TrainerMixin(CheckpointMixin):
         plans_training = self.train_dataset is not None and not self.model.training
         with _training(self.model) if plans_training else contextlib.nullcontext():
             shard_for_optimizer(self.model, self.mesh, args, kwargs, options, copies, ragged)
+        add_no_sync(self.model)  # accelerate looks for it in each step
 
         # Neither loading nor initialising may change the masks that dropout draws.
         with torch.random.fork_rng(devices=[]), torch.autocast(self.args.device.type, enabled=False):

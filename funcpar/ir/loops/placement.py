@@ -37,17 +37,20 @@ def is_loop(depth: float) -> bool:
     return depth % 2 == 1
 
 
-def place_nodes(graph: Graph, slicing: Slicing) -> Placement:
+def place_nodes(graph: Graph, slicing: Slicing, pauses: bool) -> Placement:
     """Returns the placement with the fewest loops, between which values cross only if they must.
 
     Each node runs as late as it can. That puts forward into the loop of backward, after the count of labels.
+
+    Args:
+        pauses: Whether the caller's code runs after forward, so that no loop can go on into backward.
     """
     strategies = strategies_in_time(graph, slicing)
     while True:
-        placer = _Placer(graph, strategies)
+        placer = _Placer(graph, strategies, pauses)
         placement = placer.latest({})
         needless = placer.needless_loops(placement.depths, slicing.turns)
-        if not needless and placement.obstacles and not graph.signature.has_backward:
+        if not needless and placement.obstacles and not pauses:
             depths = placer.latest(placer.earliest_for_backward(placement.depths)).depths
             placement = placement._replace(depths=depths)
             needless = placer.needless_loops(depths, slicing.turns)
@@ -59,8 +62,8 @@ def place_nodes(graph: Graph, slicing: Slicing) -> Placement:
 class _Placer:
     """Finds depths for the nodes of one graph, given the strategy in time of each that is sliced."""
 
-    def __init__(self, graph: Graph, strategies: Sequence[Strategy | None]) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, strategies: Sequence[Strategy | None], pauses: bool) -> None:
+        self._graph, self._pauses = graph, pauses
         self._is_sliced = [strategy is not None for strategy in strategies]
         self._strategies = [strategy or _whole(node) for node, strategy in zip(graph.nodes, strategies)]
         self._readings: dict[int, list[_Reading]] = defaultdict(list)
@@ -75,7 +78,7 @@ class _Placer:
         depths = [0] * len(nodes)
         obstacles: dict[int, int] = {}
         last_before_pause = -1
-        if self._graph.signature.has_backward:  # The caller's code runs after forward, so no loop goes on.
+        if self._pauses:
             last_before_pause = max((n for n, node in enumerate(nodes) if node.phase == FORWARD), default=-1)
         floor = 0
         for number, node in reversed(list(enumerate(nodes))):

@@ -15,6 +15,7 @@ from funcpar._torch.ops import argument_values
 from funcpar.core.layout import Layout
 from funcpar.core.meta import Meta
 from funcpar.ir.graph import Graph, Loop, Node, identity_node
+from funcpar.ir.loops.early_backward import with_early_backward
 from funcpar.ir.loops.edges import taking, total_dtype, totalling
 from funcpar.ir.loops.placement import Placement, is_loop, place_nodes
 from funcpar.ir.loops.slicing import Slicing
@@ -28,10 +29,11 @@ def with_loops(graph: Graph, slicing: Slicing | None) -> Graph:
     """Returns the graph that runs in these slices. If nothing can, that is the graph itself."""
     if slicing is None:
         return graph
-    placement = place_nodes(graph, slicing)
+    unlooped, graph = graph, with_early_backward(graph, slicing)
+    placement = place_nodes(graph, slicing, pauses=graph.signature.has_backward)
     depths = placement.depths
     if not any(map(is_loop, depths)):
-        return graph
+        return unlooped
     writer = _LoopWriter(graph, placement)
     in_order = sorted(range(len(depths)), key=lambda number: -depths[number])
     for depth, numbers in itertools.groupby(in_order, depths.__getitem__):

@@ -35,6 +35,7 @@ from funcpar.runtime.split.info import (
     replicated_info,
 )
 from funcpar.runtime.split.mirrors import MIRROR, Mirror, mirror_of, rebind, refreshed_local
+from funcpar.runtime.split.put_off import complete_gradient
 from funcpar.runtime.split.resharder import Resharder, whole_value
 from funcpar.runtime.split.strides import dense_strides, unshared
 
@@ -123,6 +124,20 @@ class SplitTensor(DTensor):
         elif not isinstance(value, SplitTensor):
             value = laid_out(value, replicated(value.ndim), info.mesh)
         rebind(self, value)
+
+    @property
+    def grad(self) -> Tensor | None:
+        complete_gradient(self)
+        return subclass.tensor_grad.__get__(self)
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        complete_gradient(self)
+        subclass.tensor_grad.__set__(self, value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
 
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         if grad_placements is not None:

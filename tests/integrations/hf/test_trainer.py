@@ -22,6 +22,8 @@ from torch import nn
 import funcpar
 from examples import finetune_chat
 from funcpar import Mesh, P
+from funcpar.api.running.backward_programs import BackwardPrograms, Stage
+from funcpar.api.running.programs import load_programs
 from funcpar.integrations.hf import Trainer, TrainerMixin
 from funcpar.integrations.hf.per_rank import PerRankModel
 from funcpar.integrations.hf.position import Position
@@ -83,6 +85,36 @@ def check_means_over_unequal_counts(folder):
         for trainer in (stock, ours):
             trainer.train()
     assert_same_logs(logs(ours), logs(stock))
+
+
+def check_logits_that_fit_only_in_slices(folder):
+    def wide_llama():
+        torch.manual_seed(0)
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(**runs.SIZES | {"vocab_size": 1024}))
+
+    def note_plan(planned, ranks):
+        plans.append(planned.plan)
+        return load_programs(planned, ranks)
+
+    plans, data = [], rows([200, 256, 256, 190] * 2)
+    args = arguments(folder, per_device_train_batch_size=1, gradient_accumulation_steps=2)
+    stock, ours = both_trainers(wide_llama, args, data, memory_limit="1800KiB")
+    with only_joined(), mock.patch("funcpar.api.cache.cache.load_programs", note_plan):
+        for trainer in (stock, ours):
+            trainer.train()
+    assert_same_logs(logs(ours), logs(stock))
+    assert plans and all(plan.events.loops for plan in plans)
+    assert not [op for plan in plans for op in plan.events.ops if (op.name, op.phase) == ("mm", "recompute")]
+
+
+def check_accumulation_puts_off_the_sums(folder):
+    args = arguments(folder, gradient_accumulation_steps=2)
+    stock, ours = both_trainers(llama, args, rows(RAGGED), param_specs=P())
+    with mock.patch.object(BackwardPrograms, "run", autospec=True, side_effect=BackwardPrograms.run) as run:
+        for trainer in (stock, ours):
+            trainer.train()
+    assert_same_logs(logs(ours), logs(stock))
+    assert [call.args[3].stage for call in run.call_args_list[-2:]] == [Stage.FIRST, Stage.LAST]
 
 
 def check_padding_on_the_left(folder):
@@ -251,6 +283,8 @@ def check_the_example(folder):
 def all_checks(folder):
     runs.pose_as_torchrun()
     check_accumulation_and_prediction(folder / "llama")
+    check_logits_that_fit_only_in_slices(folder / "slices")
+    check_accumulation_puts_off_the_sums(folder / "no_sync")
     check_means_over_unequal_counts(folder / "bert")
     check_padding_on_the_left(folder / "left")
     check_a_model_whose_batches_cannot_be_joined(folder / "tagger")
