@@ -45,7 +45,7 @@ def predictions(model: torch.nn.Module, microbatches: int) -> dict[str, float]:
 
     def plan_under(limit: int | None) -> funcpar.Plan:
         options: dict[str, Any] = {"in_specs": P("data"), "donate_argnums": 0, "memory_limit": limit}
-        return funcpar.shard(accumulating_step(model), MESH, **options).plan(params, batches)
+        return funcpar.shard(accumulating_step(model), MESH, microbatches=1, **options).plan(params, batches)
 
     roomy = plan_under(None)
     try:

@@ -1,9 +1,10 @@
 """The workloads of `step_time.py`, and each contender's training loop for them."""
 
+import contextlib
 import copy
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -229,7 +230,9 @@ def ours(workload: Workload, mesh: funcpar.Mesh, **options: Any) -> Contender:
     return Contender(step, lambda: (state, workload.batch), lambda: sharded.plan(*state, workload.batch))
 
 
-def peer(name: str, workload: Workload, device: torch.device, compile: bool) -> Contender:
+def peer(
+    name: str, workload: Workload, device: torch.device, compile: bool, microbatches: int = 1
+) -> Contender:
     """Returns the contender that trains a copy of the workload with the named part of PyTorch."""
     _, optimizer_class, settings = OPTIMIZERS[workload.optimizer]
     model, batch = copy.deepcopy(workload.model), workload.batch
@@ -244,7 +247,7 @@ def peer(name: str, workload: Workload, device: torch.device, compile: bool) -> 
     if name == "FSDP2":
         model.to(memory_format=torch.contiguous_format)  # it takes no other
         for module in (*workload.blocks(model), model):
-            fully_shard(module, mesh=ranks)
+            fully_shard(module, mesh=ranks, reshard_after_forward=False if microbatches > 1 else None)
     elif name.startswith("DDP"):
         run = DistributedDataParallel(model, gradient_as_bucket_view=True)
     if compile and name == "FSDP2":
@@ -264,12 +267,22 @@ def peer(name: str, workload: Workload, device: torch.device, compile: bool) -> 
         else:
             optimizer = optimizer_class(groups, fused=True, **settings)
 
+    def backward(microbatch: Sequence[Tensor], is_last: bool) -> Tensor:
+        if name == "FSDP2":  # it keeps the weights gathered from one microbatch to the next
+            model.set_requires_gradient_sync(is_last)
+            model.set_reshard_after_backward(is_last)
+            model.set_is_last_backward(is_last)
+        with run.no_sync() if name.startswith("DDP") and not is_last else contextlib.nullcontext():
+            loss = workload.loss(run, *microbatch) / microbatches
+            loss.backward()
+        return loss.detach()
+
     def step() -> Tensor:
-        loss = workload.loss(run, *batch)
-        loss.backward()
+        slices = zip(*(x.chunk(microbatches) for x in batch))
+        losses = [backward(each, number == microbatches) for number, each in enumerate(slices, 1)]
         optimizer.step()
         optimizer.zero_grad()
-        return loss.detach()
+        return sum(losses[1:], losses[0])
 
     def held() -> Any:
         buckets = run.reducer._get_zeros_like_grad_buckets() if name.startswith("DDP") else []

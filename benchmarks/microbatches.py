@@ -1,48 +1,64 @@
-"""Plans Llama-3-8B's step on 8 H100s for batches that need a loop, and for those that do not.
+"""Steps that run in loops, against their targets.
 
-    python benchmarks/microbatches.py
+    python benchmarks/microbatches.py planning
+    python benchmarks/microbatches.py towers
+    python -m tests.mock_gpu --no-values benchmarks/microbatches.py head    # or plain python, with a card
+    torchrun --nproc-per-node 2 benchmarks/microbatches.py peers
 
-The model is on the meta device, and no option is given but `donate_argnums`. Planning times are measured, in
-a process for each batch, and include capture. All other figures are the planner's predictions.
+Each part updates its own entry in the results file. docs/microbatches.md has the method.
 """
 
+import argparse
+import functools
+import json
 import multiprocessing
+import os
 import time
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import transformers
-from measuring import adamw_step, write_results
+from contenders import AXIS, gpt2, ours, peer
+from measuring import RESULTS, adamw_step, interleaved, peak_bytes, share_allocator_settings, write_results
+from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
 
 import funcpar
+from funcpar import Mesh
 
+Results = dict[str, Any]
+
+LLAMA_3_8B = {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336}
+LLAMA_3_2_1B = {
+    "num_hidden_layers": 16,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "tie_word_embeddings": True,
+}
 LENGTH = 8192
-WITHOUT_LOOP, WITH_LOOP = (8, 16, 32), (512, 5120)
-"""The numbers of sequences."""
-CONFIG = transformers.LlamaConfig(
-    vocab_size=128256,
-    num_hidden_layers=32,
-    hidden_size=4096,
-    intermediate_size=14336,
-    num_attention_heads=32,
-    num_key_value_heads=8,
-    max_position_embeddings=LENGTH,
-)
+WITHOUT_LOOP, WITH_LOOP = (8, 16), (512, 5120)
+"""The numbers of sequences that Llama-3-8B is planned for."""
+MICROBATCHES = 8
 
 
-def whole_step(sequences: int) -> tuple[Any, tuple[Any, ...]]:
+def llama(sizes: dict[str, Any]) -> Any:
+    config = transformers.LlamaConfig(
+        vocab_size=128256, num_attention_heads=32, num_key_value_heads=8, **sizes
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def plan_large_step(sequences: int) -> Results:
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16)
-        step, params, state = adamw_step(model)
-        return step, (params, state, torch.zeros(sequences, LENGTH, dtype=torch.long))
-
-
-def measure(sequences: int) -> dict[str, Any]:
-    step, args = whole_step(sequences)
-    mesh = funcpar.Mesh(data=8, hardware="h100")
+        step, params, state = adamw_step(llama(LLAMA_3_8B))
+        batch = torch.zeros(sequences, LENGTH, dtype=torch.long)
     microbatches = 1 if sequences in WITHOUT_LOOP else None
+    sharded = funcpar.shard(
+        step, Mesh(data=8, hardware="h100"), donate_argnums=(0, 1), microbatches=microbatches
+    )
     start = time.process_time()
-    plan = funcpar.shard(step, mesh, donate_argnums=(0, 1), microbatches=microbatches).plan(*args)
+    plan = sharded.plan(params, state, batch)
     return {
         "planning seconds": time.process_time() - start,
         "microbatches": plan.microbatches,
@@ -52,13 +68,102 @@ def measure(sequences: int) -> dict[str, Any]:
     }
 
 
-def main() -> None:
+def planning() -> Results:
+    """Plans Llama-3-8B's step on 8 H100s, in a process for each batch."""
     results = {}
     for sequences in (*WITHOUT_LOOP, *WITH_LOOP):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            results[str(sequences)] = pool.apply(measure, (sequences,))
-        print(sequences, results[str(sequences)], flush=True)
-    write_results("microbatches", results)
+            results[str(sequences)] = pool.apply(plan_large_step, (sequences,))
+    return results
+
+
+def head() -> Results:
+    """Trains Llama-3.2-1B on one card, under a limit that its logits do not fit in."""
+    with torch.device("cuda"):
+        train_step, params, state = adamw_step(llama(LLAMA_3_2_1B))
+        batch = torch.zeros(4, 2048, dtype=torch.long)
+    step = funcpar.shard(train_step, Mesh(data=1), donate_argnums=(0, 1), memory_limit="17GiB")
+    for _ in range(3):
+        torch.cuda.reset_peak_memory_stats()
+        params, state, _ = step(params, state, batch)
+    plan = step.plan(params, state, batch)
+    return {
+        "card": "mock" if "MOCK_GPU" in os.environ else torch.cuda.get_device_name(),
+        "GiB": torch.cuda.max_memory_allocated() / 2**30,
+        "planned GiB": plan.peak_memory / 2**30,
+        "turns": plan.microbatches,
+        "recomputed ops": sorted({op.name for op in plan.events.ops if op.phase == "recompute"}),
+    }
+
+
+def peers() -> Results:
+    """Trains distilgpt2 in microbatches, beside DDP and FSDP2 that reduce once in a step."""
+    allocator = share_allocator_settings()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    mesh, workload = Mesh(**{AXIS: int(os.environ["WORLD_SIZE"])}), gpt2(32, 128, quick=False)
+    contenders = {"funcpar": ours(workload, mesh, microbatches=MICROBATCHES)}
+    for name in ("DDP", "FSDP2"):
+        contenders[name] = peer(name, workload, mesh.device, compile=False, microbatches=MICROBATCHES)
+    losses: dict[str, float] = {}
+
+    def seconds_of_step(name: str) -> float:
+        seconds, losses[name] = contenders[name].timed()
+        return seconds
+
+    steps = {name: functools.partial(seconds_of_step, name) for name in contenders}
+    rows: Results = interleaved(steps, rounds=3, self_timed=True)
+    if max(losses.values()) > 1.001 * min(losses.values()):
+        raise AssertionError(f"The contenders reached different losses: {losses}")
+    for name, contender in contenders.items():
+        rows[name] |= {"bytes": contender.peak(mesh.device), "allocator": allocator}
+    rows["funcpar"]["predicted"] = contenders["funcpar"].plan().peak_memory
+    return rows
+
+
+def towers() -> Results:
+    """Takes a contrastive loss's gradients over 4,096 pairs, under a quarter of eager PyTorch's peak."""
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    layers = [nn.TransformerEncoderLayer(64, 4, 256, dropout=0, batch_first=True) for _ in range(2)]
+    model = nn.ModuleList(nn.TransformerEncoder(layer, 2) for layer in layers)
+    batches = [torch.randn(4096, 16, 64) for _ in model]
+
+    def loss(params: list[dict[str, Tensor]], batches: list[Tensor]) -> Tensor:
+        outputs = map(torch.func.functional_call, model, params, batches)
+        first, second = (F.normalize(x.mean(1)) for x in outputs)
+        scores, labels = 10 * first @ second.T, torch.arange(len(first))
+        return F.cross_entropy(scores, labels) + F.cross_entropy(scores.T, labels)
+
+    def by_autograd() -> tuple[Tensor, ...]:  # it needs less memory than `torch.func.grad`
+        return torch.autograd.grad(loss(params, batches), list(model.parameters()))
+
+    params = [dict(tower.named_parameters()) for tower in model]
+    argument_bytes = sum(x.nbytes for x in (*model.parameters(), *batches))
+    eager_bytes = argument_bytes + peak_bytes(by_autograd)
+    sharded = funcpar.shard(torch.func.grad(loss), Mesh(data=1), memory_limit=eager_bytes // 4)
+    found = parameters_to_vector(x for tower in sharded(params, batches) for x in tower.values())
+    expected, plan = parameters_to_vector(by_autograd()), sharded.plan(params, batches)
+    return {
+        "eager bytes": eager_bytes,
+        "bytes": argument_bytes + peak_bytes(lambda: sharded(params, batches)),
+        "microbatches": plan.microbatches,
+        "loops": len(plan.events.loops),
+        "relative difference": ((found - expected).norm() / expected.norm()).item(),
+    }
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (planning, head, peers, towers)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", choices=parts)
+    name = parser.parse_args().part
+    found = parts[name]()
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(found, indent=1))
+        path = RESULTS / "microbatches.json"
+        earlier = json.loads(path.read_text())["results"] if path.exists() else {}
+        write_results("microbatches", earlier | {name: found})
 
 
 if __name__ == "__main__":

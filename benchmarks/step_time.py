@@ -98,7 +98,7 @@ class Bench:
         for name, workload in self.workloads():
             results[name] = rows = {}
             for label, limit in (("funcpar", None), ("funcpar, tightest", self._tightest(workload))):
-                contender = ours(workload, self.mesh, memory_limit=limit)
+                contender = ours(workload, self.mesh, memory_limit=limit, microbatches=1)
                 rows[label] = {"bytes": contender.peak(self.mesh.device), "limit": limit}
                 rows[label]["predicted"] = contender.plan().peak_memory
             for label in (workload.peers[0], "FSDP2"):
@@ -115,9 +115,9 @@ class Bench:
         return results
 
     def _tightest(self, workload: Workload) -> int:
-        """Returns the least `memory_limit` that a plan can meet, which the error for a lower one names."""
+        """Returns the least `memory_limit` that a plan without loops can meet, as the error names it."""
         try:
-            ours(workload, self.mesh, memory_limit=1).plan()
+            ours(workload, self.mesh, memory_limit=1, microbatches=1).plan()
         except funcpar.Error as error:
             return int(re.findall(r"\((\d+) bytes\)", str(error))[0])
         raise AssertionError("A plan fits in one byte.")

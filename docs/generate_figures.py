@@ -391,6 +391,36 @@ def accumulation() -> str:
     return table(["microbatches", "peak with room to spare", "smallest peak found"], lines)
 
 
+def microbatches() -> str:
+    """Returns the figures of steps that run in loops."""
+    results = read("microbatches")
+    planned = [
+        [
+            f"{int(sequences):,}",
+            row["microbatches"],
+            "yes" if row["recomputes"] else "no",
+            f"{row['planning seconds']:.0f} s",
+            f"{row['predicted GiB']:.1f} GiB",
+            f"{row['predicted tokens per second']:,.0f}",
+        ]
+        for sequences, row in results["planning"].items()
+    ]
+    header = ["sequences", "microbatches", "recomputes", "planning", "predicted peak", "predicted tokens/s"]
+    peers, head, towers = results["peers"], results["head"], results["towers"]
+    trained = [[name, median_and_range(row), mib(row["bytes"])] for name, row in peers.items()]
+    over_plan = peers["funcpar"]["bytes"] / peers["funcpar"]["predicted"]
+    others = (
+        f"funcpar's peak there is {over_plan:.3f} of its plan's. Under `head`, on the {head['card']} card, the "
+        f"step takes {head['GiB']:.1f} GiB in {head['turns']} turns, and recomputes "
+        f"{', '.join(head['recomputed ops']) or 'nothing'}. Under `towers` it takes {mib(towers['bytes'])} MiB "
+        f"where eager takes {mib(towers['eager bytes'])}, in {towers['loops']} loops of {towers['microbatches']} "
+        f"turns, and the gradients differ by {towers['relative difference']:.0e} of their norm. Measured on "
+        f"{machine('microbatches')}."
+    )
+    tables = table(header, planned), table(["`peers`", "step", "peak, MiB"], trained)
+    return "\n\n".join([*tables, paragraph(others)])
+
+
 def checkpoint_memory() -> str:
     """Returns the table of a rank's peak memory while a model is initialised, loaded and saved."""
     stages, lines = ("init", "load safetensors", "load", "save"), []
@@ -521,6 +551,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "planning-time": planning_time,
     "pinned-layouts": pinned_layouts,
     "accumulation": accumulation,
+    "microbatches": microbatches,
     "muon-drift": muon_drift,
     "convergence": convergence,
     "generation": generation,

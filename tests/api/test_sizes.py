@@ -265,7 +265,7 @@ def chain(weights, x):
 
 def test_a_size_that_would_pass_the_memory_limit_is_planned_again(counts):
     weights, gradient, limit = [rows(32, 32) for _ in range(6)], torch.func.grad(chain), 3_000_000
-    sharded = shard(gradient, Mesh(a=1), memory_limit=limit)
+    sharded = shard(gradient, Mesh(a=1), memory_limit=limit, microbatches=1)
     searches, recomputes = [], []
     for size in 200, 300, 400, 900, 800, 350:
         x = rows(size, 32)

@@ -199,3 +199,12 @@ def test_plans_with_next_to_nothing_in_them(visit):
         (lambda x: x + 1, Mesh(data=7), [torch.empty(0, 3)]),
     ]:
         assert "needs no collective" in visit(shard(fn, mesh).plan(*args)).inner_text("#rows")
+
+
+def test_a_loop_is_shown_once_with_its_count(visit, tmp_path):
+    step = torch.func.grad(lambda w, x: (x @ w).tanh().sum())
+    sharded = shard(step, Mesh(data=2), in_specs=(P(), P("data")), microbatches=4)
+    sharded.plan(torch.empty(8, 8), torch.empty(4096, 8)).save(tmp_path / "plan.json")
+    page = visit(load_plan(tmp_path / "plan.json"))
+    assert "Runs in 4 microbatches" in page.inner_text("#loops")
+    assert visit(shard(step, Mesh(data=2)).plan(torch.empty(8, 8), torch.empty(8, 8))).is_hidden("#loops")

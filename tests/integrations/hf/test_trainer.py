@@ -109,7 +109,7 @@ def check_logits_that_fit_only_in_slices(folder):
 
 def check_accumulation_puts_off_the_sums(folder):
     args = arguments(folder, gradient_accumulation_steps=2)
-    stock, ours = both_trainers(llama, args, rows(RAGGED), param_specs=P())
+    stock, ours = both_trainers(llama, args, rows([500, 512] * 8), param_specs=P())
     with mock.patch.object(BackwardPrograms, "run", autospec=True, side_effect=BackwardPrograms.run) as run:
         for trainer in (stock, ours):
             trainer.train()
