@@ -80,19 +80,23 @@ def planning() -> Results:
 def head() -> Results:
     """Trains Llama-3.2-1B on one card, under a limit that its logits do not fit in."""
     with torch.device("cuda"):
-        train_step, params, state = adamw_step(llama(LLAMA_3_2_1B))
-        batch = torch.zeros(4, 2048, dtype=torch.long)
+        model, batch = llama(LLAMA_3_2_1B), torch.zeros(4, 2048, dtype=torch.long)
+    train_step, params, state = adamw_step(model)
+    for parameter in model.parameters():  # or the model would keep the first weights
+        parameter.data = parameter.new_empty(0)
     step = funcpar.shard(train_step, Mesh(data=1), donate_argnums=(0, 1), memory_limit="17GiB")
     for _ in range(3):
         torch.cuda.reset_peak_memory_stats()
         params, state, _ = step(params, state, batch)
     plan = step.plan(params, state, batch)
+    recomputed = [op.name for op in plan.events.ops if op.phase == "recompute"]
     return {
         "card": "mock" if "MOCK_GPU" in os.environ else torch.cuda.get_device_name(),
         "GiB": torch.cuda.max_memory_allocated() / 2**30,
         "planned GiB": plan.peak_memory / 2**30,
         "turns": plan.microbatches,
-        "recomputed ops": sorted({op.name for op in plan.events.ops if op.phase == "recompute"}),
+        "recomputed matmuls": sum(name.endswith("mm") or "attention" in name for name in recomputed),
+        "recomputed ops": sorted(set(recomputed)),
     }
 
 

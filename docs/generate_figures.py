@@ -410,12 +410,12 @@ def microbatches() -> str:
     trained = [[name, median_and_range(row), mib(row["bytes"])] for name, row in peers.items()]
     over_plan = peers["funcpar"]["bytes"] / peers["funcpar"]["predicted"]
     others = (
-        f"funcpar's peak there is {over_plan:.3f} of its plan's. Under `head`, on the {head['card']} card, the "
-        f"step takes {head['GiB']:.1f} GiB in {head['turns']} turns, and recomputes "
-        f"{', '.join(head['recomputed ops']) or 'nothing'}. Under `towers` it takes {mib(towers['bytes'])} MiB "
-        f"where eager takes {mib(towers['eager bytes'])}, in {towers['loops']} loops of {towers['microbatches']} "
-        f"turns, and the gradients differ by {towers['relative difference']:.0e} of their norm. Measured on "
-        f"{machine('microbatches')}."
+        f"funcpar's peak there is {over_plan:.3f} of its plan's. Under `head`, on the {head['card']} card, "
+        f"the step takes {head['GiB']:.1f} GiB, with the logits in {head['turns']} slices and "
+        f"{head['recomputed matmuls']} matmuls recomputed. Under `towers` it takes {mib(towers['bytes'])} "
+        f"MiB where eager takes {mib(towers['eager bytes'])}, in {towers['loops']} loops of "
+        f"{towers['microbatches']} turns. The gradients differ by {towers['relative difference']:.0e} of "
+        f"their norm. Measured on {machine('microbatches')}."
     )
     tables = table(header, planned), table(["`peers`", "step", "peak, MiB"], trained)
     return "\n\n".join([*tables, paragraph(others)])

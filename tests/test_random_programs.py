@@ -174,6 +174,16 @@ OPS = [pointwise, broadcast, reduce, pick, along, reshape, reshape, permute, cut
 OPS += [linear, product, norm, lookup, cross_entropy, convolve]
 
 
+def check_later_backward(loss, mesh, args, options):
+    args = [arg.clone().requires_grad_(arg.is_floating_point()) for arg in args]
+    leaves, found = [arg for arg in args if arg.requires_grad], []
+    for function in funcpar.shard(loss, mesh, **options), loss:
+        value = function(*args)
+        gradients = value.requires_grad and torch.autograd.grad(-0.3 * value, leaves, materialize_grads=True)
+        found.append((value, gradients))
+    torch.testing.assert_close(*found, rtol=1e-9, atol=1e-9)
+
+
 def check_program(rng):
     grid, d, steps = rng.choice(GRIDS), Draw(rng), []
 
@@ -199,15 +209,15 @@ def check_program(rng):
         return (x * torch.arange(1, x.numel() + 1).view(x.shape) / math.sqrt(x.numel())).sum(), x
 
     floats = tuple(i for i, arg in enumerate(d.args) if arg.is_floating_point())
+    mesh = funcpar.Mesh(hardware=eager_to_split(rng), **axes_of(grid))
+    in_specs, out_specs = [spec(arg.shape, 0.8) for arg in d.args], (None, spec(x.shape, 0.5))
+    donated = [i for i in range(len(d.args)) if rng.random() < 0.5]
+    options = {"in_specs": in_specs, "microbatches": rng.choice([1, 1, 2, 2, 3, 4, 7])}
+    if rng.random() < 0.25:
+        return check_later_backward(lambda *args: loss(*args)[0], mesh, d.args, options)
+
     fn = torch.func.grad(loss, floats, has_aux=True)
-    sharded = funcpar.shard(
-        fn,
-        funcpar.Mesh(hardware=eager_to_split(rng), **axes_of(grid)),
-        in_specs=[spec(arg.shape, 0.8) for arg in d.args],
-        out_specs=(None, spec(x.shape, 0.5)),
-        donate_argnums=(donated := [i for i in range(len(d.args)) if rng.random() < 0.5]),
-        microbatches=rng.choice([1, 1, 2, 2, 3, 4, 7]),
-    )
+    sharded = funcpar.shard(fn, mesh, out_specs=out_specs, donate_argnums=donated, **options)
     given = [arg.clone() for arg in d.args]
     torch.testing.assert_close(sharded(*given), fn(*d.args), rtol=1e-9, atol=1e-9)
     assert all(i in donated or torch.equal(given[i], arg) for i, arg in enumerate(d.args))

@@ -52,8 +52,8 @@ class _Solution(NamedTuple):
     """The peak, and the caller's copies of inputs and outputs."""
     compute_time: float
     """The sum of each op's quickest strategy."""
-    recomputation_time: float
-    """The part of that for the ops that run again."""
+    overhead_time: float
+    """The part of that which only saves memory: the ops that run again, and those at the edges of loops."""
 
 
 def search(request: Request) -> Schedule:
@@ -70,24 +70,29 @@ def search(request: Request) -> Schedule:
 
     best: _Solution | None = None
     for family in variants.families():
-        found = _best_to_fit(family, solver, is_small)
+        # One device gathers nothing, so there a variant's ideal peak is close to its real one.
+        found = _best_to_fit(family, solver, tries_all=is_small or math.prod(request.grid) == 1)
         if found and (best is None or found.schedule.cost < best.schedule.cost):
             best = found
-        if best and best.recomputation_time <= _NOTABLE_OVERHEAD * best.schedule.cost:
+        if best and best.overhead_time <= _NOTABLE_OVERHEAD * best.schedule.cost:
             break
     if best:
         return best.schedule
     return _search_for_least_memory(request, variants, solver)
 
 
-def _best_to_fit(family: Iterable[Variant], solver: "_VariantSolver", is_small: bool) -> _Solution | None:
-    """Returns the solution of the first variant that fits, or of a later one if more room speeds it up."""
+def _best_to_fit(family: Iterable[Variant], solver: "_VariantSolver", tries_all: bool) -> _Solution | None:
+    """Returns the solution of the first variant that fits, or of a later one if more room speeds it up.
+
+    Args:
+        tries_all: Whether to solve even the variants that would barely fit.
+    """
     best: _Solution | None = None
     expected_excess = 0.0  # half of what the last failure needed beyond a perfect division
     for position, variant in enumerate(family):
         limit = variant.request.memory_limit
         is_plain = position == 0 and variant.slicing is None
-        if variant.ideal_peak + expected_excess > (limit if is_plain or is_small else _BARELY_FITS * limit):
+        if variant.ideal_peak + expected_excess > (limit if is_plain or tries_all else _BARELY_FITS * limit):
             continue
         solution = solver.solve(variant)
         if solution.needed_bytes > limit:
@@ -173,9 +178,12 @@ def _solve(variant: Variant, tables: TableCache) -> _Solution:
         lowered = 0 if is_last_tightening else max(answer.peak - excess * 2**attempt, 0)
         problem = dataclasses.replace(problem, limit=lowered)
     compute_time = sum(op.options.least_cost for op in choices.ops)
-    recomputing = [op for op, node in zip(choices.ops, request.graph.nodes) if node.phase == RECOMPUTE]
-    recomputation_time = sum(op.options.least_cost for op in recomputing)
-    return _Solution(request.graph, schedule, peak, needed_bytes, compute_time, recomputation_time)
+    overhead_time = sum(
+        op.options.least_cost
+        for op, node in zip(choices.ops, request.graph.nodes)
+        if node.phase == RECOMPUTE or edge_name(node)
+    )
+    return _Solution(request.graph, schedule, peak, needed_bytes, compute_time, overhead_time)
 
 
 def _nothing_fits(request: Request, smallest: _Solution, obstacle: Node | None) -> str:

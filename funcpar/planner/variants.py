@@ -20,7 +20,8 @@ _NOTABLE_SAVING = 0.75
 """With a given count of microbatches, a later loop recomputes forward if that cuts the peak to this share."""
 _LARGEST_VALUES_SHARE = 0.05
 """A value that takes less of the limit is not worth a loop of its own."""
-_TURNS_AROUND_LARGEST = 8
+_TURNS_AROUND_LARGEST = (4, 16)
+"""Each turn adds to the total of a weight's gradient, so more turns save memory and cost time."""
 
 Recomputed = frozenset[int]
 
@@ -65,7 +66,7 @@ class Variants:
         yield self._recomputing_more(self._given)
         if self._request.microbatches is None:
             yield self._with_more_microbatches()
-            yield self._around_largest_value()
+            yield from map(self._around_largest_value, _TURNS_AROUND_LARGEST)
 
     def leanest(self) -> list[Variant]:
         """Returns the variant that should need the least memory, and then any with loops that should need
@@ -136,14 +137,14 @@ class Variants:
         for slicing in slicings[bisect.bisect_left(slicings, True, key=may_fit) :]:
             yield self._variant(recomputed, slicing)
 
-    def _around_largest_value(self) -> Iterator[Variant]:
+    def _around_largest_value(self, turns: int) -> Iterator[Variant]:
         """Yields the variants in which only the largest values are sliced, such as logits."""
         request, views = self._request, self._levels[0]
         least_bytes = _LARGEST_VALUES_SHARE * request.memory_limit * math.prod(request.grid)
         dimensions = dimensions_of_largest(self._merged(frozenset()), least_bytes)
         if not dimensions:
             return
-        slicings = [each.into(_TURNS_AROUND_LARGEST, request.grid) for each in dimensions]
+        slicings = [each.into(turns, request.grid) for each in dimensions]
         best = min((self._variant(views, each) for each in slicings), key=lambda variant: variant.ideal_peak)
         if best.ideal_peak < self._variant(views, None).ideal_peak:
             yield from self._recomputing_more(best.slicing)

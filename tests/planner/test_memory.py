@@ -36,7 +36,7 @@ def residual_arguments(layers, width, rows, device="meta"):
 
 def smallest_peak(fn, mesh, *args, **options):
     with pytest.raises(funcpar.Error, match="No plan fits") as error:
-        shard(fn, mesh, memory_limit=1, **options).plan(*args)
+        shard(fn, mesh, memory_limit=1, microbatches=1, **options).plan(*args)
     return int(re.search(r"\((\d+) bytes\)", str(error.value))[1])
 
 
@@ -45,7 +45,7 @@ def test_a_falling_limit_goes_from_replicated_weights_to_split_ones_to_recomputa
     free = shard(residual_step, mesh).plan(*args)
     least = smallest_peak(residual_step, mesh, *args)
     limits = [round(free.peak_memory * (least / free.peak_memory) ** (i / 4)) for i in range(5)]
-    plans = [shard(residual_step, mesh, memory_limit=limit).plan(*args) for limit in limits]
+    plans = [shard(residual_step, mesh, memory_limit=limit, microbatches=1).plan(*args) for limit in limits]
     assert all(plan.peak_memory <= limit for plan, limit in zip(plans, limits))
     assert all(tight.time >= 0.99 * loose.time for loose, tight in itertools.pairwise(plans))
     assert plans[0].time == pytest.approx(free.time, rel=0.01) and least < free.peak_memory / 2
@@ -70,11 +70,12 @@ def test_a_gathered_weight_is_kept_for_backward_or_gathered_again():
 
 
 def test_the_error_names_the_largest_tensors():
+    def total(params):
+        return params["table"].exp().sum() + params["small"]
+
     params = {"small": torch.empty(8, device="meta"), "table": torch.empty(4096, 1024, device="meta")}
     with pytest.raises(funcpar.Error) as error:
-        shard(
-            lambda params: params["table"].exp().sum() + params["small"], Mesh(a=4), memory_limit="1MiB"
-        ).plan(params)
+        shard(total, Mesh(a=4), memory_limit="1MiB", microbatches=1).plan(params)
     lines = [" ".join(line.split()) for line in str(error.value).splitlines()]
     assert "smallest peak found is 8 MiB" in lines[0] and "Raise memory_limit" in lines[-1]
     assert set(lines[1:3]) == {

@@ -70,8 +70,10 @@ class BackwardPrograms:
             pauses_after_forward=False, forward_only=frozenset()
         )
         self._loaded: dict[Variant, tuple[Lowered, Pass]] = {}
-        self.halves = cut(planned.plan.schedule, planned.graph)
-        self._plain_pass = functools.cache(functools.partial(specialised, self.halves, planned.graph))
+        self.halves = halves = cut(planned.plan.schedule, planned.graph)
+        self._plain_pass = functools.cache(
+            lambda has_cotangent, wanted: specialised(halves, planned.graph, has_cotangent, wanted)
+        )
         self._term_sizes: dict[Variant, dict[int, int]] = {}
 
     def lowered_forward(self) -> Lowered:
