@@ -44,6 +44,8 @@ def _groups_of(call: Call) -> list[str]:
         return _GROUPS[name]
     if name == "aten::div":
         return [] if call.arguments.get("rounding_mode") else ["self"]
+    if call.op.name() == "aten::scatter.src":
+        return ["self src"]
     if name == "aten::masked_fill":
         return ["self"] if call.value == 0 else []
     if "_backward" in name:

@@ -115,7 +115,9 @@ def _can_be_scaled_later(graph: Graph, numbers: Collection[int]) -> bool:
 def _makes_zeros(node: Node) -> bool:
     if node.call.op is aten.scalar_tensor.default:
         return bool(node.call.s == 0)
-    return node.call.op in (aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)
+    if node.call.op is aten.full.default:
+        return bool(node.call.fill_value == 0)
+    return node.call.op is aten.zeros.default
 
 
 @functools.lru_cache(maxsize=64)
