@@ -264,8 +264,9 @@ def local_shape(shape: Shape, layout: Layout, grid: Grid, coordinate: Coordinate
     lengths = list(shape)
     for dim, splits in enumerate(layout.dims):
         for split in splits:
-            index = coordinate[split.axis] if coordinate else 0
-            lengths[dim] = chunk_lengths(lengths[dim], split, grid)[index]
+            index, block = coordinate[split.axis] if coordinate else 0, split.outer * split.inner
+            _, blocks = chunk(lengths[dim] // block, grid[split.axis], index)
+            lengths[dim] = blocks * block
     return tuple(lengths)
 
 

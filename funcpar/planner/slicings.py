@@ -14,6 +14,7 @@ from funcpar.ir.loops import Slicing
 from funcpar.ir.loops.early_backward import early_nodes
 from funcpar.ir.loops.placement import is_loop, place_nodes
 
+_MOST_TURNS = 4096
 _MOST_CANDIDATES = 12
 _NEARLY_ALL = 0.9
 """A dimension may be the batch if it reaches this share of the bytes that the most far-reaching one does."""
@@ -33,7 +34,7 @@ class SliceableDimension(NamedTuple):
     def into(self, turns: int, grid: Grid) -> Slicing:
         """Returns the slicing into so many turns, or as many as there can be. Where it can, it gives each
         rank a part of every slice."""
-        turns = min(turns, self.size)
+        turns = min(turns, self.size, _MOST_TURNS)
         outer = max(parts for parts in self.part_counts(grid) if self.size // parts >= turns)
         return Slicing(turns, self.dims, outer, self.least_bytes)
 

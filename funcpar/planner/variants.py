@@ -93,7 +93,7 @@ class Variants:
 
     @property
     def _finest(self) -> Slicing | None:
-        """The slicing with a single sample in each turn, if the planner may choose it."""
+        """The slicing with the most turns, if the planner may choose it."""
         if self._request.microbatches is not None or self._batch is None:
             return None
         return self._batch.into(self._batch.size, self._request.grid)
@@ -117,7 +117,7 @@ class Variants:
             return
         parts = batch.part_counts(grid)[-1]
         sizes = [parts << power for power in reversed(range((batch.size // parts - 1).bit_length()))]
-        shared = [batch.into(math.ceil(batch.size / size), grid) for size in sizes]
+        shared = list(dict.fromkeys(batch.into(math.ceil(batch.size / size), grid) for size in sizes))
         if shared:
             views = self._levels[0]
             yield from self._from_first_to_fit(views, shared)

@@ -90,7 +90,7 @@ def tight_and_loose(axes):
     runs = []
     for limit in (None, smallest_peak(step, mesh, params, init(params), batches[0])):
         torch.manual_seed(1)
-        runs.append(train(model, exact_loss, batches, mesh, memory_limit=limit))
+        runs.append(train(model, exact_loss, batches, mesh, memory_limit=limit, microbatches=1))
     (*loose, free), (*tight, limited) = runs
     assert_close(tight, loose, rtol=1e-9, atol=1e-9)
     assert limited.recomputation_time > 0 and limited.peak_memory < 0.7 * free.peak_memory
