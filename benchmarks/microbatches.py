@@ -72,7 +72,7 @@ def planning() -> Results:
     """Plans Llama-3-8B's step on 8 H100s, in a process for each batch."""
     results = {}
     for sequences in (*WITHOUT_LOOP, *WITH_LOOP):
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
+        with multiprocessing.get_context("fork").Pool(1) as pool:
             results[str(sequences)] = pool.apply(plan_large_step, (sequences,))
     return results
 

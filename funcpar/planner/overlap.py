@@ -6,7 +6,7 @@ that follow it. Without this the search would split activations to avoid collect
 
 from typing import NamedTuple
 
-from funcpar.ir.graph import UPDATE, Graph
+from funcpar.ir.graph import FORWARD, UPDATE, Graph
 from funcpar.ir.loops.edges import makes_total
 from funcpar.ir.regions import Region, backward_regions
 from funcpar.ir.timeline.placement import MAX_BUCKETED_SIZE
@@ -71,7 +71,8 @@ def _at_edges_of_loops(graph: Graph) -> set[int]:
     """Returns the values that are resharded just before or after a loop, with nothing to hide behind."""
     found: set[int] = set()
     for node in graph.nodes:
-        if makes_total(node):
+        # A gradient that forward has made is better reduced in backward, where `no_sync` can put that off.
+        if makes_total(node) and not (graph.signature.has_backward and node.phase == FORWARD):
             found.update(node.results)
         elif node.in_time is None and not graph.loop_of_value.keys().isdisjoint(node.results):
             found.update(node.operands)

@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -19,9 +20,9 @@ from funcpar.planner.slicings import SliceableDimension, batch_of, dimensions_of
 _NOTABLE_SAVING = 0.75
 """With a given count of microbatches, a later loop recomputes forward if that cuts the peak to this share."""
 _LARGEST_VALUES_SHARE = 0.05
-"""A value that takes less of the limit is not worth a loop of its own."""
-_TURNS_AROUND_LARGEST = (4, 16)
-"""Each turn adds to the total of a weight's gradient, so more turns save memory and cost time."""
+"""A value that takes less of the peak is not worth a loop of its own."""
+_FEW_TURNS, _MORE_TURNS = 4, (16, 64, 256)
+"""The counts for a loop around the largest value. Each turn costs a pass over a weight's gradient."""
 
 Recomputed = frozenset[int]
 
@@ -66,16 +67,18 @@ class Variants:
         yield self._recomputing_more(self._given)
         if self._request.microbatches is None:
             yield self._with_more_microbatches()
-            yield from map(self._around_largest_value, _TURNS_AROUND_LARGEST)
+            yield self._around_largest_value(_FEW_TURNS)
+            yield itertools.chain.from_iterable(map(self._around_largest_value, _MORE_TURNS))
 
     def leanest(self) -> list[Variant]:
         """Returns the variant that should need the least memory, and then any with loops that should need
         less still. They do not depend on the limit."""
         found = [min(self._recomputing_more(self._given), key=lambda variant: variant.ideal_peak)]
         if self._finest:
-            looping = min(self._recomputing_more(self._finest), key=lambda variant: variant.ideal_peak)
-            if looping.ideal_peak < found[0].ideal_peak:
-                found.append(looping)
+            looping = [*self._recomputing_more(self._finest), *self._around_largest_value(_MORE_TURNS[-1])]
+            leanest = min(looping, key=lambda variant: variant.ideal_peak)
+            if leanest.ideal_peak < found[0].ideal_peak:
+                found.append(leanest)
         return found
 
     def obstacle(self) -> Node | None:
@@ -140,7 +143,7 @@ class Variants:
     def _around_largest_value(self, turns: int) -> Iterator[Variant]:
         """Yields the variants in which only the largest values are sliced, such as logits."""
         request, views = self._request, self._levels[0]
-        least_bytes = _LARGEST_VALUES_SHARE * request.memory_limit * math.prod(request.grid)
+        least_bytes = _LARGEST_VALUES_SHARE * self._variant(views, None).ideal_peak * math.prod(request.grid)
         dimensions = dimensions_of_largest(self._merged(frozenset()), least_bytes)
         if not dimensions:
             return

@@ -232,6 +232,15 @@ def test_a_single_sequences_logits_are_made_in_slices_of_tokens(kind):
     assert "mm" not in {op.name for op in plan.events.ops if op.phase == "recompute"}
 
 
+def test_the_smallest_peak_that_an_error_names_counts_slices_of_the_logits():
+    weights = torch.empty(2, 4, 2048, device="meta")
+    step, args = torch.func.grad(distilling), (weights[0], torch.empty(1, 1024, 4, device="meta"), weights[1])
+    with pytest.raises(PlanError, match="No plan fits") as caught:
+        shard(step, Mesh(data=1), memory_limit=1).plan(*args)
+    assert caught.value.peak < 1024 * 2048 * 4 / 8
+    assert shard(step, Mesh(data=1), memory_limit=caught.value.peak).plan(*args).microbatches > 16
+
+
 def test_backward_may_come_later_and_from_only_some_results():
     def model(params, x, labels):
         h = hidden(params, x)

@@ -117,6 +117,16 @@ def check_only_what_fits_is_put_off(mesh):
     assert_same_gradients(model, plain)
 
 
+def check_a_plan_with_a_loop_puts_off_its_sums_too(mesh):
+    plain, model, batches = models(mesh, memory_limit="4MiB")
+    assert model.forward.plan().microbatches > 1
+    sums = [sums_in(backward, model, x, syncs=x is batches[-1]) for x in batches]
+    assert sums[0] == 0 < sums[-1]
+    for x in batches:
+        backward(plain, x)
+    assert_same_gradients(model, plain)
+
+
 def check_a_copy_has_its_own_terms(mesh):
     plain, model, batches = models(mesh)
     backward(model, batches[0], syncs=False)
@@ -145,7 +155,7 @@ def test_on_two_ranks():
 
 
 def test_on_two_axes():
-    run_on_ranks(4, on_ranks, {"a": 2, "b": 2}, ["check_only_the_last_pass_sums"])
+    run_on_ranks(4, on_ranks, {"a": 2, "b": 2}, ["check_a_gradient_is_whole_whenever_it_is_used"])
 
 
 def test_a_simulated_mesh_takes_the_same_loop():

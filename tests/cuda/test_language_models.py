@@ -84,3 +84,23 @@ def test_logits_that_the_caller_holds_are_not_copied_for_backward():
         sharded = funcpar.shard(model, funcpar.Mesh(a=1))
         allocated_in_backward(False)
         assert allocated_in_backward(True) == allocated_in_backward(False) >= x.nbytes
+
+
+def test_microbatches_give_the_same_gradients_and_never_wait_for_the_card():
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model("llama", **SIZES))
+    model, tokens = model.cuda(), torch.randint(3, 37, (3, 6)).cuda()
+
+    def loss(tokens):
+        return model(tokens, torch.ones_like(tokens), labels=tokens, use_cache=False).loss
+
+    def gradients(function):
+        return torch.autograd.grad(0.5 * function(tokens), list(model.parameters()))
+
+    sharded = funcpar.shard(loss, funcpar.Mesh(a=1), microbatches=2)
+    assert_close(gradients(sharded), gradients(loss), rtol=1e-4, atol=1e-6)
+    assert len(sharded.plan(tokens).events.loops) == 1
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        gradients(sharded)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

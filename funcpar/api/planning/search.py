@@ -101,4 +101,6 @@ def _advice(query: PlanQuery) -> list[str]:
         )
     if query.signature.has_backward:
         sentences.append("This call has a backward pass; if it needs none, use torch.no_grad().")
+    if len(query.signature.cotangents) > 1:
+        sentences.append("If it returns only its loss, the planner can also run it in microbatches.")
     return sentences

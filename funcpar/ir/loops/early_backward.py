@@ -17,12 +17,15 @@ from funcpar.ir.graph import BACKWARD, FORWARD, Graph, Node
 from funcpar.ir.loops.placement import is_loop, place_nodes
 from funcpar.ir.loops.slicing import Slicing
 from funcpar.ir.passes import GraphBuilder, reading
-from funcpar.rules.binding import Bound
-from funcpar.rules.notation import Call
+from funcpar.rules.binding import Bound, bind
+from funcpar.rules.notation import Call, Rule
 from funcpar.rules.proportions import proportional_groups
 from funcpar.rules.tables import bind_call
 
 aten = torch.ops.aten
+
+_SCALING = Rule("... -> ...", linear=["self"])
+"""A rank may scale its own term of a gradient, which leaves the sum to backward, and so to `no_sync`."""
 
 
 def starts_from_one_number(graph: Graph) -> bool:
@@ -129,4 +132,4 @@ def _one(meta: Meta) -> Bound:
 @functools.lru_cache(maxsize=1024)
 def _scaling(meta: Meta, number: Meta) -> Bound:
     operand = dataclasses.replace(meta, sum_dtype=None)
-    return bind_call(Call(aten.mul.Tensor, (operand, number), (operand,)))
+    return bind(_SCALING, Call(aten.mul.Tensor, (operand, number), (operand,)))

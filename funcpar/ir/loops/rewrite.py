@@ -108,10 +108,19 @@ class _LoopWriter:
         total = self.builder.add_value_like(value, dtype)
         self._body.append(totalling(maker, meta, layout, value, total))
         whole = self.wholes[value] = self.builder.add_value_like(value)
-        if dtype == meta.dtype:
+        if dtype != meta.dtype:
+            bound = _rounding(dataclasses.replace(meta, sum_dtype=None), dtype)
+        elif layout.monoid == "sum" and self._graph.signature.has_backward:
+            bound = _handing_on_terms(meta)
+        else:
             return identity_node(meta, total, whole, maker.phase)._replace(origin=maker.origin)
-        bound = _rounding(dataclasses.replace(meta, sum_dtype=None), dtype)
         return Node(bound, bound.call, (total,), (whole,), maker.phase, maker.origin)
+
+
+@functools.lru_cache(maxsize=1024)
+def _handing_on_terms(meta: Meta) -> Bound:
+    """Returns a view that leaves the sum over ranks for later, so that `no_sync` can put it off."""
+    return bind_call(Call(torch.ops.aten.alias.default, (meta,), (meta,)))
 
 
 @functools.lru_cache(maxsize=1024)
