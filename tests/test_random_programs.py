@@ -4,6 +4,7 @@ benchmarks/random_programs.py runs thousands of them.
 """
 
 import math
+import random
 import operator
 
 import pytest
@@ -227,3 +228,8 @@ def check_program(rng):
 def test_random_programs_give_eagers_numbers(part):
     examples = settings(max_examples=25)
     seed(part)(examples(given(st.randoms(use_true_random=True))(check_program)))()
+
+
+def test_an_expanded_slice_is_not_overwritten_though_it_is_as_large_as_its_base():
+    """In this program a rank gathers 4 elements, takes 2 of them, and expands those to 2 x 2."""
+    check_program(random.Random(4590))

@@ -279,6 +279,17 @@ def test_a_later_backward_pass_from_a_loss_runs_in_forwards_loop_if_it_is_linear
     assert runs_early != any(op.name == "mm" and op.phase == "backward" for op in ops)
 
 
+@pytest.mark.parametrize("spec", [P(), P("data")], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_an_early_backward_pass_under_autocast(dtype, spec):
+    params, x, labels = classifier(14, dtype)
+    leaves = [each.requires_grad_() for each in params.values()]
+    sharded = shard(mean_loss, MESH, in_specs=(spec, P("data"), P("data")), microbatches=3)
+    with torch.autocast("cpu", torch.bfloat16):
+        losses = [function(params, x, labels) for function in (sharded, mean_loss)]
+    assert_close(*(torch.autograd.grad(3 * loss, leaves) for loss in losses), rtol=0.05, atol=0.05)
+
+
 def test_float16_gradients_wait_for_the_losss_scale():
     def loss(w, x):
         return ((x @ w).float() * 1e-9).sum()

@@ -76,6 +76,7 @@ class MemoryLedger:
         self.owner = liveness.owner
         """For each tensor, the one that allocated its memory: itself, unless it is a view."""
         self._last_use = liveness.last_use
+        self._resized_views = _resized_views(tasks)
         self._keep_for_caller(actions)
         self._keep_through_loops(actions, liveness.made_at)
 
@@ -219,7 +220,7 @@ class MemoryLedger:
         # Backward may run twice, so it leaves what forward has saved intact.
         if self._allocation_of[owner].first < self._pause <= time:
             return False
-        return self._last_use[owner] == time and self._tasks.sizes[tensor] == self._tasks.sizes[owner]
+        return self._last_use[owner] == time and tensor not in self._resized_views
 
     def _allocate(self, tensor: int, time: int) -> None:
         tasks = self._tasks
@@ -240,3 +241,13 @@ class MemoryLedger:
         self._allocation_of[result].last = self._last_use[result]
         if self.owner[operand] in self.in_donated:
             self.in_donated.add(result)
+
+
+def _resized_views(tasks: Tasks) -> set[int]:
+    """Returns the views that leave out or repeat elements. An expanded slice may have its owner's size."""
+    found: set[int] = set()
+    for task in tasks.tasks:
+        if task.is_view:
+            base = task.reads[0]
+            found.update(x for x in task.writes if base in found or tasks.sizes[x] != tasks.sizes[base])
+    return found

@@ -54,7 +54,7 @@ def test_a_bucket_names_each_member():
 
 def test_the_course_adds_up_to_the_plans_figures():
     plan = megatron()
-    work, transfers, memory, at_peak = plan.events
+    work, transfers, memory, at_peak, _ = plan.events
     busy, waited = sum(each.end - each.start for each in work), sum(each.wait for each in transfers)
     assert busy + waited == pytest.approx(plan.time) and waited > 0
     assert max(size for _, size in memory) == sum(size for _, size in at_peak) == plan.peak_memory
