@@ -4,8 +4,8 @@ benchmarks/random_programs.py runs thousands of them.
 """
 
 import math
-import random
 import operator
+import random
 
 import pytest
 import torch
