@@ -31,7 +31,12 @@ def arguments(microbatches, layers=4, width=1024, rows=8192, **options):
 
 def fsdp_plan(microbatches, memory_limit=None):
     sharded = shard(
-        step, Mesh(d=8, hardware="h100"), in_specs=P("d"), donate_argnums=0, memory_limit=memory_limit
+        step,
+        Mesh(d=8, hardware="h100"),
+        in_specs=P("d"),
+        donate_argnums=0,
+        memory_limit=memory_limit,
+        microbatches=1,
     )
     return sharded.plan(*arguments(microbatches, device="meta"))
 
@@ -65,7 +70,7 @@ def test_microbatches_under_the_tightest_limit_give_the_plain_result():
     weights, batches = arguments(2, layers=10, width=8, rows=256, dtype=torch.float64)
     mesh = Mesh(d=4)
     with pytest.raises(PlanError) as refusal:
-        shard(step, mesh, in_specs=P("d"), memory_limit=1).plan(weights, batches)
-    sharded = shard(step, mesh, in_specs=P("d"), memory_limit=refusal.value.peak)
+        shard(step, mesh, in_specs=P("d"), memory_limit=1, microbatches=1).plan(weights, batches)
+    sharded = shard(step, mesh, in_specs=P("d"), memory_limit=refusal.value.peak, microbatches=1)
     assert sharded.plan(weights, batches).recomputation_time > 0
     assert_close(sharded(weights, batches), step(weights, batches))
