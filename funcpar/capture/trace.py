@@ -23,6 +23,7 @@ from funcpar.capture.fusions.channels_last import keep_channels_last
 from funcpar.capture.fusions.fusion import Fusion, SiteNumber
 from funcpar.capture.fusions.masks import Masks
 from funcpar.capture.fusions.patterns import BY_LAST_OP, PATTERNS
+from funcpar.capture.kept_rows import with_kept_rows
 from funcpar.capture.pullback import TracedPullback, trace_pullback
 from funcpar.capture.repeats import without_repeats
 from funcpar.capture.replacements import for_planning
@@ -86,8 +87,9 @@ def _rewritten(trace: RawTrace, names: Sequence[str] | None, order: TapeOrder | 
     recorder, ends = trace.tracer.recorder, _ends_of(trace)
     tape, order = reordered(_with_phases(trace), ends, order)
     tape = trace.tracer.checks.renumbered(tape)
+    tape, outputs = with_kept_rows(tape, trace.outputs, recorder)
     rewriter = Rewriter(REWRITES, recorder, trace.key.fake, trace.streams)
-    tape, outputs = rewriter.run(tape, trace.outputs)
+    tape, outputs = rewriter.run(tape, outputs)
     if trace.tracer.checks.found:
         rewriter = Rewriter(rewrites_after_checks(tape), recorder, trace.key.fake, trace.streams)
         tape, outputs = rewriter.run(tape, outputs)
