@@ -18,6 +18,7 @@ from funcpar._torch.wrappers import FORM_HOOK
 tensor_data: Any = vars(torch._C.TensorBase)["data"]
 """The descriptor behind `Tensor.data`."""
 tensor_grad: Any = vars(torch._C.TensorBase)["grad"]
+"""The descriptor behind `Tensor.grad`."""
 reference: Callable[[Op], Callable[..., Any]] = decomposition_table.__getitem__
 """Returns PyTorch's function that writes an op in terms of simpler ones."""
 

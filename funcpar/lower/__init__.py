@@ -6,7 +6,8 @@ from funcpar.lower.bindings import with_bindings
 from funcpar.lower.compiled import compiled
 from funcpar.lower.lists import with_lists
 from funcpar.lower.prepared_calls import with_prepared_calls
-from funcpar.lower.program import lower, lower_route
+from funcpar.lower.program import lower
+from funcpar.lower.reshards import lower_route
 from funcpar.lower.seeding import drawing_from
 from funcpar.lower.size_table import SizeTable
 from funcpar.lower.stretches import Stretch, stretches_of

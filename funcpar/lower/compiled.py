@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from funcpar._torch.inductor import compile_boxed
 from funcpar.errors import BackendError
-from funcpar.lower.program import EAGER, SECOND_RUN, VALUE, VIEW
+from funcpar.lower.marks import EAGER, SECOND_RUN, VALUE, VIEW
 from funcpar.lower.size_table import TABLE
 from funcpar.lower.sized_stretch import Code, SizedStretch
 

@@ -33,10 +33,11 @@ class Halves(NamedTuple):
     """The positions of the program's inputs that backward reads, and that must not change until then."""
     read_results: tuple[int, ...]
     """The same, among the result's tensors."""
-    shielded: Mapping[int, int | None]
+    shielded: tuple[int, ...]
     """The positions of the saved slots that the caller may change, though they share memory with a result or
-    an input. Only fused ops read them, where eager PyTorch may have saved something else. Each maps to the
-    position of its input, or to None for a result."""
+    an input. Only fused ops read them, where eager PyTorch may have saved something else."""
+    inputs_of_saved: Mapping[int, int]
+    """For each saved slot that shares memory with an input, that input's position."""
 
 
 class Pass(NamedTuple):
@@ -103,10 +104,11 @@ def cut(schedule: Schedule, graph: Graph) -> Halves:
         read_results=tuple(
             index for index, slot in enumerate(results) if owner[slot.value] in must_not_change
         ),
-        shielded={
-            index: None if owner[slot.value] in returned else owner[slot.value]
+        shielded=tuple(index for index, slot in enumerate(saved) if owner[slot.value] in may_change),
+        inputs_of_saved={
+            index: owner[slot.value]
             for index, slot in enumerate(saved)
-            if owner[slot.value] in may_change
+            if owner[slot.value] < graph.input_count
         },
     )
 

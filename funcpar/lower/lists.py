@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from funcpar._torch.ops import foreach_form, foreach_norm
-from funcpar.lower.program import CALL, VIEW
+from funcpar.lower.marks import CALL, VIEW
 from funcpar.ops.operands import compute_dtype
 from funcpar.ops.summaries import sum_of_squares
 

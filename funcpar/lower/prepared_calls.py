@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from funcpar.lower.program import CALL, KERNEL
-from funcpar.lower.views import WHOLE_VIEWS
+from funcpar.lower.marks import CALL, KERNEL
+from funcpar.lower.views import WHOLE_VIEWS, without_unused_views
 from funcpar.lower.wrappers import Function, named
 from funcpar.ops.prepared import PreparedCall
 
@@ -41,10 +41,7 @@ def with_prepared_calls(program: fx.Graph) -> fx.Graph:
             prepared = PreparedCall(_between_views(function, args, result_views))
             shared[kind] = named(prepared.call, function.__name__)  # fx cannot name a bound method
         node.target, node.args = shared[kind], tuple(operands)
-    for node in reversed(program.nodes):
-        if node.target in WHOLE_VIEWS and not node.users:
-            program.erase_node(node)
-    return program
+    return without_unused_views(program)
 
 
 def _is_constant_view(node: fx.Node) -> bool:

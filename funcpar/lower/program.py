@@ -15,7 +15,6 @@ sizes for which the program was written.
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -24,7 +23,6 @@ from torch import Tensor, fx
 from funcpar._torch.ops import parameters_of
 from funcpar.core.layout import (
     Coordinate,
-    Grid,
     conform,
     dense_in_order,
     dense_strides,
@@ -37,7 +35,10 @@ from funcpar.ir.graph import RECOMPUTE, Node
 from funcpar.ir.loops.edges import edge_step, makes_total
 from funcpar.ir.schedule import Move, RunOp, is_check
 from funcpar.ir.timeline import COMMIT, START, WAIT, Task, Timeline
-from funcpar.lower.buckets import Member, Packing, packing
+from funcpar.lower.buckets import Member, packing
+from funcpar.lower.foreach import ForeachCall
+from funcpar.lower.marks import CALL, EAGER, KERNEL, SECOND_RUN, VALUE, VIEW, mark_eager, write_eager_call
+from funcpar.lower.reshards import local_function, write_start
 from funcpar.lower.seeding import seeded
 from funcpar.lower.size_table import SizeTable
 from funcpar.lower.stretches import Stretch
@@ -45,30 +46,16 @@ from funcpar.lower.totals import accumulator, allocator, collector
 from funcpar.lower.wrappers import (
     Function,
     call_entry,
-    in_memory_order,
     named,
     upload,
     with_fresh_results,
+    with_strides,
 )
 from funcpar.ops.efficient_attention import IMPLEMENTATIONS
 from funcpar.ops.prepared import KERNELS
 from funcpar.rules.in_place import IN_PLACE
 from funcpar.rules.interpreter import LocalOp, local_op
-from funcpar.rules.reshard import ReshardStep, row_of, step_code
-
-EAGER = "eager"
-"""The key in an fx node's `meta` that says whether the node must not be compiled."""
-VIEW = "view"
-"""The key that says whether the node is too cheap to be worth compiling."""
-SECOND_RUN = "second run"
-"""The key that says whether the node recomputes a part of a checkpointed block."""
-CALL = "call"
-"""The key of the `Call` on whole tensors that the node carries out on this rank's pieces."""
-KERNEL = "kernel"
-"""The key of the function before any wrapping, on a fused op's node on a GPU that takes only its operands
-and constants."""
-VALUE = "value"
-"""The key of the `Meta` of the whole tensor, on a node whose piece of it is an operand."""
+from funcpar.rules.reshard import ReshardStep
 
 
 def lower(
@@ -80,95 +67,6 @@ def lower(
     A loop, or a graph with symbolic sizes, needs a new `table`, to which the program's entries are added.
     """
     return _ProgramWriter(timeline, coordinate, compiling, table).write(stretch)
-
-
-def lower_route(steps: Sequence[ReshardStep], meta: Meta, grid: Grid, coordinate: Coordinate) -> fx.Graph:
-    """Returns the program with which the rank at `coordinate` reshards one tensor by these steps."""
-    program = fx.Graph()
-    link = program.placeholder("link")
-    piece = program.call_method("pop", (program.placeholder("inputs"),))
-    for step in steps:
-        if row_of(step).collective:
-            write_wait = _write_start(link, packing([Member(step, meta)], grid, coordinate, False), [piece])
-            (piece,) = write_wait()
-        else:
-            piece = _write_eager_call(
-                program, _local_function(step, meta, grid, coordinate), step.kind, piece
-            )
-    program.output([piece])
-    return program
-
-
-def _local_function(step: ReshardStep, meta: Meta, grid: Grid, coordinate: Coordinate) -> Function:
-    """Returns the function that takes a step without a collective."""
-    return step_code(step, meta, grid, coordinate).before
-
-
-def _write_start(
-    link: fx.Node, code: Packing, pieces: Sequence[fx.Node], entry: fx.Node | None = None
-) -> Callable[[], list[fx.Node]]:
-    """Writes the start of a bucket. Returns a function that writes its wait and gives its results.
-
-    If the bucket has an `entry` in the table of sizes, each call takes its `Packing` from there.
-    """
-    program = link.graph
-
-    def write_call(name: str, *args: fx.Node) -> fx.Node:
-        if entry is None:
-            return _write_eager_call(program, getattr(code, name), name, *args)
-        return _write_eager_call(
-            program, lambda sized, *args: getattr(sized, name)(*args), name, entry, *args
-        )
-
-    packed = write_call("pack", *pieces)
-    if entry is None:
-        started = program.call_method("start", (link, tuple(code.transfer), packed))
-    else:
-        transfer = _write_eager_call(program, operator.attrgetter("transfer"), "transfer", entry)
-        started = program.call_method("start", (link, transfer, packed))
-        started.meta["entry"] = entry.args[1]
-    started.meta.update(transfer=code.transfer, sent=code.sent)
-
-    def write_wait() -> list[fx.Node]:
-        results = write_call("unpack", program.call_method("wait", (link, started)))
-        return [program.call_function(operator.getitem, (results, index)) for index in range(len(pieces))]
-
-    return write_wait
-
-
-def _write_eager_call(program: fx.Graph, function: Function, name: str, *args: Any) -> fx.Node:
-    return _mark_eager(program.call_function(named(function, name), args))
-
-
-def _mark_eager(node: fx.Node) -> fx.Node:
-    node.meta[EAGER] = True
-    return node
-
-
-@dataclass
-class _ForeachCall:
-    """Collects consecutive in-place calls of one op, which are written as one call on lists of tensors."""
-
-    function: Function
-    args: Sequence[Any]
-    kwargs: dict[str, Any]
-    """The arguments that are no tensors, which all the calls share."""
-    dtype: torch.dtype
-    device: torch.device
-    operands: list[tuple[fx.Node, ...]] = field(default_factory=list)
-    """The tensors of each call."""
-    written: set[int] = field(default_factory=set)
-    read_owners: set[int] = field(default_factory=set)
-    """The tensors whose memory the calls read."""
-
-    def can_merge_with(self, other: "_ForeachCall") -> bool:
-        # Arguments are compared as text, because 1, 1.0 and True are equal but do not compute alike.
-        same_arguments = repr((self.args, self.kwargs)) == repr((other.args, other.kwargs))
-        return same_arguments and (self.function, self.dtype, self.device) == (
-            other.function,
-            other.dtype,
-            other.device,
-        )
 
 
 class _ProgramWriter:
@@ -187,7 +85,7 @@ class _ProgramWriter:
         self._unknown_strides: set[int] = set()
         """The tensors whose strides may differ from the captured ones."""
         self._waits: dict[tuple[int, ...], Callable[[], list[fx.Node]]] = {}
-        self._pending_foreach: _ForeachCall | None = None
+        self._pending_foreach: ForeachCall | None = None
 
     def write(self, stretch: Stretch) -> fx.Graph:
         self._take_inputs(stretch.inputs)
@@ -221,10 +119,10 @@ class _ProgramWriter:
             if time_axis(self._grid) in tasks.slots[tensor].layout.split_axes:
                 # These are the zeros that stand for a missing cotangent, as an expanded number.
                 args = self._nodes[tensor], self._piece_shape(tensor), [0] * tasks.meta(tensor).ndim
-                self._nodes[tensor] = _mark_eager(self._program.call_function(torch.as_strided, args))
+                self._nodes[tensor] = mark_eager(self._program.call_function(torch.as_strided, args))
         if self._compiling:  # compiled code is made for one set of strides
             for tensor in tensors:
-                _mark_eager(self._with_captured_strides(tensor))
+                mark_eager(self._with_captured_strides(tensor))
 
     def _piece_shape(self, tensor: int) -> list[Any]:
         meta, layout = self._tasks.meta(tensor), self._tasks.slots[tensor].layout
@@ -235,7 +133,7 @@ class _ProgramWriter:
     def _new_total(self, tensor: int) -> fx.Node:
         tasks = self._tasks
         make = allocator(tasks.meta(tensor), memory_order(tasks.strides(tensor)), tasks.totals[tensor])
-        return _write_eager_call(self._program, make, "new_total", self._piece_shape(tensor))
+        return write_eager_call(self._program, make, "new_total", self._piece_shape(tensor))
 
     def _add_to_total(self, task: Task, step: ReshardStep | None) -> fx.Node:
         """Writes the call that puts a turn's term, or its slice, into a total. Returns that total."""
@@ -243,11 +141,11 @@ class _ProgramWriter:
         (operand,), (total,) = task.reads, task.writes
         args = self._nodes[total], self._nodes[operand]
         if step is None:
-            _write_eager_call(self._program, accumulator(self._tasks.totals[total]), "accumulate", *args)
+            write_eager_call(self._program, accumulator(self._tasks.totals[total]), "accumulate", *args)
         else:
             assert self._table
             entry = self._table.for_step(collector, self._tasks.meta(total), step)
-            _write_eager_call(self._program, call_entry, "collect", entry, *args)
+            write_eager_call(self._program, call_entry, "collect", entry, *args)
         return self._nodes[total]
 
     def _start(self, bucket: Sequence[Task]) -> None:
@@ -261,7 +159,7 @@ class _ProgramWriter:
         code, entry = packing(members, self._grid, self._coordinate, may_overwrite), None
         if self._table and any(member.meta.symbolic_shape for member in members):
             entry = self._table.bucket(members, may_overwrite)
-        self._waits[bucket[0].writes] = _write_start(self._link, code, pieces, entry)
+        self._waits[bucket[0].writes] = write_start(self._link, code, pieces, entry)
 
     def _wait(self, bucket: Sequence[Task]) -> None:
         self._flush_foreach()
@@ -286,7 +184,7 @@ class _ProgramWriter:
         if meta.symbolic_shape:
             return self._program.call_function(dense_in_order, (piece, order))
         strides = tuple(dense_strides(self._piece_shape(tensor), order))
-        return self._program.call_function(in_memory_order, (piece, order, strides))
+        return self._program.call_function(with_strides, (piece, order, strides))
 
     def _operand(self, tensor: int) -> fx.Node:
         self._nodes[tensor].meta[VALUE] = self._tasks.meta(tensor)
@@ -365,9 +263,9 @@ class _ProgramWriter:
         reshard: Function
         if self._table and (meta.symbolic_shape or time_axis(self._grid) in step.axes):
             reshard = call_entry
-            args.insert(0, self._table.for_step(_local_function, meta, step))
+            args.insert(0, self._table.for_step(local_function, meta, step))
         else:
-            reshard = _local_function(step, meta, self._grid, self._coordinate)
+            reshard = local_function(step, meta, self._grid, self._coordinate)
         function = reshard
         if task.is_view:
             self._unknown_strides.add(result)
@@ -396,7 +294,7 @@ class _ProgramWriter:
             return self._add_to_foreach(task, node, call, operands, overwritten)
         self._flush_foreach()
         kwargs = {**call.kwargs, parameters_of(row.into)[-1].name: operands[overwritten[0]]}
-        result = _mark_eager(self._program.call_function(row.into, call.args, kwargs))
+        result = mark_eager(self._program.call_function(row.into, call.args, kwargs))
         result.meta[CALL] = node.call
         return [result]
 
@@ -411,10 +309,10 @@ class _ProgramWriter:
         if copied:
             self._flush_foreach()
         for index in copied:
-            operands[index] = _mark_eager(self._program.call_function(torch.clone, (operands[index],)))
+            operands[index] = mark_eager(self._program.call_function(torch.clone, (operands[index],)))
 
         result = node.call.out
-        foreach = _ForeachCall(row.each, call.args[len(operands) :], call.kwargs, result.dtype, result.device)
+        foreach = ForeachCall(row.each, call.args[len(operands) :], call.kwargs, result.dtype, result.device)
         owners = [self._ledger.owner[tensor] for tensor in task.reads]
         if pending := self._pending_foreach:
             overwrites_what_it_reads = any(owners[index] in pending.read_owners for index in overwritten)
@@ -435,11 +333,8 @@ class _ProgramWriter:
 
         Only views may go ahead of it: an op could read what it writes, or need the memory that it frees.
         """
-        if pending := self._pending_foreach:
-            lists = [list(tensors) for tensors in zip(*pending.operands)]
-            _mark_eager(
-                self._program.call_function(pending.function, (*lists, *pending.args), pending.kwargs)
-            )
+        if self._pending_foreach:
+            self._pending_foreach.write(self._program)
             self._pending_foreach = None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from funcpar.lower.program import CALL
+from funcpar.lower.marks import CALL
 
 aten = torch.ops.aten
 
@@ -28,9 +28,13 @@ def with_fewer_views(program: fx.Graph) -> fx.Graph:
             equal = first_of_kind.setdefault((view.target, view.args[0], repr(view.args[1:])), view)
         # An output stays an object of its own, so that the caller never gets an input or one tensor twice.
         view.replace_all_uses_with(equal, delete_user_cb=lambda user: user.op != "output")
-    for view in reversed(views):
-        if not view.users:
-            program.erase_node(view)
+    return without_unused_views(program)
+
+
+def without_unused_views(program: fx.Graph) -> fx.Graph:
+    for node in reversed(program.nodes):
+        if node.target in WHOLE_VIEWS and not node.users:
+            program.erase_node(node)
     return program
 
 

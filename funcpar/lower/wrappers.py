@@ -52,7 +52,7 @@ def with_fresh_results(function: Function) -> Function:
     return call
 
 
-def in_memory_order(piece: Tensor, order: list[int], dense_strides: tuple[int, ...]) -> Tensor:
+def with_strides(piece: Tensor, order: list[int], dense_strides: tuple[int, ...]) -> Tensor:
     """Does `dense_in_order`, quickly for a piece that has the strides which that would give it."""
     return piece if piece.stride() == dense_strides else dense_in_order(piece, order)
 

@@ -106,7 +106,8 @@ class Preference(torch.nn.Module):
         super().__init__()
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 4}
         heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
-        self.model = transformers.Gemma2ForCausalLM(transformers.Gemma2Config(vocab_size=4096, **sizes, **heads))
+        config = transformers.Gemma2Config(vocab_size=4096, **sizes, **heads)
+        self.model = transformers.Gemma2ForCausalLM(config)
 
     def forward(self, tokens):
         logits = self.model(tokens, use_cache=False).logits[:, :-1, :]

@@ -141,7 +141,8 @@ def _take_saved(executable: Executable, output_pieces: list[Pieces], inputs: lis
     for index in backward.halves.copied:  # these show an input that is about to be overwritten
         saved[index] = [x.clone() for x in saved[index]]
     parameters = []
-    for index, position in backward.halves.shielded.items():
+    for index in backward.halves.shielded:
+        position = backward.halves.inputs_of_saved.get(index)
         if position is not None and isinstance(inputs[position], nn.Parameter):
             parameters.append(inputs[position])
         else:

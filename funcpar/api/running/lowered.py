@@ -62,6 +62,7 @@ class Lowered:
 
         host_bytes = 0
         if planned.query.device == "cpu":
+            # The timeline may be half of the plan's, but only the whole one has a peak at other sizes.
             peak = planned.peak_bytes(resized) if resized.values.has_symbols else timeline.ledger.peak.bytes
             host_bytes = peak * self._rank_count
 

@@ -110,13 +110,13 @@ class Accumulator:
         """
         planned, programs = executable.planned, executable.programs.backward
         assert programs is not None
-        spare_bytes = planned.plan.saved_schedule.memory_limit - planned.timeline.ledger.peak.bytes
+        spare_as_planned = planned.plan.saved_schedule.memory_limit - planned.timeline.ledger.peak.bytes
         chosen, nbytes = {}, 0
         for index, size in programs.term_sizes(variant).items():
             source = planned.signature.backward_outputs[index].input
             assert source and source.call_index is not None
             parameter = tensors[source.call_index]
-            if parameter is not None and self._may_put_off(parameter) and nbytes + size <= spare_bytes:
+            if parameter is not None and self._may_put_off(parameter) and nbytes + size <= spare_as_planned:
                 chosen[index] = parameter
                 nbytes += size
         return chosen, nbytes

@@ -148,9 +148,10 @@ def replacements(y: Value) -> Iterator[Replacement]:
     # The factors must be that root, `x` itself, and at most one more, which is the weight.
     scale, factors = _product(y, whole=x)
     copy = next((value for value, power in factors if power == 1 and value.narrowest is x), None)
-    is_unscaled = math.isclose(scale, math.sqrt(variance.scale), rel_tol=1e-14)
-    if copy is None or (roots[0], -0.5) not in factors or len(factors) > 3 or not is_unscaled:
+    if copy is None or (roots[0], -0.5) not in factors or len(factors) > 3:
         return
+    if not math.isclose(scale, math.sqrt(variance.scale), rel_tol=1e-14):
+        return  # The constants leave a factor over.
     factors.remove((roots[0], -0.5))
     factors.remove((copy, 1))
     weight, offset = None, 0.0
