@@ -41,6 +41,15 @@ def documents(pad, length):
     return compared(pad) & (queries // length == keys // length)
 
 
+def documents_by_sample(pad, shifts):
+    """Each sample's positions are shifted, and a document ends at the position that equals the length."""
+    samples, (queries, keys) = torch.arange(len(pad), device=pad.device), positions(pad)
+    shifted = keys.expand(len(pad), -1) + shifts(samples)
+    document = (shifted == pad.shape[-1]).cumsum(1).view(-1).view(len(pad), -1)
+    samples = samples[:, None, None, None]
+    return compared(pad) & (document[samples, queries] == document[samples, keys])
+
+
 def added(pad):
     hidden = torch.zeros_like(pad, dtype=torch.float32).masked_fill(~pad, -math.inf)
     return filled_in_place(pad) + hidden.view(len(pad), 1, 1, -1)
@@ -56,6 +65,7 @@ CAUSAL = {
     "nn_transformers": lambda pad: nn.Transformer.generate_square_subsequent_mask(pad.shape[-1], pad.device),
     "wide_window": lambda pad: window(pad, pad.shape[-1]),
     "one_document": lambda pad: documents(pad, pad.shape[-1]),
+    "one_document_in_each_sample": lambda pad: documents_by_sample(pad, lambda samples: 0),
 }
 PADDED = {
     "padded": lambda pad: compared(pad) & pad[:, None, None],
@@ -65,6 +75,8 @@ PADDED = {
 NEAR_MISSES = {
     "window": lambda pad: window(pad, pad.shape[-1] - 1),
     "documents": lambda pad: documents(pad, pad.shape[-1] - 1),
+    "documents_in_later_samples": lambda pad: documents_by_sample(pad, lambda samples: samples[:, None]),
+    "documents_in_all_samples": lambda pad: documents_by_sample(pad, lambda samples: 2),
     "strictly": lambda pad: ones(pad).tril(-1),
     "one_ahead": lambda pad: ones(pad).tril(1),
     "transposed": lambda pad: compared(pad).mT,

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from funcpar._torch.ops import Op, argument_values, draws, split_arguments
+from funcpar._torch.ops import Op, argument_values, draws, may_alias, split_arguments
 from funcpar._torch.sizes import template_of, traced_value
 from funcpar._torch.tracing import really
+from funcpar.capture.equal_rows import arguments_for_one_row, one_row
 from funcpar.capture.tape import LITERALS, Record, Recorder
 from funcpar.core.nested import map_tensors, tensors_in
 from funcpar.core.symbols import SymbolValues, is_symbolic
@@ -19,8 +20,9 @@ T = TypeVar("T")
 aten = torch.ops.aten
 
 MOST_ELEMENTS = 1 << 24
-"""Nothing larger is computed, which keeps capture quick."""
+"""Nothing larger is computed, which keeps capture quick. Rows that must be equal count once."""
 
+_VIEWS_OF_ANY_STRIDES = (aten.expand.default, aten.slice.Tensor, aten.unsqueeze.default, aten.alias.default)
 _ZEROS = (aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default, aten.zero.default)
 _ONES = (aten.ones.default, aten.ones_like.default, aten.new_ones.default)
 _FILL_VALUE_POSITION = {
@@ -76,19 +78,19 @@ class Constants:
         self._read_new_records()
         if id(fake) not in self._computable or id(fake) in self._depends_on_sizes:
             return None
-        return self._traced_value(fake)
+        return self._values[id(fake)] if self._compute([fake]) else None
 
     def conclude(self, analyse: Callable[..., T | None], *fakes: Tensor) -> T | None:
         """Returns `analyse` of the values as real CPU tensors, or None if any depends on an input's data.
 
-        If they depend on symbolic sizes, the trace will serve only sizes that give an equal answer.
+        It may get just one of a value's equal rows. If they depend on symbolic sizes, the trace will serve
+        only sizes that give an equal answer.
         """
         self._read_new_records()
-        if not self._computable.issuperset(map(id, fakes)):
+        if not self._computable.issuperset(map(id, fakes)) or not self._compute(fakes):
             return None
-        values = [self._traced_value(fake) for fake in fakes]
         with really():
-            answer = analyse(*values)
+            answer = _analysed(analyse, fakes, self._values)
         if answer is not None and not self._depends_on_sizes.isdisjoint(map(id, fakes)):
             self._conclusions.append(_Conclusion(analyse, fakes, answer))
         return answer
@@ -119,11 +121,11 @@ class Constants:
                     self._depends_on_sizes.update(map(id, record.results))
         self._records_read = len(self._recorder.tape)
 
-    def _traced_value(self, fake: Tensor) -> Tensor:
-        for record in self._records_for([fake], known=self._values):
-            with really():
-                _run(_step(record, traced_value), self._values, SymbolValues())
-        return self._values[id(fake)]
+    def _compute(self, fakes: Sequence[Tensor]) -> bool:
+        """Computes these values at the traced sizes. Returns False if something on the way is too large."""
+        steps = [_step(record, traced_value) for record in self._records_for(fakes, known=self._values)]
+        with really():
+            return all(_run(step, self._values, SymbolValues()) for step in steps)
 
     def _records_for(self, fakes: Sequence[Tensor], known: Container[int]) -> list[Record]:
         """Returns the records that compute these values from the `known` ones, in an order to run them in."""
@@ -175,25 +177,42 @@ def _step(record: Record, read_sizes: Callable[[Any], Any]) -> _Step:
     return _Step(op, read_sizes(_on_cpu(argument_values(op, args, kwargs))), record.results, shapes)
 
 
-def _run(step: _Step, values: dict[int, Tensor], sizes: SymbolValues) -> None:
-    """Runs a step on the real tensors in `values`, and adds its results to those."""
+def _run(step: _Step, values: dict[int, Tensor], sizes: SymbolValues) -> bool:
+    """Runs a step on the real tensors in `values`, and adds its results. Returns False if it is too large."""
     if step.op is None:
-        out = step.arguments[0].cpu()
-    else:
-        arguments = map_tensors(lambda fake: values[id(fake)], sizes.fill(step.arguments))
-        args, kwargs = split_arguments(step.op, arguments)
-        out = step.op(*args, **kwargs)
-    values.update(zip(map(id, step.results), tensors_in(out), strict=True))
+        values[id(step.results[0])] = step.arguments[0].cpu()
+        return True
+    arguments = list(map_tensors(lambda fake: values[id(fake)], sizes.fill(step.arguments)))
+    shapes = result_shapes = sizes.fill(step.shapes)
+    if len(shapes) == 1 and (for_one_row := arguments_for_one_row(step.op, arguments, len(shapes[0]))):
+        arguments, result_shapes = for_one_row, [shapes[0][1:]]
+    if step.op not in _VIEWS_OF_ANY_STRIDES:
+        operand_shapes = [x.shape for x in tensors_in(arguments)]
+        if any(math.prod(shape) > MOST_ELEMENTS for shape in (*operand_shapes, *result_shapes)):
+            return False
+        if may_alias(step.op):  # An operand with equal rows lacks the strides that it was traced with.
+            arguments = map_tensors(Tensor.contiguous, arguments)
+    args, kwargs = split_arguments(step.op, arguments)
+    results = tensors_in(step.op(*args, **kwargs))
+    for fake, result, shape in zip(step.results, results, shapes, strict=True):
+        values[id(fake)] = result.expand(shape)
+    return True
+
+
+def _analysed(
+    analyse: Callable[..., T | None], fakes: Sequence[Tensor], values: dict[int, Tensor]
+) -> T | None:
+    # The last two dimensions are left whole, since they may be a mask's queries and keys.
+    tensors = [one_row(x) if x.ndim > 2 else x for x in (values[id(fake)] for fake in fakes)]
+    return analyse(*tensors) if all(x.numel() <= MOST_ELEMENTS for x in tensors) else None
 
 
 def _still_holds(conclusion: _Conclusion, steps: Sequence[_Step], sizes: SymbolValues) -> bool:
     values: dict[int, Tensor] = {}
     with really():
-        for step in steps:
-            if any(math.prod(shape) > MOST_ELEMENTS for shape in sizes.fill(step.shapes)):
-                return False
-            _run(step, values, sizes)
-        return conclusion.analyse(*[values[id(fake)] for fake in conclusion.fakes]) == conclusion.answer
+        if not all(_run(step, values, sizes) for step in steps):
+            return False
+        return _analysed(conclusion.analyse, conclusion.fakes, values) == conclusion.answer
 
 
 def _has_symbolic_sizes(record: Record) -> bool:
@@ -209,11 +228,9 @@ def _data_operands(record: Record) -> list[Tensor]:
 
 
 def _is_computable(record: Record) -> bool:
-    """Returns whether the op's results are small, and the same on every device. The latter rules out
-    uninitialised memory, random draws and ops that read strides."""
+    """Returns whether the op's results are the same on every device. That rules out uninitialised memory,
+    random draws and ops that read strides."""
     op = record.op
     if op.namespace != "aten" or "empty" in op.name() or "strided" in op.name():
         return False
-    if draws(op, record.args, record.kwargs):
-        return False
-    return all(math.prod(traced_value(result.shape)) <= MOST_ELEMENTS for result in record.results)
+    return not draws(op, record.args, record.kwargs)

@@ -58,6 +58,7 @@ NEEDED_WHOLE = {
     "a factor for each row": lambda x, w, b: (F.linear(x, w) * x[..., :1])[:, :-1],
     "other rows": lambda x, w, b: F.linear(x, w).view(4, 14, WIDTH // 2)[:, :-1],
     "transposed": lambda x, w, b: F.linear(x, w).transpose(0, 1)[:, :-1],
+    "one of two results": lambda x, w, b: F.linear(x, w).sort().values[:, :-1],
     "dropout": lambda x, w, b: F.dropout(F.linear(x, w), 1e-12)[:, :-1],
 }
 

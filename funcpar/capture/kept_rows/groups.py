@@ -163,7 +163,7 @@ class _Group:
         return self._made == self._members
 
     def role_of(self, record: Record) -> Role | None:
-        if id(record.out) not in self._members:
+        if self._members.isdisjoint(map(id, record.results)):
             return self._role_of_reader(record)
         self._made.add(id(record.out))
         if record.op is aten.t.default:

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import funcpar
 from funcpar import Mesh, P
+from funcpar.capture import capture
 from tests.attention import (
     CAUSAL,
     NEAR_MISSES,
@@ -115,6 +116,15 @@ def test_a_transformers_decoder_is_causal_and_grouped(family, padded):
     calls = attention_calls(sharded.forward.plan())
     assert [(call.is_causal, call.key.shape[1]) for call in calls] == [(True, 2)] * 2
     assert not has_square(sharded.forward.plan(), 11)
+
+
+def test_a_decoder_is_causal_at_a_batch_of_billions_of_tokens():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    with torch.device("meta"):
+        model = transformers.LlamaModel(transformers.LlamaConfig(**sizes))
+        tokens = torch.zeros(1 << 20, 4096, dtype=torch.long)
+    graph = capture(lambda tokens: model(tokens, use_cache=False).last_hidden_state, (tokens,), {}).graph
+    assert [node.call.is_causal for node in graph.nodes if "attention" in node.call.op.name()] == [True]
 
 
 def test_nn_transformer_takes_a_causal_mask_with_no_hint():
