@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from funcpar.core.layout import Grid, Layout
+from funcpar.core.turns import without_turns
 from funcpar.ir.graph import Graph, Node
 from funcpar.rules.interpreter import Cut, widen
 
@@ -52,6 +53,7 @@ class DimensionClasses:
                 sizes[number, factor] = node.bound_rule.sizes[factor]
             merges += self._unite(number, node)
         self._sizes = {self.find(member): size for member, size in sizes.items()}
+        self._stripes = self._find_stripes(graph, math.prod(without_turns(grid)))
 
         self._merges_by_part: dict[Hashable, list[_Merge]] = defaultdict(list)
         self._merges_by_whole: dict[Hashable, list[_Merge]] = defaultdict(list)
@@ -71,8 +73,13 @@ class DimensionClasses:
             member = grandparent
         return member
 
-    def cuts(self, pinned: Iterable[PinnedCut], with_plain_splits: bool) -> dict[Hashable, tuple[Cut, ...]]:
-        """Returns each class's cuts: all that follow from the pinned ones, and from plain splits if asked."""
+    def cuts(
+        self, pinned: Iterable[PinnedCut], with_plain_splits: bool, with_stripes: bool = False
+    ) -> dict[Hashable, tuple[Cut, ...]]:
+        """Returns each class's cuts: all that follow from the pinned ones, and from plain splits if asked.
+
+        `with_stripes` adds those that even out an op's work, wherever its factor may be split plainly.
+        """
         queue: deque[tuple[Hashable, Cut]] = deque()
         if with_plain_splits:
             queue.extend((root, _PLAIN) for root in self._sizes)
@@ -92,6 +99,8 @@ class DimensionClasses:
             ):
                 continue
             found[root].append(cut)
+            if cut == _PLAIN and with_stripes:
+                queue.extend((root, (stripes, 1)) for stripes in self._stripes[root])
             for merge in self._merges_by_part[root]:
                 queue.append((merge.whole, widen(merge.lengths, merge.part_index, cut)))
             for merge in self._merges_by_whole[root]:
@@ -100,6 +109,14 @@ class DimensionClasses:
                     part_inner = inner // size_after if inner % size_after == 0 else 1
                     queue.append((merge.part, (outer // size_before, part_inner)))
         return {root: tuple(sorted(cuts)) for root, cuts in found.items()}
+
+    def _find_stripes(self, graph: Graph, ranks: int) -> dict[Hashable, set[int]]:
+        found = defaultdict(set)
+        for number, node in enumerate(graph.nodes):
+            rule = node.bound_rule.rule
+            for factor, stripes in (rule.stripes(node.call, ranks) if rule and rule.stripes else {}).items():
+                found[self.find((number, factor))].add(stripes)
+        return found
 
     def _unite(self, number: int, node: Node) -> list[_Merge]:
         """Unites each factor of a node with the dimensions that it fills, and returns the other cases."""

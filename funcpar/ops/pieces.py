@@ -1,4 +1,4 @@
-"""Tells a random op which rows and columns of the whole tensor a rank holds, so that all layouts agree."""
+"""Tells an op which rows and columns of the whole tensor a rank holds, so that all layouts agree."""
 
 import functools
 from typing import Any
@@ -26,6 +26,22 @@ def global_indices(piece: Piece, device: torch.device) -> tuple[Tensor | None, T
     if last_splits:
         cols = piece.indices(len(leading_splits), cpu).to(device, non_blocking=True)
     return rows, cols
+
+
+@functools.lru_cache(maxsize=64)
+@untraced()
+def positions_of(piece: Piece, dim: int, device: torch.device) -> Tensor:
+    """Returns the indices that a piece has along one dimension of the whole tensor."""
+    return piece.indices(dim, torch.device("cpu")).to(device, non_blocking=True)
+
+
+@functools.lru_cache(maxsize=64)
+@untraced()
+def runs_of(piece: Piece, dim: int) -> list[range]:
+    """Returns those indices as runs of consecutive ones."""
+    indices = piece.indices(dim, torch.device("cpu"))
+    ends = (indices.diff() > 1).nonzero().flatten() + 1
+    return [range(int(run[0]), int(run[-1]) + 1) for run in indices.tensor_split(ends) if len(run)]
 
 
 def random_op_rule(signature: str, **fields: Any) -> dict[str, Any]:

@@ -39,7 +39,8 @@ class OptionFinder:
         self._request, self._graph, self._grid, self._tables = request, request.graph, request.grid, tables
         self._classes = DimensionClasses(self._graph, self._grid)
         pinned = _pinned_cuts_by_axis(request)
-        self._all_cuts = self._classes.cuts(itertools.chain(*pinned.values()), with_plain_splits=True)
+        all_pinned = itertools.chain(*pinned.values())
+        self._all_cuts = self._classes.cuts(all_pinned, with_plain_splits=True, with_stripes=True)
 
         # On some axes, ops may only follow the splits that are pinned there.
         axes = range(len(self._grid))
@@ -48,7 +49,9 @@ class OptionFinder:
         self._cuts_by_axis = [self._all_cuts for _ in axes]
         self._update_cuts_by_axis = [self._all_cuts for _ in axes]
         for axis in following_axes:
-            self._cuts_by_axis[axis] = self._classes.cuts(pinned[axis], with_plain_splits=False)
+            self._cuts_by_axis[axis] = self._classes.cuts(
+                pinned[axis], with_plain_splits=False, with_stripes=not request.keeps_splits
+            )
         for axis in following_axes_in_update:
             self._update_cuts_by_axis[axis] = self._cuts_by_axis[axis]
 

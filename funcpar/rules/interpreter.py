@@ -28,6 +28,7 @@ from funcpar.core.layout import (
 )
 from funcpar.core.meta import Meta
 from funcpar.core.monoids import identity
+from funcpar.core.turns import time_axis
 from funcpar.rules.binding import Bound
 from funcpar.rules.notation import Call, Rule, Site, Sizes, metas_in, replace_metas
 from funcpar.rules.widening import piece_dtype, widened_op, widening
@@ -224,6 +225,13 @@ def _local_sizes(bound: Bound, strategy: Strategy, grid: Grid, coordinate: Coord
     for factor in {factor for factor, _ in strategy.splits}:
         splits = _nest(sizes[factor], tuple(s for f, s in strategy.splits if f == factor), grid)
         (sizes[factor],) = local_shape((sizes[factor],), Layout((splits or (),)), grid, coordinate)
+        on_mesh = [split for split in splits or () if split.axis != time_axis(grid)]
+        if on_mesh:
+            stripes = min(split.outer for split in on_mesh)
+            sizes.parts[factor] = (
+                stripes,
+                math.prod(grid[each.axis] for each in on_mesh if each.outer == stripes),
+            )
     return sizes
 
 
@@ -248,12 +256,20 @@ def work(bound: Bound, strategy: Strategy, grid: Grid, hardware: Hardware) -> Op
     if widened and widened.in_float32:
         dtype = torch.float32
     # A cast reads one dtype and writes the other, and the op then moves float32 in place of float16.
-    copies = float32_copies(bound, strategy, grid) if widened else []
+    copies = _float32_copies(bound, strategy, grid) if widened else []
     casting = sum(hardware.op_time(0, 2 * size, dtype) for size in copies)
     return OpCost(flops, moved + 2 * sum(copies), hardware.op_time(executed_flops, moved, dtype) + casting)
 
 
-def float32_copies(bound: Bound, strategy: Strategy, grid: Grid) -> list[int]:
+def scratch_bytes(bound: Bound, strategy: Strategy, grid: Grid) -> int:
+    """Returns the bytes of the temporaries that rank 0 needs only because of this strategy."""
+    size, rule = sum(_float32_copies(bound, strategy, grid)), bound.rule
+    if rule and rule.local_scratch and rule.needs_local(factor for factor, _ in strategy.splits):
+        size += int(rule.local_scratch(_local_sizes(bound, strategy, grid)))
+    return size
+
+
+def _float32_copies(bound: Bound, strategy: Strategy, grid: Grid) -> list[int]:
     """Returns the bytes of each temporary that a float16 op needs on rank 0 to give float32 partial sums."""
     widened = widening(bound, strategy.operands, strategy.results)
     if widened is None:

@@ -133,14 +133,21 @@ class Sizes(dict[str, int]):
 
     def __init__(self, sizes: Mapping[str, int], call: Call) -> None:
         super().__init__(sizes)
-        self.call, self._whole = call, sizes
+        self.call, self.whole = call, sizes
+        self.parts: dict[str, tuple[int, int]] = {}
+        """For a split factor, its number of stripes, and among how many ranks each of those is divided."""
 
     def __missing__(self, name: str) -> int:
         return math.prod(size for factor, size in self.items() if family(factor) == name)
 
     def share(self, name: str) -> float:
         """Returns the fraction of a factor, or of a family of them, that this rank holds."""
-        return self[name] / max(Sizes(self._whole, self.call)[name], 1)
+        return self[name] / max(Sizes(self.whole, self.call)[name], 1)
+
+    def latest_position(self, name: str) -> float:
+        """Returns the mean of a factor's indices on the rank that has the last, as a fraction of its size."""
+        stripes, ranks = self.parts.get(name, (1, 1))
+        return (stripes + 1 - 1 / ranks) / (2 * stripes)
 
 
 def family(factor: str) -> str:
@@ -195,6 +202,11 @@ class Rule:
     """Whether the op reads only as much of its first operand as it writes, as a lookup does."""
     copies: Sequence[int] = ()
     """The positions of the operands that the kernel copies into scratch memory, once for each copy."""
+    local_scratch: Formula | None = None
+    """The bytes that `local` takes while it runs, beyond those that the op would."""
+    stripes: Callable[[Call, int], Mapping[str, int]] | None = None
+    """For a factor whose later indices cost more, `stripes(call, ranks)` gives a number of equal parts. The
+    search also tries giving each rank a share of every part, which evens out their work."""
     view: bool = False
     """Whether the results share the first operand's memory, and so cost nothing."""
     size: str | None = None

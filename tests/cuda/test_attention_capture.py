@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map
 import funcpar
 from funcpar import Mesh, P
 from tests.attention import CAUSAL, PADDED, attention_calls, has_square, operands, with_gradients
-from tests.rules.samples.attention import cuda_samples
+from tests.rules.samples.attention import causal_cuda_samples, cuda_samples
 
 MESH = Mesh(a=2)
 FLASH, EFFICIENT, CUDNN = (
@@ -29,7 +29,7 @@ def exactly(tree):
 
 
 def test_every_strategy_of_cudas_attention_gives_the_whole_ops_numbers():
-    for op, args in cuda_samples("cuda"):
+    for op, args in (*cuda_samples("cuda"), *causal_cuda_samples("cuda")):
         funcpar.check_rule(op, *args)
 
 

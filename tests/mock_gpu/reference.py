@@ -75,7 +75,7 @@ def _flash_backward(grad, query, key, value, out, log_sum, *rest, scale=None):
 def _efficient(query, key, value, bias, keeps_log_sum, dropout_p, causal, scale=None):
     seed = _new_seed(dropout_p)
     out, log_sum = _attend(_scores(query, key, bias, causal, scale), value, dropout_p, seed)
-    return out, F.pad(log_sum, (0, -query.shape[2] % 32)), seed  # the kernel's rows of it are padded
+    return out, F.pad(log_sum, (0, -query.shape[2] % 32), value=math.inf), seed  # as the kernel pads it
 
 
 def _efficient_backward(grad, query, key, value, bias, out, log_sum, *rest, scale=None):

@@ -15,7 +15,7 @@ from funcpar.ir.graph import FORWARD, Graph, Loop, Node
 from funcpar.ir.loops.edges import makes_total
 from funcpar.ir.regions import Region, region_of_each_node
 from funcpar.ir.schedule import Instruction, Move, RunOp, Schedule, Slot, loop_of, phase_of, slots
-from funcpar.rules.interpreter import float32_copies, work
+from funcpar.rules.interpreter import scratch_bytes, work
 from funcpar.rules.reshard import (
     ReshardRow,
     ReshardStep,
@@ -107,7 +107,7 @@ class Tasks:
         grid, hardware = settings.grid, settings.hardware
         self._step_time = functools.cache(lambda step, meta: step_time(step, meta, grid, hardware))
         self._op_time = functools.cache(lambda bound, strategy: work(bound, strategy, grid, hardware).time)
-        self._float32_copies = functools.cache(functools.partial(float32_copies, grid=grid))
+        self._scratch_bytes = functools.cache(functools.partial(scratch_bytes, grid=grid))
         self._sent_bytes = functools.cache(functools.partial(sent_bytes, grid=grid))
         self._staging = functools.cache(functools.partial(step_staging, grid=grid))
         size_of = functools.cache(functools.partial(local_bytes, grid=grid))
@@ -201,7 +201,7 @@ class Tasks:
         if not isinstance(instruction, RunOp):
             return 0
         node = self.graph.nodes[instruction.node]
-        size = sum(self._float32_copies(node.bound_rule, instruction.strategy))
+        size = self._scratch_bytes(node.bound_rule, instruction.strategy)
         formula = CUDA_SCRATCH.get(node.call.op)
         if formula is not None and self.meta(task.reads[0]).device.type == "cuda":
             size += formula(list(map(self._piece, task.reads)), list(map(self._piece, task.writes)))

@@ -1,65 +1,110 @@
-"""Fused attention, by batch `b` and by head. `h` counts key heads and `g` the query heads that share each."""
+"""Fused attention, by batch `b`, by head and by query `q`.
+
+`h` counts key heads and `g` the query heads that share each. A rank with some of the queries needs all the
+keys and values, and has a term of their gradients. `query_pieces.py` says how it calls the kernel.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from funcpar.ops import efficient_attention
+from funcpar.ops import attention_costs, efficient_attention
+from funcpar.rules import query_pieces
 from funcpar.rules.notation import Call, Rule, Sizes, Table
 
 aten = torch.ops.aten
-_TERMS = {
-    "Q": "b (h g) q d",
-    "K": "b h k d",
-    "V": "b h k e",
-    "O": "b (h g) q e",
-    "L": "b (h g) ...",
-    "S": "b (h g) q k",
-}
-"""The terms of the queries, keys, values, output, log-sum-exp and scores, by their letters in a template."""
+_TERMS = {"Q": "b (h g) q d", "K": "b h k d", "V": "b h k e", "O": "b (h g) q e", "S": "b (h g) q k"}
+"""The terms of the queries, keys, values, output and scores, by their letters in a template."""
+
+
+def _mask_of(call: Call) -> Any:
+    return call.arguments.get("attn_mask") or call.arguments.get("attn_bias")
 
 
 def _signature(template: str) -> Callable[[Call], str | None]:
-    """Returns a signature that writes out the template's letters: those of `_TERMS`, and M for the mask."""
+    """Returns a signature that writes out the letters of `_TERMS`, M for the mask and L for the log-sum-exp."""
 
     def signature(call: Call) -> str | None:
         if call.dropout_p or call.query.ndim != 4 or call.query.shape[0] != call.key.shape[0]:
             return None
-        mask = call.arguments.get("attn_mask") or call.arguments.get("attn_bias")
-        terms = _TERMS | {"M": " ".join(["b", "(h g)", "q", "k"][4 - mask.ndim :]) if mask else "?"}
+        mask = _mask_of(call)
+        terms = _TERMS | {
+            "M": " ".join(["b", "(h g)", "q", "k"][4 - mask.ndim :]) if mask else "?",
+            "L": "b (h g) _" if query_pieces.has_padded_log_sums(call.op) else "b (h g) q ...",
+        }
         return "".join(terms.get(letter, letter) for letter in template)
 
     return signature
 
 
+def _whole(call: Call) -> list[str]:
+    """The queries stay whole in the rare causal calls that cannot be taken apart into blocks."""
+    if not call.is_causal:
+        return list("kde")
+    mask = _mask_of(call)
+    has_row_mask = mask is None or (mask.template[-2:] == (1, call.key.template[2]))
+    has_mask_gradient = call.op is efficient_attention.backward_op and call.wanted[3]
+    is_square = call.query.template[2] == call.key.template[2]  # or the kernels differ in what they hide
+    return list("kde" if is_square and has_row_mask and not has_mask_gradient else "qkde")
+
+
 def _rule(template: str, products_of_d: int, products_of_e: int, **fields: Any) -> Rule:
-    """Returns the rule for a kernel that does so many matmuls over the width `d` of keys and `e` of
-    values."""
+    """Returns the rule for a kernel that does so many matmuls over the widths of keys and of values."""
 
     def flops(n: Sizes) -> float:
-        pairs = n["b"] * n["h"] * n["g"] * n["q"] * n["k"]
-        return 2 * pairs * (products_of_d * n["d"] + products_of_e * n["e"])
+        return attention_costs.flops(n, products_of_d, products_of_e)
 
     def executed(n: Sizes) -> float:
-        # A causal kernel skips the blocks above the diagonal.
-        return flops(n) / 2 if n.call.is_causal else flops(n)
+        return flops(n) * attention_costs.causal_share(n) if n.call.is_causal else flops(n)
 
-    return Rule(_signature(template), whole=list("qkde"), flops=flops, executed=executed, **fields)
+    def stripes(call: Call, ranks: int) -> dict[str, int]:
+        return attention_costs.stripes_for(call.query, ranks) if call.is_causal else {}
+
+    return Rule(
+        _signature(template),
+        whole=_whole,
+        flops=flops,
+        executed=executed,
+        stripes=stripes,
+        local_for="q",
+        **fields,
+    )
+
+
+def _bytes_if_causal(n: Sizes, elements_of_each_head: int) -> float:
+    return n["b"] * n["h"] * elements_of_each_head * n.call.query.dtype.itemsize if n.call.is_causal else 0
 
 
 def _forward(template: str) -> Rule:
-    return _rule(template, 1, 1)
+    """Returns a forward kernel's rule. A padded log-sum-exp is a sum, in which each rank fills in its own."""
+    return _rule(
+        template,
+        1,
+        1,
+        reduce=lambda call: {"q": "sum"} if query_pieces.has_padded_log_sums(call.op) else {},
+        local=query_pieces.forward,
+        local_scratch=lambda n: _bytes_if_causal(n, 2 * n["g"] * n["q"] * n["e"]),  # two blocks' results
+    )
 
 
 def _backward(template: str) -> Rule:
     """Returns a backward kernel's rule.
 
-    Splitting the query heads of a group leaves partial sums. The kernels cannot give those in float32, as
-    float16 needs, so there a group stays whole.
+    Splitting the queries, or the query heads of a group, leaves partial sums. The kernels cannot give those
+    in float32, as float16 needs, so there both stay whole.
     """
+
+    def gradients_of_block(n: Sizes) -> float:
+        return _bytes_if_causal(n, n["g"] * n["q"] * n["d"] + n["k"] * (n["d"] + n["e"]))
+
     return _rule(
-        template, 3, 2, reduce=lambda call: {} if call.query.dtype == torch.float16 else {"g": "sum"}
+        template,
+        3,
+        2,
+        reduce=lambda call: {} if call.query.dtype == torch.float16 else {"g": "sum", "q": "sum"},
+        local=query_pieces.backward,
+        local_scratch=gradients_of_block,
     )
 
 
