@@ -50,6 +50,15 @@ def documents_by_sample(pad, shifts):
     return compared(pad) & (document[samples, queries] == document[samples, keys])
 
 
+def numbered(pad):
+    """A document starts at each position that is padding."""
+    return (~pad).cumsum(-1)
+
+
+def same(numbers):
+    return (numbers[:, :, None] == numbers[:, None, :]).unsqueeze(1)
+
+
 def added(pad):
     hidden = torch.zeros_like(pad, dtype=torch.float32).masked_fill(~pad, -math.inf)
     return filled_in_place(pad) + hidden.view(len(pad), 1, 1, -1)
@@ -72,11 +81,33 @@ PADDED = {
     "padded_by_adding": added,
     "padded_by_negating": lambda pad: ~(ones(pad).triu(1) | (pad == 0)[:, None, None]),
 }
-NEAR_MISSES = {
+BANDED = {
     "window": lambda pad: window(pad, pad.shape[-1] - 1),
-    "documents": lambda pad: documents(pad, pad.shape[-1] - 1),
+    "window_by_distance": lambda pad: ((distance := torch.sub(*positions(pad))) >= 0) & (distance < 4),
+    "window_of_triangles": lambda pad: ones(pad).tril().triu(-2),
+    "window_added": lambda pad: filled_in_place(pad).masked_fill(ones(pad).tril(-3), -math.inf)[None, None],
+    "window_with_padding": lambda pad: window(pad, 2) & pad[:, None, None],
+    "documents": lambda pad: documents(pad, 4),
     "documents_in_later_samples": lambda pad: documents_by_sample(pad, lambda samples: samples[:, None]),
     "documents_in_all_samples": lambda pad: documents_by_sample(pad, lambda samples: 2),
+    "documents_from_data": lambda pad: compared(pad) & same(numbered(pad)),
+    "documents_in_a_window": lambda pad: ~(~window(pad, 3) | ~same(numbered(pad) - 1)) & pad[:, None, None],
+}
+NEAR_MISSES = {
+    "a_window_on_both_sides": lambda pad: torch.sub(*positions(pad)).abs() < 3,
+    "a_window_and_all_the_future": lambda pad: ones(pad).triu(-2),
+    "two_windows": lambda pad: window(pad, 2) | (window(pad, 6) & ~window(pad, 4)),
+    "a_window_or_a_document": lambda pad: window(pad, 3) | documents(pad, 4),
+    "a_window_and_the_first_key": lambda pad: window(pad, 3) | (positions(pad)[1] == 0),
+    "a_window_that_grows": lambda pad: compared(pad) & (2 * positions(pad)[1] >= positions(pad)[0]),
+    "documents_on_both_sides": lambda pad: same(numbered(pad)),
+    "documents_in_turns": lambda pad: compared(pad) & same(positions(pad)[1][None] % 3),
+    "documents_in_any_order": lambda pad: compared(pad) & same(pad.long()),
+    "documents_counted_down_too": lambda pad: compared(pad) & same((2 * pad.long() - 1).cumsum(1)),
+    "documents_counted_over_samples": lambda pad: compared(pad) & same(pad.cumsum(0)),
+    "other_documents": lambda pad: (
+        compared(pad) & (numbered(pad)[:, None, :, None] == pad.cumsum(1)[:, None, None])
+    ),
     "strictly": lambda pad: ones(pad).tril(-1),
     "one_ahead": lambda pad: ones(pad).tril(1),
     "transposed": lambda pad: compared(pad).mT,

@@ -143,3 +143,8 @@ def draws(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         if parameter.name == "dropout_p":
             return bool(value)
     return True
+
+
+cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+"""The passes of the CPU's fused attention. The public function neither gives nor takes a log-sum-exp."""

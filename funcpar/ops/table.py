@@ -3,7 +3,7 @@
 import copyreg
 from typing import Any
 
-from funcpar.ops.attention import DROPOUT_ATTENTION
+from funcpar.ops.attention import ATTENTION
 from funcpar.ops.batchnorm.function import BATCH_NORM
 from funcpar.ops.dropout import BIAS_DROPOUT_ADD
 from funcpar.ops.fused_op import FusedOp
@@ -26,7 +26,7 @@ FUSED_OPS = (
     SWIGLU,
     ROPE,
     CROSS_ENTROPY,
-    DROPOUT_ATTENTION,
+    ATTENTION,
     UNIFORM,
 )
 

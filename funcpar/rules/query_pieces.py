@@ -135,10 +135,7 @@ def _without_blind_queries(log_sum: Tensor, arguments: dict[str, Any]) -> Tensor
     if mask is None:
         return log_sum
     is_visible = mask[..., 0, :] != -math.inf
-    if arguments["is_causal"]:
-        sees_any = is_visible.cumsum(-1) > 0
-    else:
-        sees_any = is_visible.any(-1, keepdim=True)
+    sees_any = is_visible.cumsum(-1) > 0 if arguments["is_causal"] else is_visible.any(-1, keepdim=True)
     return torch.where(sees_any, log_sum, -math.inf)
 
 

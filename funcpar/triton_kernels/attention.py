@@ -1,4 +1,4 @@
-"""Flash attention (Dao et al., 2022) with the dropout mask of `funcpar.ops.dropout_mask`.
+"""Flash attention (Dao et al., 2022) with windows, documents, and the dropout of `ops.dropout_mask`.
 
 Every kernel gives a program one block of one head, and walks along the other sequence, so each number is
 written once, by one program, and no sum needs an atomic. Forward is one launch, and backward two.
@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from funcpar.triton_kernels.attention_reach import keys_to_meet, queries_to_meet, reach_of
 from funcpar.triton_kernels.dropout import KernelMask, swap_halves
 from funcpar.triton_kernels.launch import KernelLaunch, Runner, Tile
 from funcpar.triton_kernels.philox import draw, load_key
@@ -24,7 +25,7 @@ from funcpar.triton_kernels.tiles import cdiv
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 # Knowing that one of these is 1 or a multiple of 16 is not worth a compilation.
-_VARYING = ["key", "threshold", "stream_id", "n_heads"]
+_VARYING = ["key", "threshold", "stream_id", "n_heads", "window"]
 
 
 class Tiling(NamedTuple):
@@ -70,9 +71,13 @@ class AttentionInputs(NamedTuple):
     k: Tensor
     v: Tensor
     mask: Tensor | None
-    dropout: KernelMask
+    dropout: KernelMask | None
     causal: bool
     scale: float
+    window: int = 0
+    starts: Tensor | None = None
+    positions: Tensor | None = None
+    """The last three say which keys a causal query sees, as in `funcpar.ops.attention.formula`."""
 
     @property
     def padded_width(self) -> int:
@@ -130,7 +135,7 @@ def _launch(
     **contiguous: Tensor,
 ) -> KernelLaunch:
     """Describes a launch with one program for each block of each head of `outer`. It walks along `inner`."""
-    q, k, v, mask, dropout, causal, scale = inputs
+    q, k, v, mask, dropout, causal, scale, window, starts, positions = inputs
     strided = {"q": q, "k": k, "v": v, **strided}
     strides = {name: x.stride() for name, x in strided.items()}
     last_offsets = [x.shape[2] * x.stride(2) + x.shape[3] * x.stride(3) for x in strided.values()]
@@ -141,17 +146,18 @@ def _launch(
         **contiguous,
         **{f"{name}_strides": each for name, each in strides.items()},
         "mask": mask,
-        "key": dropout.key.contiguous(),
-        "threshold": dropout.signed_threshold,
-        "stream_id": dropout.stream,
-        "global_rows": None if dropout.rows is None else dropout.rows.contiguous(),
-        "kept_scale": float(dropout.scale),
+        **_dropout_arguments(dropout),
+        "window": window or None,
+        "starts": starts,
+        "starts_strides": (0, 0) if starts is None else _broadcast_strides(starts)[2:],
+        "positions": None if positions is None else positions.contiguous(),
         "scale": float(scale),
         "n_heads": q.shape[1],
         "n_queries": q.shape[2],
         "n_keys": k.shape[2],
         "GROUP": q.shape[1] // k.shape[1],
         "CAUSAL": causal,
+        "BANDED": bool(window) or starts is not None,
         "MASK_BY_KEY": strides["mask"][2] == 0,
         "WIDTH": q.shape[3],
         "VALUE_WIDTH": v.shape[3],
@@ -165,6 +171,18 @@ def _launch(
     return KernelLaunch(
         kernel, args, lambda tile: batch * heads * cdiv(length, tile.rows), (tiling.tile,), coarse
     )
+
+
+def _dropout_arguments(dropout: KernelMask | None) -> dict[str, Any]:
+    if dropout is None:
+        return {"key": None, "threshold": 0, "stream_id": 0, "global_rows": None, "kept_scale": 1.0}
+    return {
+        "key": dropout.key.contiguous(),
+        "threshold": dropout.signed_threshold,
+        "stream_id": dropout.stream,
+        "global_rows": None if dropout.rows is None else dropout.rows.contiguous(),
+        "kept_scale": float(dropout.scale),
+    }
 
 
 def _coarse_side(length: int) -> int:
@@ -254,15 +272,18 @@ def _masked(
     head: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
+    first_keys: tl.tensor,
+    last_keys: tl.tensor,
     n_queries: tl.tensor,
     n_keys: tl.tensor,
     on_edge: tl.tensor,
     CAUSAL: tl.constexpr,
+    BANDED: tl.constexpr,
     MASK_BY_KEY: tl.constexpr,
 ) -> tl.tensor:
     """Applies the mask to a tile of scores. One of `queries` and `keys` is a column, and the other a row.
 
-    Only a tile `on_edge` may cross the diagonal or the end of the keys, beyond which scores are -inf.
+    Only a tile `on_edge` may have keys beyond the end, or out of a query's reach, whose scores are -inf.
     """
     if mask is not None:
         start = mask + batch * strides[0] + head * strides[1]
@@ -278,7 +299,9 @@ def _masked(
     if on_edge:
         visible = keys < n_keys
         if CAUSAL:
-            visible = visible & (keys <= queries)
+            visible = visible & (keys <= last_keys)
+        if BANDED:
+            visible = visible & (keys >= first_keys)
         scores = tl.where(visible, scores, -float("inf"))
     return scores
 
@@ -335,17 +358,6 @@ def _exp(x: tl.tensor) -> tl.tensor:
     return tl.exp2(x * LOG2_E)
 
 
-@triton.jit
-def _key_limits(top: tl.tensor, n_keys: tl.tensor, CAUSAL: tl.constexpr, TILE_ROWS: tl.constexpr) -> Any:
-    """Returns how many keys all the queries of a block may see, and how many some of them may."""
-    seen_by_all, seen_by_some = n_keys, n_keys
-    if CAUSAL:
-        seen_by_all, seen_by_some = tl.minimum(top + 1, n_keys), tl.minimum(top + TILE_ROWS, n_keys)
-    # If a loop might not run at all, Hopper's assembler waits for each of its products before the next.
-    tl.assume(seen_by_some > 0)
-    return seen_by_all, seen_by_some
-
-
 @triton.jit(do_not_specialize=_VARYING)
 def attention_forward(
     q: tl.tensor,
@@ -364,12 +376,17 @@ def attention_forward(
     stream_id: tl.tensor,
     global_rows: tl.tensor,
     kept_scale: tl.tensor,
+    window: tl.tensor,
+    starts: tl.tensor,
+    starts_strides: tl.tuple,
+    positions: tl.tensor,
     scale: tl.tensor,
     n_heads: tl.tensor,
     n_queries: tl.tensor,
     n_keys: tl.tensor,
     GROUP: tl.constexpr,
     CAUSAL: tl.constexpr,
+    BANDED: tl.constexpr,
     MASK_BY_KEY: tl.constexpr,
     WIDTH: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
@@ -389,29 +406,39 @@ def attention_forward(
     queries = (top + tl.arange(0, TILE_ROWS)).to(INDEX)
     q_tile = _load(q, q_strides, batch, head, queries, n_queries, WIDTH)
     rows = _dropout_rows(global_rows, sequence, queries, n_queries)
-    k0, k1 = load_key(key)
+    if key is not None:
+        k0, k1 = load_key(key)
 
     peak = tl.full((TILE_ROWS,), -float("inf"), tl.float32)
     total = tl.zeros((TILE_ROWS,), tl.float32)
     result = tl.zeros((TILE_ROWS, _padded(VALUE_WIDTH)), tl.float32)
-    seen_by_all, seen_by_some = _key_limits(top, n_keys, CAUSAL, TILE_ROWS)
-    for left in range(0, seen_by_some, TILE_COLS):
+    first_keys, last_keys = reach_of(queries, batch, window, starts, starts_strides, positions, n_queries)
+    begin, end, begin_of_all, end_of_all = keys_to_meet(
+        top, batch, window, starts, starts_strides, positions, n_queries, n_keys,
+        CAUSAL, BANDED, TILE_ROWS, TILE_COLS,
+    )  # fmt: skip
+    for left in range(begin, end, TILE_COLS):
         keys = (left + tl.arange(0, TILE_COLS)).to(INDEX)
         k_tile = _load(k, k_strides, batch, head // GROUP, keys, n_keys, WIDTH)
         v_tile = _load(v, v_strides, batch, head // GROUP, keys, n_keys, VALUE_WIDTH)
-        kept = _kept(k0, k1, threshold, stream_id, rows, left, KEYS=TILE_COLS, KEY_AXIS=1)
+        if key is not None:
+            kept = _kept(k0, k1, threshold, stream_id, rows, left, KEYS=TILE_COLS, KEY_AXIS=1)
+        on_edge = left + TILE_COLS > end_of_all
+        if BANDED:
+            on_edge = on_edge | (left < begin_of_all)
         scores = _masked(
             tl.dot(q_tile, tl.trans(k_tile), input_precision=PRECISION) * scale,
-            mask, mask_strides, batch, head, queries[:, None], keys[None, :], n_queries, n_keys,
-            left + TILE_COLS > seen_by_all, CAUSAL, MASK_BY_KEY,
+            mask, mask_strides, batch, head, queries[:, None], keys[None, :],
+            first_keys[:, None], last_keys[:, None], n_queries, n_keys, on_edge, CAUSAL, BANDED, MASK_BY_KEY,
         )  # fmt: skip
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         # A query that has seen no key yet must not subtract -inf from -inf.
         shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)
         weights, shrink = _exp(scores - shift[:, None]), _exp(peak - shift)
         total = total * shrink + tl.sum(weights, 1)
-        weights = tl.where(kept, weights, 0.0).to(v_tile.dtype)
-        result = tl.dot(weights, v_tile, result * shrink[:, None], input_precision=PRECISION)
+        if key is not None:
+            weights = tl.where(kept, weights, 0.0)
+        result = tl.dot(weights.to(v_tile.dtype), v_tile, result * shrink[:, None], input_precision=PRECISION)
         peak = new_peak
 
     top_weight = tl.where(total == 0, 0.0, 1 / total)
@@ -453,12 +480,17 @@ def attention_backward_queries(
     stream_id: tl.tensor,
     global_rows: tl.tensor,
     kept_scale: tl.tensor,
+    window: tl.tensor,
+    starts: tl.tensor,
+    starts_strides: tl.tuple,
+    positions: tl.tensor,
     scale: tl.tensor,
     n_heads: tl.tensor,
     n_queries: tl.tensor,
     n_keys: tl.tensor,
     GROUP: tl.constexpr,
     CAUSAL: tl.constexpr,
+    BANDED: tl.constexpr,
     MASK_BY_KEY: tl.constexpr,
     WIDTH: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
@@ -481,22 +513,33 @@ def attention_backward_queries(
     tl.store(deltas + sequence * n_queries + queries, delta, mask=queries < n_queries)
     peak, top_weight = _load_stats(stats, sequence, queries, n_queries)
     rows = _dropout_rows(global_rows, sequence, queries, n_queries)
-    k0, k1 = load_key(key)
+    if key is not None:
+        k0, k1 = load_key(key)
 
     dq_tile = tl.zeros((TILE_ROWS, _padded(WIDTH)), tl.float32)
-    seen_by_all, seen_by_some = _key_limits(top, n_keys, CAUSAL, TILE_ROWS)
-    for left in range(0, seen_by_some, TILE_COLS):
+    first_keys, last_keys = reach_of(queries, batch, window, starts, starts_strides, positions, n_queries)
+    begin, end, begin_of_all, end_of_all = keys_to_meet(
+        top, batch, window, starts, starts_strides, positions, n_queries, n_keys,
+        CAUSAL, BANDED, TILE_ROWS, TILE_COLS,
+    )  # fmt: skip
+    for left in range(begin, end, TILE_COLS):
         keys = (left + tl.arange(0, TILE_COLS)).to(INDEX)
         k_tile = _load(k, k_strides, batch, head // GROUP, keys, n_keys, WIDTH)
         v_tile = _load(v, v_strides, batch, head // GROUP, keys, n_keys, VALUE_WIDTH)
-        kept = _kept(k0, k1, threshold, stream_id, rows, left, KEYS=TILE_COLS, KEY_AXIS=1)
+        if key is not None:
+            kept = _kept(k0, k1, threshold, stream_id, rows, left, KEYS=TILE_COLS, KEY_AXIS=1)
+        on_edge = left + TILE_COLS > end_of_all
+        if BANDED:
+            on_edge = on_edge | (left < begin_of_all)
         scores = _masked(
             tl.dot(q_tile, tl.trans(k_tile), input_precision=PRECISION) * scale,
-            mask, mask_strides, batch, head, queries[:, None], keys[None, :], n_queries, n_keys,
-            left + TILE_COLS > seen_by_all, CAUSAL, MASK_BY_KEY,
+            mask, mask_strides, batch, head, queries[:, None], keys[None, :],
+            first_keys[:, None], last_keys[:, None], n_queries, n_keys, on_edge, CAUSAL, BANDED, MASK_BY_KEY,
         )  # fmt: skip
         weights = _exp(scores - peak[:, None]) * top_weight[:, None]
-        dweights = tl.where(kept, tl.dot(grad_tile, tl.trans(v_tile), input_precision=PRECISION), 0.0)
+        dweights = tl.dot(grad_tile, tl.trans(v_tile), input_precision=PRECISION)
+        if key is not None:
+            dweights = tl.where(kept, dweights, 0.0)
         dscores = weights * (dweights * kept_scale - delta[:, None])
         dq_tile = tl.dot(dscores.to(k_tile.dtype), k_tile, dq_tile, input_precision=PRECISION)
     _store(dq, dq_strides, batch, head, queries, n_queries, WIDTH, dq_tile * scale)
@@ -525,12 +568,17 @@ def attention_backward_keys(
     stream_id: tl.tensor,
     global_rows: tl.tensor,
     kept_scale: tl.tensor,
+    window: tl.tensor,
+    starts: tl.tensor,
+    starts_strides: tl.tuple,
+    positions: tl.tensor,
     scale: tl.tensor,
     n_heads: tl.tensor,
     n_queries: tl.tensor,
     n_keys: tl.tensor,
     GROUP: tl.constexpr,
     CAUSAL: tl.constexpr,
+    BANDED: tl.constexpr,
     MASK_BY_KEY: tl.constexpr,
     WIDTH: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
@@ -548,35 +596,45 @@ def attention_backward_keys(
     keys = (top + tl.arange(0, TILE_ROWS)).to(INDEX)
     k_tile = _load(k, k_strides, batch, key_head, keys, n_keys, WIDTH)
     v_tile = _load(v, v_strides, batch, key_head, keys, n_keys, VALUE_WIDTH)
-    k0, k1 = load_key(key)
+    if key is not None:
+        k0, k1 = load_key(key)
 
     dk_tile = tl.zeros((TILE_ROWS, _padded(WIDTH)), tl.float32)
     dv_tile = tl.zeros((TILE_ROWS, _padded(VALUE_WIDTH)), tl.float32)
-    # Even keys that no query sees meet one tile: Hopper's assembler slows a loop that might not run at all.
-    first_query = tl.minimum(top, (n_queries - 1) // TILE_COLS * TILE_COLS) if CAUSAL else 0
-    tl.assume(first_query < n_queries)
+    begin, end = queries_to_meet(
+        top, batch, window, starts, starts_strides, positions, n_queries, CAUSAL, BANDED, TILE_ROWS, TILE_COLS
+    )  # fmt: skip
     for member in range(GROUP):
         head = key_head * GROUP + member
         sequence = batch * n_heads + head
-        for left in range(first_query, n_queries, TILE_COLS):
+        for left in range(begin, end, TILE_COLS):
             queries = (left + tl.arange(0, TILE_COLS)).to(INDEX)
             q_tile = _load(q, q_strides, batch, head, queries, n_queries, WIDTH)
             grad_tile = _load(grad, grad_strides, batch, head, queries, n_queries, VALUE_WIDTH)
             peak, top_weight = _load_stats(stats, sequence, queries, n_queries)
             delta = tl.load(deltas + sequence * n_queries + queries, mask=queries < n_queries, other=0.0)
             rows = _dropout_rows(global_rows, sequence, queries, n_queries)
-            kept = _kept(k0, k1, threshold, stream_id, rows, top, KEYS=TILE_ROWS, KEY_AXIS=0)
+            if key is not None:
+                kept = _kept(k0, k1, threshold, stream_id, rows, top, KEYS=TILE_ROWS, KEY_AXIS=0)
+            first_keys, last_keys = reach_of(
+                queries, batch, window, starts, starts_strides, positions, n_queries
+            )
             # A key past the last only spoils its own gradients, which are not stored.
-            on_edge = left < top + TILE_ROWS if CAUSAL else False
+            if BANDED or positions is not None:
+                on_edge = CAUSAL
+            else:
+                on_edge = left < top + TILE_ROWS if CAUSAL else False
             scores = _masked(
                 tl.dot(k_tile, tl.trans(q_tile), input_precision=PRECISION) * scale,
-                mask, mask_strides, batch, head, queries[None, :], keys[:, None], n_queries, n_keys,
-                on_edge, CAUSAL, MASK_BY_KEY,
+                mask, mask_strides, batch, head, queries[None, :], keys[:, None], first_keys[None, :],
+                last_keys[None, :], n_queries, n_keys, on_edge, CAUSAL, BANDED, MASK_BY_KEY,
             )  # fmt: skip
             weights = _exp(scores - peak[None, :]) * top_weight[None, :]
-            kept_weights = tl.where(kept, weights, 0.0).to(grad_tile.dtype)
-            dv_tile = tl.dot(kept_weights, grad_tile, dv_tile, input_precision=PRECISION)
-            dweights = tl.where(kept, tl.dot(v_tile, tl.trans(grad_tile), input_precision=PRECISION), 0.0)
+            kept_weights = weights if key is None else tl.where(kept, weights, 0.0)
+            dv_tile = tl.dot(kept_weights.to(grad_tile.dtype), grad_tile, dv_tile, input_precision=PRECISION)
+            dweights = tl.dot(v_tile, tl.trans(grad_tile), input_precision=PRECISION)
+            if key is not None:
+                dweights = tl.where(kept, dweights, 0.0)
             dscores = weights * (dweights * kept_scale - delta[None, :])
             dk_tile = tl.dot(dscores.to(q_tile.dtype), q_tile, dk_tile, input_precision=PRECISION)
     _store(dk, dk_strides, batch, key_head, keys, n_keys, WIDTH, dk_tile * scale)

@@ -256,7 +256,7 @@ def test_a_policy_that_names_pytorchs_attention_covers_the_fused_one(saves):
 
     wrap = selective([aten._scaled_dot_product_efficient_attention.default] if saves else [])
     plan = shard(torch.func.grad(lambda x: wrap(attend, x).sum()), ONE).plan(torch.randn(2, 2, 8, 16))
-    assert recomputed(plan)["dropout_attention"] == (0 if saves else 1)
+    assert recomputed(plan)["attention"] == (0 if saves else 1)
 
 
 def test_the_forward_context_is_entered():

@@ -43,9 +43,9 @@ def test_attention_is_one_launch_forward_and_two_backward(counters):
     with without_values():
         for _ in range(3):  # The last is a prepared launch.
             before = counters.read()
-            out, stats = torch.ops.funcpar.dropout_attention(q, k, v, *options)
+            out, stats = torch.ops.funcpar.attention(q, k, v, *options)
             between = counters.read()
-            gradients = torch.ops.funcpar.dropout_attention_backward(grad, out, stats, q, k, v, *options)
+            gradients = torch.ops.funcpar.attention_backward(grad, out, stats, q, k, v, *options)
             after = counters.read()
             assert (between.launches - before.launches, after.launches - between.launches) == (1, 2)
             assert all(x.transpose(1, 2).is_contiguous() for x in (out, *gradients))

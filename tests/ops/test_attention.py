@@ -10,8 +10,7 @@ from torch.testing import assert_close
 
 from funcpar import Mesh, random, strategies
 from funcpar.errors import ArgumentError, ArgumentTypeError
-from funcpar.ops import attention as module
-from funcpar.ops.attention import BACKWARD, FORWARD, attention
+from funcpar.ops.attention import BACKWARD, FORWARD, attention, blockwise
 from funcpar.ops.dropout_mask import DropoutMask, keep_mask
 
 KEY, STREAM, SCALE = random.key(5), 3, 0.3
@@ -32,6 +31,13 @@ class Case(NamedTuple):
     mask_dims: str = "bqk"
     p: float = 0.25
     batch: int = 1
+    window: int = 0
+    document: int = 0
+    """The length of the first sample's documents. Each further sample's are one longer."""
+
+    def starts(self, device="cpu"):
+        lengths = self.document + torch.arange(self.batch)[:, None]
+        return (torch.arange(self.queries) // lengths * lengths).to(device) if self.document else None
 
     def make(self, dtype, device="cpu"):
         """`q`, `k` and `v` as a model has them, cut out of wider projections; the mask; and a cotangent."""
@@ -76,13 +82,21 @@ def textbook(q, k, v, mask, case):
         scores = scores + (mask.double().log() if mask.dtype == torch.bool else mask.double())
     if case.causal:
         scores = scores + (torch.arange(case.keys) <= torch.arange(case.queries)[:, None]).double().log()
+    keys, queries = torch.arange(case.keys), torch.arange(case.queries)[:, None]
+    if case.window:
+        scores = scores + (queries - keys < case.window).double().log()
+    if case.document:
+        scores = scores + (keys >= case.starts()[:, None, :, None]).double().log()
     blind = scores.isneginf().all(-1, keepdim=True)
     weights = scores.masked_fill(blind, 0).softmax(-1) * ~blind
     return torch.einsum("bhqk,bhke->bhqe", weights * kept_weights(case) / (1 - case.p), v[:, shared])
 
 
 def fused(q, k, v, mask, case):
-    return attention(q, k, v, mask, KEY.to(q.device), case.p, STREAM, case.causal, SCALE)
+    key = KEY.to(q.device) if case.p else None
+    return attention(
+        q, k, v, mask, key, case.p, STREAM, case.causal, SCALE, case.window, case.starts(q.device)
+    )
 
 
 def result_and_gradients(function, q, k, v, mask, cotangent, case):
@@ -113,6 +127,11 @@ CASES = {
     "additive": Case(mask="-inf", mask_dims="qk"),
     "a row of the lowest number": Case(mask="min"),
     "one of everything": Case(1, 1, 1, 1, 1, 1, causal=True, p=0.01),
+    "no dropout": Case(p=0, mask="bool"),
+    "a window": Case(causal=True, window=5, p=0, heads=4),
+    "a window of one, with dropout": Case(causal=True, window=1),
+    "documents": Case(causal=True, document=4, p=0, batch=2, value_width=8),
+    "everything hides": Case(causal=True, window=6, document=7, p=0, batch=2, mask="bool", mask_dims="bk"),
     "too wide for the kernel": Case(3, 3, width=264),
 }
 
@@ -129,8 +148,28 @@ def test_other_dtypes(dtype, device):
 
 @pytest.mark.parametrize("scores", [1, 800])
 def test_the_pytorch_paths_blocks_of_grouped_heads(scores, monkeypatch):
-    monkeypatch.setitem(module._SCORES, "cpu", scores)
+    monkeypatch.setitem(blockwise._SCORES, "cpu", scores)
     check(Case(batch=2, heads=6, key_heads=3, mask="bool", mask_dims="bhqk"), torch.float64)
+
+
+@pytest.mark.parametrize(
+    ("window", "document", "p"), [(0, 0, 0.25), (70, 0, 0), (0, 200, 0), (90, 280, 0.25)]
+)
+def test_stripes_of_a_long_sequence(window, document, p, device):
+    """These lengths make several tiles on every path, of which some are skipped."""
+    case = Case(530, 530, heads=1, key_heads=1, causal=True, p=p, window=window, document=document)
+    q, k, v, _, grad = case.make(torch.float32, device)
+    exact = [x.cpu().double() for x in (q, k, v)]
+    for own in torch.arange(530), torch.cat([torch.arange(20, 290), torch.arange(500, 520)]):
+        cotangent = torch.zeros_like(exact[0]).index_copy(2, own, grad.cpu().double()[:, :, own])
+        out, dq, dk, dv = result_and_gradients(textbook, *exact, None, cotangent, case)
+        at, key = own.to(device), KEY.to(device) if p else None
+        starts = case.starts(device)[:, at] if document else None
+        positions = at if len(own) < 530 else None
+        args = q[:, :, at], k, v, None, key, p, STREAM, True, SCALE, at, window, starts, positions
+        results = FORWARD.op(*args)
+        found = [x.cpu().double() for x in (results[0], *BACKWARD.op(grad[:, :, at], *results, *args))]
+        assert_close(found, [out[:, :, own], dq[:, :, own], dk, dv], rtol=1e-4, atol=1e-4)
 
 
 def test_a_piece_has_the_mask_of_its_rows(device):

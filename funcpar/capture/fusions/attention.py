@@ -4,6 +4,7 @@
     a mask that is causal, or the same for every query       is_causal, and one row of a mask at most
     key and value heads repeated for their groups            the heads as they were, with enable_gqa
     keys and values that were added to an empty cache        the tensors as they were, without that copy
+    a causal mask with a window or with packed documents     our kernel, which skips what those hide
     dropout                                                  our kernel, whose mask is the same on every mesh
 
 A model that sees its data passes `is_causal` and `enable_gqa` itself. While it is traced it cannot tell that
@@ -59,6 +60,8 @@ class _AttentionArguments(NamedTuple):
     causal: bool
     scale: float | None
     enable_gqa: bool
+    window: int
+    starts: Tensor | None
 
 
 class _KeysAndValues(NamedTuple):
@@ -183,22 +186,32 @@ def _attention(
 ) -> Any:
     if is_causal and attn_mask is not None:  # PyTorch refuses that.
         return NotImplemented
-    simple_mask = _simplify_mask(fusion, query, key, attn_mask)
-    causal, mask = simple_mask or (bool(is_causal), attn_mask)
     has_dropout = can_replace_dropout(query, dropout_p)
+    simple_mask = _simplify_mask(fusion, query, key, attn_mask)
+    can_take_bands = (has_dropout or dropout_p == 0) and _are_usual(query, key, value)
+    if simple_mask and simple_mask.is_banded and not can_take_bands:
+        simple_mask = None
+    causal, mask, window, starts = simple_mask or SimpleMask(bool(is_causal), attn_mask)
+    needs_our_kernel = has_dropout or bool(simple_mask and simple_mask.is_banded)
     # Only PyTorch knows which of its kernels takes what, so each form is tried. Unused tries are dead code.
     for operands in _keys_and_values(fusion, query, key, value):
         if not (has_dropout or simple_mask or operands.matches):
             break  # This form is the call as it was written.
         is_grouped = enable_gqa or operands.key.shape != key.shape
         tensors = _cast_as_autocast_would(query, operands.key, operands.value)
-        call = _AttentionArguments(*tensors, mask, dropout_p, causal, scale, is_grouped)
-        out = _run_our_kernel(fusion, call) if has_dropout else _run_pytorchs_kernel(fusion, call)
+        call = _AttentionArguments(*tensors, mask, dropout_p, causal, scale, is_grouped, window, starts)
+        out = _run_our_kernel(fusion, call) if needs_our_kernel else _run_pytorchs_kernel(fusion, call)
         if out is not None:
             for match in operands.matches:
                 fusion.finish(match, out)
             return out
     return NotImplemented
+
+
+def _are_usual(*operands: Tensor) -> bool:
+    """Says whether these are floating-point heads `[batch, heads, length, width]` that PyTorch would take."""
+    dtypes = {x.dtype for x in _cast_as_autocast_would(*operands)}
+    return len(dtypes) == 1 and all(x.ndim == 4 and x.is_floating_point() for x in operands)
 
 
 def _cast_as_autocast_would(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -266,15 +279,16 @@ def _run_again_as_causal(kernel: Record, call: _AttentionArguments) -> Tensor | 
 
 
 def _run_our_kernel(fusion: Fusion, call: _AttentionArguments) -> Tensor | None:
-    """Returns the attention with counter-based dropout. PyTorch's kernels draw masks that vary by layout."""
+    """Returns the attention from our own op, or None if PyTorch is to deal with these shapes."""
     query, key = call.query, call.key
     if not call.enable_gqa and query.ndim > 2 and key.ndim > 2 and key.shape[-3] not in (1, query.shape[-3]):
         return None  # PyTorch refuses numbers of heads that differ, or broadcasts the query's.
     scale = 1 / math.sqrt(query.shape[-1]) if call.scale is None else float(call.scale)
-    random_key, stream = fusion.key.to(query.device), next(fusion.streams)
+    random_key, stream = (fusion.key.to(query.device), next(fusion.streams)) if call.dropout_p else (None, 0)
+    dropout = random_key, float(call.dropout_p), stream
     with torch.autocast(query.device.type, enabled=False):
         return attention(
-            query, key, call.value, call.mask, random_key, call.dropout_p, stream, call.causal, scale
+            query, key, call.value, call.mask, *dropout, call.causal, scale, call.window, call.starts
         )
 
 

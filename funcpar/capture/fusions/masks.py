@@ -1,4 +1,4 @@
-"""Finds out from the tape that an attention mask is causal, or that it hides the same keys from every query.
+"""Finds out from the tape that an attention mask is made of causality, padding, a window and documents.
 
 Models write such masks out, with an entry for each query and key. This module follows the ops that made one,
 and describes each value on the way by a table of four numbers:
@@ -10,6 +10,9 @@ and describes each value on the way by a table of four numbers:
 The first row covers the past, up to the diagonal of a square mask, and the second the future beyond it.
 The flags are one boolean tensor that the data may decide, such as which keys are padding. A pointwise op is
 simply run on its operands' tables, so any spelling of the same mask is understood, at any length.
+
+Two more dimensions of the table say whether the key is within a window of the query, and whether it is in the
+same document. Along each, the second entry is for the keys that are.
 """
 
 import functools
@@ -21,9 +24,10 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.ops import argument_values, draws
-from funcpar._torch.sizes import always_equal, identity_of, template_of
+from funcpar._torch.sizes import always_equal, identity_of, template_of, traced_value
 from funcpar._torch.tracing import really, to_functional
 from funcpar.capture.constants import Constants, fill_value, run_on_cpu
+from funcpar.capture.fusions.bands import ByDistance, are_documents, by_distance
 from funcpar.capture.tape import Record
 from funcpar.core.layout import Shape
 from funcpar.core.nested import map_tensors
@@ -38,10 +42,13 @@ _BROADCASTS = (aten.expand.default, aten.alias.default, aten.detach.default)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.squeeze.dim)
 _TAKE_SHAPES = (*_BROADCASTS, *_RESHAPES, aten.slice.Tensor)
 _ORDERINGS = (aten.le.Tensor, aten.lt.Tensor, aten.ge.Tensor, aten.gt.Tensor)
+_ORDERINGS_WITH_NUMBER = (aten.le.Scalar, aten.lt.Scalar, aten.ge.Scalar, aten.gt.Scalar)
+_EQUALITIES = (aten.eq.Tensor, aten.ne.Tensor)
+_TABLE_SHAPE = (2, 2, 2, 2)
 
 
 class MaskFlags(NamedTuple):
-    """The boolean tensor that selects a table's column: a value on the tape, and its reshapes since."""
+    """The tensor that decides where in a table an entry is: a value on the tape, and its reshapes since."""
 
     source: Tensor
     reshapes: tuple[tuple[Shape, Shape], ...] = ()
@@ -69,16 +76,27 @@ class MaskTable(NamedTuple):
     """Describes every entry of a value on the tape, by its side of the diagonal and by its flag."""
 
     table: Tensor
-    """A real `[2, 2]` tensor in the value's dtype. Its rows differ only if the value is square."""
+    """A real tensor in the value's dtype, by side, flag, window and document. Only the flag matters unless
+    the value is square."""
     flags: MaskFlags | None = None
+    window: int = 0
+    documents: MaskFlags | None = None
+    """The number of each key's document, which never falls along the sequence."""
 
 
 class SimpleMask(NamedTuple):
-    """An attention mask as `is_causal` and a mask of the keys alone, which together hide the same."""
+    """An attention mask in parts that have no entry for each query and key, and together hide the same."""
 
     causal: bool
     keys: Tensor | None
     """A boolean mask with one row for all the queries, or None if it would hide nothing."""
+    window: int = 0
+    starts: Tensor | None = None
+    """The last two are as our attention op takes them."""
+
+    @property
+    def is_banded(self) -> bool:
+        return bool(self.window) or self.starts is not None
 
 
 class Masks:
@@ -93,24 +111,22 @@ class Masks:
         if (description := self._describe(mask, _MAX_DEPTH)) is None:
             return None
         with really():
-            table, flags = description.table.tolist(), description.flags
-        if mask.dtype != torch.bool:
-            # The lowest finite number hides a key too, provided that every query sees some other key.
-            hidden = -math.inf if flags else torch.finfo(mask.dtype).min
-            if not all(entry == 0 or entry <= hidden for row in table for entry in row):
+            reach = _reach_of(description)
+        if reach is None:
+            return None
+        flags, documents = description.flags, description.documents
+        keys = starts = None
+        if not all(reach.sees_by_flag):
+            if flags is None or _queries_and_keys(flags.shape) != (1, mask.shape[-1]):
                 return None
-            table = [[entry == 0 for entry in row] for row in table]
-        past, future = table
-        causal = not any(future)
-        if not any(past) or not (causal or future == past):
-            return None
-        if all(past):
-            return SimpleMask(causal, None)
-        if flags is None or _queries_and_keys(flags.shape) != (1, mask.shape[-1]):
-            return None
-        _, visible_if_flagged = past
-        keys = flags.traced() if visible_if_flagged else ~flags.traced()
-        return SimpleMask(causal, keys.reshape((1,) * (mask.ndim - keys.ndim) + keys.shape))
+            keys = flags.traced() if reach.sees_by_flag[True] else ~flags.traced()
+            keys = keys.reshape((1,) * (mask.ndim - keys.ndim) + keys.shape)
+        if documents and reach.ends_at_document:
+            if not always_equal((1, 1, *documents.shape)[-3:-1], (1, 1)) or len(documents.shape) > 4:
+                return None  # Each head has its own.
+            numbers = documents.traced().reshape(-1, mask.shape[-1]).contiguous()
+            starts = torch.searchsorted(numbers, numbers)
+        return SimpleMask(reach.is_causal, keys, description.window if reach.ends_at_window else 0, starts)
 
     def _describe(self, x: Tensor, depth: int) -> MaskTable | None:
         """Describes `x` by the op that made it, or else by its values, or else as being the flags itself."""
@@ -134,8 +150,10 @@ class Masks:
             return None
         if (number := fill_value(record)) is not None:
             with really():
-                return MaskTable(torch.full((2, 2), number, dtype=record.out.dtype, device="cpu"))
-        if op in (*_ORDERINGS, aten.eq.Tensor) and (comparison := self._comparison(record)):
+                return MaskTable(torch.full(_TABLE_SHAPE, number, dtype=record.out.dtype, device="cpu"))
+        if op in _ORDERINGS + _EQUALITIES and (comparison := self._comparison(record)):
+            return comparison
+        if op in _ORDERINGS_WITH_NUMBER and (comparison := self._comparison_of_distance(record)):
             return comparison
         if _is_pointwise(record):
             return _pointwise(record, {id(x): self._describe(x, depth) for x in record.operands})
@@ -145,18 +163,100 @@ class Masks:
         return None
 
     def _comparison(self, record: Record) -> MaskTable | None:
-        """Describes the comparison of a constant for each query with one for each key, in linear time."""
-        left, right = record.args
-        if not (isinstance(left, Tensor) and isinstance(right, Tensor) and _is_square(record.out)):
+        """Describes the comparison of a number for each query with one for each key, in linear time."""
+        op, (left, right) = record.op, record.args
+        keys_first = _has_keys_first(record)
+        if keys_first is None:
             return None
-        length = record.out.shape[-1]
-        row, column = identity_of((1, length)), identity_of((length, 1))
-        shapes = [identity_of(_queries_and_keys(x.shape)) for x in (left, right)]
-        if shapes not in ([row, column], [column, row]) or left.dtype != right.dtype:
+        outcomes = self._constants.conclude(
+            functools.partial(_sides_of_comparison, op, keys_first), left, right
+        )
+        if outcomes is not None:
+            return _without_flags(outcomes, torch.bool)
+        if op in _ORDERINGS:
+            return self._by_distance(op, record)
+        keys, queries = (left, right) if keys_first else (right, left)
+        if not are_documents(self._constants, queries, keys):
             return None
-        analyse = functools.partial(_sides_of_comparison, record.op, shapes[0] == row)
-        outcomes = self._constants.conclude(analyse, left, right)
-        return None if outcomes is None else _without_flags(outcomes, torch.bool)
+        if_same = op is aten.eq.Tensor
+        with really():
+            table = torch.tensor([not if_same, if_same], device="cpu").expand(_TABLE_SHAPE)
+        return MaskTable(table, documents=MaskFlags(keys))
+
+    def _comparison_of_distance(self, record: Record) -> MaskTable | None:
+        """Describes a comparison such as `queries - keys < 512`."""
+        difference, number = self._constants.maker(record.args[0]), record.args[1]
+        if difference is None or difference.op is not aten.sub.Tensor or difference.kwargs:
+            return None
+        return self._by_distance(lambda left, right: record.op(left - right, number), difference)
+
+    def _by_distance(self, compare: Callable[[Tensor, Tensor], Tensor], record: Record) -> MaskTable | None:
+        """Describes `compare` of a record's two operands, if those are the queries' and keys' positions."""
+        keys_first = _has_keys_first(record)
+        if keys_first is None:
+            return None
+
+        def analyse(left: Tensor, right: Tensor) -> ByDistance | None:
+            if keys_first:
+                return by_distance(lambda queries, keys: compare(keys, queries), right, left)
+            return by_distance(compare, left, right)
+
+        found = self._constants.conclude(analyse, *record.args)
+        return None if found is None else _table_by_distance(found)
+
+
+class _Reach(NamedTuple):
+    """Which keys a mask lets a query see."""
+
+    sees_by_flag: list[bool]
+    is_causal: bool
+    ends_at_window: bool
+    ends_at_document: bool
+
+
+def _reach_of(mask: MaskTable) -> _Reach | None:
+    """Reads a boolean or additive mask's table, or returns None if no `SimpleMask` can state it."""
+    is_visible = mask.table
+    if is_visible.dtype != torch.bool:
+        # The lowest finite number hides a key too, provided that every query sees some other key.
+        hidden = -math.inf if mask.flags else torch.finfo(mask.table.dtype).min
+        is_visible = mask.table == 0
+        if not (is_visible | (mask.table <= hidden)).all():
+            return None
+    past, future = is_visible
+    nearby = past[:, 1:, 1:]
+    reach = _Reach(nearby.flatten().tolist(), not future.any(), not past[:, 0].any(), not past[:, :, 0].any())
+
+    stated = nearby.expand(past.shape).clone()
+    stated[:, 0] &= not reach.ends_at_window
+    stated[:, :, 0] &= not reach.ends_at_document
+    if not nearby.any() or not torch.equal(past, stated):
+        return None
+    hides_by_flag_alone = torch.equal(future, past) and not (reach.ends_at_window or reach.ends_at_document)
+    return reach if reach.is_causal or hides_by_flag_alone else None
+
+
+def _has_keys_first(record: Record) -> bool | None:
+    """Says which of two operands is a row for the keys, if the other is a column for as many queries."""
+    if (
+        len(record.args) != 2
+        or not all(isinstance(x, Tensor) for x in record.args)
+        or not _is_square(record.out)
+    ):
+        return None
+    length, (left, right) = record.out.shape[-1], record.args
+    row, column = identity_of((1, length)), identity_of((length, 1))
+    shapes = [identity_of(_queries_and_keys(x.shape)) for x in (left, right)]
+    if shapes not in ([row, column], [column, row]) or left.dtype != right.dtype:
+        return None
+    return shapes[0] == row
+
+
+def _table_by_distance(outcomes: ByDistance) -> MaskTable:
+    near, future, window = outcomes
+    with really():
+        table = torch.tensor([[near != bool(window), near], [future, future]], device="cpu")
+        return MaskTable(table[:, None, :, None].expand(_TABLE_SHAPE), window=window)
 
 
 def _sides_of_comparison(op: Any, keys_first: bool, left: Tensor, right: Tensor) -> list[bool] | None:
@@ -167,12 +267,12 @@ def _sides_of_comparison(op: Any, keys_first: bool, left: Tensor, right: Tensor)
             return _on_each_side(ordering, left, right)
         return _on_each_side(lambda key, query: ordering(query, key), right, left)
 
-    if op is not aten.eq.Tensor:
+    if op not in _EQUALITIES:
         return sides(op)
     at_most, at_least = sides(torch.le), sides(torch.ge)
     if at_most is None or at_least is None:
         return None
-    return [a and b for a, b in zip(at_most, at_least)]
+    return [(a and b) == (op is aten.eq.Tensor) for a, b in zip(at_most, at_least)]
 
 
 def _queries_and_keys(shape: Sequence[int]) -> Shape:
@@ -188,7 +288,7 @@ def _without_flags(sides: list[Any], dtype: torch.dtype) -> MaskTable:
 
 def _table(rows: list[list[Any]], dtype: torch.dtype) -> Tensor:
     with really():
-        return torch.tensor(rows, dtype=dtype, device="cpu")
+        return torch.tensor(rows, dtype=dtype, device="cpu")[..., None, None].expand(_TABLE_SHAPE)
 
 
 def _is_square(x: Tensor) -> bool:
@@ -242,35 +342,54 @@ def _pointwise(record: Record, operands: dict[int, MaskTable | None]) -> MaskTab
     """Describes a pointwise op's result, by running the op on the tables of its operands, given by `id`."""
     known = {key: each for key, each in operands.items() if each is not None}
     flags = {id(each.flags): each.flags for each in known.values() if each.flags}
-    if len(known) < len(operands) or len(flags) > 1:
+    documents = {id(each.documents): each.documents for each in known.values() if each.documents}
+    windows = {each.window for each in known.values() if each.window}
+    if len(known) < len(operands) or max(len(flags), len(documents), len(windows)) > 1:
         return None
 
     def table_of(x: Tensor) -> Tensor:
         """A 0-dim operand stays 0-dim, since that decides the result's dtype."""
-        return known[id(x)].table if x.ndim else known[id(x)].table[0, 0]
+        return known[id(x)].table if x.ndim else known[id(x)].table[0, 0, 0, 0]
 
     with really():
         args, kwargs = map_tensors(table_of, (record.args, record.kwargs))
         kwargs.pop("memory_format", None)
-        table = run_on_cpu(record.op, args, kwargs).expand(2, 2)
-    return MaskTable(table, next(iter(flags.values()), None))
+        table = run_on_cpu(record.op, args, kwargs).expand(_TABLE_SHAPE)
+    only_flags, only_documents = (next(iter(found.values()), None) for found in (flags, documents))
+    return MaskTable(table, only_flags, max(windows, default=0), only_documents)
 
 
 def _rearranged(record: Record, operand: MaskTable) -> MaskTable | None:
     """Describes a view or a triangle of a value that has a description."""
-    op, table, flags = record.op, operand.table, operand.flags
+    op, (table, flags, window, documents) = record.op, operand
     old, new = tuple(record.args[0].shape), tuple(record.out.shape)
     if op in _BROADCASTS or (op is aten.slice.Tensor and always_equal(old, new)):
         return operand
+    if op in (aten.tril.default, aten.triu.default):
+        return _triangle(record, operand) if _is_square(record.out) else None
     with really():
-        past, future = table
-        if op in _RESHAPES and new and (always_equal(old[-2:], new[-2:]) or torch.equal(past, future)):
-            return MaskTable(table, None if flags is None else flags.reshaped(old, new))
-        if op in (aten.tril.default, aten.triu.default) and _is_square(record.out):
-            _, diagonal = argument_values(op, record.args, record.kwargs)
-            zeros = torch.zeros_like(past)
-            if op is aten.tril.default and diagonal == 0:
-                return MaskTable(torch.stack([past, zeros]), flags)
-            if op is aten.triu.default and diagonal == 1:
-                return MaskTable(torch.stack([zeros, future]), flags)
-    return None
+        is_by_flags_alone = torch.equal(*table) and not window and not documents
+    if op not in _RESHAPES or not new or not (always_equal(old[-2:], new[-2:]) or is_by_flags_alone):
+        return None
+    return MaskTable(
+        table, flags and flags.reshaped(old, new), window, documents and documents.reshaped(old, new)
+    )
+
+
+def _triangle(record: Record, operand: MaskTable) -> MaskTable | None:
+    _, diagonal = argument_values(record.op, record.args, record.kwargs)
+    is_upper = record.op is aten.triu.default
+    # The upper triangle, or what the lower one leaves out, is the future and so many keys of the past.
+    window = is_upper - diagonal
+    if (
+        window < 0
+        or window >= traced_value(record.out.shape[-1])
+        or (window and operand.window not in (0, window))
+    ):
+        return None
+    is_kept = _table_by_distance(
+        ByDistance(near=is_upper == (window > 0), future=is_upper, window=window)
+    ).table
+    with really():
+        table = operand.table.masked_fill(~is_kept, 0)
+    return operand._replace(table=table, window=window or operand.window)

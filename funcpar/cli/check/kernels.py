@@ -12,7 +12,7 @@ from funcpar.cli.check.compare import Comparison
 from funcpar.cli.check.jobs import Check, Outcome, Status
 from funcpar.cli.check.operands import Arrangement, Operands
 from funcpar.ops import backends
-from funcpar.ops.attention import DROPOUT_ATTENTION
+from funcpar.ops.attention import ATTENTION
 from funcpar.ops.batchnorm.function import BATCH_NORM
 from funcpar.ops.dropout import BIAS_DROPOUT_ADD
 from funcpar.ops.fused_op import FusedOp
@@ -218,7 +218,7 @@ def _case(shape: Shape, arrangement: Arrangement = Arrangement.DENSE, **options:
 _DENSE_THEN_MISALIGNED = [_case((2, 32, 256)), _case((2, 32, 256), Arrangement.MISALIGNED)]
 OP_CASES = [
     OpCases(
-        DROPOUT_ATTENTION,
+        ATTENTION,
         _attention_arguments,
         small={
             ", causal": [

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from funcpar.ops import attention_costs, efficient_attention
+from funcpar.ops import efficient_attention
+from funcpar.ops.attention import costs
 from funcpar.rules import query_pieces
 from funcpar.rules.notation import Call, Rule, Sizes, Table
 
@@ -23,7 +24,7 @@ def _mask_of(call: Call) -> Any:
 
 
 def _signature(template: str) -> Callable[[Call], str | None]:
-    """Returns a signature that writes out the letters of `_TERMS`, M for the mask and L for the log-sum-exp."""
+    """Returns a signature that writes out `_TERMS`, M for the mask, and L for the log-sum-exp."""
 
     def signature(call: Call) -> str | None:
         if call.dropout_p or call.query.ndim != 4 or call.query.shape[0] != call.key.shape[0]:
@@ -53,13 +54,13 @@ def _rule(template: str, products_of_d: int, products_of_e: int, **fields: Any) 
     """Returns the rule for a kernel that does so many matmuls over the widths of keys and of values."""
 
     def flops(n: Sizes) -> float:
-        return attention_costs.flops(n, products_of_d, products_of_e)
+        return costs.flops(n, products_of_d, products_of_e)
 
     def executed(n: Sizes) -> float:
-        return flops(n) * attention_costs.causal_share(n) if n.call.is_causal else flops(n)
+        return flops(n) * costs.causal_share(n) if n.call.is_causal else flops(n)
 
     def stripes(call: Call, ranks: int) -> dict[str, int]:
-        return attention_costs.stripes_for(call.query, ranks) if call.is_causal else {}
+        return costs.stripes_for(call.query, ranks) if call.is_causal else {}
 
     return Rule(
         _signature(template),

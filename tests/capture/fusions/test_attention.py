@@ -11,6 +11,7 @@ import funcpar
 from funcpar import Mesh, P
 from funcpar.capture import capture
 from tests.attention import (
+    BANDED,
     CAUSAL,
     NEAR_MISSES,
     PADDED,
@@ -24,6 +25,7 @@ from tests.models.zoo import Translator
 
 MESH = Mesh(a=2)
 BY_HEAD = (P(None, "a"),) * 3 + (None,)
+BY_QUERY = P(None, None, "a"), P(), P(), P()
 SIMPLE = CAUSAL | PADDED
 
 
@@ -36,6 +38,16 @@ def test_a_mask_is_dropped_only_if_it_is_causal(name):
     assert [call.is_causal for call in attention_calls(plan)] == [name in SIMPLE] * 2
     assert has_square(plan, 11) == (name in NEAR_MISSES)
     assert [call.key.shape[1] for call in attention_calls(plan)] == [2, 2]
+
+
+@pytest.mark.parametrize("spec", [BY_HEAD, BY_QUERY], ids=["by_head", "by_query"])
+@pytest.mark.parametrize("name", BANDED)
+def test_windows_and_documents_need_no_entry_for_each_query_and_key(name, spec):
+    fn, args = with_gradients(BANDED[name]), operands()
+    sharded = funcpar.shard(fn, MESH, in_specs=spec)
+    assert_close(sharded(*args), fn(*args))
+    assert not has_square(sharded.plan(*args), 11)
+    assert [call.k.shape[1] for call in attention_calls(sharded.plan(*args))] == [2, 2]
 
 
 @pytest.mark.parametrize("name", SIMPLE)

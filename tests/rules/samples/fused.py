@@ -25,9 +25,9 @@ def samples():
         (1, t(2, 5) > 0, False),
     ]:
         args = t(3, 4, 2, 3), t(3, heads, 5, 3), t(3, heads, 5, 2), mask, key, 0.4, 3, causal, 0.5, None
-        yield fused.dropout_attention.default, args
-        results = fused.dropout_attention(*args)
-        yield fused.dropout_attention_backward.default, (t(3, 4, 2, 2), *results, *args)
+        yield fused.attention.default, args
+        results = fused.attention(*args)
+        yield fused.attention_backward.default, (t(3, 4, 2, 2), *results, *args)
     yield from language_model_samples()
     yield fused.uniform.default, (key, [3, 4, 10], torch.float32, 2)
     state = t(4, 5), t(5, 4).t(), t(4, 5), t(4, 5).abs(), torch.tensor(3), t().abs()
