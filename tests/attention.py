@@ -59,6 +59,15 @@ def same(numbers):
     return (numbers[:, :, None] == numbers[:, None, :]).unsqueeze(1)
 
 
+def by_positions(pad, width=100, step=1, join=torch.logical_and):
+    """As transformers packs: by positions, which here jump both forwards and back."""
+    places = (torch.arange(pad.shape[-1], device=pad.device) + numbered(pad)) % 7
+    keys, queries = places[:, None, None, :], places[:, None, :, None]
+    numbers = (places.diff(prepend=places[:, :1] - 1) != step).cumsum(-1)
+    in_document = numbers[:, None, :, None] == numbers[:, None, None, :]
+    return join((keys <= queries) & (keys > queries - width), in_document)
+
+
 def added(pad):
     hidden = torch.zeros_like(pad, dtype=torch.float32).masked_fill(~pad, -math.inf)
     return filled_in_place(pad) + hidden.view(len(pad), 1, 1, -1)
@@ -90,6 +99,8 @@ BANDED = {
     "documents": lambda pad: documents(pad, 4),
     "documents_in_later_samples": lambda pad: documents_by_sample(pad, lambda samples: samples[:, None]),
     "documents_in_all_samples": lambda pad: documents_by_sample(pad, lambda samples: 2),
+    "documents_by_positions": by_positions,
+    "a_window_by_positions": lambda pad: by_positions(pad, width=2),
     "documents_from_data": lambda pad: compared(pad) & same(numbered(pad)),
     "documents_in_a_window": lambda pad: ~(~window(pad, 3) | ~same(numbered(pad) - 1)) & pad[:, None, None],
 }
@@ -100,6 +111,9 @@ NEAR_MISSES = {
     "a_window_or_a_document": lambda pad: window(pad, 3) | documents(pad, 4),
     "a_window_and_the_first_key": lambda pad: window(pad, 3) | (positions(pad)[1] == 0),
     "a_window_that_grows": lambda pad: compared(pad) & (2 * positions(pad)[1] >= positions(pad)[0]),
+    "positions_in_other_steps": lambda pad: by_positions(pad, step=2),
+    "positions_across_documents": lambda pad: by_positions(pad, join=lambda earlier, _: earlier),
+    "positions_or_documents": lambda pad: by_positions(pad, join=torch.logical_or) & compared(pad),
     "documents_on_both_sides": lambda pad: same(numbered(pad)),
     "documents_in_turns": lambda pad: compared(pad) & same(positions(pad)[1][None] % 3),
     "documents_in_any_order": lambda pad: compared(pad) & same(pad.long()),

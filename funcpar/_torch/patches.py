@@ -18,6 +18,7 @@ import functools
 import gc
 import sys
 import threading
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._foreach_utils import _foreach_supported_types as _clipping_foreach_types
 
+from funcpar._torch import flex
 from funcpar._torch.sizes import SYMBOLIC_NUMBERS
 
 Undo = Callable[[], object]
@@ -198,6 +200,30 @@ def _is_compiling_by_thread() -> bool:
     return replacement(sys._getframe(2))
 
 
+def _install_flex_attention(patch: "Patch") -> Undo:
+    """Has the tracing thread call `replacement(*args, **kwargs)` in place of `flex_attention`."""
+    if flex.MODULE not in sys.modules:
+        return lambda: None
+    # As for `is_compiling`, the code is swapped.
+    function = flex.module().flex_attention
+    original = types.FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
+    original.__kwdefaults__ = function.__kwdefaults__
+    _originals[patch] = original
+    function.__code__ = _flex_attention_code.__code__
+    return functools.partial(setattr, function, "__code__", original.__code__)
+
+
+_originals: dict["Patch", Callable[..., Any]] = {}
+"""Copies of the functions whose code has been swapped, for the threads that are not tracing."""
+
+
+def _flex_attention_code(*args: Any, **kwargs: Any) -> Any:
+    from funcpar._torch.patches import Patch, _originals, _this_thread
+
+    patch = Patch.FLEX_ATTENTION
+    return _this_thread.replacements.get(patch, _originals[patch])(*args, **kwargs)
+
+
 class _StanceByThread:
     """Takes the place of Dynamo's process-wide stance, and answers for the thread that asks."""
 
@@ -291,6 +317,10 @@ class Patch(enum.Enum):
     """The table of patches."""
 
     # For the whole of a trace.
+    FLEX_ATTENTION = _Temporary(
+        _install_flex_attention,
+        "It compiles itself, into an op whose arguments are functions. A trace writes it in other ops.",
+    )
     IS_COMPILING = _Temporary(
         _install_is_compiling,
         "Libraries such as transformers branch on data unless `torch.compiler.is_compiling()` is true.",

@@ -14,6 +14,7 @@ from funcpar._torch.interception import EncoderCall, calling_encoder
 from funcpar._torch.patches import Patch
 from funcpar.capture.checkpoints import noting_checkpoints
 from funcpar.capture.facts import TraceFacts
+from funcpar.capture.flex import flex_attention
 from funcpar.capture.inputs import Inputs
 
 Replacements = Mapping[Patch, Callable[..., Any]]
@@ -30,6 +31,7 @@ def for_every_trace(facts: TraceFacts) -> Replacements:
         Patch.DETECT_CAUSAL_MASK: _trust_causal_hint,
         Patch.SET_RANDOM_STATE: note_seeding,
         Patch.FLATTEN_RNN_WEIGHTS: lambda original, module: None,
+        Patch.FLEX_ATTENTION: flex_attention,
         Patch.TRUNCATED_NORMAL: _truncated_normal,
     }
 

@@ -56,8 +56,8 @@ def test_a_causal_call_skips_the_tiles_above_the_diagonal():
     assert loaded == [(1 + 2 + 3) * 16 * case.width * 4] * 3
 
 
-def launches(dtype, width, length=1024, mask_shape=None):
-    """Those of a causal call, forward and backward."""
+def launches(dtype, width, length=1024, mask_shape=None, is_banded=False):
+    """Those of a causal call, forward and backward. It has dropout, or else all that limits its reach."""
 
     def meta(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -65,6 +65,9 @@ def launches(dtype, width, length=1024, mask_shape=None):
     x, stats = meta(2, length, 4, width).transpose(1, 2), meta(2, 4, 2, length, dtype=torch.float32)
     dropout = KernelMask(meta(2, dtype=torch.int64), threshold=2**30, scale=4 / 3, stream=0)
     problem = attention.AttentionInputs(x, x, x, mask_shape and meta(*mask_shape), dropout, True, 0.1)
+    if is_banded:
+        starts, positions = meta(2, length, dtype=torch.int64), meta(length, dtype=torch.int64)
+        problem = problem._replace(dropout=None, window=100, starts=starts, positions=positions)
     found = []
     attention.forward(found.append, problem, x, stats)
     attention.backward(found.append, problem, x, x, stats, x, x, x)
@@ -78,8 +81,9 @@ def compiled(target, *launches):
     return compiler.compiled
 
 
-def test_usual_heads_run_on_hoppers_tensor_cores_with_no_spills_or_atomics():
-    for kernel in compiled("sm_90", *launches(torch.bfloat16, 64)):
+@pytest.mark.parametrize(("width", "is_banded"), [(64, False), (128, True)])
+def test_usual_heads_run_on_hoppers_tensor_cores_with_no_spills_or_atomics(width, is_banded):
+    for kernel in compiled("sm_90", *launches(torch.bfloat16, width, is_banded=is_banded)):
         assert "wgmma" in kernel.code["ptx"] and "cp.async" in kernel.code["ptx"]
         assert kernel.spilled_bytes == 0
         assert not re.search(r"\b(atom|red)\.", kernel.code["ptx"])

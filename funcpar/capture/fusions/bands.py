@@ -1,14 +1,19 @@
 """Recognises the two comparisons with which a mask hides some of a query's past: windows and documents.
 
 Each compares a column with an entry for each query, `[..., length, 1]`, and a row with one for each key.
+
+transformers compares packed tokens by their `position_ids`, and starts a document wherever those do not count
+up by one. So within a document, and only there, such a comparison goes by distance too.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from funcpar._torch.ops import argument_values
 from funcpar._torch.sizes import always_equal
 from funcpar.capture.constants import Constants
 
@@ -96,11 +101,12 @@ def _picks_all(constants: Constants, x: Tensor, indices: list[Tensor | None]) ->
     if x.ndim != 2 or len(indices) != 2 or indices[0] is None or indices[1] is None:
         return False
     samples, positions = indices[0], indices[1]
-    if not always_equal([samples.numel(), positions.numel()], x.shape) or samples.ndim != positions.ndim:
+    if samples.ndim < max(positions.ndim, 2) or not always_equal(
+        [samples.numel(), positions.numel()], x.shape
+    ):
         return False
-    lie_across = (
-        always_equal([samples.shape[0], positions.shape[0]], [x.shape[0], 1]) if samples.ndim else False
-    )
+    is_same_for_all = positions.ndim < samples.ndim or always_equal(positions.shape[:1], [1])
+    lie_across = is_same_for_all and always_equal(samples.shape[:1], x.shape[:1])
     return lie_across and all(constants.conclude(_counts_from_zero, each) for each in (samples, positions))
 
 
@@ -120,3 +126,73 @@ def _is_running_count(constants: Constants, x: Tensor) -> bool:
     cast = constants.maker(maker.args[0])
     counted = cast.args[0] if cast and cast.op is aten._to_copy.default else maker.args[0]
     return bool(counted.dtype == torch.bool)
+
+
+class Positions(NamedTuple):
+    """Numbers from the data, one for each token, which count up in steps of one within each document."""
+
+    source: Tensor
+    leading_sizes: tuple[int, ...]
+    """Those of the masks that are made from them."""
+
+    def equals(self, other: "Positions | None") -> bool:
+        if other is None:
+            return False
+        return self.source is other.source and always_equal(self.leading_sizes, other.leading_sizes)
+
+
+def shifted_positions(constants: Constants, x: Tensor) -> tuple[Positions, int] | None:
+    """Returns the tokens' numbers of which an operand of a comparison is made, and what it adds to them."""
+    shift, leading_sizes, length = 0, tuple(x.shape[:-2]), math.prod(x.shape[-2:])
+    maker = constants.maker(x)
+    if maker and maker.op in _SHIFTS and type(maker.args[1]) is int and not maker.kwargs:
+        x, shift = maker.args[0], maker.args[1] if maker.op is aten.add.Tensor else -maker.args[1]
+    source = _before_repeats(constants, x)
+    if x.dtype != torch.int64 or not always_equal(source.shape[-1:], [length]):
+        return None
+    return Positions(source, leading_sizes), shift
+
+
+def positions_in(constants: Constants, documents: Tensor) -> Positions | None:
+    """Returns the positions, if documents are numbered as `(positions.diff(prepend=...) != 1).cumsum(-1)`."""
+    x = _before_views(constants, documents)
+    makers = []
+    for op in aten.cumsum.default, aten.ne.Scalar, aten.sub.Tensor:
+        maker = constants.maker(x)
+        if maker is None or maker.op is not op or maker.kwargs:
+            return None
+        makers.append(maker)
+        x = maker.args[0]
+    _, differs, difference = makers
+    if differs.args[1] != 1 or not isinstance(difference.args[1], Tensor):
+        return None
+    later, earlier = (_slice_of_rows(constants, each) for each in difference.args)
+    if later is None or earlier is None or later[0] is not earlier[0] or (later[1], earlier[1]) != (1, 0):
+        return None
+    joining = constants.maker(later[0])
+    if joining is None or joining.op is not aten.cat.default or len(joining.args[0]) != 2:
+        return None
+    first, positions = joining.args[0]
+    if not always_equal(positions.shape, x.shape) or not always_equal(first.shape, (*x.shape[:-1], 1)):
+        return None
+    return Positions(_before_repeats(constants, positions), tuple(documents.shape[:-2]))
+
+
+def _slice_of_rows(constants: Constants, x: Tensor) -> tuple[Tensor, int] | None:
+    """If a value is a plain slice along the last dimension, returns what it is cut from, and its start."""
+    maker = constants.maker(x)
+    if maker is None or maker.op is not aten.slice.Tensor:
+        return None
+    whole, dim, start, _, step = argument_values(maker.op, maker.args, maker.kwargs)
+    return (whole, start) if dim % x.ndim == x.ndim - 1 and type(start) is int and step == 1 else None
+
+
+def _before_repeats(constants: Constants, x: Tensor) -> Tensor:
+    """Goes on from `_before_views` to the one row that is expanded for all samples, if there is one."""
+    x = _before_views(constants, x)
+    maker = constants.maker(x)
+    if maker is None or maker.op is not aten.expand.default or x.ndim != 2:
+        return x
+    return (
+        _before_views(constants, maker.args[0]) if always_equal(maker.args[0].shape[-1:], x.shape[-1:]) else x
+    )

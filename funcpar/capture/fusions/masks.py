@@ -27,7 +27,14 @@ from funcpar._torch.ops import argument_values, draws
 from funcpar._torch.sizes import always_equal, identity_of, template_of, traced_value
 from funcpar._torch.tracing import really, to_functional
 from funcpar.capture.constants import Constants, fill_value, run_on_cpu
-from funcpar.capture.fusions.bands import ByDistance, are_documents, by_distance
+from funcpar.capture.fusions.bands import (
+    ByDistance,
+    Positions,
+    are_documents,
+    by_distance,
+    positions_in,
+    shifted_positions,
+)
 from funcpar.capture.tape import Record
 from funcpar.core.layout import Shape
 from funcpar.core.nested import map_tensors
@@ -44,6 +51,7 @@ _TAKE_SHAPES = (*_BROADCASTS, *_RESHAPES, aten.slice.Tensor)
 _ORDERINGS = (aten.le.Tensor, aten.lt.Tensor, aten.ge.Tensor, aten.gt.Tensor)
 _ORDERINGS_WITH_NUMBER = (aten.le.Scalar, aten.lt.Scalar, aten.ge.Scalar, aten.gt.Scalar)
 _EQUALITIES = (aten.eq.Tensor, aten.ne.Tensor)
+_CONJUNCTIONS = (aten.bitwise_and.Tensor, aten.logical_and.default)
 _TABLE_SHAPE = (2, 2, 2, 2)
 
 
@@ -82,6 +90,8 @@ class MaskTable(NamedTuple):
     window: int = 0
     documents: MaskFlags | None = None
     """The number of each key's document, which never falls along the sequence."""
+    relies_on: Positions | None = None
+    """If given, the table is right only where these positions count up from the key to the query."""
 
 
 class SimpleMask(NamedTuple):
@@ -112,7 +122,7 @@ class Masks:
             return None
         with really():
             reach = _reach_of(description)
-        if reach is None:
+        if reach is None or description.relies_on:
             return None
         flags, documents = description.flags, description.documents
         keys = starts = None
@@ -156,11 +166,24 @@ class Masks:
         if op in _ORDERINGS_WITH_NUMBER and (comparison := self._comparison_of_distance(record)):
             return comparison
         if _is_pointwise(record):
-            return _pointwise(record, {id(x): self._describe(x, depth) for x in record.operands})
+            operands = [self._describe(x, depth) for x in record.operands]
+            result = _pointwise(record, dict(zip(map(id, record.operands), operands)))
+            if result and result.relies_on and op in _CONJUNCTIONS:
+                is_settled = any(self._hides_other_documents(each, result.relies_on) for each in operands)
+                return result._replace(relies_on=None) if is_settled else result
+            return result
         if op in (*_TAKE_SHAPES, aten.tril.default, aten.triu.default):
             operand = self._describe(record.args[0], depth)
             return None if operand is None else _rearranged(record, operand)
         return None
+
+    def _hides_other_documents(self, mask: MaskTable | None, positions: Positions) -> bool:
+        """Says whether a mask is false wherever these positions do not count up from key to query."""
+        if mask is None or mask.relies_on or mask.documents is None or mask.documents.reshapes:
+            return False
+        with really():
+            hides_others = not mask.table[..., 0].any()
+        return hides_others and positions.equals(positions_in(self._constants, mask.documents.source))
 
     def _comparison(self, record: Record) -> MaskTable | None:
         """Describes the comparison of a number for each query with one for each key, in linear time."""
@@ -174,7 +197,7 @@ class Masks:
         if outcomes is not None:
             return _without_flags(outcomes, torch.bool)
         if op in _ORDERINGS:
-            return self._by_distance(op, record)
+            return self._by_distance(op, record) or self._within_documents(record, keys_first)
         keys, queries = (left, right) if keys_first else (right, left)
         if not are_documents(self._constants, queries, keys):
             return None
@@ -182,6 +205,19 @@ class Masks:
         with really():
             table = torch.tensor([not if_same, if_same], device="cpu").expand(_TABLE_SHAPE)
         return MaskTable(table, documents=MaskFlags(keys))
+
+    def _within_documents(self, record: Record, keys_first: bool) -> MaskTable | None:
+        """Describes an ordering of positions from the data, such as `keys > queries - 512`."""
+        left, right = (shifted_positions(self._constants, x) for x in record.args)
+        if left is None or right is None or not left[0].equals(right[0]):
+            return None
+        (positions, left_shift), (_, right_shift) = left, right
+        with really():
+            steps = torch.arange(abs(left_shift - right_shift) + 3, device="cpu")
+            column, row = steps[:, None], steps[None]
+            left_steps, right_steps = (row, column) if keys_first else (column, row)
+            found = _in_order(record.op, keys_first, left_steps + left_shift, right_steps + right_shift)
+        return None if found is None else _table_by_distance(found)._replace(relies_on=positions)
 
     def _comparison_of_distance(self, record: Record) -> MaskTable | None:
         """Describes a comparison such as `queries - keys < 512`."""
@@ -195,14 +231,17 @@ class Masks:
         keys_first = _has_keys_first(record)
         if keys_first is None:
             return None
-
-        def analyse(left: Tensor, right: Tensor) -> ByDistance | None:
-            if keys_first:
-                return by_distance(lambda queries, keys: compare(keys, queries), right, left)
-            return by_distance(compare, left, right)
-
-        found = self._constants.conclude(analyse, *record.args)
+        found = self._constants.conclude(functools.partial(_in_order, compare, keys_first), *record.args)
         return None if found is None else _table_by_distance(found)
+
+
+def _in_order(
+    compare: Callable[..., Tensor], keys_first: bool, left: Tensor, right: Tensor
+) -> ByDistance | None:
+    """Does `by_distance` for `compare(left, right)`, whichever of the two holds the keys."""
+    if keys_first:
+        return by_distance(lambda queries, keys: compare(keys, queries), right, left)
+    return by_distance(compare, left, right)
 
 
 class _Reach(NamedTuple):
@@ -346,6 +385,10 @@ def _pointwise(record: Record, operands: dict[int, MaskTable | None]) -> MaskTab
     windows = {each.window for each in known.values() if each.window}
     if len(known) < len(operands) or max(len(flags), len(documents), len(windows)) > 1:
         return None
+    relied_on = [each.relies_on for each in known.values() if each.relies_on]
+    relies_on = relied_on[0] if relied_on else None
+    if not all(each.equals(relies_on) for each in relied_on):
+        return None
 
     def table_of(x: Tensor) -> Tensor:
         """A 0-dim operand stays 0-dim, since that decides the result's dtype."""
@@ -356,12 +399,12 @@ def _pointwise(record: Record, operands: dict[int, MaskTable | None]) -> MaskTab
         kwargs.pop("memory_format", None)
         table = run_on_cpu(record.op, args, kwargs).expand(_TABLE_SHAPE)
     only_flags, only_documents = (next(iter(found.values()), None) for found in (flags, documents))
-    return MaskTable(table, only_flags, max(windows, default=0), only_documents)
+    return MaskTable(table, only_flags, max(windows, default=0), only_documents, relies_on)
 
 
 def _rearranged(record: Record, operand: MaskTable) -> MaskTable | None:
     """Describes a view or a triangle of a value that has a description."""
-    op, (table, flags, window, documents) = record.op, operand
+    op, (table, flags, window, documents, relies_on) = record.op, operand
     old, new = tuple(record.args[0].shape), tuple(record.out.shape)
     if op in _BROADCASTS or (op is aten.slice.Tensor and always_equal(old, new)):
         return operand
@@ -369,7 +412,9 @@ def _rearranged(record: Record, operand: MaskTable) -> MaskTable | None:
         return _triangle(record, operand) if _is_square(record.out) else None
     with really():
         is_by_flags_alone = torch.equal(*table) and not window and not documents
-    if op not in _RESHAPES or not new or not (always_equal(old[-2:], new[-2:]) or is_by_flags_alone):
+    if op not in _RESHAPES or not new or relies_on:
+        return None
+    if not (always_equal(old[-2:], new[-2:]) or is_by_flags_alone):
         return None
     return MaskTable(
         table, flags and flags.reshaped(old, new), window, documents and documents.reshaped(old, new)

@@ -149,6 +149,11 @@ def _conjugate(rewriter: Rewriter, x: Tensor | complex) -> Tensor:
     return aten._conj_physical(x) if isinstance(x, Tensor) else _full(rewriter, x.conjugate())
 
 
+def _cast(rewriter: Rewriter, x: Tensor | complex, **options: Any) -> Any:
+    """`vmap` casts a Python number that meets a 0-dim tensor, as if it were a tensor too."""
+    return NotImplemented if isinstance(x, Tensor) else _full(rewriter, x)
+
+
 def _take(rewriter: Rewriter, x: Tensor, index: Tensor) -> Any:
     return aten.index(x.reshape(-1), [index]) if x.numel() else NotImplemented
 
@@ -200,6 +205,7 @@ TABLE: dict[Op, Rewrite] = {
     aten._neg_view.default: lambda rewriter, x: -x,
     aten.view_copy.default: lambda rewriter, x, size: x.reshape(size).clone(),
     aten._reshape_alias.default: lambda rewriter, x, size, stride: x.reshape(size),
+    aten._to_copy.default: _cast,
     aten.take.default: _take,
     aten._is_all_true.default: lambda rewriter, x: x.all(),
     **{_copying(view): _view_then_copy(view) for view in _COPIED_VIEWS},
