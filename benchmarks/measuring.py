@@ -1,5 +1,6 @@
 """What the benchmarks of whole steps share: the step, interleaved timing, peak memory and results files."""
 
+import argparse
 import ctypes
 import json
 import math
@@ -155,3 +156,17 @@ def _processor() -> str:
             if "model name" in line:
                 return line.partition(": ")[2]
     return platform.processor()
+
+
+def run_part(name: str, parts: Sequence[Callable[[], Any]], description: str | None) -> None:
+    """Runs the part of a benchmark that the command line names, and updates its entry in the results."""
+    by_name = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", choices=by_name)
+    part = parser.parse_args().part
+    found = by_name[part]()
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(found, indent=1))
+        path = RESULTS / f"{name}.json"
+        earlier = json.loads(path.read_text())["results"] if path.exists() else {}
+        write_results(name, earlier | {part: found})

@@ -8,9 +8,7 @@
 Each part updates its own entry in the results file. docs/microbatches.md has the method.
 """
 
-import argparse
 import functools
-import json
 import multiprocessing
 import os
 import time
@@ -20,7 +18,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from contenders import AXIS, gpt2, ours, peer
-from measuring import RESULTS, adamw_step, interleaved, peak_bytes, share_allocator_settings, write_results
+from measuring import adamw_step, interleaved, peak_bytes, run_part, share_allocator_settings
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
@@ -157,18 +155,5 @@ def towers() -> Results:
     }
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (planning, head, peers, towers)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=parts)
-    name = parser.parse_args().part
-    found = parts[name]()
-    if os.environ.get("RANK", "0") == "0":
-        print(json.dumps(found, indent=1))
-        path = RESULTS / "microbatches.json"
-        earlier = json.loads(path.read_text())["results"] if path.exists() else {}
-        write_results("microbatches", earlier | {name: found})
-
-
 if __name__ == "__main__":
-    main()
+    run_part("microbatches", [planning, head, peers, towers], __doc__)

@@ -30,6 +30,7 @@ from funcpar.core.meta import Meta
 from funcpar.core.monoids import identity
 from funcpar.core.turns import time_axis
 from funcpar.rules.binding import Bound
+from funcpar.rules.counted_flops import counted_flops
 from funcpar.rules.notation import Call, Rule, Site, Sizes, metas_in, replace_metas
 from funcpar.rules.widening import piece_dtype, widened_op, widening
 
@@ -243,6 +244,8 @@ def work(bound: Bound, strategy: Strategy, grid: Grid, hardware: Hardware) -> Op
     layouts, sizes = strategy.operands + strategy.results, _local_sizes(bound, strategy, grid)
     counts = [math.prod(local_shape(meta.shape, layout, grid)) for meta, layout in zip(metas, layouts)]
     flops = rule.flops(sizes) if callable(rule.flops) else rule.flops * max(counts)
+    if bound.rule is None:
+        flops = counted_flops(bound.call) or flops
     moved: float = sum(
         count * piece_dtype(meta, layout).itemsize for count, meta, layout in zip(counts, metas, layouts)
     )

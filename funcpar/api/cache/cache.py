@@ -10,6 +10,7 @@ from funcpar.api.cache.layouts import IncomingLayouts
 from funcpar.api.cache.recent import MOST_CHEAP_ENTRIES, MOST_COSTLY_ENTRIES, Recent
 from funcpar.api.cache.traces import TraceCache
 from funcpar.api.function import UserFunction
+from funcpar.api.planning.fallbacks import warn_of_slow_fallbacks
 from funcpar.api.planning.new_query import new_query
 from funcpar.api.planning.planned import Planned, make_planned, planned_at
 from funcpar.api.planning.query import PlanQuery
@@ -98,7 +99,9 @@ class StageCache:
         def make() -> Planned:
             self._symbolic_plans_of_calls.clear()
             with showing_progress(self.function.title):
-                return make_planned(query, query.given_schedule or search_schedule(query))
+                planned = make_planned(query, query.given_schedule or search_schedule(query))
+            warn_of_slow_fallbacks(planned)
+            return planned
 
         return self._plans.get(query, make)
 
