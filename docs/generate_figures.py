@@ -421,6 +421,22 @@ def microbatches() -> str:
     return "\n\n".join([*tables, paragraph(others)])
 
 
+def long_sequences() -> str:
+    """Returns the figures of attention that is split along the sequence."""
+    results = read("long_sequences")
+    planned, steps = results["planning"], results["one_head"]["steps"]
+    speedup = steps["one rank"]["median"] / steps["all ranks"]["median"]
+    times = table(["`one_head`", "step"], [[name, median_and_range(row)] for name, row in steps.items()])
+    text = (
+        f"So {results['one_head']['ranks']} ranks are {speedup:.2f} times as fast as one. The million tokens "
+        f"are planned in {planned['planning seconds']:.0f} s, and the busiest rank has "
+        f"{planned['busiest over mean']:.3f} times the mean of the scores. **Predicted:** a peak of "
+        f"{planned['predicted GiB']:.1f} GiB, and {planned['predicted seconds']:.1f} s for a step. "
+        f"Measured on {machine('long_sequences')}."
+    )
+    return "\n\n".join([times, paragraph(text)])
+
+
 def checkpoint_memory() -> str:
     """Returns the table of a rank's peak memory while a model is initialised, loaded and saved."""
     stages, lines = ("init", "load safetensors", "load", "save"), []
@@ -552,6 +568,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "pinned-layouts": pinned_layouts,
     "accumulation": accumulation,
     "microbatches": microbatches,
+    "long_sequences": long_sequences,
     "muon-drift": muon_drift,
     "convergence": convergence,
     "generation": generation,

@@ -1,4 +1,4 @@
-"""What capture needs of `flex_attention`, whose module takes seconds to import and so must be in use already."""
+"""What capture needs of `flex_attention`. Its module takes seconds to import, so that is left to the user."""
 
 import sys
 from collections.abc import Callable

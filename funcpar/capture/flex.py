@@ -1,6 +1,6 @@
-"""Writes a call of `flex_attention` in the ops that capture knows, since its own takes functions as arguments.
+"""Writes a call of `flex_attention` in other ops, since its own op takes functions as arguments.
 
-Its mask is written out, for `fusions/masks.py` to read. If it leaves the scores alone, it then is a call of
+Its mask is written out, for `fusions/masks/` to read. If it leaves the scores alone, it then is a call of
 `scaled_dot_product_attention`. Otherwise the scores are written out too, as PyTorch's eager form does.
 """
 
@@ -33,8 +33,8 @@ def flex_attention(
     """Takes the arguments of PyTorch's function, and returns what it would. What goes unused is dead code."""
     if not query.ndim == key.ndim == value.ndim == 4 or not (enable_gqa or query.shape[1] == key.shape[1]):
         raise ValueError(
-            "flex_attention takes [batch, heads, length, width], with as many key heads as query heads unless "
-            f"enable_gqa=True, but the query is {list(query.shape)} and the key is {list(key.shape)}."
+            "flex_attention takes [batch, heads, length, width], with as many key heads as query heads "
+            f"unless enable_gqa=True, but the query is {list(query.shape)} and the key is {list(key.shape)}."
         )
     device_type = query.device.type
     if torch.is_autocast_enabled(device_type) and query.dtype != torch.float64:
@@ -84,8 +84,8 @@ def _mask(block_mask: Any, scores: Tensor) -> Tensor | None:
         )
     if block_mask.mask_mod is flex.module().noop_mask:
         raise CaptureError(
-            "The block_mask has no mask_mod. PyTorch then follows its blocks only under torch.compile, so the "
-            "result is in doubt. Give it a mask_mod that hides what they do, or pass no block_mask."
+            "The block_mask has no mask_mod. PyTorch then follows its blocks only under torch.compile, so "
+            "the result is in doubt. Give it a mask_mod that hides what they do, or pass no block_mask."
         )
     return flex.on_every_score(block_mask.mask_mod, scores.shape, scores.device)
 

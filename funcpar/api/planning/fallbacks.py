@@ -26,7 +26,7 @@ def warn_of_slow_fallbacks(planned: Planned) -> None:
     if share > _NOTABLE_SHARE:
         slowest_first = ", ".join(sorted(seconds, key=seconds.__getitem__, reverse=True))
         warn_at_callers_line(
-            f"{function.title} is predicted to spend {share:.0%} of its time in ops that every rank runs whole, "
-            f"since no rule covers them: {slowest_first}. Give each one a rule with funcpar.register_rule, or "
-            "write it in other ops."
+            f"{function.title} is predicted to spend {share:.0%} of its time in ops that every rank runs "
+            f"whole, since no rule covers them: {slowest_first}. Give each one a rule with "
+            "funcpar.register_rule, or write it in other ops."
         )

@@ -122,8 +122,11 @@ def _attention_arguments(
     group: int = 1,
     causal: bool = False,
     mask: str | None = None,
+    window: int = 0,
+    document: int = 0,
 ) -> Arguments:
-    """`keys` is the number of keys, if not that of queries. `group` query heads share each key head."""
+    """`keys` is the number of keys, if not that of queries. `group` query heads share each key head. A call
+    with a `window`, or with documents of the length `document`, has no dropout."""
     batch, heads, length, width = shape
     key_shape = batch, heads // group, keys or length, width
     mask_tensor = None
@@ -140,11 +143,13 @@ def _attention_arguments(
         k=k,
         v=v,
         mask=mask_tensor,
-        key=draw.key(),
-        p=0.1,
+        key=None if window or document else draw.key(),
+        p=0.0 if window or document else 0.1,
         stream=_STREAM,
         causal=causal,
         scale=width**-0.5,
+        window=window,
+        starts=torch.arange(length, device=q.device)[None] // document * document if document else None,
     )
 
 
@@ -227,6 +232,10 @@ OP_CASES = [
             ],
             ", causal and masked": [
                 _case((2, 1, 77, 64), Arrangement.HEADS_INSIDE, causal=True, mask="padding")
+            ],
+            ", in a window or documents": [
+                _case((1, 2, 200, 64), Arrangement.HEADS_INSIDE, causal=True, window=37),
+                _case((2, 1, 200, 32), causal=True, mask="padding", window=90, document=75),
             ],
             ", grouped heads": [
                 _case((1, 4, 65, 128), Arrangement.HEADS_INSIDE, group=2, causal=True),

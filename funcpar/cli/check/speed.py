@@ -91,6 +91,17 @@ def _attention(q: Tensor) -> Contenders:
     )
 
 
+def _attention_in_window(q: Tensor) -> Contenders:
+    k, v, length = _learned_like(q), _learned_like(q), q.shape[2]
+    window = length // 4
+    mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
+    return Contenders(
+        lambda: attention(q, k, v, None, None, 0.0, 0, True, q.shape[-1] ** -0.5, window),
+        lambda: F.scaled_dot_product_attention(q, k, v, mask),
+        [q, k, v],
+    )
+
+
 def _uniform(x: Tensor) -> Contenders:
     key, shape = random.key(0).to(x.device), list(x.shape)
     return Contenders(
@@ -168,6 +179,7 @@ def _learned_like(x: Tensor) -> Tensor:
 
 _OPS = {
     "attention, causal with dropout": TimedOp(_attention, (1, 1, 64, 64), (8, 12, 1024, 64)),
+    "attention in a window": TimedOp(_attention_in_window, (1, 1, 64, 64), (4, 8, 4096, 128)),
     "bias_gelu": TimedOp(_bias_gelu, (2, 32, 256), (8, 1024, 3072)),
     "bias_dropout_add": TimedOp(_bias_dropout_add, (2, 32, 256), (8, 1024, 768)),
     "add_relu": TimedOp(_add_relu, (2, 32, 256), (64, 56, 56, 256)),
