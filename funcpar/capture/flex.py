@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from funcpar._torch import flex
-from funcpar._torch.memory import version_of
+from funcpar._torch.tracing import version
 from funcpar.errors import CaptureError
 
 
@@ -98,8 +98,9 @@ def _modified(scores: Tensor, score_mod: Callable[..., Tensor] | None) -> Tensor
 
     def modify_and_compare(score: Tensor, *indices: Tensor) -> Tensor:
         nonlocal is_unchanged
-        version, result = version_of(score), score_mod(score, *indices)
-        is_unchanged = result is score and version_of(score) == version
+        version_before = version(score)
+        result = score_mod(score, *indices)
+        is_unchanged = result is score and version(score) == version_before
         return result
 
     modified = flex.on_every_score(modify_and_compare, scores.shape, scores.device, scores.clone())

@@ -261,7 +261,10 @@ def work(bound: Bound, strategy: Strategy, grid: Grid, hardware: Hardware) -> Op
     # A cast reads one dtype and writes the other, and the op then moves float32 in place of float16.
     copies = _float32_copies(bound, strategy, grid) if widened else []
     casting = sum(hardware.op_time(0, 2 * size, dtype) for size in copies)
-    return OpCost(flops, moved + 2 * sum(copies), hardware.op_time(executed_flops, moved, dtype) + casting)
+    seconds = hardware.op_time(executed_flops, moved, dtype) + casting
+    if rule.local_launches and rule.needs_local(factor for factor, _ in strategy.splits):
+        seconds += rule.local_launches(sizes) * hardware.launch
+    return OpCost(flops, moved + 2 * sum(copies), seconds)
 
 
 def scratch_bytes(bound: Bound, strategy: Strategy, grid: Grid) -> int:

@@ -204,6 +204,8 @@ class Rule:
     """The positions of the operands that the kernel copies into scratch memory, once for each copy."""
     local_scratch: Formula | None = None
     """The bytes that `local` takes while it runs, beyond those that the op would."""
+    local_launches: Formula | None = None
+    """How many more kernels `local` launches than the op."""
     stripes: Callable[[Call, int], Mapping[str, int]] | None = None
     """For a factor whose later indices cost more, `stripes(call, ranks)` gives a number of equal parts. The
     search also tries giving each rank a share of every part, which evens out their work."""

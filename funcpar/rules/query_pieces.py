@@ -1,6 +1,6 @@
 """Runs PyTorch's attention kernels on a rank that holds some of the queries, and all the keys.
 
-The kernels' causal mask starts at their first query. So under it, each run of consecutive queries meets two
+Most kernels' causal mask starts at their first query and key. So each run of consecutive queries meets two
 *blocks* of keys: those before it, with no such mask, and those beside it, with one. Later keys are skipped.
 Forward merges the blocks by their log-sum-exps. Backward is given the merged ones, and adds up gradients.
 """
@@ -37,10 +37,20 @@ def has_padded_log_sums(op: Any) -> bool:
     return "efficient" in op.name()
 
 
+def _aligns_ends(op: Any) -> bool:
+    """Says whether the kernel's causal mask lets its last query see the last key, as CUDA's flash does."""
+    return op.name().removesuffix("_backward") == "aten::_scaled_dot_product_flash_attention"
+
+
+def launches_for_each_run(op: Any) -> int:
+    """Returns about how many kernels a causal pass launches for one run of queries."""
+    return 4 if _aligns_ends(op) else 14
+
+
 def forward(site: Site, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
     arguments, piece = _by_name(site, args, kwargs), site.operands[0]
     outs, log_sums = [], []
-    for blocks in _blocks_by_run(piece, arguments):
+    for blocks in _blocks_by_run(site):
         parts = []
         for block in blocks:
             for_block = _for_block(arguments, block)
@@ -78,7 +88,7 @@ def backward(site: Site, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
     if not arguments["is_causal"]:
         return tuple(gradients_in(_Block(slice(None), slice(None), is_causal=False)))
     totals = [torch.zeros_like(arguments[name]) for name in ("query", "key", "value")]
-    for blocks in _blocks_by_run(piece, arguments):
+    for blocks in _blocks_by_run(site):
         for block in blocks:
             for total, rows, term in zip(
                 totals, (block.queries, block.keys, block.keys), gradients_in(block)
@@ -98,15 +108,17 @@ def _call(site: Site, arguments: dict[str, Any]) -> Any:
     return site.call.op(*args, **kwargs)
 
 
-def _blocks_by_run(queries: Piece, arguments: dict[str, Any]) -> list[list[_Block]]:
-    if not arguments["is_causal"]:
+def _blocks_by_run(site: Site) -> list[list[_Block]]:
+    if not site.call.is_causal:
         return [[_Block(slice(None), slice(None), is_causal=False)]]
     found, first = [], 0
-    for run in runs_of(queries, _SEQUENCE):
+    for run in runs_of(site.operands[0], _SEQUENCE):
         rows = slice(first, first + len(run))
-        before = _Block(rows, slice(0, run.start), is_causal=False)
-        beside = _Block(rows, slice(run.start, run.stop), is_causal=True)
-        found.append([before, beside] if run.start else [beside])
+        if run.start == 0 or _aligns_ends(site.call.op):
+            found.append([_Block(rows, slice(0, run.stop), is_causal=True)])
+        else:
+            before = _Block(rows, slice(0, run.start), is_causal=False)
+            found.append([before, _Block(rows, slice(run.start, run.stop), is_causal=True)])
         first = rows.stop
     return found
 

@@ -87,6 +87,12 @@ def test_a_compiled_call_with_a_mask_from_outside_gives_pytorchs_results():
     assert_close(sharded(q, k, v, block_mask), expected)
 
 
+def test_a_score_mod_that_works_in_place_is_obeyed():
+    q, *_ = operands()
+    sharded = funcpar.shard(lambda q: flex_attention(q, q, q, lambda score, b, h, q, k: score.add_(k)), MESH)
+    assert_close(sharded(q), flex_attention(q, q, q, lambda score, b, h, q, k: score + k))
+
+
 def test_a_mask_that_does_not_fit_or_has_only_blocks_is_refused():
     q, *_ = operands()
     for block_mask, message in [

@@ -59,6 +59,10 @@ def _rule(template: str, products_of_d: int, products_of_e: int, **fields: Any) 
     def executed(n: Sizes) -> float:
         return flops(n) * costs.causal_share(n) if n.call.is_causal else flops(n)
 
+    def launches(n: Sizes) -> float:
+        runs, _ = n.parts.get("q", (1, 1))
+        return runs * query_pieces.launches_for_each_run(n.call.op) if n.call.is_causal else 0
+
     def stripes(call: Call, ranks: int) -> dict[str, int]:
         return costs.stripes_for(call.query, ranks) if call.is_causal else {}
 
@@ -69,6 +73,7 @@ def _rule(template: str, products_of_d: int, products_of_e: int, **fields: Any) 
         executed=executed,
         stripes=stripes,
         local_for="q",
+        local_launches=launches,
         **fields,
     )
 
