@@ -72,7 +72,7 @@ def test_the_search_mixes_it_with_heads_where_those_are_too_few():
     def attend(q, k, v):
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).sum()
 
-    q = torch.empty(1, 2, 1 << 17, 64, dtype=torch.bfloat16, device="meta")
+    q = torch.empty(1, 2, 1 << 19, 64, dtype=torch.bfloat16, device="meta")
     plans = [
         funcpar.shard(torch.func.grad(attend, (0, 1, 2)), mesh).plan(q, q, q)
         for mesh in (Mesh(a=1, hardware="h100"), Mesh(a=2, b=4, hardware="h100"))
