@@ -8,7 +8,7 @@ from transformers.activations import ACT2FN
 
 from funcpar import Mesh, P, shard
 from funcpar.capture.fusions import patterns
-from funcpar.ops import attention
+from funcpar.ops.attention import blockwise
 from tests.api.test_traps import Reverse
 
 MESH = Mesh(a=2, b=2)
@@ -223,7 +223,7 @@ def test_attention_with_dropout_is_the_written_out_formula(mask, block, monkeypa
         torch.manual_seed(1)
         return shard(fn, MESH, in_specs=P("a", "b"))(*args)
 
-    monkeypatch.setitem(attention._SCORES, "cpu", block)
+    monkeypatch.setitem(blockwise._SCORES, "cpu", block)
     args = [torch.randn(3, 4, 5, 4, dtype=torch.float64) for _ in range(3)]
     assert_close(run(called), run(written_out), rtol=1e-10, atol=1e-10)
 
