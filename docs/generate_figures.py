@@ -437,6 +437,40 @@ def long_sequences() -> str:
     return "\n\n".join([times, paragraph(text)])
 
 
+def experts() -> str:
+    """Returns the figures of mixtures of experts."""
+    results = read("experts")
+    planned = [
+        [
+            mesh,
+            "; ".join(f"{count} by {factors}" for factors, count in row["splits"].items()),
+            f"{row['FLOPs over share']:.2f}",
+            row["recomputed layers"],
+            len(row["fallbacks"]),
+            f"{row['planning seconds']:.0f} s",
+            f"{row['predicted GiB']:.1f} GiB",
+            f"{row['predicted seconds']:.2f} s",
+        ]
+        for mesh, row in results["planning"].items()
+    ]
+    header = ["mesh", "layers' splits, by axis", "FLOPs over the share", "layers recomputed", "fallbacks"]
+    header += ["planning", "predicted peak", "predicted step"]
+    peers = results["peers"]
+    trained = [
+        [
+            name,
+            median_and_range(row),
+            time_ratio(row, peers["funcpar"]) if name != "funcpar" else "",
+            mib(row["bytes"]),
+        ]
+        for name, row in peers.items()
+    ]
+    tables = table(header, planned), table(["`peers`", "step", "over funcpar's", "peak, MiB"], trained)
+    over_plan = peers["funcpar"]["bytes"] / peers["funcpar"]["predicted"]
+    summary = f"funcpar's peak there is {over_plan:.2f} of its plan's. Measured on {machine('experts')}."
+    return "\n\n".join([*tables, paragraph(summary)])
+
+
 def checkpoint_memory() -> str:
     """Returns the table of a rank's peak memory while a model is initialised, loaded and saved."""
     stages, lines = ("init", "load safetensors", "load", "save"), []
@@ -569,6 +603,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "accumulation": accumulation,
     "microbatches": microbatches,
     "long_sequences": long_sequences,
+    "experts": experts,
     "muon-drift": muon_drift,
     "convergence": convergence,
     "generation": generation,

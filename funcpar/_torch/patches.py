@@ -116,6 +116,12 @@ def _by_thread(patch: "Patch", original: Callable[..., Any]) -> Callable[..., An
     return call_by_thread
 
 
+def unpatched(member: Any) -> Any:
+    """Returns the function that a temporary patch stands in for. Anything else is returned as it is."""
+    is_patch = type(member) is types.FunctionType and member.__code__ in _by_thread.__code__.co_consts
+    return member.__wrapped__ if is_patch else member
+
+
 def _install_reentrant_checkpoint(patch: "Patch") -> Undo:
     """Has the tracing thread call `replacement(original, *args)` in place of `CheckpointFunction.apply`.
 
@@ -144,6 +150,12 @@ def _install_momentum(patch: "Patch") -> Undo:
         vars(module)["momentum"] = value
 
     return _set_attribute(_BatchNorm, "momentum", property(read, write))
+
+
+def _install_experts_implementation(patch: "Patch") -> Undo:
+    """Replaces the method by which transformers' layers of experts choose their code, if any is imported."""
+    interface = getattr(sys.modules.get("transformers.integrations.moe"), "ExpertsInterface", None)
+    return _functions([interface], "get_interface")(patch)
 
 
 def _install_class_of_size(patch: "Patch") -> Undo:
@@ -420,6 +432,11 @@ class Patch(enum.Enum):
     BATCH_NORM_MOMENTUM = _Temporary(
         _install_momentum,
         "With `momentum=None`, batch norm turns its count of batches into a Python number.",
+    )
+    EXPERTS_IMPLEMENTATION = _Temporary(
+        _install_experts_implementation,
+        "transformers' experts sort the whole batch, or copy weights for each token, or loop over data. Its "
+        "registry has no way to choose other code for one thread, or without changing the model's config.",
     )
 
     # Around one call under `shard`, and a whole trace under `profile`. Other threads see these two: they get

@@ -13,7 +13,7 @@ from funcpar.capture import capture
 from funcpar.capture.rewrites import REWRITES
 from funcpar.core.layout import Coordinate, Grid, Layout, Piece, conform, coordinates
 from funcpar.core.meta import Meta
-from funcpar.core.monoids import MONOIDS
+from funcpar.core.monoids import is_owned_sum, monoid_named
 from funcpar.core.nested import map_tensors, tensors_in
 from funcpar.errors import RuleError
 from funcpar.ir.graph import make_call
@@ -145,16 +145,19 @@ def _combined(pieces: dict[Coordinate, Tensor], rank: Coordinate, layout: Layout
         return pieces[rank]
     choices = [range(size) if axis in layout.partial else [rank[axis]] for axis, size in enumerate(grid)]
     terms = [pieces[other] for other in itertools.product(*choices)]
-    return MONOIDS[layout.monoid].fold(torch.stack(terms))
+    return monoid_named(layout.monoid).fold(torch.stack(terms))
 
 
 def _pieces(x: Tensor, layout: Layout, grid: Grid) -> Iterator[tuple[Coordinate, Tensor]]:
     """Yields each rank with its piece of `x`. Partial sums get terms of both signs, so that an op such as
-    `relu`, which commutes with positive factors alone, does not pass for linear."""
+    `relu`, which commutes with positive factors alone, does not pass for linear.
+
+    Of an owned sum every rank gets all entries, since only the op knows which are its own.
+    """
     generator = torch.Generator().manual_seed(0)
     x = x.to(piece_dtype(Meta.of(x), layout))
     shares = {}
-    for axis in layout.partial:
+    for axis in () if is_owned_sum(layout.monoid) else layout.partial:
         negative = -torch.rand(grid[axis] - 1, *x.shape, generator=generator).to(x.device)
         negative = torch.where(x.isfinite(), negative, 0)
         if not x.is_floating_point():

@@ -36,6 +36,7 @@ from funcpar.capture.constants import Constants
 from funcpar.capture.ctc import CTC_FUNCTIONS, CTC_OPS, call_with_padded_targets
 from funcpar.capture.explain import REFUSALS
 from funcpar.capture.facts import TraceFacts
+from funcpar.capture.grouped_matmul import grouped_matmul
 from funcpar.capture.inputs import Input, Inputs
 from funcpar.capture.recurrent import cast_as_for_onednn, is_recurrent, run_recurrent
 from funcpar.capture.respellings import RESPELLINGS
@@ -270,6 +271,10 @@ class BelowAutograd(TorchDispatchMode):
     def _trace(self, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
         if op in CTC_OPS:
             return CTC_OPS[op](*argument_values(op, args, kwargs))
+        if op is aten._grouped_mm.default:
+            result = grouped_matmul(*argument_values(op, args, kwargs))
+            if result is not NotImplemented:
+                return result
         try:
             return op(*args, **kwargs)
         except UnsupportedOperatorException:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from funcpar._torch.interception import EncoderCall, calling_encoder
 from funcpar._torch.patches import Patch
 from funcpar.capture.checkpoints import noting_checkpoints
+from funcpar.capture.experts import choose_implementation
 from funcpar.capture.facts import TraceFacts
 from funcpar.capture.flex import flex_attention
 from funcpar.capture.inputs import Inputs
@@ -33,6 +34,7 @@ def for_every_trace(facts: TraceFacts) -> Replacements:
         Patch.FLATTEN_RNN_WEIGHTS: lambda original, module: None,
         Patch.FLEX_ATTENTION: flex_attention,
         Patch.TRUNCATED_NORMAL: _truncated_normal,
+        Patch.EXPERTS_IMPLEMENTATION: choose_implementation,
     }
 
 

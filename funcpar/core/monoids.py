@@ -1,10 +1,12 @@
 """Lists the ways in which ranks' partial values combine into the whole value."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
+
+from funcpar.core.layout import Layout, Split
 
 
 class Monoid(NamedTuple):
@@ -67,8 +69,29 @@ MONOIDS = {
     "logit_summary": Monoid(_merge_logit_summaries, lambda dtype: 0, has_parts=True),
     "greatest_pair": Monoid(_greatest_pair, _lowest, has_parts=True),
 }
+_OWNED_SUM = "sum owned by "
+
+
+def owned_sum(owners: Iterable[Split]) -> str:
+    """Names the monoid of a sum in which each entry comes from one rank, and is zero on the others.
+
+    Which rank that is depends on data, and on these splits of another tensor: a token's row belongs to the
+    rank that holds the token's expert. The name spells the splits out, and no reshard leads into it. So an op
+    that asks for this monoid gets the pieces just as an op with the same splits has made them.
+    """
+    in_nesting_order = tuple(sorted(owners, key=lambda split: split.outer))
+    return f"{_OWNED_SUM}{Layout((in_nesting_order,))}"
+
+
+def is_owned_sum(name: str | None) -> bool:
+    return name is not None and name.startswith(_OWNED_SUM)
+
+
+def monoid_named(name: str) -> Monoid:
+    """Returns the monoid that a layout names. An owned sum combines as any sum does."""
+    return MONOIDS["sum" if is_owned_sum(name) else name]
 
 
 def identity(monoid: str | None, dtype: torch.dtype) -> float:
     """Returns the value that fills the result of a rank that has nothing to compute."""
-    return MONOIDS[monoid].identity(dtype) if monoid else 0
+    return monoid_named(monoid).identity(dtype) if monoid else 0

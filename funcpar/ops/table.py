@@ -6,6 +6,8 @@ from typing import Any
 from funcpar.ops.attention import ATTENTION
 from funcpar.ops.batchnorm.function import BATCH_NORM
 from funcpar.ops.dropout import BIAS_DROPOUT_ADD
+from funcpar.ops.experts.layer import EXPERTS
+from funcpar.ops.experts.matmul import ROUTED_MATMUL
 from funcpar.ops.fused_op import FusedOp
 from funcpar.ops.gated import SWIGLU
 from funcpar.ops.gelu import BIAS_GELU
@@ -28,6 +30,8 @@ FUSED_OPS = (
     CROSS_ENTROPY,
     ATTENTION,
     UNIFORM,
+    EXPERTS,
+    ROUTED_MATMUL,
 )
 
 _BY_FORWARD_OP = {each.op: fused for fused in FUSED_OPS for each in (fused.forward, *fused.other_forwards)}

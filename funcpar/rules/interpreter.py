@@ -27,7 +27,7 @@ from funcpar.core.layout import (
     nest,
 )
 from funcpar.core.meta import Meta
-from funcpar.core.monoids import identity
+from funcpar.core.monoids import identity, owned_sum
 from funcpar.core.turns import time_axis
 from funcpar.rules.binding import Bound
 from funcpar.rules.counted_flops import counted_flops
@@ -139,6 +139,7 @@ def _make_strategy(
             reductions.append((split.axis, factor, monoid))
     layouts: list[Layout] = []
     count = len(bound.operands)
+    owned_by = bound.rule.owned_by if bound.rule else {}
     for i, (shape, places) in enumerate(_factor_places(bound)):
         # These axes split a factor that this tensor lacks.
         reducing = {axis: monoid for axis, factor, monoid in reductions if factor not in places}
@@ -151,6 +152,9 @@ def _make_strategy(
             partial = {}
         else:
             partial = dict.fromkeys(partial_by_axis, "sum") | reducing
+        if owner := owned_by.get(i) or owned_by.get(i - count - len(bound.results)):
+            owners = [split for factor, split in splits if factor == owner]
+            partial |= dict.fromkeys((split.axis for split in owners), owned_sum(owners))
         monoids = set(partial.values())
         placed = [(places[factor], split) for factor, split in splits if factor in places]
         layout = _split_layout(shape, tuple(placed), grid)

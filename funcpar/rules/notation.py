@@ -192,6 +192,9 @@ class Rule:
     addends: Sequence[str] = ()
     """The parameters that are added to a reduced result, such as a bias. Only one rank may contribute
     them."""
+    owned_by: Mapping[int, str] = field(default_factory=dict)
+    """Maps a tensor to a factor that it lacks. Each of its entries belongs to one index of that factor, and
+    only the rank with that index writes or reads it. Operands count from 0, and results back from -1."""
     flops: float | Formula = 1
     """The operations for each element of the largest tensor, or a formula of the factors' local sizes."""
     executed: Formula | None = None

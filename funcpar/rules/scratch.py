@@ -1,4 +1,4 @@
-"""Lists the memory that CUDA kernels take while they run, beside their operands and results."""
+"""Lists the memory that kernels take while they run, beside their operands and results."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -6,9 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from funcpar._torch.ops import Op
+from funcpar.core.hardware import Hardware, is_gpu
 from funcpar.core.meta import Meta
 from funcpar.ops import efficient_attention
 from funcpar.ops.softmax import GPU_BLOCK, cross_entropy_backward, sum_exp
+from funcpar.rules.expert_scratch import LAYER_OPS, layer_scratch
+from funcpar.rules.notation import Call
 
 aten = torch.ops.aten
 _FLOAT32_BYTES = 4
@@ -60,3 +63,15 @@ CUDA_SCRATCH: Mapping[Op, Scratch] = {
     sum_exp: _block_of_logits,
     cross_entropy_backward: _cross_entropy_backward,
 }
+
+
+def has_scratch(op: Op) -> bool:
+    return op in CUDA_SCRATCH or op in LAYER_OPS
+
+
+def kernel_scratch(call: Call, operands: Sequence[Meta], results: Sequence[Meta], hardware: Hardware) -> int:
+    """Returns the bytes for an op that `has_scratch`, from one rank's pieces of its operands and results."""
+    is_cuda = operands[0].device.type == "cuda"
+    if call.op in LAYER_OPS:
+        return layer_scratch(call, operands, results, on_gpu=is_cuda or is_gpu(hardware))
+    return CUDA_SCRATCH[call.op](operands, results) if is_cuda else 0

@@ -91,7 +91,7 @@ class Traffic:
         storages = {name: tensor.untyped_storage() for name, tensor in launch.tensors.items()}
 
         def count(totals: Counter[str], pointers: Any, mask: Any) -> None:
-            addresses = pointers.data[mask.data]
+            addresses = pointers.data[mask.data.astype(bool)]  # A mask made of a scalar holds integers.
             for name, storage in storages.items():
                 start = storage.data_ptr()
                 inside = (addresses >= start) & (addresses < start + storage.nbytes())

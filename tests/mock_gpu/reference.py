@@ -145,6 +145,7 @@ REFERENCES = {
     aten.cudnn_batch_norm_backward.default: _cudnn_batch_norm_backward,
     aten._cudnn_rnn_flatten_weight.default: lambda *args: torch.empty(0),  # the weights stay apart
     aten.log_sigmoid_backward.default: _log_sigmoid_backward,
+    aten.histc.default: lambda x, *args: x.double().histc(*args),  # the CPU takes no integers
     aten._softmax.default: lambda x, dim, to_float: x.softmax(dim),
     aten._log_softmax.default: lambda x, dim, to_float: x.log_softmax(dim),
     aten.mm.dtype: lambda a, b, dtype: a @ b,

@@ -32,6 +32,7 @@ _FOLLOWED_OPS = frozenset(
         *(aten.sub.Tensor, aten.neg.default, aten.reciprocal.default, aten.pow.Tensor_Scalar),
         *(aten.sqrt.default, aten.rsqrt.default, aten.mean.dim, aten.sum.dim_IntList),
         *(aten.tanh.default, aten.erf.default, aten.sigmoid.default, aten.silu.default, aten.gelu.default),
+        *(aten.relu.default, aten.clamp.default),
         *(aten.slice.Tensor, aten.select.int, aten.unbind.int, aten.cat.default, aten.stack.default),
         *(aten.view_as_complex.default, aten.view_as_real.default, aten._log_softmax.default),
         aten.detach.default,  # Autograd saves an op's result with this. No pattern looks behind it.

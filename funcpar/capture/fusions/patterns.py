@@ -10,6 +10,7 @@ F.layer_norm under CUDA's autocast                              layer_norm
 SiLU or GELU, called or written out -> multiply                 swiglu
 the arithmetic of a rotary embedding                            rope
 soft cap -> cast -> reshapes -> cross_entropy                   cross_entropy
+the two matmuls of a layer of experts, and the gate between     experts
 """
 
 import functools
@@ -24,6 +25,7 @@ from funcpar.capture.fusions import (
     bias_dropout_add,
     bias_gelu,
     cross_entropy,
+    experts,
     layer_norm,
     linear,
     rms_norm,
@@ -43,6 +45,7 @@ _STEPS: Steps = [
     *rms_norm.STEPS,
     *layer_norm.STEPS,
     *cross_entropy.STEPS,
+    *experts.STEPS,
 ]
 
 

@@ -28,7 +28,7 @@ _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 _DEEPEST_FORMULA = 9
 
 
-class _Activated(NamedTuple):
+class Activated(NamedTuple):
     """A value that is an activation of a gate."""
 
     gate: Value
@@ -44,19 +44,19 @@ def replacements(y: Value) -> Iterator[Replacement]:
             yield from _replacements(gate_form, up_form, activation, y.fake)
 
 
-def _as_gated(product: Value) -> tuple[_Activated, Value] | None:
+def _as_gated(product: Value) -> tuple[Activated, Value] | None:
     """Returns the activated gate and `up`, if the value is their product."""
-    for left, right in _factors(product):
-        if activated := _as_activated(left):
+    for left, right in factors(product):
+        if activated := as_activated(left):
             return activated, right
-        for inner, up in _factors(left):  # SiLU's own two factors may have `up` between them.
+        for inner, up in factors(left):  # SiLU's own two factors may have `up` between them.
             for gate, sigmoid in (inner, right), (right, inner):
                 if _is_sigmoid_of(sigmoid, gate):
-                    return _Activated(gate, "silu"), up
+                    return Activated(gate, "silu"), up
     return None
 
 
-def _factors(value: Value) -> Iterable[tuple[Value, Value]]:
+def factors(value: Value) -> Iterable[tuple[Value, Value]]:
     """Returns the factors of a product of two tensors, in both orders."""
     return itertools.permutations(value.operands, 2) if value.op is aten.mul.Tensor else ()
 
@@ -67,13 +67,13 @@ def _replacements(gate: Value, up: Value, activation: str, y: Tensor) -> Iterato
             return
     if y.dtype not in DTYPES or y.ndim == 0 or not y.is_contiguous():
         return
-    (whole, gate_half), (other_whole, up_half) = _as_half(gate), _as_half(up)
+    (whole, gate_half), (other_whole, up_half) = as_half(gate), as_half(up)
     if whole and whole is other_whole and gate_half != up_half:
         yield Replacement(lambda: gated.of_halves(whole.held, activation, gate_half == 0), [whole], [whole])
     yield Replacement(lambda: gated.swiglu(gate.held, up.held, activation), [gate, up], [gate, up])
 
 
-def _as_half(value: Value) -> tuple[Value | None, int]:
+def as_half(value: Value) -> tuple[Value | None, int]:
     """Returns the value that this one is half of along the last dimension, if any, and which half it is."""
     if value.op not in (*SPLITS, aten.slice.Tensor):
         return None, 0
@@ -94,20 +94,21 @@ def _as_half(value: Value) -> tuple[Value | None, int]:
     return (whole if is_aligned else None), int(is_aligned and start != 0)
 
 
-def _as_activated(value: Value) -> _Activated | None:
+def as_activated(value: Value) -> Activated | None:
+    """Returns the gate and the activation, if the value is SiLU or GELU of another."""
     if value.is_cast:
-        return _as_activated(value.arguments[0])
+        return as_activated(value.arguments[0])
     if value.op is aten.silu.default:
-        return _Activated(value.arguments[0], "silu")
+        return Activated(value.arguments[0], "silu")
     if value.op is aten.gelu.default:
-        return _Activated(value.arguments[0], _GELUS[value.arguments[1]])
-    for gate, sigmoid in _factors(value):
+        return Activated(value.arguments[0], _GELUS[value.arguments[1]])
+    for gate, sigmoid in factors(value):
         if _is_sigmoid_of(sigmoid, gate):
-            return _Activated(gate, "silu")
+            return Activated(gate, "silu")
     for gate in _possible_gates(value) if value.fake.dtype in DTYPES else ():
         expression = _as_polynomial(value, gate, _DEEPEST_FORMULA)
         if expression and (approximate := polynomial.gelu_form(expression, value.fake.dtype)):
-            return _Activated(gate, _GELUS[approximate])
+            return Activated(gate, _GELUS[approximate])
     return None
 
 

@@ -23,6 +23,7 @@ import torch
 from torch import Tensor
 
 from funcpar._torch.modules import scripted_attributes
+from funcpar._torch.patches import unpatched
 from funcpar.capture.state.generators import is_generator, set_state, state_of
 
 
@@ -81,6 +82,11 @@ def _get_member(collection: Any, member: Any, default: Any) -> Any:
 def _fill_by_update(target: Any, contents: Contents) -> None:
     target.clear()
     target.update(contents)
+
+
+def _class_contents(cls: type) -> Contents:
+    """A trace may first reach a class while it has patched it, but later calls find it without the patch."""
+    return {name: unpatched(member) for name, member in vars(cls).items()}
 
 
 def _get_class_attribute(cls: type, name: str, default: Any) -> Any:
@@ -171,7 +177,7 @@ MAPPING = ObjectKind(dict, lambda source, key, default: source.get(key, default)
 LIST = ObjectKind(lambda source: dict(enumerate(source)), _get_by_index, _fill_sequence, structure=len)
 TUPLE = LIST._replace(fill=None)
 SET = ObjectKind(lambda source: {key: key for key in source}, _get_member, _fill_by_update, structure=len)
-CLASS = ObjectKind(lambda cls: dict(vars(cls)), _get_class_attribute)
+CLASS = ObjectKind(_class_contents, _get_class_attribute)
 CELL = _with_fields("cell_contents", mutable=True)
 FUNCTION = _with_fields("__code__", "__defaults__", "__kwdefaults__", "__closure__")
 ARRAY = _with_one_value(np.ndarray.tobytes, _write_numpy_bytes)._replace(

@@ -15,6 +15,9 @@ from funcpar.ops import backends
 from funcpar.ops.attention import ATTENTION
 from funcpar.ops.batchnorm.function import BATCH_NORM
 from funcpar.ops.dropout import BIAS_DROPOUT_ADD
+from funcpar.ops.experts.gates import ALONE, INTERLEAVED, Gate
+from funcpar.ops.experts.layer import EXPERTS
+from funcpar.ops.experts.matmul import ROUTED_MATMUL
 from funcpar.ops.fused_op import FusedOp
 from funcpar.ops.gated import SWIGLU
 from funcpar.ops.gelu import BIAS_GELU
@@ -31,6 +34,11 @@ _CALLS = 3
 _STREAM = 3
 _KINK = 0.1
 """Rounding may put a ReLU's input on either side of zero if it is this near, so it gets no gradient."""
+_GATES = {
+    "SwiGLU": Gate(),
+    "pairs": Gate("silu", INTERLEAVED, steepness=1.702, up_offset=1.0),
+    "GELU": Gate("gelu", ALONE),
+}
 
 Shape = tuple[int, ...]
 Arguments = dict[str, Any]
@@ -215,6 +223,55 @@ def _cross_entropy_arguments(
     return {"logits": logits, "target": target, "reduction": reduction, "label_smoothing": smoothing}
 
 
+def _experts_arguments(
+    draw: Operands,
+    shape: Shape,
+    arrangement: Arrangement,
+    count: int,
+    width: int,
+    choices: int = 2,
+    chosen: int | None = None,
+    biased: bool = False,
+    gate: str = "SwiGLU",
+) -> Arguments:
+    """The ids are below `chosen`. So some of the `count` experts get no token, or some ids name no expert.
+    `biased` experts are stored transposed."""
+    (tokens, depth), parts = shape, _GATES[gate].parts
+    order = 1 if biased else -1
+
+    def matrices(inputs: int, outputs: int) -> Tensor:
+        # A power of two scales every dtype alike, and keeps float16's sums in range.
+        scale = 2.0 ** -(inputs.bit_length() // 2)
+        return (
+            draw.normal((count, *(inputs, outputs)[::order]), arrangement)
+            .mul_(scale)
+            .detach()
+            .requires_grad_()
+        )
+
+    return {
+        "x": draw.learned(shape, arrangement),
+        "ids": draw.classes((tokens, choices), chosen or count),
+        "weights": draw.learned((tokens, choices), arrangement, wide=True),
+        "up": matrices(depth, parts * width),
+        "down": matrices(width, depth),
+        "up_bias": draw.learned((count, parts * width), arrangement) if biased else None,
+        "transposed": biased,
+        "gate": _GATES[gate],
+    }
+
+
+def _routed_arguments(
+    draw: Operands, shape: Shape, arrangement: Arrangement, count: int, width: int
+) -> Arguments:
+    tokens, _, depth = shape
+    return {
+        "x": draw.learned(shape, arrangement),
+        "ids": draw.classes((tokens, 2), count + 1),
+        "matrices": draw.learned((count, width, depth), arrangement),
+    }
+
+
 def _case(shape: Shape, arrangement: Arrangement = Arrangement.DENSE, **options: Any) -> Case:
     return Case(shape, arrangement, options)
 
@@ -367,6 +424,27 @@ OP_CASES = [
             ]
         },
         large=_case((128, 128256)),
+    ),
+    OpCases(
+        EXPERTS,
+        _experts_arguments,
+        small={
+            "": [
+                _case((80, 64), count=2, width=32, chosen=1),
+                _case((80, 64), Arrangement.MISALIGNED, count=2, width=32, chosen=1),
+            ],
+            ", other gates": [
+                _case((37, 19), Arrangement.SLICED, count=3, width=21, chosen=4, biased=True, gate="pairs"),
+                _case((9, 33), Arrangement.TRANSPOSED, count=2, width=5, choices=1, gate="GELU"),
+            ],
+        },
+        large=_case((4096, 1024), count=32, width=384, choices=4),
+    ),
+    OpCases(
+        ROUTED_MATMUL,
+        _routed_arguments,
+        small={"": [_case((37, 2, 19), Arrangement.SLICED, count=3, width=21)]},
+        large=_case((2048, 1, 1024), count=8, width=512),
     ),
 ]
 """Every fused op but `uniform`, which has no gradient and must match bit for bit: see `check_uniform`."""

@@ -25,6 +25,7 @@ from funcpar.core.mesh import Mesh
 from funcpar.core.nested import tensors_in
 from funcpar.core.units import show_bytes, show_flops, show_seconds
 from funcpar.ops.attention import attention
+from funcpar.ops.experts.layer import experts
 from funcpar.ops.layer_norm import layer_norm
 from funcpar.ops.rotary import ROPE
 
@@ -50,7 +51,7 @@ class TimedOp(NamedTuple):
     small_shape: Shape
     """A shape at which a GPU's time is the host's cost."""
     model_shape: Shape
-    """The operand's shape in GPT-2, ResNet-50 or Llama-3.2-1B."""
+    """The operand's shape in a model, such as GPT-2, ResNet-50 or Llama-3.2-1B."""
 
 
 def _bias_gelu(x: Tensor) -> Contenders:
@@ -173,6 +174,24 @@ def _cross_entropy(logits: Tensor) -> Contenders:
     )
 
 
+def _experts(batch: Tensor) -> Contenders:
+    """Each token takes 2 of 8 experts. Eager sorts the tokens for PyTorch's grouped matmul."""
+    x, depth = _learned_like(batch.flatten(0, 1)), batch.shape[-1]
+    up, down = (_learned_like(x.new_empty(8, depth, width)) for width in (depth, depth // 2))
+    chosen = torch.rand(len(x), 8, device=x.device).topk(2)
+    ids, weights = chosen.indices, chosen.values.to(x.dtype)
+
+    def eager() -> Tensor:
+        sorted_ids, order = ids.flatten().sort()
+        ends = torch.searchsorted(sorted_ids, torch.arange(8, device=x.device), right=True, out_int32=True)
+        gate, factor = F.grouped_mm(x[order // 2], up.mT, offs=ends).chunk(2, 1)
+        rows = F.grouped_mm(F.silu(gate) * factor, down.mT, offs=ends)
+        in_order = torch.empty_like(rows).index_copy_(0, order, rows)
+        return (in_order.view(len(x), 2, depth) * weights.unsqueeze(2)).sum(1)
+
+    return Contenders(lambda: experts(x, ids, weights, up, down), eager, [x, up, down])
+
+
 def _learned_like(x: Tensor) -> Tensor:
     return torch.randn_like(x).requires_grad_()
 
@@ -191,6 +210,7 @@ _OPS = {
     "swiglu": TimedOp(_swiglu, (2, 32, 256), (16, 512, 8192)),
     "rope": TimedOp(_rope, (2, 32, 4, 64), (16, 1024, 32, 64)),
     "cross_entropy": TimedOp(_cross_entropy, (2, 32, 256), (32, 64, 128256)),
+    "experts": TimedOp(_experts, (2, 32, 256), (512, 64, 1024)),
 }
 _FULL_DECODER = DecoderSize(layers=6, width=768, heads=12, key_heads=12, vocabulary=50304, length=1024)
 _TINY_DECODER = DecoderSize(heads=1, key_heads=1)

@@ -39,10 +39,12 @@ def strategies_in_time(graph: Graph, slicing: Slicing) -> list[Strategy | None]:
         return next(iter(expand(bound, (slicing.turns,), fixed={0: option})), None)
 
     def options_of(number: int, node: Node) -> Iterator[AxisOption]:
+        # An owned sum could not pass from one loop to another.
+        owners = node.bound_rule.rule.owned_by.values() if node.bound_rule.rule else ()
         sliced = {
             factor: cuts[root]
             for factor in node.bound_rule.splittable
-            if (root := classes.find((number, factor))) in cuts
+            if (root := classes.find((number, factor))) in cuts and factor not in owners
         }
         # An op with two such factors relates every sample to every other.
         if len(sliced) == 1 and (allowed is None or number in allowed):

@@ -29,7 +29,7 @@ from funcpar.rules.reshard import (
     step_staging,
     step_time,
 )
-from funcpar.rules.scratch import CUDA_SCRATCH
+from funcpar.rules.scratch import has_scratch, kernel_scratch
 
 RUN, START, WAIT, COMMIT = "run", "start", "wait", "commit"
 LOOP_START, LOOP_END = "loop start", "loop end"
@@ -202,9 +202,9 @@ class Tasks:
             return 0
         node = self.graph.nodes[instruction.node]
         size = self._scratch_bytes(node.bound_rule, instruction.strategy)
-        formula = CUDA_SCRATCH.get(node.call.op)
-        if formula is not None and self.meta(task.reads[0]).device.type == "cuda":
-            size += formula(list(map(self._piece, task.reads)), list(map(self._piece, task.writes)))
+        if has_scratch(node.call.op):
+            operands, results = list(map(self._piece, task.reads)), list(map(self._piece, task.writes))
+            size += kernel_scratch(node.call, operands, results, self.settings.hardware)
         return size
 
     def dtypes(self, collective: Task) -> StepDtypes:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from funcpar.core.layout import Coordinate, EqualShares, Grid, Shape, chunk_lengths, equal_shares, narrow
-from funcpar.core.monoids import MONOIDS
+from funcpar.core.monoids import monoid_named
 from funcpar.rules.reshard.step import Place, ReshardStep
 
 LocalFunction = Callable[[Tensor], Tensor]
@@ -108,7 +108,7 @@ def gather_and_fold(local: StepOnRank) -> Code:
     """
     step = local.step
     assert step.source.monoid is not None
-    fold = MONOIDS[step.source.monoid].fold
+    fold = monoid_named(step.source.monoid).fold
     ranks = step.ranks(local.grid)
     transfer = Transfer("all_gather", step.axes, receive=(math.prod(local.source_shape),) * ranks)
     return Code(flatten, transfer, lambda flat: fold(flat.view(ranks, *local.target_shape)))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from funcpar.ops import summaries
-from funcpar.rules.notation import Call, Rule, Site, Table, each, rows, term
+from funcpar.rules.notation import WHOLE, Call, Rule, Site, Table, each, rows, term
 
 aten = torch.ops.aten
 
@@ -56,6 +56,11 @@ def _extreme_of_piece(site: Site, x: Tensor, dim: int, largest: bool) -> Tensor:
     return torch.stack([key, -position.to(key.dtype)])
 
 
+def _histogram(call: Call) -> str:
+    """Writes `histc`'s signature. Without a range of its own it takes that of the whole tensor."""
+    return WHOLE if call.min == call.max else "... -> _"
+
+
 def _reduced_by(monoid: str) -> Rule:
     return Rule(reduction, reduce={"r": monoid})
 
@@ -76,6 +81,7 @@ TABLE: Table = {
     aten.logsumexp.default: Rule(
         reduction, reduce=lambda call: {} if call.out.dtype.is_complex else {"r": "logsumexp"}
     ),
+    aten.histc.default: Rule(_histogram, reduce={"...": "sum"}),
     summaries.sum_of_squares: Rule("... ->", reduce={"...": "sum"}, flops=2),
     summaries.moments: Rule(lambda call: _summary(call, call.dims), reduce={"r": "moments"}, flops=3),
     summaries.extreme: Rule(

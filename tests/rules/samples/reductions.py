@@ -59,3 +59,5 @@ def samples():
         (aten._fft_c2r.default, (spectrum, [1], 2, 6)),
     ]
     yield aten._fft_c2c.default, (spectrum, [0], 1, True)
+    yield aten.histc.default, (t(5, 3), 4, -1, 1)
+    yield aten.histc.default, (t(7), 3)
