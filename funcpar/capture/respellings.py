@@ -45,6 +45,7 @@ RESPELLINGS: dict[Any, Callable[..., Tensor | None]] = {
     F.cross_entropy: _with_long_classes,
     F.nll_loss: _with_long_classes,
     F.one_hot: _one_hot_by_comparing,
-    **dict.fromkeys([torch.bincount, Tensor.bincount], _bincount_of_fixed_length),
+    torch.bincount: _bincount_of_fixed_length,
+    Tensor.bincount: _bincount_of_fixed_length,
     **dict.fromkeys(SELECTS, lambda func, *args, **kwargs: as_selection(args)),
 }
