@@ -83,6 +83,12 @@ class Node(NamedTuple):
         """Whether the op draws from PyTorch's generator, because it has no counter-based form."""
         return draws(self.call.op, self.call.values, {})
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether the op has results, and would give the same ones again but for rounding."""
+        rule = self.bound_rule.rule
+        return bool(self.results) and not self.draws and not (rule and rule.chooses)
+
 
 def is_view(bound: Bound) -> bool:
     """Returns whether an op's results share its first operand's memory, by its rule or by its schema."""

@@ -122,10 +122,7 @@ def _first_segments(segments_by_region: list[list[Segment]], share: float) -> se
 
 
 def _repeatable(graph: Graph, region: Region) -> list[int]:
-    """Returns the nodes of a region that have results, and would give the same ones again."""
-    return [
-        number for number in region.nodes if graph.nodes[number].results and not graph.nodes[number].draws
-    ]
+    return [number for number in region.nodes if graph.nodes[number].is_repeatable]
 
 
 class _Segmenter:

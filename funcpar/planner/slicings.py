@@ -160,5 +160,5 @@ def made_for_later_loops(graph: Graph, slicing: Slicing) -> frozenset[int]:
         number
         for number, (node, depth) in enumerate(zip(graph.nodes, depths))
         if node.phase == FORWARD and is_loop(depth) and depth in cut_off
-        if node.results and not node.draws and kept.isdisjoint(node.results)
+        if node.is_repeatable and kept.isdisjoint(node.results)
     )

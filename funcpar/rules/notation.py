@@ -198,11 +198,14 @@ class Rule:
     flops: float | Formula = 1
     """The operations for each element of the largest tensor, or a formula of the factors' local sizes."""
     executed: Formula | None = None
-    """The operations that really take time, if the customary count in `flops` overstates them."""
+    """The operations that really take time, if they differ from the customary count in `flops`."""
     bytes: float | Formula | None = None
     """The memory traffic, given like `flops`. By default every operand is read and every result written."""
     picks: bool = False
     """Whether the op reads only as much of its first operand as it writes, as a lookup does."""
+    chooses: bool = False
+    """Whether its result is a choice that rounding can change, such as a token's experts. The planner never
+    recomputes one, since backward could then choose otherwise than forward did."""
     copies: Sequence[int] = ()
     """The positions of the operands that the kernel copies into scratch memory, once for each copy."""
     local_scratch: Formula | None = None

@@ -102,6 +102,15 @@ def test_microbatches(balances):
     assert plan.microbatches == 2 and expert_splits(plan) == {"e"}
 
 
+def test_a_plan_that_recomputes_the_experts_keeps_the_routers_choice():
+    model, batch, mesh = mixture("mixtral", num_hidden_layers=3), token_batch(8, 32), Mesh(a=1)
+    with pytest.raises(funcpar.Error, match="No plan fits") as refusal:
+        checked_step(model, mesh, batch, memory_limit=1, microbatches=1)
+    plan = checked_step(model, mesh, batch, memory_limit=refusal.value.peak, microbatches=1)
+    recomputed = {op.name for op in plan.events.ops if op.phase == "recompute"}
+    assert "experts" in recomputed and "topk" not in recomputed
+
+
 def test_gradient_checkpointing_with_frozen_experts_under_autocast():
     plain, batch = mixture("olmoe"), token_batch(2, 3)
     plain.gradient_checkpointing_enable()

@@ -120,9 +120,9 @@ TABLE: Table = {
         Rule(along_dim, flops=32),
         aten.sort.default,
         aten.sort.stable,
-        aten.topk.default,
         aten._fft_c2c.default,
         aten._fft_c2r.default,
         aten._fft_r2c.default,
     ),
+    aten.topk.default: Rule(along_dim, flops=32, chooses=True),
 }
