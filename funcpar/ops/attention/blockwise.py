@@ -44,11 +44,9 @@ class _Tile(NamedTuple):
 
     @property
     def cols(self) -> Tensor | None:
-        return (
-            torch.arange(self.keys.start, self.keys.stop, device=self.call.q.device)
-            if self.keys.start
-            else None
-        )
+        if self.keys.start == 0:
+            return None
+        return torch.arange(self.keys.start, self.keys.stop, device=self.call.q.device)
 
 
 def forward(results: tuple[Tensor, Tensor], *args: Any) -> None:
@@ -86,17 +84,9 @@ def backward(results: tuple[Tensor, ...], grad: Tensor, out: Tensor, stats: Tens
         q, k, v, mask, *_ = tile.call
         peak, top_weight = stats[..., tile.queries].unbind(2)
         log_sum = peak - top_weight.masked_fill(top_weight == 0, 1).log()
+        tensors = grad[rows], q, k, v, _with_dense_rows(out[rows]), log_sum
         dq[rows], key_terms, value_terms = cpu_attention_backward(
-            grad[rows],
-            q,
-            k,
-            v,
-            _with_dense_rows(out[rows]),
-            log_sum,
-            0.0,
-            False,
-            attn_mask=mask,
-            scale=call.scale,
+            *tensors, dropout_p=0.0, is_causal=False, attn_mask=mask, scale=call.scale
         )
         dkeys[keys] += key_terms
         dvalues[keys] += value_terms
@@ -142,16 +132,16 @@ def _tiles(call: AttentionCall) -> Iterator[_Tile]:
         first_keys = None if all_first_keys is None else all_first_keys[:, queries]
         last_keys = all_last_keys[queries]
         if q.is_cpu:  # Elsewhere, reading them would wait for the device.
-            keys = slice(
-                0 if first_keys is None else int(first_keys.min()), min(int(last_keys[-1]) + 1, n_keys)
-            )
+            first = 0 if first_keys is None else int(first_keys.min())
+            keys = slice(first, min(int(last_keys[-1]) + 1, n_keys))
         is_hidden = is_out_of_reach(torch.arange(keys.start, keys.stop, device=device), first_keys, last_keys)
         mask = torch.where(is_hidden, -math.inf, _additive_mask(call, queries, keys))
         rows = None if call.rows is None else call.rows.view(q.shape[:3])[:, :, queries].flatten()
         operands = q[:, :, queries], k[:, :, keys], v[:, :, keys], mask
-        yield _Tile(
-            queries, keys, AttentionCall(*operands, call.key, call.p, call.stream, False, call.scale, rows)
+        part = AttentionCall(
+            *operands, call.key, call.p, call.stream, causal=False, scale=call.scale, rows=rows
         )
+        yield _Tile(queries, keys, part)
 
 
 def _additive_mask(call: AttentionCall, queries: slice, keys: slice) -> Tensor:

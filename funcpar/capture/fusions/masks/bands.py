@@ -67,10 +67,12 @@ def are_documents(constants: Constants, queries: Tensor, keys: Tensor) -> bool:
     if queries.dtype not in _COUNTING_DTYPES or not always_equal(queries.shape[:-2], keys.shape[:-2]):
         return False
     source = _before_views(constants, keys)
-    is_shared = source is _before_views(constants, queries) and always_equal(
-        source.shape[-1:], keys.shape[-1:]
-    )
-    if is_shared and _is_running_count(constants, source):
+    is_shared = source is _before_views(constants, queries)
+    if (
+        is_shared
+        and always_equal(source.shape[-1:], keys.shape[-1:])
+        and _is_running_count(constants, source)
+    ):
         return True
     return bool(constants.conclude(_are_equal_and_sorted, queries, keys))
 
@@ -101,9 +103,8 @@ def _picks_all(constants: Constants, x: Tensor, indices: list[Tensor | None]) ->
     if x.ndim != 2 or len(indices) != 2 or indices[0] is None or indices[1] is None:
         return False
     samples, positions = indices[0], indices[1]
-    if samples.ndim < max(positions.ndim, 2) or not always_equal(
-        [samples.numel(), positions.numel()], x.shape
-    ):
+    has_all = always_equal([samples.numel(), positions.numel()], x.shape)
+    if not has_all or samples.ndim < max(positions.ndim, 2):
         return False
     is_same_for_all = positions.ndim < samples.ndim or always_equal(positions.shape[:1], [1])
     lie_across = is_same_for_all and always_equal(samples.shape[:1], x.shape[:1])
@@ -111,9 +112,8 @@ def _picks_all(constants: Constants, x: Tensor, indices: list[Tensor | None]) ->
 
 
 def _counts_from_zero(x: Tensor) -> bool | None:
-    return (
-        x.dtype == torch.int64 and torch.equal(x.flatten(), torch.arange(x.numel(), device=x.device))
-    ) or None
+    counts = torch.arange(x.numel(), device=x.device)
+    return True if x.dtype == counts.dtype and torch.equal(x.flatten(), counts) else None
 
 
 def _is_running_count(constants: Constants, x: Tensor) -> bool:
@@ -193,6 +193,5 @@ def _before_repeats(constants: Constants, x: Tensor) -> Tensor:
     maker = constants.maker(x)
     if maker is None or maker.op is not aten.expand.default or x.ndim != 2:
         return x
-    return (
-        _before_views(constants, maker.args[0]) if always_equal(maker.args[0].shape[-1:], x.shape[-1:]) else x
-    )
+    row = maker.args[0]
+    return _before_views(constants, row) if always_equal(row.shape[-1:], x.shape[-1:]) else x
