@@ -154,7 +154,10 @@ class AboveAutograd(TorchFunctionMode):
         if func is Tensor.tolist:
             raise DataDependentOutputException(aten._local_scalar_dense.default)
         if func == _SET_DATA:
-            raise CaptureError("Assigning to `.data` cannot be captured. Write `x.copy_(new)` under no_grad.")
+            raise CaptureError(
+                "Assigning to `.data` cannot be captured. Write `x.copy_(new)` under no_grad. If the cause "
+                "is a module's `to()`, call that outside the sharded function."
+            )
         if receiver is None:
             return
         if func in _USES_GRAD and receiver.real.is_leaf and receiver.real.grad is not None:

@@ -56,6 +56,7 @@ def _overview(plan: Plan) -> Rows:
         ["predicted time", f"{show_seconds(plan.time)} per call, with {overheads}"],
         ["predicted memory", memory],
         *([["loops", describe_loops(events.loops)]] if events.loops else []),
+        *([["attention", plan.attention]] if plan.attention else []),
         ["search", describe_gap(plan.gap)],
         ["fused kernels", ", ".join(f"{count} {name}" for name, count in plan.kernels.items()) or "none"],
         ["fallbacks", f"{', '.join(plan.fallbacks)} (no rule: run replicated)" if plan.fallbacks else "none"],

@@ -38,6 +38,7 @@ def test_on_real_ranks(ranks):
 def test_each_rank_gets_stripes_and_only_keys_and_values_are_gathered(kind):
     plan = check_decoder(kind, slow_mesh(a=2), 4096, torch.float32, heads=2)
     assert [split.outer for splits in query_splits(plan) for split in splits] == [16, 16]
+    assert "1 split along the sequence over a in 16 stripes\n" in str(plan)
     large = [each for each in plan.collectives if each.bytes >= 4096 * 8 * 4]
     keys_and_values = 2 * 4096 * 8 * 4
     for kind in "all_gather", "reduce_scatter":

@@ -47,6 +47,7 @@ MOVED = {
     "cast": lambda x, w, b: F.linear(x.float(), w.float()).double()[:, :-1],
     "after a softmax": lambda x, w, b: (F.linear(x, w) + b.detach()).log_softmax(-1)[:, :-1],
     "a sum of two": lambda x, w, b: (F.linear(x, w) + 2 * F.linear(x.cos(), w, b))[:, :-1],
+    "the same slice twice": lambda x, w, b: (y := F.linear(x, w))[:, :-1] * y[:, :-1].cos(),
     "checkpointed": lambda *args: checkpoint(capped, *args, use_reentrant=False)[:, :-1],
 }
 NEEDED_WHOLE = {
@@ -70,6 +71,16 @@ def test_a_slice_moves_before_the_matmul_unless_the_other_rows_matter(name):
     tolerance = {"rtol": 1e-4, "atol": 1e-5} if name == "cast" else {}
     assert_close(with_gradients(sharded, args), with_gradients(function, args), **tolerance)
     assert has_whole_logits(function, args) == (name in NEEDED_WHOLE)
+
+
+def test_a_slice_of_a_slice_moves_too():
+    def function(x, w, b):
+        return F.linear(x, w, b)[:, :-1][1:, 2:]
+
+    args = operands()
+    assert_close(with_gradients(funcpar.shard(function, Mesh(data=2)), args), with_gradients(function, args))
+    graph = capture(function, args, {}, backward=Backward.ALWAYS).graph
+    assert max(value.numel for value in graph.values) == 3 * 4 * WIDTH
 
 
 def test_a_hook_that_fills_the_other_rows_of_the_gradient_is_obeyed():

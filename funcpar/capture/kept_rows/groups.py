@@ -168,10 +168,15 @@ class _Group:
         self._made.add(id(record.out))
         if record.op is aten.t.default:
             self._transposed.add(id(record.out))
-        keeps_zeros = record.op in _KEEP_ZEROS and id(record.args[0]) in self._padded
-        if keeps_zeros or record.op is aten.slice_backward.default:
+        if self._is_zero_outside(record):
             self._padded.add(id(record.out))
         return self._role_of_maker(record)
+
+    def _is_zero_outside(self, record: Record) -> bool:
+        if record.op is aten.add.Tensor:
+            return self._padded.issuperset(map(id, record.args))
+        keeps_zeros = record.op in _KEEP_ZEROS and id(record.args[0]) in self._padded
+        return keeps_zeros or record.op is aten.slice_backward.default
 
     def _role_of_maker(self, record: Record) -> Role | None:
         operands = set(map(id, record.operands))

@@ -19,9 +19,14 @@ def with_kept_rows(
     tape: list[Record], outputs: list[Tensor], recorder: Recorder
 ) -> tuple[list[Record], list[Tensor]]:
     """Returns the new tape, and the values on it that correspond to `outputs`."""
-    roles = find_roles(tape, outputs)
-    if not roles:
-        return tape, outputs
+    while roles := find_roles(tape, outputs):  # Once a slice has moved, a slice of it may follow.
+        tape, outputs = _rewritten(tape, outputs, recorder, roles)
+    return tape, outputs
+
+
+def _rewritten(
+    tape: list[Record], outputs: list[Tensor], recorder: Recorder, roles: dict[int, tuple[Role, Rows]]
+) -> tuple[list[Record], list[Tensor]]:
     kept: Kept = {}
     replacements: dict[int, Tensor] = {}
 

@@ -30,7 +30,13 @@ from funcpar.planner.plan.tensors import PlannedTensor
 
 FILE_VERSION = 2
 MAX_FILE_BYTES = 256 << 20
-_IMPLIED_BY_VERSION_1: dict[str, Any] = {"capture": 1, "reduce_dtype": None, "slicing": None, "loops": []}
+_IMPLIED_BY_VERSION_1: dict[str, Any] = {
+    "capture": 1,
+    "reduce_dtype": None,
+    "slicing": None,
+    "loops": [],
+    "attention": "",
+}
 
 
 class PlanReports(NamedTuple):
@@ -61,6 +67,7 @@ class Plan:
 
     # The fields below are for funcpar's own stages and reports.
     title: str  # the function's name
+    attention: str  # a phrase on its split along the sequence and on its masks, if there is cause
     axes: Mapping[str, int]  # the size of each of the mesh's axes
     arguments: tuple[PlannedTensor, ...]
     results: tuple[PlannedTensor, ...]
@@ -178,6 +185,7 @@ def _write_body(plan: Plan) -> Body:
         "recomputation_time": plan.recomputation_time,
         "kernels": plan.kernels,
         "fallbacks": plan.fallbacks,
+        "attention": plan.attention,
         **write_events(plan.events),
         "arguments": write_tensors(plan.arguments),
         "results": write_tensors(plan.results),
@@ -197,6 +205,7 @@ def _read_body(body: Body) -> Plan:
         recomputation_time=body["recomputation_time"],
         kernel_counts=tuple(body["kernels"].items()),
         fallbacks=tuple(body["fallbacks"]),
+        attention=body["attention"],
         events=read_events(body),
         arguments=read_tensors(body["arguments"]),
         results=read_tensors(body["results"]),

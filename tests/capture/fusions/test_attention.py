@@ -36,7 +36,7 @@ def test_a_mask_is_dropped_only_if_it_is_causal(name):
     assert_close(sharded(*args), fn(*args))
     plan = sharded.plan(*args)
     assert [call.is_causal for call in attention_calls(plan)] == [name in SIMPLE] * 2
-    assert has_square(plan, 11) == (name in NEAR_MISSES)
+    assert has_square(plan, 11) == ("1 with a full mask" in str(plan)) == (name in NEAR_MISSES)
     assert [call.key.shape[1] for call in attention_calls(plan)] == [2, 2]
 
 
