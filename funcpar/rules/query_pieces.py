@@ -1,12 +1,13 @@
 """Runs PyTorch's attention kernels on a rank that holds some of the queries, and all the keys.
 
-Most kernels' causal mask starts at their first query and key. So each run of consecutive queries meets two
-*blocks* of keys: those before it, with no such mask, and those beside it, with one. Later keys are skipped.
-Forward merges the blocks by their log-sum-exps. Backward is given the merged ones, and adds up gradients.
+Under a causal mask, the scores that a rank needs are cut into *blocks*: rectangles, which need no such mask,
+and a triangle beside each run of consecutive queries. Forward merges a query's blocks by their log-sum-exps.
+Backward is given the merged ones, and adds up the blocks' gradients.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +33,16 @@ class _Block(NamedTuple):
     is_causal: bool
 
 
+class _Part(NamedTuple):
+    """What forward gives for some queries."""
+
+    out: Tensor
+    log_sum: Tensor
+    bookkeeping: list[Any]
+    """The kernel's further results, which backward only hands back to it."""
+    queries: slice
+
+
 def has_padded_log_sums(op: Any) -> bool:
     """Says whether the kernel's log-sum-exp is longer than its queries, so that no split can divide it."""
     return "efficient" in op.name()
@@ -44,29 +55,31 @@ def _aligns_ends(op: Any) -> bool:
 
 def launches_for_each_run(op: Any) -> int:
     """Returns about how many kernels a causal pass launches for one run of queries."""
-    return 4 if _aligns_ends(op) else 14
+    return 4 if _aligns_ends(op) else 17
 
 
 def forward(site: Site, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    arguments, piece = _by_name(site, args, kwargs), site.operands[0]
-    outs, log_sums = [], []
-    for blocks in _blocks_by_run(site):
-        parts = []
-        for block in blocks:
-            for_block = _for_block(arguments, block)
-            out, log_sum, *bookkeeping = _call(site, for_block)
-            log_sum = log_sum.flatten(_SEQUENCE)[..., : out.shape[_SEQUENCE]]
-            if len(blocks) > 1:
-                log_sum = _without_blind_queries(log_sum, for_block)
-            parts.append((out, log_sum))
-        out, log_sum = _merged(*parts) if len(parts) > 1 else parts[0]
-        outs.append(out)
-        log_sums.append(log_sum)
-
-    log_sum, shape = _joined(log_sums), site.results[1].shape
+    arguments, blocks = _by_name(site, args, kwargs), _blocks_of(site)
+    parts = (_forward_in(block, site, arguments) for block in blocks)
+    if not site.call.is_causal or _aligns_ends(site.call.op):  # Each query is in one block.
+        results = list(parts)
+        out, log_sum = _joined([part.out for part in results]), _joined([part.log_sum for part in results])
+        bookkeeping = results[0].bookkeeping
+    else:
+        out, log_sum, bookkeeping, _ = _merged(parts, site.operands[0].shape[_SEQUENCE])
+    shape = site.results[1].shape
     if has_padded_log_sums(site.call.op):
-        log_sum = _term_of_whole(log_sum, piece, shape)
-    return _joined(outs), log_sum.view(shape), *bookkeeping
+        log_sum = _term_of_whole(log_sum, site.operands[0], shape)
+    return out, log_sum.view(shape), *bookkeeping
+
+
+def _forward_in(block: _Block, site: Site, arguments: dict[str, Any]) -> _Part:
+    for_block = _for_block(arguments, block)
+    out, log_sum, *bookkeeping = _call(site, for_block)
+    log_sum = log_sum.flatten(_SEQUENCE)[..., : out.shape[_SEQUENCE]]
+    if arguments["is_causal"]:
+        log_sum = _without_blind_queries(log_sum, for_block)
+    return _Part(out, log_sum, bookkeeping, block.queries)
 
 
 def backward(site: Site, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -88,13 +101,10 @@ def backward(site: Site, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
     if not arguments["is_causal"]:
         return tuple(gradients_in(_Block(slice(None), slice(None), is_causal=False)))
     totals = [torch.zeros_like(arguments[name]) for name in ("query", "key", "value")]
-    for blocks in _blocks_by_run(site):
-        for block in blocks:
-            for total, rows, term in zip(
-                totals, (block.queries, block.keys, block.keys), gradients_in(block)
-            ):
-                if term is not None:
-                    total[:, :, rows] += term
+    for block in _blocks_of(site):
+        for total, rows, term in zip(totals, (block.queries, block.keys, block.keys), gradients_in(block)):
+            if term is not None:
+                total[:, :, rows] += term
     returned = zip([*totals, None], site.call.returns)
     return tuple(None if meta is None else total for total, meta in returned)
 
@@ -108,19 +118,29 @@ def _call(site: Site, arguments: dict[str, Any]) -> Any:
     return site.call.op(*args, **kwargs)
 
 
-def _blocks_by_run(site: Site) -> list[list[_Block]]:
+def _blocks_of(site: Site) -> list[_Block]:
     if not site.call.is_causal:
-        return [[_Block(slice(None), slice(None), is_causal=False)]]
-    found, first = [], 0
-    for run in runs_of(site.operands[0], _SEQUENCE):
-        rows = slice(first, first + len(run))
-        if run.start == 0 or _aligns_ends(site.call.op):
-            found.append([_Block(rows, slice(0, run.stop), is_causal=True)])
-        else:
-            before = _Block(rows, slice(0, run.start), is_causal=False)
-            found.append([before, _Block(rows, slice(run.start, run.stop), is_causal=True)])
-        first = rows.stop
-    return found
+        return [_Block(slice(None), slice(None), is_causal=False)]
+    runs = runs_of(site.operands[0], _SEQUENCE)
+    if not _aligns_ends(site.call.op):
+        return list(_causal_blocks(runs, first_query=0, first_key=0))
+    ends = itertools.accumulate(map(len, runs))
+    return [
+        _Block(slice(end - len(run), end), slice(0, run.stop), is_causal=True) for run, end in zip(runs, ends)
+    ]
+
+
+def _causal_blocks(runs: Sequence[range], first_query: int, first_key: int) -> Iterator[_Block]:
+    """Covers what these runs see from `first_key` on. It halves them, since large blocks run fastest."""
+    queries, start = slice(first_query, first_query + sum(map(len, runs))), runs[0].start
+    if first_key < start:
+        yield _Block(queries, slice(first_key, start), is_causal=False)
+    if len(runs) == 1:
+        yield _Block(queries, slice(start, runs[0].stop), is_causal=True)
+        return
+    earlier, later = runs[: len(runs) // 2], runs[len(runs) // 2 :]
+    yield from _causal_blocks(earlier, first_query, start)
+    yield from _causal_blocks(later, first_query + sum(map(len, earlier)), start)
 
 
 def _for_block(arguments: dict[str, Any], block: _Block) -> dict[str, Any]:
@@ -151,13 +171,24 @@ def _without_blind_queries(log_sum: Tensor, arguments: dict[str, Any]) -> Tensor
     return torch.where(sees_any, log_sum, -math.inf)
 
 
-def _merged(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    """Returns the result and log-sum-exp of the same queries over the keys of two blocks."""
-    (first_out, first_log_sum), (second_out, second_log_sum) = first, second
-    log_sum = torch.logaddexp(first_log_sum, second_log_sum)
-    log_sum = log_sum.masked_fill(log_sum == -math.inf, 0)
-    second_share = (second_log_sum - log_sum).exp().unsqueeze(-1)
-    return first_out.lerp(second_out, second_share.to(first_out.dtype)), log_sum
+def _merged(parts: Iterator[_Part], n_queries: int) -> _Part:
+    """Combines the results of blocks that share queries, in the dtype of the log-sum-exp."""
+    first = next(parts)
+    out = _for_all_queries(first.out, n_queries, first.log_sum.dtype).zero_()
+    log_sum = _for_all_queries(first.log_sum, n_queries, first.log_sum.dtype).fill_(-math.inf)
+    for part in itertools.chain([first], parts):
+        so_far = log_sum[:, :, part.queries]
+        so_far.copy_(torch.logaddexp(so_far, part.log_sum))
+        share = torch.where(part.log_sum == -math.inf, 0, (part.log_sum - so_far).exp())
+        out[:, :, part.queries].lerp_(part.out.to(out.dtype), share.unsqueeze(-1))
+    log_sum.masked_fill_(log_sum == -math.inf, 0)
+    return _Part(out.to(first.out.dtype), log_sum, first.bookkeeping, slice(None))
+
+
+def _for_all_queries(x: Tensor, n_queries: int, dtype: torch.dtype) -> Tensor:
+    """Allocates a result like a block's, with its order of dimensions in memory, for all a rank's queries."""
+    shape = *x.shape[:_SEQUENCE], n_queries, *x.shape[_SEQUENCE + 1 :]
+    return torch.empty_permuted(shape, memory_order(x.stride()), dtype=dtype, device=x.device)
 
 
 def _joined(runs: Sequence[Tensor]) -> Tensor:

@@ -78,5 +78,5 @@ def test_the_search_mixes_it_with_heads_where_those_are_too_few():
         funcpar.shard(torch.func.grad(attend, (0, 1, 2)), mesh).plan(q, q, q)
         for mesh in (Mesh(a=1, hardware="h100"), Mesh(a=2, b=4, hardware="h100"))
     ]
-    assert 7 < plans[0].time / plans[1].time < 8
+    assert 6.5 < plans[0].time / plans[1].time < 8
     assert [len(splits) for splits in query_splits(plans[1])] == [1, 1]

@@ -90,7 +90,8 @@ def _forward(template: str) -> Rule:
         1,
         reduce=lambda call: {"q": "sum"} if query_pieces.has_padded_log_sums(call.op) else {},
         local=query_pieces.forward,
-        local_scratch=lambda n: _bytes_if_causal(n, 2 * n["g"] * n["q"] * n["e"]),  # two blocks' results
+        # A block's result, and in 16 bits that again and the merged one in float32.
+        local_scratch=lambda n: _bytes_if_causal(n, 5 * n["g"] * n["q"] * n["e"]),
     )
 
 
