@@ -118,8 +118,9 @@ def bytes_by_kernel(step: Callable[[], object]) -> Counter[str]:
 
     def count_triton(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         compiled = run_triton(kernel, *args, **kwargs)
-        arguments = dict(zip(kernel.arg_names, args)) | kwargs
-        moved[kernel.__name__] += _kernel_bytes(arguments, *accessed_parameters(compiled.asm["ttir"]))
+        if not kernel.__name__.startswith("attention_"):  # It is left out, as PyTorch's attention is.
+            arguments = dict(zip(kernel.arg_names, args)) | kwargs
+            moved[kernel.__name__] += _kernel_bytes(arguments, *accessed_parameters(compiled.asm["ttir"]))
         return compiled
 
     def count_inductor(kernel: Any, *args: Any, **kwargs: Any) -> Any:
