@@ -131,7 +131,7 @@ def test_a_deleted_module_frees_its_parameters():
     assert torch.cuda.memory_allocated() > before
     del model
     gc.collect()
-    assert torch.cuda.memory_allocated() == before
+    assert torch.cuda.memory_allocated() <= before  # A cache may have dropped an earlier test's indices.
 
 
 def widened(x):

@@ -6,6 +6,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import funcpar
 from funcpar.api import check_rule as checking
+from tests.mock_gpu.counters import on_mock
 from tests.rules.samples import SAMPLES
 from tests.rules.samples.tensors import t
 
@@ -21,6 +22,8 @@ def to_cuda(value):
 def runs_on_cuda(op, args, kwargs):
     if "group_norm" in op.name() and torch.__version__ < "2.14" and not args[0].is_contiguous():
         return False  # the whole op refuses channels-last
+    if op is aten.histc.default and len(args) == 2 and on_mock():
+        return False  # it reads its range from a kernel's result, which the mock card does not compute
     tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
     return "for_cpu" not in op.name() and tensors and not any(x.is_meta for x in tensors)
 
