@@ -15,7 +15,7 @@ from measuring import write_results
 
 import funcpar
 from funcpar import Mesh, P
-from funcpar.planner.search import NoPlanFitsError
+from funcpar.planner.least_memory import NoPlanFitsError
 
 MESH = Mesh(data=8, hardware="h100")
 CONFIG = transformers.LlamaConfig(

@@ -8,8 +8,8 @@ from funcpar.ir.graph import CAPTURE_REVISION, SYMBOLIC_CAPTURE
 from funcpar.ir.schedule import SavedSchedule, Schedule
 from funcpar.ir.timeline import TimelineSettings, find_peak
 from funcpar.planner import search
+from funcpar.planner.least_memory import NoPlanFitsError
 from funcpar.planner.memory import reserved_bytes
-from funcpar.planner.search import NoPlanFitsError
 from funcpar.planner.verify import verified
 
 
