@@ -71,7 +71,13 @@ def write_file(
 
 
 def read_file(path: PathLike, kind: str, version: int, limit: int) -> dict[str, Any]:
-    """Returns a file's fields other than its format and version.
+    """Returns a file's fields other than its format and version."""
+    _, body = read_versioned_file(path, kind, version, limit)
+    return body
+
+
+def read_versioned_file(path: PathLike, kind: str, version: int, limit: int) -> tuple[int, dict[str, Any]]:
+    """Returns a file's version, and its fields other than that and its format.
 
     The file must be of this kind, of `version` or an older one, and of at most `limit` bytes.
     """
@@ -110,4 +116,4 @@ def read_file(path: PathLike, kind: str, version: int, limit: int) -> dict[str, 
         raise FileError(
             f"The {kind} file {path} has version {found}, which is newer than {version}. Upgrade funcpar."
         )
-    return body
+    return found, body

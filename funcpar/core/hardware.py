@@ -1,7 +1,6 @@
-"""Describes a device and the links between devices for the cost model, with presets for common ones."""
+"""Describes a device and the links between devices for the cost model, and reads its file."""
 
 import difflib
-import math
 import os
 from collections.abc import Callable
 from dataclasses import MISSING, asdict, dataclass, fields, replace
@@ -9,13 +8,31 @@ from typing import Any, ClassVar
 
 import torch
 
-from funcpar.core.files import PathLike, read_file, write_file
+from funcpar.core.files import PathLike, read_versioned_file, write_file
+from funcpar.core.presets import BASES_OF_VERSION_1, PRESET_FIGURES, Figures
 from funcpar.core.spec import listed
-from funcpar.core.turns import without_turns
 from funcpar.core.units import parse_bytes
 from funcpar.errors import ArgumentError, FileError
 
-_FILE_VERSION, _FILE_BYTES = 1, 1 << 20
+_FILE_VERSION, _FILE_BYTES = 2, 1 << 20
+_BASES = ("fitted", "measured", "assumed")
+_WHOLE_FIELDS = ("node_size", "adapters", "processors", "tile")
+_FIELDS_THAT_MAY_BE_0 = (
+    "host_time",
+    "matmul_ramp",
+    "attention_ramp",
+    "attention_least_width",
+    "ring_latency",
+    "link_ramp",
+)
+_PRESETS_BY_CARD = {
+    "a100": "a100",
+    "h100": "h100",
+    "h200": "h200",
+    "b200": "b200",
+    "l40": "l40s",
+    "rtx": "workstation",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +40,7 @@ class Hardware:
     """One device's memory, speeds and links, in bytes, seconds and floating-point operations.
 
     Link bandwidths are per device and direction. `node_size` consecutive ranks share the faster link.
+    The defaults describe a device that reaches its peaks.
     """
 
     name: str
@@ -48,25 +66,51 @@ class Hardware:
     """The same for an all-to-all."""
     source: str = ""
     """Where the figures come from."""
+    basis: str = "assumed"
+    """`"fitted"` to published timings of this hardware, `"measured"` on it, or `"assumed"`."""
+    host_time: float = 0.0
+    """The seconds that the host takes to launch a kernel, while the device runs earlier ones."""
+    flops_tf32: float | None = None
+    """The peak of float32 matmuls and convolutions where PyTorch may use TF32, if the device has it."""
+    sustained_speed: float = 1.0
+    """The share of their speed that matmuls and attention keep in training, under the power limit."""
+    memory_efficiency: float = 1.0
+    """The share of `memory_bandwidth` that a long kernel reaches."""
+    processors: int = 1
+    """How many tiles are computed at once."""
+    tile: int = 1
+    """The side of the smallest tile of a matmul's result. A tile that is part empty takes as long."""
+    matmul_efficiency: float = 1.0
+    """The share of the peak that an endless matmul would reach."""
+    matmul_ramp: float = 0.0
+    """The time to start and finish a tile, as so much more of the summed dimension in 16 bits."""
+    attention_efficiency: float = 1.0
+    """The share of the peak that the best kernel's forward would reach on an endless sequence."""
+    attention_ramp: float = 0.0
+    """The time to start and finish a block of queries, as so many more keys."""
+    attention_least_width: float = 0.0
+    """A narrower head takes as long as one of this width, since the softmax then sets the pace."""
+    attention_backward_speed: float = 1.0
+    """Backward's operations per second, as a multiple of forward's."""
+    portable_attention_speed: float = 1.0
+    """The speed of PyTorch's flash and efficient kernels and of funcpar's, as a multiple of the best's."""
+    link_efficiency: float = 1.0
+    """The share of `link_bandwidth` that an endless all-reduce would reach, before it writes its result."""
+    network_efficiency: float = 1.0
+    """The same for `network_bandwidth`."""
+    adapters: int = 1
+    """How many of a node's devices can add up their `network_bandwidth` in one collective."""
+    ring_latency: float = 0.0
+    """The seconds for each step from rank to rank in a ring."""
+    link_ramp: float = 0.0
+    """A collective that would take so many seconds at full speed gets half that speed."""
 
     measure: ClassVar[Callable[[Any], "Hardware"]]  # `api/supplied_methods.py` sets this
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "memory", parse_bytes(self.memory, "Hardware's memory"))
         for field, value in vars(self).items():
-            if field in ("name", "source"):
-                if not isinstance(value, str):
-                    raise ArgumentError(f"Hardware's {field} must be text, but it is {value!r}.")
-            elif field == "overlap":
-                if type(value) not in (int, float) or not 0 <= value <= 1:
-                    raise ArgumentError(f"Hardware's overlap must be from 0 to 1, but it is {value!r}.")
-            elif (
-                type(value) not in (int, float)
-                or not 0 < value < 1e30
-                or (field == "node_size" and value % 1 != 0)
-            ):
-                kind = "whole number" if field == "node_size" else "number"
-                raise ArgumentError(f"Hardware's {field} must be a positive {kind}, but it is {value!r}.")
+            _check_field(field, value)
 
     def save(self, path: PathLike) -> None:
         """Writes a hardware file, to edit or to pass as `Mesh(hardware=path)`."""
@@ -75,14 +119,10 @@ class Hardware:
     @staticmethod
     def load(path: PathLike) -> "Hardware":
         """Reads a hardware file. If it names a preset as its `"base"`, it need only give what differs."""
-        body = read_file(path, "hardware", _FILE_VERSION, _FILE_BYTES)
+        version, body = read_versioned_file(path, "hardware", _FILE_VERSION, _FILE_BYTES)
         names = [field.name for field in fields(Hardware)]
         if (base := body.pop("base", None)) is not None:
-            if not isinstance(base, str) or base.lower() not in PRESETS:
-                raise FileError(
-                    f"The hardware file {path} has the base {base!r}. The presets are {listed(PRESETS)}."
-                )
-            body = asdict(PRESETS[base.lower()]) | {"source": ""} | body
+            body = _figures_of_base(base, version, path) | body
         if (unknown := next((key for key in body if key not in names), None)) is not None:
             (near,) = difflib.get_close_matches(unknown.lower(), [*names, "base"], 1, 0)
             raise FileError(
@@ -93,116 +133,47 @@ class Hardware:
                 f'The hardware file {path} lacks {listed(missing)}. Give each, or a "base" such as "h100".'
             )
         try:
-            return Hardware(**body)
+            return from_stored(body)
         except ArgumentError as error:
             raise FileError(f"The hardware file {path} has a bad value. {error}") from None
 
-    def op_time(self, flops: float, moved: float, dtype: torch.dtype) -> float:
-        """Returns the seconds of one kernel that does `flops` operations and moves `moved` bytes."""
-        peak = {4: self.flops_32, 8: self.flops_64, 16: self.flops_64}.get(dtype.itemsize, self.flops_16)
-        return max(flops / peak, moved / self.memory_bandwidth) + self.launch
 
-    def within_node(self, grid: tuple[int, ...], axes: tuple[int, ...]) -> bool:
-        """Says whether collectives over these axes, of a mesh with the sizes `grid`, stay within a node."""
-        grid = without_turns(grid)
-        return math.prod(grid) <= self.node_size or self.node_size % math.prod(grid[min(axes) :]) == 0
-
-    def link(self, grid: tuple[int, ...], axes: tuple[int, ...]) -> tuple[float, float]:
-        """Returns the latency of a collective over `axes`, and the bandwidth that it gets."""
-        hops = math.ceil(math.log2(math.prod(grid[axis] for axis in axes)))
-        if self.within_node(grid, axes):
-            return hops * self.link_latency, self.link_bandwidth
-        return hops * self.network_latency, self.network_bandwidth
-
-    def collective_time(
-        self, sent: float, grid: tuple[int, ...], axes: tuple[int, ...], kind: str = "all_reduce"
-    ) -> float:
-        """Returns the seconds of a collective over `axes` in which each device sends `sent` bytes."""
-        latency, bandwidth = self.link(grid, axes)
-        return latency + sent / (bandwidth * getattr(self, f"{kind}_speed", 1.0))
+def _check_field(field: str, value: Any) -> None:
+    is_number = type(value) in (int, float) and 0 <= value < 1e30
+    if field in ("name", "source"):
+        is_valid, expected = isinstance(value, str), "text"
+    elif field == "basis":
+        is_valid, expected = value in _BASES, "'fitted', 'measured' or 'assumed'"
+    elif field == "overlap":
+        is_valid, expected = is_number and value <= 1, "from 0 to 1"
+    elif field.endswith("_efficiency") or field == "sustained_speed":
+        is_valid, expected = is_number and 0 < value <= 1, "above 0 and at most 1"
+    elif field in _WHOLE_FIELDS:
+        is_valid, expected = is_number and value > 0 and value % 1 == 0, "a positive whole number"
+    elif field in _FIELDS_THAT_MAY_BE_0:
+        is_valid, expected = is_number, "a number of at least 0"
+    else:
+        is_valid, expected = is_number and value > 0, "a positive number"
+    if not is_valid and not (field == "flops_tf32" and value is None):
+        raise ArgumentError(f"Hardware's {field} must be {expected}, but it is {value!r}.")
 
 
-def _gpu(
-    name: str,
-    *,
-    gib: float,
-    flops_16: float,
-    flops_32_and_64: float,
-    memory_bandwidth: float,
-    link_bandwidth: float,
-    network_bandwidth: float,
-    source: str,
-) -> Hardware:
-    """Returns the preset for nodes of eight SXM cards with one network adapter each.
-
-    `gib` is the memory that CUDA reports, which is less than the nominal. FLOPs are for dense matrices, and
-    float32's are without TF32.
-    """
-    return Hardware(
-        name=name,
-        memory=int(gib * 2**30),
-        flops_16=flops_16,
-        flops_32=flops_32_and_64,
-        flops_64=flops_32_and_64,
-        memory_bandwidth=memory_bandwidth,
-        launch=5e-6,
-        node_size=8,
-        link_bandwidth=link_bandwidth,
-        link_latency=8e-6,
-        network_bandwidth=network_bandwidth,
-        network_latency=2e-5,
-        overlap=0.8,
-        source=f"Peak figures as listed at {source}. The network, launch, latencies and overlap are assumed.",
-    )
+def _figures_of_base(base: Any, version: int, path: PathLike) -> Figures:
+    """Returns the figures that a file starts from. It changes some, so they count as assumed."""
+    if not isinstance(base, str) or base.lower() not in PRESETS:
+        raise FileError(f"The hardware file {path} has the base {base!r}. The presets are {listed(PRESETS)}.")
+    figures = PRESET_FIGURES | BASES_OF_VERSION_1 if version == 1 else PRESET_FIGURES
+    return figures[base.lower()] | {"name": base.lower(), "source": "", "basis": "assumed"}
 
 
-def _host_memory() -> int:
-    try:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    except (AttributeError, ValueError, OSError):
-        return 16 << 30
+def from_stored(figures: Figures) -> Hardware:
+    """Returns the hardware in a file or a plan. Those of version 1 tell their basis only by their source."""
+    was_measured = str(figures.get("source")).startswith("Measured on ")
+    implied: Figures = {"basis": "measured" if was_measured else "assumed"}
+    return Hardware(**implied | figures)
 
 
-_HOPPER = {
-    "flops_16": 989.4e12,
-    "flops_32_and_64": 66.9e12,
-    "link_bandwidth": 450e9,
-    "network_bandwidth": 50e9,
-}
-_LISTS = "https://glennklockwood.com/garden/processors"
-_H200_LIST = "https://acecloud.ai/blog/nvidia-b200-vs-h200-h100-a100"
-PRESETS = {
-    "cpu": Hardware(
-        name="cpu",
-        memory=_host_memory(),
-        flops_16=7e10,
-        flops_32=7e10,
-        flops_64=3.5e10,
-        memory_bandwidth=1.1e10,
-        launch=4e-6,
-        node_size=64,
-        link_bandwidth=1.3e9,
-        link_latency=4e-4,
-        network_bandwidth=1e9,
-        network_latency=5e-4,
-        source="Rounded from one core of an AMD EPYC and gloo, with all of this host's memory. The network "
-        "and 16-bit arithmetic, which some processors only emulate, are assumed.",
-    ),
-    "a100": _gpu(
-        "a100",
-        gib=79.1,
-        flops_16=312e12,
-        flops_32_and_64=19.5e12,
-        memory_bandwidth=2.039e12,
-        link_bandwidth=300e9,
-        network_bandwidth=25e9,
-        source=f"{_LISTS}/A100",
-    ),
-    "h100": _gpu("h100", gib=79.1, memory_bandwidth=3.35e12, **_HOPPER, source=f"{_LISTS}/h100"),
-    "h200": _gpu(
-        "h200", gib=139.7, memory_bandwidth=4.8e12, **_HOPPER, source=f"{_LISTS}/h100 and {_H200_LIST}"
-    ),
-}
+PRESETS = {name: Hardware(name=name, **figures) for name, figures in PRESET_FIGURES.items()}
 
 
 def find_hardware(hardware: "str | PathLike | Hardware") -> Hardware:
@@ -230,10 +201,17 @@ def is_gpu(hardware: Hardware) -> bool:
 def default_hardware(device: torch.device) -> Hardware:
     """Returns the preset for a device.
 
-    A GPU gets the preset whose name its own contains, or else the H100's, with the card's real memory.
+    A GPU gets the preset of its family, or else the H100's, with the card's real memory.
     """
     if device.type != "cuda" or not torch.cuda.is_available():
         return PRESETS["h100" if device.type == "cuda" else "cpu"]
     card = torch.cuda.get_device_properties(device)
-    preset = next((preset for name, preset in PRESETS.items() if name in card.name.lower()), PRESETS["h100"])
-    return replace(preset, memory=card.total_memory)
+    card_name = card.name.lower()
+    preset = PRESETS[next((name for part, name in _PRESETS_BY_CARD.items() if part in card_name), "h100")]
+    is_the_fitted_card = "h100 80gb hbm3" in card_name  # the PCIe and NVL cards are slower
+    return replace(
+        preset,
+        memory=card.total_memory,
+        node_size=max(preset.node_size, torch.cuda.device_count()),
+        basis="fitted" if is_the_fitted_card else "assumed",
+    )

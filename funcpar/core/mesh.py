@@ -27,8 +27,8 @@ class Mesh:
     Args:
         device: `"cpu"` or `"cuda"`. By default real ranks use their GPU if there is one, and a simulated
             mesh uses the device of the arguments.
-        hardware: What plans are made for: `"cpu"`, `"a100"`, `"h100"`, `"h200"`, a `Hardware` or the path
-            of a hardware file. The default follows the device.
+        hardware: What plans are made for: `"cpu"`, `"a100"`, `"h100"`, `"h200"`, `"b200"`, `"l40s"`,
+            `"workstation"`, a `Hardware` or the path of a hardware file. The default follows the device.
         simulate: True simulates even under `torchrun`; False refuses to.
     """
 

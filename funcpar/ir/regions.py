@@ -11,6 +11,8 @@ forward and a backward region for each microbatch. What is made for one pass bel
 import itertools
 from typing import NamedTuple
 
+from funcpar.core.hardware import Hardware
+from funcpar.core.kernel_time import under_load
 from funcpar.ir.graph import BACKWARD, FORWARD, RECOMPUTE, UPDATE, Graph, Node
 
 
@@ -52,6 +54,11 @@ def region_of_each_node(graph: Graph) -> list[Region]:
 
 def backward_regions(graph: Graph) -> list[Region]:
     return [region for region in regions_of(graph) if region.kind == BACKWARD]
+
+
+def hardware_running(graph: Graph, hardware: Hardware) -> Hardware:
+    """Returns the hardware as it runs this graph. A call with a backward pass trains, and so never rests."""
+    return under_load(hardware) if backward_regions(graph) else hardware
 
 
 def commit_region(graph: Graph) -> Region | None:

@@ -12,7 +12,7 @@ from funcpar.core.turns import time_axis, without_turns
 from funcpar.ir.dimensions import DimensionClasses, PinnedCut, pinned_cuts
 from funcpar.ir.graph import FORWARD, UPDATE, Node
 from funcpar.ir.loops.strategies import strategies_of
-from funcpar.ir.regions import backward_regions
+from funcpar.ir.regions import backward_regions, hardware_running
 from funcpar.planner.ports import Layouts
 from funcpar.planner.request import Request
 from funcpar.planner.tables import TableCache
@@ -37,6 +37,7 @@ class OptionFinder:
 
     def __init__(self, request: Request, tables: TableCache) -> None:
         self._request, self._graph, self._grid, self._tables = request, request.graph, request.grid, tables
+        self._hardware = hardware_running(request.graph, request.hardware)
         self._classes = DimensionClasses(self._graph, self._grid)
         pinned = _pinned_cuts_by_axis(request)
         all_pinned = itertools.chain(*pinned.values())
@@ -126,7 +127,7 @@ class OptionFinder:
         return self._tables.intern([pinned, *added])
 
     def _priced(self, node: Node, strategies: list[Strategy]) -> OpOptions:
-        hardware, intern = self._request.hardware, self._tables.intern
+        hardware, intern = self._hardware, self._tables.intern
         turns = 1 if node.in_time is None else self._graph.turns
         costs = turns * np.array(
             [work(node.bound_rule, strategy, self._grid, hardware).time for strategy in strategies]

@@ -6,6 +6,7 @@ that follow it. Without this the search would split activations to avoid collect
 
 from typing import NamedTuple
 
+from funcpar.core.links import link_of
 from funcpar.ir.graph import FORWARD, UPDATE, Graph
 from funcpar.ir.loops.edges import makes_total
 from funcpar.ir.regions import Region, backward_regions
@@ -29,7 +30,7 @@ class OverlapBudget(NamedTuple):
         row = row_of(step)
         if row.collective is None:
             return time
-        latency, _ = request.hardware.link(request.grid, step.axes)
+        latency = link_of(request.hardware, request.grid, step.axes, row.collective).latency
         if time <= (1 + MAX_BUCKETED_SIZE) * latency:
             time -= _LATENCY_SAVED * latency
         available = self.seconds * (_FORWARD_SHARE if row.prefetched else _BACKWARD_SHARE)

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+from funcpar.core.links import within_node
 from funcpar.core.meta import show_type
 from funcpar.core.numbering import Numbering
 from funcpar.core.spec import splits_of
@@ -34,7 +35,7 @@ def page_data(plan: Plan) -> dict[str, Any]:
     """Returns all that the page shows. Its times are whole nanoseconds."""
     grid = tuple(plan.axes.values())
     axes = [
-        [name, size, plan.hardware.within_node(grid, (axis,))]
+        [name, size, within_node(plan.hardware, grid, (axis,))]
         for axis, (name, size) in enumerate(plan.axes.items())
     ]
     shown: dict[str, Tree] = {}

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from funcpar.core.hardware import Hardware
 from funcpar.core.meta import show_type
 from funcpar.core.units import show_bytes, show_seconds
 from funcpar.planner.plan import Plan
@@ -11,6 +12,11 @@ from funcpar.planner.plan.tensors import PlannedTensor
 from funcpar.report.folding import Tree, fold_tree, trees_of
 
 Rows = list[list[str]]
+_BASES = {
+    "fitted": "fitted to published timings of single ops",
+    "measured": "measured by Hardware.measure",
+    "assumed": "assumed; Hardware.measure times yours",
+}
 
 
 def describe(plan: Plan) -> str:
@@ -31,6 +37,11 @@ def describe_gap(gap: float) -> str:
     if not gap:
         return "optimal for the cost model"
     return f"within {max(gap, 1e-4):.2%} of optimal for the cost model"
+
+
+def describe_basis(hardware: Hardware) -> str:
+    """Says how far the figures behind a plan's predictions can be trusted."""
+    return _BASES[hardware.basis]
 
 
 def describe_loops(loops: Sequence[LoopEvent]) -> str:
@@ -57,6 +68,7 @@ def _overview(plan: Plan) -> Rows:
         ["predicted memory", memory],
         *([["loops", describe_loops(events.loops)]] if events.loops else []),
         *([["attention", plan.attention]] if plan.attention else []),
+        ["hardware", describe_basis(plan.hardware)],
         ["search", describe_gap(plan.gap)],
         ["fused kernels", ", ".join(f"{count} {name}" for name, count in plan.kernels.items()) or "none"],
         ["fallbacks", f"{', '.join(plan.fallbacks)} (no rule: run replicated)" if plan.fallbacks else "none"],

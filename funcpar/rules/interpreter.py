@@ -14,6 +14,7 @@ import torch
 
 from funcpar._torch.ops import Op, parameters_of, split_arguments
 from funcpar.core.hardware import Hardware
+from funcpar.core.kernel_time import copy_time, kernel_time
 from funcpar.core.layout import (
     Coordinate,
     Grid,
@@ -264,8 +265,9 @@ def work(bound: Bound, strategy: Strategy, grid: Grid, hardware: Hardware) -> Op
         dtype = torch.float32
     # A cast reads one dtype and writes the other, and the op then moves float32 in place of float16.
     copies = _float32_copies(bound, strategy, grid) if widened else []
-    casting = sum(hardware.op_time(0, 2 * size, dtype) for size in copies)
-    seconds = hardware.op_time(executed_flops, moved, dtype) + casting
+    casting = sum(copy_time(hardware, 2 * size) for size in copies)
+    shape = rule.shape(sizes) if rule.shape else None
+    seconds = kernel_time(hardware, executed_flops, moved, dtype, shape) + casting
     if rule.local_launches and rule.needs_local(factor for factor, _ in strategy.splits):
         seconds += rule.local_launches(sizes) * hardware.launch
     return OpCost(flops, moved + 2 * sum(copies), seconds)

@@ -22,6 +22,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from funcpar._torch.ops import Op, parameters_of
+from funcpar.core.kernel_time import KernelShape
 from funcpar.core.layout import Piece
 from funcpar.core.meta import Meta
 from funcpar.errors import RuleError
@@ -199,6 +200,8 @@ class Rule:
     """The operations for each element of the largest tensor, or a formula of the factors' local sizes."""
     executed: Formula | None = None
     """The operations that really take time, if they differ from the customary count in `flops`."""
+    shape: Callable[[Sizes], KernelShape] | None = None
+    """For a matmul or attention, the shape of its kernel, which decides how near to the peak that comes."""
     bytes: float | Formula | None = None
     """The memory traffic, given like `flops`. By default every operand is read and every result written."""
     picks: bool = False

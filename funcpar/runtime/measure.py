@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from funcpar.core.hardware import Hardware
+from funcpar.core.links import within_node
 from funcpar.core.mesh import Mesh, as_mesh
 from funcpar.rules.reshard import RESHARDS, Transfer
 from funcpar.runtime.allocator import reusing_buffers
@@ -115,7 +116,7 @@ class _HardwareTimer:
         figures: dict[str, Any] = {"overlap": self._overlap(min(speeds), hardware)}
         speeds_by_medium: dict[str, list[_AxisSpeed]] = {}
         for axis, speed in speeds.items():
-            medium = "link" if hardware.within_node(self._grid, (axis,)) else "network"
+            medium = "link" if within_node(hardware, self._grid, (axis,)) else "network"
             speeds_by_medium.setdefault(medium, []).append(speed)
         for medium, found in speeds_by_medium.items():
             figures[f"{medium}_latency"] = statistics.mean(speed.hop_latency for speed in found)

@@ -11,6 +11,7 @@ from funcpar.api.planning.query import PlanQuery
 from funcpar.api.planning.request import CallToPlan, query_for, specs_of_results
 from funcpar.api.tracing.traced import CallInputs, Traced
 from funcpar.core.hardware import Hardware, default_hardware
+from funcpar.core.kernel_time import with_tf32_settings
 from funcpar.core.layout import Layout
 from funcpar.core.mesh import Mesh
 from funcpar.ir.graph import CAPTURE_REVISION
@@ -33,7 +34,7 @@ def new_query(
         trained: If the function is a module's, the positions of the inputs that an optimizer trains.
     """
     mesh, options, target = function.mesh, function.options, traced.target
-    hardware = named_hardware(mesh, given_plan) or default_hardware(target.planned_for)
+    hardware = with_tf32_settings(named_hardware(mesh, given_plan) or default_hardware(target.planned_for))
     limit = options.memory_limit
     if limit is None and given_plan:
         limit = stored_limit(given_plan, target.traced_on.type)

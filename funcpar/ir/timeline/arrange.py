@@ -14,6 +14,8 @@ from funcpar.ir.timeline.placement import BucketPlacer, bucket_time
 from funcpar.ir.timeline.tasks import LOOP_END, LOOP_START, RUN, START, WAIT, Action, Tasks, TimelineSettings
 
 _ATTEMPTS = 3
+_LAUNCHES_FOR_COLLECTIVE = 3
+"""Packing, starting and awaiting a collective take the host about as long as so many launches."""
 
 
 class TimedAction(NamedTuple):
@@ -90,29 +92,33 @@ def _bytes_at_positions(order: Order, ledger: MemoryLedger, task_count: int) -> 
 def _timed(actions: Sequence[Action], tasks: Tasks, live: Sequence[int]) -> tuple[list[TimedAction], float]:
     """Returns the actions with their times, and the time of the whole call.
 
-    Each axis carries one collective at a time. Ops lose the part of a collective that does not overlap.
+    Each axis carries one collective at a time. Ops lose the part of a collective that does not overlap. The
+    host launches each kernel in turn, and an op takes longer if the device has had to wait for that.
     """
-    overlap = tasks.settings.hardware.overlap
-    now = 0.0
+    overlap, host_time = tasks.settings.hardware.overlap, tasks.settings.hardware.host_time
+    now = host_now = 0.0
     axis_free_at: dict[int, float] = defaultdict(float)
     bucket_ends: dict[tuple[int, ...], float] = {}
-    loop_start = later_turns = 0.0
+    loop_start = host_loop_start = later_turns = 0.0
     events = []
     for action, live_bytes in zip(actions, live):
         start = end = now
         if action.kind == RUN:
-            end = now = now + tasks.time(action.tasks[0])
+            if duration := tasks.time(action.tasks[0]):
+                end = now = max(now, host_now) + duration
+                host_now += host_time
         elif action.kind == WAIT:
             end = now = max(now, bucket_ends[action.tasks[0].writes])
         elif action.kind == START:
             axes, duration = action.tasks[0].step.axes, bucket_time(tasks, action.tasks)
-            start = max(now, *(axis_free_at[axis] for axis in axes))
+            start = max(now, host_now, *(axis_free_at[axis] for axis in axes))
             end = bucket_ends[action.tasks[0].writes] = start + duration
             axis_free_at.update(dict.fromkeys(axes, end))
             now += (1 - overlap) * duration
+            host_now += _LAUNCHES_FOR_COLLECTIVE * host_time
         elif action.kind == LOOP_START:
-            loop_start = now
+            loop_start, host_loop_start = now, host_now
         elif action.kind == LOOP_END:
-            later_turns += (tasks.graph.turns - 1) * (now - loop_start)
+            later_turns += (tasks.graph.turns - 1) * max(now - loop_start, host_now - host_loop_start)
         events.append(TimedAction(action, start, end, live_bytes))
     return events, now + later_turns

@@ -11,6 +11,7 @@ from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from funcpar.core.kernel_time import traffic_time
 from funcpar.ir.graph import FORWARD
 from funcpar.ir.liveness import Allocation
 from funcpar.ir.timeline.ledger import collective_memory
@@ -18,8 +19,8 @@ from funcpar.ir.timeline.order import Bucket, Dependencies
 from funcpar.ir.timeline.tasks import Task, Tasks
 
 MAX_BUCKETED_SIZE = 2
-"""The size of the largest collective that is worth copying into a bucket, in units of the link's latency
-times its bandwidth."""
+"""The size of the largest collective that is worth copying into a bucket, in units of the link's
+`small_bytes`."""
 _FULL_BUCKET_SIZE = 16
 """The size of a full bucket, in the same unit."""
 _MARGIN = 2
@@ -151,21 +152,20 @@ class BucketPlacer:
 
     def _grouped(self, ready_at: Mapping[int, int]) -> list[Bucket]:
         """Groups small collectives. Each bucket gets its earliest possible start and its latest wait."""
-        tasks, settings = self._tasks, self._tasks.settings
+        tasks = self._tasks
         buckets: list[Bucket] = []
         sizes: list[int] = []
         open_buckets: dict[Hashable, int] = {}  # the bucket that each sort of collective may still join
         for position in sorted(ready_at, key=lambda each: (self._needed_at[each], ready_at[each])):
             task, ready = tasks.tasks[position], ready_at[position]
             size = max(tasks.sent_bytes(task))
-            latency, bandwidth = settings.hardware.link(settings.grid, task.step.axes)
-            bytes_per_latency = latency * bandwidth
-            if size <= MAX_BUCKETED_SIZE * bytes_per_latency:
+            small_bytes = tasks.link(task).small_bytes
+            if size <= MAX_BUCKETED_SIZE * small_bytes:
                 sort = self._sort_of(position)
                 index = open_buckets.get(sort)
                 if index is not None:
                     members, start, wait = buckets[index]
-                    if ready <= wait and sizes[index] + size <= _FULL_BUCKET_SIZE * bytes_per_latency:
+                    if ready <= wait and sizes[index] + size <= _FULL_BUCKET_SIZE * small_bytes:
                         buckets[index] = Bucket((*members, position), max(start, ready), wait)
                         sizes[index] += size
                         continue
@@ -283,11 +283,13 @@ class BucketPlacer:
 
 
 def bucket_time(tasks: Tasks, members: Sequence[Task]) -> float:
-    """Returns the predicted seconds of a bucket. Its members share one latency, and are copied in and out."""
+    """Returns the predicted seconds of a bucket. Its members are copied in and out, and sent as one."""
     total = sum(map(tasks.time, members))
     if len(members) == 1:
         return total
-    hardware = tasks.settings.hardware
-    latency, _ = hardware.link(tasks.settings.grid, members[0].step.axes)
+    first, link = members[0], tasks.link(members[0])
+    share_sent = first.row.sent(first.step.ranks(tasks.settings.grid))
+    sent = [share_sent * max(tasks.sent_bytes(task)) for task in members]
+    saved = sum(map(link.time, sent)) - link.time(sum(sent))
     copied = sum(tasks.sizes[tensor] for task in members for tensor in task.reads + task.writes)
-    return total - (len(members) - 1) * latency + copied / hardware.memory_bandwidth
+    return total - saved + traffic_time(tasks.settings.hardware, copied)

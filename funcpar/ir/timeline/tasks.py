@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from funcpar.core.hardware import Hardware
 from funcpar.core.layout import Grid, local_shape, memory_order
+from funcpar.core.links import Link, link_of
 from funcpar.core.meta import Meta
 from funcpar.core.turns import with_turns
 from funcpar.ir.graph import FORWARD, Graph, Loop, Node
 from funcpar.ir.loops.edges import makes_total
-from funcpar.ir.regions import Region, region_of_each_node
+from funcpar.ir.regions import Region, hardware_running, region_of_each_node
 from funcpar.ir.schedule import Instruction, Move, RunOp, Schedule, Slot, loop_of, phase_of, slots
 from funcpar.rules.interpreter import scratch_bytes, work
 from funcpar.rules.reshard import (
@@ -104,7 +105,8 @@ class Tasks:
         """The value and the layout of each tensor."""
 
         # A deep model repeats its ops and its reshards, so each figure is worked out once.
-        grid, hardware = settings.grid, settings.hardware
+        grid, hardware = settings.grid, hardware_running(graph, settings.hardware)
+        self._link = functools.cache(functools.partial(link_of, hardware, grid))
         self._step_time = functools.cache(lambda step, meta: step_time(step, meta, grid, hardware))
         self._op_time = functools.cache(lambda bound, strategy: work(bound, strategy, grid, hardware).time)
         self._scratch_bytes = functools.cache(functools.partial(scratch_bytes, grid=grid))
@@ -206,6 +208,10 @@ class Tasks:
             operands, results = list(map(self._piece, task.reads)), list(map(self._piece, task.writes))
             size += kernel_scratch(node.call, operands, results, self.settings.hardware)
         return size
+
+    def link(self, collective: Task) -> Link:
+        assert collective.row.collective
+        return self._link(collective.step.axes, collective.row.collective)
 
     def dtypes(self, collective: Task) -> StepDtypes:
         return step_dtypes(collective.step, self.meta(collective.reads[0]))

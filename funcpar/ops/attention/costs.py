@@ -6,6 +6,8 @@ In a rule `q` counts the queries, `k` the keys, and `d` and `e` the widths of ke
 import math
 from typing import Any
 
+from funcpar.core.kernel_time import AttentionShape
+
 _STRIPES = 16
 """With its share of each of so many parts of a causal sequence, no rank has over 1/16 more than the mean."""
 _LEAST_RUN = 128
@@ -27,6 +29,12 @@ def causal_share(sizes: Any, window: int = 0) -> float:
     mean_seen = most_seen * (1 - most_seen / (2 * n_queries))
     # A rank with later queries sees more. Over all queries, their mean position is a half.
     return min(mean_seen * 2 * sizes.latest_position("q"), most_seen) / n_keys
+
+
+def kernel_shape(sizes: Any, share: float, is_backward: bool, is_portable: bool) -> AttentionShape:
+    """Returns the shape of a kernel that computes this share of its scores."""
+    heads, width = sizes["b"] * sizes["h"] * sizes["g"], (sizes["d"] + sizes["e"]) / 2
+    return AttentionShape(heads, sizes["q"], share * sizes["k"], width, is_backward, is_portable)
 
 
 def stripes_for(queries: Any, ranks: int) -> dict[str, int]:

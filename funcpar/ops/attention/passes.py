@@ -119,10 +119,8 @@ def _rule(signature: str, key_width_matmuls: int, value_width_matmuls: int, **fi
     def flops(sizes: Any) -> float:
         return costs.flops(sizes, key_width_matmuls, value_width_matmuls)
 
-    def executed(sizes: Any) -> float:
-        return (
-            flops(sizes) * costs.causal_share(sizes, sizes.call.window) if sizes.call.causal else flops(sizes)
-        )
+    def share(sizes: Any) -> float:
+        return costs.causal_share(sizes, sizes.call.window) if sizes.call.causal else 1
 
     def stripes(call: Any, ranks: int) -> dict[str, int]:
         return costs.stripes_for(call.q, ranks) if call.causal else {}
@@ -131,7 +129,8 @@ def _rule(signature: str, key_width_matmuls: int, value_width_matmuls: int, **fi
         signature=signature_of,
         whole=["k", "d", "e"],
         flops=flops,
-        executed=executed,
+        executed=lambda sizes: flops(sizes) * share(sizes),
+        shape=lambda sizes: costs.kernel_shape(sizes, share(sizes), key_width_matmuls > 1, is_portable=True),
         stripes=stripes,
         local=run_on_piece,
         **fields,

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from funcpar.core.kernel_time import MatmulShape
 from funcpar.core.layout import Piece, chunk
 from funcpar.errors import ArgumentError, ArgumentTypeError
 
@@ -95,6 +96,12 @@ def mean_rows(sizes: Any) -> float:
     `sizes` is the `funcpar.rules.notation.Sizes` of a rule with `t` tokens, `k` choices and `e` experts.
     """
     return sizes["t"] * sizes["k"] * sizes.share("e")
+
+
+def grouped_shape(sizes: Any, columns: int, depth: int) -> MatmulShape:
+    """Returns the shape of a kernel that multiplies each of a rank's experts by the rows that chose it."""
+    experts = max(sizes["e"], 1)
+    return MatmulShape(busiest_rows(sizes) / experts, columns, depth, batch=experts)
 
 
 def busiest_rows(sizes: Any) -> float:

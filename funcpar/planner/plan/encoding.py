@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from funcpar._torch.pytree import tree_flatten_with_path
-from funcpar.core.hardware import Hardware
+from funcpar.core.hardware import from_stored
 from funcpar.core.layout import Layout, Split
 from funcpar.core.numbering import Numbering
 from funcpar.core.spec import P
@@ -56,7 +56,7 @@ def read_saved_schedule(body: Body) -> SavedSchedule:
         device=body["device"],
         boundary_constraints=tuple(constraints),
         schedule=_read_schedule(body),
-        hardware=Hardware(**body["hardware"]),
+        hardware=from_stored(body["hardware"]),
         memory_limit=body["memory_limit"],
         reduce_dtype=_DTYPES[body["reduce_dtype"]],
         revision=body["capture"],

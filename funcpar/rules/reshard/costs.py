@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 
 from funcpar.core.hardware import Hardware
+from funcpar.core.kernel_time import copy_time
 from funcpar.core.layout import Grid, Layout, is_even, local_shape
+from funcpar.core.links import link_of
 from funcpar.core.meta import Meta
 from funcpar.rules.reshard.code import stretch_count
 from funcpar.rules.reshard.joined import in_rank_order
@@ -66,9 +68,9 @@ def step_time(step: ReshardStep, meta: Meta, grid: Grid, hardware: Hardware) -> 
     dtypes = step_dtypes(step, meta)
     time = time_without_casts(step.kind, step.axes, read, written, grid, hardware)
     if dtypes.casts_operand and row_of(step).collective:
-        time += hardware.op_time(0, local_bytes(meta, step.source, grid) + read, torch.uint8)
+        time += copy_time(hardware, local_bytes(meta, step.source, grid) + read)
     if dtypes.casts_result:
-        time += hardware.op_time(0, written + local_bytes(meta, step.target, grid), torch.uint8)
+        time += copy_time(hardware, written + local_bytes(meta, step.target, grid))
     return time
 
 
@@ -77,10 +79,10 @@ def time_without_casts(
 ) -> float:
     """Returns the seconds that a step takes to write its result, and that its collective is on the link."""
     row = RESHARDS[kind]
-    time = hardware.op_time(0, written, torch.uint8)
+    time = copy_time(hardware, written)
     if row.collective:
         sent = row.sent(math.prod(grid[axis] for axis in axes)) * max(read, written)
-        time += hardware.collective_time(sent, grid, axes, row.collective)
+        time += link_of(hardware, grid, axes, row.collective).time(sent)
     return time
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from funcpar.core.kernel_time import AttentionShape
 from funcpar.ops import efficient_attention
 from funcpar.ops.attention import costs
 from funcpar.rules import query_pieces
@@ -17,6 +18,9 @@ from funcpar.rules.notation import Call, Rule, Sizes, Table
 aten = torch.ops.aten
 _TERMS = {"Q": "b (h g) q d", "K": "b h k d", "V": "b h k e", "O": "b (h g) q e", "S": "b (h g) q k"}
 """The terms of the queries, keys, values, output and scores, by their letters in a template."""
+_BEST_KERNELS = ("cudnn", "for_cpu")
+"""PyTorch prefers cuDNN's kernel on the cards where that is the quickest. In a plan that is made without a
+GPU, the CPU's kernel stands for the one that it prefers."""
 
 
 def _mask_of(call: Call) -> Any:
@@ -56,8 +60,12 @@ def _rule(template: str, products_of_d: int, products_of_e: int, **fields: Any) 
     def flops(n: Sizes) -> float:
         return costs.flops(n, products_of_d, products_of_e)
 
-    def executed(n: Sizes) -> float:
-        return flops(n) * costs.causal_share(n) if n.call.is_causal else flops(n)
+    def share(n: Sizes) -> float:
+        return costs.causal_share(n) if n.call.is_causal else 1
+
+    def shape(n: Sizes) -> AttentionShape:
+        is_portable = not any(name in str(n.call.op) for name in _BEST_KERNELS)
+        return costs.kernel_shape(n, share(n), is_backward=products_of_d > 1, is_portable=is_portable)
 
     def launches(n: Sizes) -> float:
         runs, _ = n.parts.get("q", (1, 1))
@@ -70,7 +78,8 @@ def _rule(template: str, products_of_d: int, products_of_e: int, **fields: Any) 
         _signature(template),
         whole=_whole,
         flops=flops,
-        executed=executed,
+        executed=lambda n: flops(n) * share(n),
+        shape=shape,
         stripes=stripes,
         local_for="q",
         local_launches=launches,

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from funcpar.core.kernel_time import MatmulShape
 from funcpar.rules.notation import Call, Rule, Site, Sizes, Table
 
 aten = torch.ops.aten
@@ -23,6 +24,11 @@ def _terms(call: Call) -> tuple[str, str, str]:
 
 def _flops(n: Sizes) -> int:
     return 2 * n["b"] * n["g"] * n["i"] * n["o"] * n["p"] * n["k"]
+
+
+def _shape(n: Sizes) -> MatmulShape:
+    """Returns the matmul that cuDNN makes of a convolution. It packs narrow groups into one tile."""
+    return MatmulShape(n["b"] * n["p"], n["g"] * n["o"], n["i"] * n["k"], is_convolution=True)
 
 
 def _convolve(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
@@ -78,6 +84,7 @@ TABLE: Table = {
         whole=list("pqk"),
         addends=["bias"],
         flops=_flops,
+        shape=_shape,
         copies=[1],  # the weight, in the kernel's own order
         local=_convolve,
         wide=_wide_convolve,
@@ -89,6 +96,7 @@ TABLE: Table = {
         # torch.utils.flop_counter counts the weight's gradient as if there were no groups.
         flops=lambda n: _backward_flops(n, weight_factor=n["g"]),
         executed=_backward_flops,
+        shape=_shape,
         copies=[2, 2],
         local=_gradients,
         wide=_wide_gradients,

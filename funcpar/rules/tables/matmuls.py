@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from funcpar.core.kernel_time import MatmulShape
 from funcpar.rules.notation import Call, PerCall, Rule, Site, Sizes, Table, rows, term
 
 aten = torch.ops.aten
@@ -16,9 +17,15 @@ def _multiply_adds(n: Sizes) -> int:
     return 2 * math.prod(n.values())
 
 
+def _shape(n: Sizes) -> MatmulShape:
+    return MatmulShape(n["m"], n["n"], n["k"], batch=n["b"])
+
+
 def _product(signature: PerCall[str], *linear: str) -> Rule:
     """Returns the rule for a product that sums over `k`, and is linear in each of the named parameters."""
-    return Rule(signature, reduce={"k": "sum"}, linear=linear, flops=_multiply_adds)
+    has_two_matrices = isinstance(signature, str) and signature.endswith("m n")
+    shape = _shape if has_two_matrices else None
+    return Rule(signature, reduce={"k": "sum"}, linear=linear, flops=_multiply_adds, shape=shape)
 
 
 def _biased(signature: str, left: str, right: str) -> Rule:
@@ -28,7 +35,8 @@ def _biased(signature: str, left: str, right: str) -> Rule:
         result = signature.partition("->")[2].split()
         return f"{' '.join(result[len(result) - call.self.ndim :])}, {signature}"
 
-    return replace(_product(with_addend, f"self {left}", f"self {right}"), addends=["self"])
+    product = _product(signature, f"self {left}", f"self {right}")
+    return replace(product, signature=with_addend, addends=["self"])
 
 
 def _wide_product(site: Site, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
