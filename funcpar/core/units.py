@@ -11,13 +11,14 @@ from funcpar.errors import ArgumentError
 
 _UNITS = {"": 1, "b": 1}
 for _power, _prefix in enumerate("kmgt", 1):
-    _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}
+    _UNITS |= dict.fromkeys([_prefix, f"{_prefix}b"], 1000**_power)
+    _UNITS |= dict.fromkeys([f"{_prefix}i", f"{_prefix}ib"], 1024**_power)
 
 
 def parse_bytes(size: Any, subject: str) -> int:
     """Returns the bytes in a number, or in text such as `"80GB"` (powers of 1,000) or `"80 GiB"` (of 1,024).
 
-    `subject` names the value in any error.
+    The B may be left out, as in `"80G"` and `"80Gi"`. `subject` names the value in any error.
     """
     count: Any = size
     if isinstance(size, str):
@@ -26,7 +27,7 @@ def parse_bytes(size: Any, subject: str) -> int:
             unread = f"the unit {size.strip()[-len(match[2]) :]!r}" if match else "it"
             raise ArgumentError(
                 f"{subject} is {size!r}, and funcpar cannot read {unread}. Write a number and one of B, kB, "
-                "MB, GB, TB, KiB, MiB, GiB and TiB, as in '80GiB'."
+                "MB, GB, TB, KiB, MiB, GiB and TiB, with or without the B, as in '80GiB' or '80Gi'."
             )
         count = int(Decimal(match[1]) * _UNITS[match[2]])
     if isinstance(count, bool) or not isinstance(count, numbers.Real) or not 1 <= float(count) < math.inf:

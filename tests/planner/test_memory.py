@@ -137,6 +137,11 @@ def test_the_predicted_peak_is_what_the_allocator_sees():
         ("80GB", 80 * 10**9),
         ("80 GiB", 80 << 30),
         ("80gib", 80 << 30),
+        ("80G", 80 * 10**9),
+        ("80Gi", 80 << 30),
+        ("3k", 3000),
+        ("3 Mi", 3 << 20),
+        ("1Ti", 1 << 40),
         (" 1.5 MiB\n", 3 << 19),
         ("0.1kb", 100),
         ("2TB", 2 * 10**12),
@@ -150,7 +155,7 @@ def test_sizes_are_read_by_their_own_unit(size, count):
 
 
 @pytest.mark.parametrize(
-    "size", ["80G", "80 gigs", "1,5GB", "", "-1GB", "0GB", "nan", 0, -5, 0.8, True, float("nan"), [1]]
+    "size", ["80i", "80 gigs", "1,5GB", "", "-1GB", "0GB", "nan", 0, -5, 0.8, True, float("nan"), [1]]
 )
 def test_an_unreadable_limit_is_named(size):
     with pytest.raises(funcpar.Error, match=re.escape(f"memory_limit is {size!r}")):

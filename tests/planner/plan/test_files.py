@@ -222,7 +222,7 @@ def test_a_hardware_file_may_change_a_preset(tmp_path):
         ('"base": "h100", "launch": "5 us"', "launch must be a positive number"),
         ('"base": "h100", "launch": NaN', "launch must be a positive number"),
         ('"base": "h100", "node_size": 2.5', "whole number"),
-        ('"base": "h100", "memory": "80 G"', "cannot read the unit 'G'"),
+        ('"base": "h100", "memory": "80 Q"', "cannot read the unit 'Q'"),
         ('"base": "h100", "launch": 1, "launch": 2', "'launch' twice"),
         ('"base": "b200"', "The presets are"),
         ('"base": "h100",', "line 1 column"),
