@@ -35,6 +35,7 @@ from funcpar.capture.symbolic import SymbolicSizes
 from funcpar.capture.tape import Recorder
 from funcpar.capture.value_checks import ValueChecks
 from funcpar.core.capturing import CAPTURING
+from funcpar.core.collector import without_garbage_collection
 
 
 class Observer(OpObserver, Protocol):
@@ -49,7 +50,7 @@ def tracing() -> Iterator[None]:
     """Prepares this thread for using a `Tracer`. It first waits for any other thread's trace to end."""
     token = CAPTURING.set(True)
     try:
-        with one_trace_at_a_time, traceable_state(), explaining_errors():
+        with one_trace_at_a_time, without_garbage_collection(), traceable_state(), explaining_errors():
             yield
     finally:
         CAPTURING.reset(token)

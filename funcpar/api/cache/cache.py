@@ -21,6 +21,7 @@ from funcpar.api.running.header import HeaderTemplate, Retry, call_header, heade
 from funcpar.api.running.no_sync import Accumulator
 from funcpar.api.running.programs import Programs, load_programs
 from funcpar.api.tracing.traced import CallInputs, Traced
+from funcpar.core.collector import without_garbage_collection
 from funcpar.core.progress import showing_progress
 from funcpar.core.symbols import SymbolValues
 from funcpar.errors import PlanError
@@ -98,7 +99,7 @@ class StageCache:
 
         def make() -> Planned:
             self._symbolic_plans_of_calls.clear()
-            with showing_progress(self.function.title):
+            with showing_progress(self.function.title), without_garbage_collection():
                 planned = make_planned(query, query.given_schedule or search_schedule(query))
             warn_of_slow_fallbacks(planned)
             return planned

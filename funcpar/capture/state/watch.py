@@ -1,7 +1,6 @@
 """Watches the Python state around one trace, gives the trace's guard and writes, and undoes its changes."""
 
 import contextlib
-import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,6 +20,7 @@ from funcpar.capture.state.snapshot import Snapshot
 from funcpar.capture.state.tensor_attributes import copy_user_attributes, user_attributes
 from funcpar.capture.state.write_recorder import StoredTensor, WriteRecorder
 from funcpar.capture.state.writes import Writes
+from funcpar.core.collector import without_garbage_collection
 from funcpar.errors import CaptureError
 
 
@@ -38,7 +38,9 @@ def watching(
     named_leaves = list(zip(names or ["an argument"] * len(leaves), leaves))
     objects = [(name, leaf) for name, leaf in named_leaves if is_object(leaf)]
     tensors = [(name, leaf) for name, leaf in named_leaves if isinstance(leaf, Tensor)]
-    with one_trace_at_a_time, _without_garbage_collection():
+    # The collector runs finalizers and callbacks at any point, which would pass for the function's own code:
+    # what they write would be repeated in each call.
+    with one_trace_at_a_time, without_garbage_collection():
         watch = Watch(ArgumentCopies(arguments, copy))
         try:
             with unobserved():
@@ -47,19 +49,6 @@ def watching(
         finally:
             with unobserved():
                 watch._restore()
-
-
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Pauses the collector, for all threads. It runs finalizers and callbacks at any point, which would pass
-    for the function's own code: what they write would be repeated in each call."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Watch:
