@@ -109,6 +109,15 @@ def chunk_lengths(length: int, split: Split, grid: Grid) -> list[int]:
     return [chunk(length // block, parts, index)[1] * block for index in range(parts)]
 
 
+def _distinct_lengths(length: int, split: Split, grid: Grid) -> set[int]:
+    """Returns the set of `chunk_lengths`, in a time that does not grow with the size of the axis."""
+    block, parts = split.outer * split.inner, grid[split.axis]
+    n = length // block
+    _, step = chunk(n, parts, 0)
+    first_short = min(n // max(step, 1), parts - 1)
+    return {chunk(n, parts, index)[1] * block for index in (0, first_short, parts - 1)}
+
+
 class EqualShares(NamedTuple):
     """Consecutive ranks whose shares of a flat buffer have the same length, so that one op can copy them
     all."""
@@ -143,7 +152,7 @@ def _lengths_before(size: int, splits: Splits, grid: Grid) -> Iterator[set[int]]
     lengths = {size}
     for split in splits:
         yield lengths
-        lengths = {piece for length in lengths for piece in chunk_lengths(length, split, grid)}
+        lengths = {piece for length in lengths for piece in _distinct_lengths(length, split, grid)}
 
 
 def fits(size: int, splits: Splits, grid: Grid) -> bool:
@@ -168,11 +177,11 @@ def _simplest(lengths: set[int], split: Split, grid: Grid) -> Split:
         return Split(split.axis, 1, split.outer * split.inner)
     if split.inner == 1 or _divides(lengths, split, grid):
         return split._replace(inner=1)
-    wanted = {length: chunk_lengths(length, split, grid) for length in lengths}
+    wanted = {length: _distinct_lengths(length, split, grid) for length in lengths}
     block = math.gcd(*itertools.chain(*wanted.values())) // split.outer
 
     def cuts_alike(candidate: Split) -> bool:
-        return all(chunk_lengths(length, candidate, grid) == wanted[length] for length in lengths)
+        return all(_distinct_lengths(length, candidate, grid) == wanted[length] for length in lengths)
 
     candidates = (split._replace(inner=inner) for inner in range(1, block + 1) if block % inner == 0)
     return next(filter(cuts_alike, candidates))

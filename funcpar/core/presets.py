@@ -11,7 +11,6 @@ Figures = dict[str, Any]
 
 _GIB = 2**30
 _NVIDIAS_FILES = "NVIDIA's system files in github.com/ai-dynamo/aiconfigurator"
-_SUSTAINED = "The sustained speed follows the matmul timings in github.com/stas00/ml-engineering."
 _NOT_FITTED = "Not fitted: efficiencies and latencies follow the H100's, and the network is assumed."
 
 _FITTED_TO_H100: Figures = {
@@ -46,7 +45,7 @@ _HOPPER: Figures = _ANY_GPU | {
     "flops_32": 66.9e12,
     "flops_64": 66.9e12,
     "processors": 132,
-    "sustained_speed": 0.92,
+    "sustained_speed": 0.89,  # 730 TFLOP/s for a side of 8,192, on all eight cards for a minute
     "portable_attention_speed": 0.57,  # FlashAttention-3 is 1.5 to 2 times as quick as FlashAttention-2
     "link_bandwidth": 450e9,
     "network_bandwidth": 50e9,
@@ -96,8 +95,9 @@ PRESET_FIGURES: dict[str, Figures] = {
         "memory_bandwidth": 3.35e12,
         "basis": "fitted",
         "source": f"H100 SXM 80GB. Peaks from nvidia.com/en-us/data-center/h100 and {_NVIDIAS_FILES}. Fitted "
-        f"to NVIDIA's timings there of matmuls, attention, and NCCL within a node. {_SUSTAINED} The network, "
-        "the host's time, overlap and attention's backward are assumed.",
+        "to NVIDIA's timings there of matmuls, attention, and NCCL within a node. The sustained speed "
+        "follows github.com/huggingface/gpu-fryer. The network, the host's time, overlap and attention's "
+        "backward are assumed.",
     },
     "h200": {
         **_HOPPER,
@@ -121,7 +121,7 @@ PRESET_FIGURES: dict[str, Figures] = {
         "portable_attention_speed": 0.3,
         "link_bandwidth": 900e9,
         "source": f"B200 in an HGX node. Peaks from nvidia.com/en-us/data-center/hgx and {_NVIDIAS_FILES}. "
-        f"{_NOT_FITTED} {_SUSTAINED}",
+        f"{_NOT_FITTED} Its matmuls follow the timings in github.com/stas00/ml-engineering.",
     },
     "l40s": {
         **_PCIE_4,

@@ -14,16 +14,15 @@ from typing import NamedTuple
 import numpy as np
 
 from funcpar.core.meta import Meta
-from funcpar.ir.graph import RECOMPUTE
 from funcpar.ir.regions import region_of_each_node
 from funcpar.planner.memory import Lifetimes, MemoryEstimate
 from funcpar.planner.options import OpOptions, OptionFinder
-from funcpar.planner.overlap import OverlapBudget, overlap_budgets
+from funcpar.planner.overlap import Guess, OverlapBudget, overlap_budgets, step_price
 from funcpar.planner.ports import Branch, Layouts, Port, Reader, build_tree, tree_edges
 from funcpar.planner.request import Request
 from funcpar.planner.solver import Hold, Problem
 from funcpar.planner.tables import TableCache
-from funcpar.rules.reshard import ReshardStep, Routes
+from funcpar.rules.reshard import RESHARDS, Routes
 
 _PROHIBITIVE_SECONDS = 1e3
 
@@ -47,10 +46,11 @@ class _RouteKind(NamedTuple):
 class Choices:
     """Holds the solver's problem, and what its nodes and states stand for in the graph."""
 
-    def __init__(self, request: Request, tables: TableCache) -> None:
-        self.request, self._graph, self._tables = request, request.graph, tables
+    def __init__(self, request: Request, tables: TableCache, affordable_work: float, guess: Guess) -> None:
+        self.request, self._graph, self._tables, self._guess = request, request.graph, tables, guess
         self.is_limited = request.memory_limit < math.inf
-        self._finder = OptionFinder(request, tables)
+        self._finder = OptionFinder(request, tables, affordable_work)
+        self.is_pruned, self.listing_work = self._finder.pruning is not None, self._finder.listing_work
         self._lifetimes = Lifetimes(request)
         self._node_costs: dict[int, np.ndarray] = {}
         self._edge_costs: dict[tuple[int, int], np.ndarray] = {}
@@ -69,6 +69,11 @@ class Choices:
         holds = self._memory_holds() if self.is_limited else []
         self.problem = Problem(self._node_costs, self._edge_costs, holds=holds, limit=request.memory_limit)
 
+    @property
+    def cost_floor(self) -> float:
+        """A bound on the cost that also holds for the strategies that were pruned."""
+        return sum(op.options.cost_floor for op in self.ops)
+
     def _add_ops_and_boundary(self) -> dict[int, list[Reader]]:
         """Adds their nodes in the order of the program, and returns the readers of each value."""
         graph = self._graph
@@ -80,7 +85,7 @@ class Choices:
                 self._add_input_if_new(value)
             partial = frozenset(index for index, value in enumerate(node.operands) if value in may_be_partial)
             options = self._finder.of_node(number, partial)
-            op_node = self._add_node(options.costs)
+            op_node = self._add_node(self._op_costs(number, options))
             self.ops.append(OpChoice(op_node, options))
             end = self._lifetimes.end_of_reading(number)
             for value, layouts in zip(node.operands, options.operands):
@@ -100,6 +105,14 @@ class Choices:
             time = self._lifetimes.starts[value] if value >= graph.input_count else len(graph.nodes)
             readers[value].append(Reader(regions[time], Branch(port, time, time + 1)))
         return readers
+
+    def _op_costs(self, number: int, options: OpOptions) -> np.ndarray:
+        costs = options.costs
+        if not self._guess.is_host_bound or not costs.any():
+            return costs
+        turns = 1 if self._graph.nodes[number].in_time is None else self._graph.turns
+        launching = turns * self.request.hardware.host_time
+        return self._tables.get(("at least", launching, id(costs)), lambda: np.maximum(costs, launching))
 
     def _add_node(self, costs: np.ndarray) -> int:
         node = len(self._node_costs)
@@ -128,37 +141,33 @@ class Choices:
     def _find_routes(self, readers: Mapping[int, list[Reader]]) -> dict[int, Routes]:
         """Returns each value's routes. Values of one kind share theirs."""
         request, graph = self.request, self._graph
-        compute_time = sum(
+        op_times = [
             op.options.least_cost / (1 if node.in_time is None else graph.turns)
             for node, op in zip(graph.nodes, self.ops)
-            if node.phase != RECOMPUTE
-        )
-        budgets = overlap_budgets(request, compute_time)
+        ]
+        budgets = overlap_budgets(request, self._guess, op_times)
         group_of = {
             value: _RouteKind(
                 graph.values[value], budgets.get(value), graph.turns if value in graph.loop_of_value else 1
             )
             for value in readers
         }
-        endpoints: dict[_RouteKind, dict[int, Layouts]] = defaultdict(dict)
+        endpoints: dict[Meta, dict[int, Layouts]] = defaultdict(dict)
         for value, its_readers in readers.items():
             ports = [self.sources[value], *(reader.branch.port for reader in its_readers)]
-            endpoints[group_of[value]].update((id(port.layouts), port.layouts) for port in ports)
-        routes = {}
-        for kind, layouts_by_id in endpoints.items():
+            endpoints[graph.values[value]].update((id(port.layouts), port.layouts) for port in ports)
+        quickest = {}
+        for meta, layouts_by_id in endpoints.items():
             layouts = itertools.chain(*layouts_by_id.values())
-            price = functools.partial(self._price, kind)
-            make = functools.partial(Routes, kind.meta, layouts, request.grid, request.hardware, price)
-            routes[kind] = self._tables.get((kind, frozenset(layouts_by_id)), make)
+            make = functools.partial(Routes, meta, layouts, request.grid, request.hardware)
+            quickest[meta] = self._tables.get((meta, *layouts_by_id), make)
+        routes = {}
+        for kind in dict.fromkeys(group_of.values()):
+            unpriced = quickest[kind.meta]
+            price = functools.partial(_price, request, self._guess, kind)
+            key = unpriced, kind, self._guess.is_host_bound
+            routes[kind] = self._tables.get(key, functools.partial(unpriced.priced, price))
         return {value: routes[group] for value, group in group_of.items()}
-
-    def _price(self, kind: _RouteKind, step: ReshardStep, time: float) -> float:
-        if kind.budget is not None:
-            time = kind.budget.price(step, time, self.request)
-        time *= kind.turns
-        if self.request.keeps_splits and step.joins:
-            time += _PROHIBITIVE_SECONDS
-        return time
 
     def _add_tree(self, value: int, readers: Sequence[Reader]) -> None:
         source, routes = self.sources[value], self.routes[value]
@@ -196,3 +205,18 @@ class Choices:
         for position, count in request.copies_of_outputs.items():
             holds.append(estimate.of_callers_copies(graph.outputs[position], self.outputs[position], count))
         return holds
+
+
+def _price(
+    request: Request,
+    guess: Guess,
+    kind: _RouteKind,
+    step_kind: str,
+    axes: tuple[int, ...],
+    time: float,
+    packing: float,
+) -> float:
+    price = kind.turns * step_price(request, guess, kind.budget, step_kind, axes, time, packing)
+    if request.keeps_splits and RESHARDS[step_kind].collective in ("all_gather", "all_to_all"):
+        price += _PROHIBITIVE_SECONDS
+    return price

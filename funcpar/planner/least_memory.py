@@ -1,5 +1,7 @@
 """Searches for the schedule that needs the least memory, and says why nothing fits if even that does not."""
 
+from collections.abc import Iterator
+
 from funcpar.core.units import show_bytes
 from funcpar.errors import PlanError
 from funcpar.ir.graph import RECOMPUTE, Node
@@ -9,7 +11,12 @@ from funcpar.planner.plan.causes import op_name, site_of
 from funcpar.planner.plan.events import show_obstacle
 from funcpar.planner.request import Request
 from funcpar.planner.solutions import Solution, VariantSolver
-from funcpar.planner.variants import Variants
+from funcpar.planner.variants import Variant, Variants
+
+_OTHER_VARIANTS = 6
+"""How many variants beyond the leanest are tried, if the graph is small."""
+_SMALLER_SHARES = (0.8, 0.9, 0.95, 0.98, 0.99)
+"""The limits that are tried in turn, as shares of the smallest peak so far."""
 
 
 class NoPlanFitsError(PlanError):
@@ -19,27 +26,61 @@ class NoPlanFitsError(PlanError):
     peak: int
 
 
-def search_for_least_memory(request: Request, variants: Variants, solver: VariantSolver) -> Schedule:
-    """Solves the variants that should need the least memory, and raises if even those do not fit.
+def lean_solution(request: Request, variants: Variants, solver: VariantSolver, tries_hard: bool) -> Solution:
+    """Returns the first of ever leaner solutions that fits the limit, and raises if none does.
 
-    The solver may miss the least peak under one limit and find it under another, so two more are tried: the
-    variant's ideal peak, and one byte. Neither depends on the request's limit, so a caller who raises that to
-    the peak that the error names gets the same answer again.
+    The solutions do not depend on the limit. So if one fits a limit, one fits every higher limit, and a
+    caller who raises the limit to the peak that the error names gets that solution.
     """
-    for variant in variants.leanest():
-        for limit in (variant.request.memory_limit, variant.ideal_peak, 1):
-            solution = solver.solve(variant.limited_to(limit))
-            if solution.needed_bytes <= variant.request.memory_limit:
-                return solution.schedule
-    smallest = solver.smallest()
+    smallest = None
+    for solution in _lean_solutions(variants, solver, tries_hard):
+        if solution.fits:
+            return solution
+        if smallest is None or solution.needed_bytes < smallest.needed_bytes:
+            smallest = solution
+    assert smallest
     error = NoPlanFitsError(_nothing_fits(request, smallest, variants.obstacle()))
     error.schedule, error.peak = smallest.schedule, smallest.peak.bytes
     raise error
 
 
+def _lean_solutions(variants: Variants, solver: VariantSolver, tries_hard: bool) -> Iterator[Solution]:
+    """Solves the variants that should need the least memory, and then presses the best one further.
+
+    The solver may miss the least peak under one limit and find it under another, so it is given several.
+    """
+    solver.begin_stage(solver.budget.least_memory)
+    found: list[Solution] = []
+
+    def solved(variant: Variant, limit: float) -> Solution:
+        found.append(solver.solve(variant, limit))
+        return found[-1]
+
+    def smallest() -> Solution:
+        return min(found, key=lambda solution: solution.needed_bytes)
+
+    for variant in variants.leanest():
+        yield solved(variant, 1)
+    for variant in variants.leanest():
+        if solver.has_work_left and variant.ideal_peak < smallest().needed_bytes:
+            yield solved(variant, variant.ideal_peak)
+    for variant in variants.others_for_least_memory()[:_OTHER_VARIANTS] if tries_hard else []:
+        if solver.has_work_left and variant.ideal_peak < smallest().needed_bytes:
+            yield solved(variant, 1)
+    for share in _SMALLER_SHARES if tries_hard else _SMALLER_SHARES[:1]:
+        while solver.has_work_left:
+            best = smallest()
+            limit = int(share * best.needed_bytes)
+            if limit <= best.variant.ideal_peak:
+                break
+            yield solved(best.variant, limit)
+            if found[-1].needed_bytes > limit:
+                break
+
+
 def _nothing_fits(request: Request, smallest: Solution, obstacle: Node | None) -> str:
     """Returns the error message that names the smallest peak, its largest tensors, and the remedies."""
-    graph, peak = smallest.graph, smallest.peak
+    graph, peak = smallest.variant.request.graph, smallest.peak
     makers = {value: node for node in graph.nodes for value in node.results}
 
     def describe(value: int) -> str:

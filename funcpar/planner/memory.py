@@ -1,8 +1,8 @@
 """Approximates memory for the search, which must price choices before there is a timeline to measure.
 
 Lifetimes come from the graph's liveness, and a time is a node's number. The approximation leaves out results
-that overwrite an operand, kernels' scratch space, and small copies. `search.py` checks each answer against
-the timeline's ledger, which is exact.
+that overwrite an operand, kernels' scratch space, and small copies. `solutions.py` checks each answer
+against the timeline's ledger, which is exact.
 """
 
 import math

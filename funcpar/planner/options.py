@@ -1,7 +1,9 @@
 """Lists what the search may choose from: the strategies of each op, and the layouts of inputs and outputs."""
 
 import itertools
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +16,18 @@ from funcpar.ir.graph import FORWARD, UPDATE, Node
 from funcpar.ir.loops.strategies import strategies_of
 from funcpar.ir.regions import backward_regions, hardware_running
 from funcpar.planner.ports import Layouts
+from funcpar.planner.pruning import (
+    CutsByAxis,
+    OpKind,
+    all_pins,
+    best_cuts,
+    choose_pruning,
+    listing_work,
+    single_axes,
+)
 from funcpar.planner.request import Request
 from funcpar.planner.tables import TableCache
-from funcpar.rules.interpreter import Cut, Strategy, work
+from funcpar.rules.interpreter import AxisGroups, Strategy, work
 
 
 class OpOptions(NamedTuple):
@@ -30,12 +41,17 @@ class OpOptions(NamedTuple):
     may_be_partial_sum: tuple[bool, ...]
     """For each result, whether some strategy leaves it as a partial sum."""
     least_cost: float
+    cost_floor: float
+    """No strategy costs less, not even one that was pruned."""
 
 
 class OptionFinder:
-    """Finds the options of the ops and values of one request's graph."""
+    """Finds the options of the ops and values of one request's graph.
 
-    def __init__(self, request: Request, tables: TableCache) -> None:
+    If solving with all of them would take more than `affordable_work`, it prunes them.
+    """
+
+    def __init__(self, request: Request, tables: TableCache, affordable_work: float) -> None:
         self._request, self._graph, self._grid, self._tables = request, request.graph, request.grid, tables
         self._hardware = hardware_running(request.graph, request.hardware)
         self._classes = DimensionClasses(self._graph, self._grid)
@@ -56,15 +72,29 @@ class OptionFinder:
         for axis in following_axes_in_update:
             self._update_cuts_by_axis[axis] = self._cuts_by_axis[axis]
 
+        self._factor_classes = list(map(self._classes.of_factors, range(len(self._graph.nodes))))
+        self._node_cuts = list(map(self._cuts_of_node, self._graph.nodes, self._factor_classes))
+        kinds = Counter(
+            OpKind(node.bound_rule, cuts) for node, cuts in zip(self._graph.nodes, self._node_cuts)
+        )
+        self.pruning = choose_pruning(request, kinds, affordable_work)
+        """How the options are restricted, or None if all are listed."""
+        self.listing_work = listing_work(self._grid, kinds, self.pruning)
+        if self.pruning:
+            self._pinned_cuts = [self._classes.cuts(pinned[axis], with_plain_splits=False) for axis in axes]
+
     def of_value(self, value: int, pin: Pin | None, at_boundary: bool = True) -> Layouts:
         """Returns a value's pinned layout, followed by those that add splits over the pin's free axes.
 
         A value `at_boundary` is held by the caller, and so gets only layouts that a DTensor can state.
         """
         shape = self._graph.values[value].shape
-        cuts = tuple(self._all_cuts.get(self._classes.find((value, dim)), ()) for dim in range(len(shape)))
+        classes = self._classes.of_dims(value)
+        of_one_axis = tuple(self._all_cuts.get(each, ()) for each in classes)
+        cuts = self._pruned((of_one_axis,) * len(self._grid), classes, shape)
         return self._tables.get(
-            (shape, pin, cuts, at_boundary), lambda: self._layouts_under(pin, shape, cuts, at_boundary)
+            (shape, pin, cuts, at_boundary, self._tied),
+            lambda: self._layouts_under(pin, shape, cuts, at_boundary),
         )
 
     def of_node(self, number: int, partial_operands: frozenset[int]) -> OpOptions:
@@ -80,18 +110,33 @@ class OptionFinder:
                 lambda: self._priced(node, [Strategy((layout,), (layout,)) for layout in pinned]),
             )
         factors = node.bound_rule.splittable
-        classes = [self._classes.find((number, factor)) for factor in factors]
-        cuts_by_axis = self._update_cuts_by_axis if node.phase == UPDATE else self._cuts_by_axis
-        # For each axis, for each factor: the ways to cut it.
-        cuts = tuple(tuple(of_axis.get(each, ()) for each in classes) for of_axis in cuts_by_axis)
+        sizes = [node.bound_rule.sizes[factor] for factor in factors]
+        cuts = self._pruned(self._node_cuts[number], self._factor_classes[number], sizes)
 
         def make() -> OpOptions:
             by_factor = [dict(zip(factors, of_axis)) for of_axis in cuts]
-            strategies = strategies_of(node, self._grid, by_factor, partial_operands)
+            strategies = strategies_of(node, self._grid, by_factor, partial_operands, self._tied)
             return self._priced(node, self._slices_of(pinned, node, strategies) or strategies)
 
         partial = partial_operands if node.bound_rule.linear else None
-        return self._tables.get((node.bound_rule, cuts, partial, node.in_time, pinned), make)
+        return self._tables.get((node.bound_rule, cuts, partial, node.in_time, pinned, self._tied), make)
+
+    @property
+    def _tied(self) -> AxisGroups:
+        return tuple(group for group in self.pruning.groups if len(group) > 1) if self.pruning else ()
+
+    def _cuts_of_node(self, node: Node, classes: Sequence[int]) -> CutsByAxis:
+        cuts_by_axis = self._update_cuts_by_axis if node.phase == UPDATE else self._cuts_by_axis
+        return tuple(tuple(of_axis.get(each, ()) for each in classes) for of_axis in cuts_by_axis)
+
+    def _pruned(self, cuts: CutsByAxis, classes: Sequence[int], sizes: Sequence[int]) -> CutsByAxis:
+        """Returns what the pruning leaves of the cuts of dimensions that have these classes and sizes."""
+        if self.pruning is None:
+            return cuts
+        return tuple(
+            best_cuts(of_axis, [pinned.get(each, ()) for each in classes], sizes, self.pruning.most_splits)
+            for of_axis, pinned in zip(cuts, self._pinned_cuts)
+        )
 
     def _slices_of(self, pinned: Layouts, node: Node, strategies: list[Strategy]) -> list[Strategy]:
         """Returns the strategies of a pinned node in a loop whose slices are cut from a pinned layout."""
@@ -101,21 +146,25 @@ class OptionFinder:
         wholes = [peel(node.call.out.shape, each.results[0], axis, self._grid) for each in strategies]
         return [each for each, peeled in zip(strategies, wholes) if peeled and peeled[0] in pinned]
 
-    def _layouts_under(
-        self, pin: Pin | None, shape: Shape, cuts: tuple[tuple[Cut, ...], ...], at_boundary: bool
-    ) -> Layouts:
+    def _layouts_under(self, pin: Pin | None, shape: Shape, cuts: CutsByAxis, at_boundary: bool) -> Layouts:
         grid = self._grid
         pinned = pin.layout if pin else replicated(len(shape))
-        axes = [axis for axis, size in enumerate(without_turns(grid)) if size > 1]
-        free_axes = [axis for axis in axes if pin is None or axis in pin.free]
-        places = [(dim, cut) for dim, of_dim in enumerate(cuts) for cut in of_dim]
+        groups = self.pruning.groups if self.pruning else single_axes(grid)
+        # Each of these adds the splits of one group of axes to one dimension.
+        additions = [
+            (dim, tuple(Split(axis, *cut) for axis in group))
+            for group in groups
+            if pin is None or group[0] in pin.free
+            for dim, of_dim in enumerate(cuts[group[0]])
+            for cut in of_dim
+        ]
         layouts, seen = [pinned], {pinned}
         for layout in layouts:  # it grows as it is read
-            unused_axes = [axis for axis in free_axes if axis not in layout.split_axes]
-            for axis, (dim, cut) in itertools.product(unused_axes, places):
+            used_axes = layout.split_axes
+            for dim, splits in additions:
                 dims = list(layout.dims)
-                dims[dim] = (*dims[dim], Split(axis, *cut))
-                if not fits(shape[dim], dims[dim], grid):
+                dims[dim] += splits
+                if splits[0].axis in used_axes or not fits(shape[dim], dims[dim], grid):
                     continue
                 finer = make_layout(shape, tuple(dims), grid)
                 if finer not in seen:
@@ -135,17 +184,18 @@ class OptionFinder:
         results = [intern(layouts) for layouts in zip(*(strategy.results for strategy in strategies))]
         operands = [intern(layouts) for layouts in zip(*(strategy.operands for strategy in strategies))]
         may_be_partial_sum = tuple(any(layout.monoid == "sum" for layout in layouts) for layouts in results)
-        return OpOptions(strategies, costs, operands, results, may_be_partial_sum, float(costs.min()))
+        # The first strategy is replicated. At best all ranks share its work, and each still launches it.
+        launches = turns * hardware.launch
+        least_cost = float(costs.min())
+        floor = min(max(float(costs[0]) / math.prod(without_turns(self._grid)), launches), least_cost)
+        return OpOptions(strategies, costs, operands, results, may_be_partial_sum, least_cost, floor)
 
 
 def _pinned_cuts_by_axis(request: Request) -> dict[int, list[PinnedCut]]:
-    output_pins = [output.pin for output in request.outputs]
-    pins = [*enumerate(request.inputs), *zip(request.graph.outputs, output_pins), *request.pins.items()]
     by_axis = defaultdict(list)
-    for value, pin in pins:
-        if pin is not None:
-            for axis, cut in pinned_cuts(value, pin.layout, request.grid):
-                by_axis[axis].append(cut)
+    for value, pin in all_pins(request):
+        for axis, cut in pinned_cuts(value, pin.layout, request.grid):
+            by_axis[axis].append(cut)
     return by_axis
 
 

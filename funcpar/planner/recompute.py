@@ -14,13 +14,12 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from funcpar.core.layout import replicated
 from funcpar.ir.graph import FORWARD, RECOMPUTE, Graph
 from funcpar.ir.liveness import Allocation, bytes_in_use, liveness_of
 from funcpar.ir.regions import Region, backward_regions, regions_of, stretches_of_one_phase
 from funcpar.planner.request import Request
 from funcpar.rules.binding import Bound
-from funcpar.rules.interpreter import Strategy, work
+from funcpar.rules.interpreter import whole_work
 
 _CHEAP_FLOPS_PER_BYTE = 8
 """Below this, an op is limited by memory and cheap to run again."""
@@ -96,9 +95,7 @@ class _PossibleRecomputation:
 def _levels(request: Request, segmenters: list["_Segmenter"]) -> Iterator[set[int]]:
     @functools.cache
     def is_cheap(bound: Bound) -> bool:
-        operands = tuple(replicated(meta.ndim) for meta in bound.call.operands)
-        results = tuple(replicated(meta.ndim) for meta in bound.call.results)
-        flops, moved_bytes, _ = work(bound, Strategy(operands, results), request.grid, request.hardware)
+        flops, moved_bytes, _ = whole_work(bound, request.hardware)
         return flops <= _CHEAP_FLOPS_PER_BYTE * moved_bytes
 
     short = [segmenter.segments(_SHORT_SEGMENTS) for segmenter in segmenters]

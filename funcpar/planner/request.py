@@ -56,6 +56,10 @@ class Request:
     """How many slices of the batch run one after another. None leaves all loops to the planner."""
     limit_with_loops: Callable[[Graph], int] | None = None
     """If the limit leaves room for the graph's largest buffer, the limit for a graph that slices that."""
+    unlikely_cotangents: frozenset[int] = frozenset()
+    """The positions of the cotangents that backward will probably not be given. The memory limit covers
+    them. The predicted peak counts them only during forward, when a loop still holds the last call's
+    results, which have the same size."""
 
     def for_graph(self, graph: Graph) -> "Request":
         """Returns the request for the graph with recomputed ops, merged nodes or loops."""

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from funcpar.core.layout import Grid
@@ -66,10 +66,12 @@ def batch_of(graph: Graph) -> SliceableDimension | None:
     def bytes_reached(candidate: _Candidate) -> float:
         return sum(weights[value] for value in candidate.reached)
 
-    def rank_of(candidate: _Candidate) -> tuple[int, int, int]:
+    def rank_of(candidate: _Candidate) -> tuple[int, int, bool, int]:
         depths = place_nodes(graph, Slicing(2, ((candidate.value, candidate.dim),)), pauses=False).depths
         loops = len(set(filter(is_loop, depths)))
-        return loops or len(depths), candidate.dim, candidate.size
+        # A sequence is the first dimension too, but only of a vector such as its positions.
+        is_of_vector = graph.values[candidate.value].ndim == 1
+        return loops or len(depths), candidate.dim, is_of_vector, candidate.size
 
     most = max(map(bytes_reached, candidates))
     best = min((each for each in candidates if bytes_reached(each) >= _NEARLY_ALL * most), key=rank_of)
@@ -101,15 +103,17 @@ def _weights(graph: Graph) -> dict[int, float]:
 
 def _candidates(graph: Graph, weights: dict[int, float]) -> Iterator[_Candidate]:
     classes = DimensionClasses(graph, (2,))
-    members: dict[Hashable, list[tuple[int, int]]] = defaultdict(list)
+    members: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for value in weights:
         for dim, size in enumerate(graph.values[value].shape):
             if size > 1:
-                members[classes.find((value, dim))].append((value, dim))
+                members[classes.of_dims(value)[dim]].append((value, dim))
     own_bytes = Counter({root: sum(weights[value] for value, _ in dims) for root, dims in members.items()})
     # An input's first dimension may be the batch even if only views of it are, as when rows are flattened.
     firsts = {
-        classes.find((value, 0)): (value, 0) for value in range(graph.input_count) if graph.values[value].ndim
+        classes.of_dims(value)[0]: (value, 0)
+        for value in range(graph.input_count)
+        if graph.values[value].ndim
     }
     roots = {root: members[root][0] for root, _ in own_bytes.most_common(_MOST_CANDIDATES)} | firsts
     for value, dim in roots.values():

@@ -1,7 +1,6 @@
 """Lists the graphs that the search may solve for a request: with some ops recomputed, and with loops."""
 
 import bisect
-import dataclasses
 import functools
 import itertools
 import math
@@ -35,9 +34,6 @@ class Variant(NamedTuple):
     slicing: Slicing | None
     ideal_peak: float
     """The peak if every unpinned value were split over all ranks, and never gathered."""
-
-    def limited_to(self, limit: float) -> "Variant":
-        return self._replace(request=dataclasses.replace(self.request, memory_limit=limit))
 
 
 class Variants:
@@ -80,6 +76,17 @@ class Variants:
             if leanest.ideal_peak < found[0].ideal_peak:
                 found.append(leanest)
         return found
+
+    def others_for_least_memory(self) -> list[Variant]:
+        """Returns more variants that do not depend on the limit, from the one with the least ideal peak."""
+        found = list(self._recomputing_more(self._given))
+        if self._finest:
+            found += [*self._recomputing_more(self._finest), *self._around_largest_value(_FEW_TURNS)]
+        leanest = [variant.request.graph for variant in self.leanest()]
+        by_graph = {
+            variant.request.graph: variant for variant in found if variant.request.graph not in leanest
+        }
+        return sorted(by_graph.values(), key=lambda variant: variant.ideal_peak)
 
     def obstacle(self) -> Node | None:
         """Returns an op that needs the whole batch, and so keeps microbatches from running in one loop."""

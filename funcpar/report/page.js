@@ -138,7 +138,8 @@ function showSite(site, module = site.module) {
   const devices = product(plan.axes.map(([, size]) => size));
   const mesh = plan.axes.map(([name, size]) => `${name}=${size}`).join(", ");
   byId("title").textContent = document.title = `Plan for ${plan.title}`;
-  byId("subtitle").textContent = `${counted(devices, `${plan.hardware} device`)} as Mesh(${mesh}) \u00b7 ${plan.nearness}`;
+  byId("subtitle").textContent = `${counted(devices, `${plan.hardware} device`)} as Mesh(${mesh})`
+    + ` \u00b7 ${plan.basis} hardware \u00b7 ${plan.nearness}`;
 
   const total = (items, key) => sum(items.map(key));
   const length = (item) => (item.end - item.start) * turnsOf(item);
@@ -162,6 +163,8 @@ function showSite(site, module = site.module) {
   );
   byId("loops").hidden = !loops.length;
   byId("loops").textContent = `Runs in ${plan.loopsText}. The chart shows one turn.`;
+  byId("advice").hidden = !plan.advice;
+  byId("advice").textContent = plan.advice;
   byId("fallbacks").hidden = !plan.fallbacks.length;
   byId("fallbacks").append("These ops have no rule, and run replicated: ", make("code", plan.fallbacks.join(", ")));
 }

@@ -42,6 +42,8 @@ def page_data(plan: Plan) -> dict[str, Any]:
     return {
         "title": plan.title,
         "hardware": plan.hardware.name,
+        "basis": plan.hardware.basis,
+        "advice": plan.advice,
         "axes": axes,
         "time": _nanoseconds(plan.time),
         "recomputation": _nanoseconds(plan.recomputation_time),

@@ -72,6 +72,7 @@ def _overview(plan: Plan) -> Rows:
         ["search", describe_gap(plan.gap)],
         ["fused kernels", ", ".join(f"{count} {name}" for name, count in plan.kernels.items()) or "none"],
         ["fallbacks", f"{', '.join(plan.fallbacks)} (no rule: run replicated)" if plan.fallbacks else "none"],
+        *([["advice", plan.advice]] if plan.advice else []),
     ]
 
 

@@ -26,6 +26,7 @@ from funcpar.core.layout import (
     local_shape,
     make_layout,
     nest,
+    replicated,
 )
 from funcpar.core.meta import Meta
 from funcpar.core.monoids import identity, owned_sum
@@ -41,6 +42,8 @@ Cuts = Mapping[str, Sequence[Cut]]
 """The ways in which each factor may be split."""
 AxisOption = tuple[str, Split] | frozenset[int] | None
 """What an op does on one axis: it splits a factor, takes these operands as partial sums, or is replicated."""
+AxisGroups = tuple[tuple[int, ...], ...]
+"""A division of a mesh's axes into groups."""
 
 
 class Strategy(NamedTuple):
@@ -66,6 +69,7 @@ def expand(
     cuts: Sequence[Cuts] | None = None,
     partial: frozenset[int] | None = None,
     fixed: Mapping[int, AxisOption] | None = None,
+    tied: AxisGroups = (),
 ) -> list[Strategy]:
     """Returns every strategy for the call on a mesh with these sizes, the replicated one first.
 
@@ -73,8 +77,11 @@ def expand(
         cuts: For each axis, how it may split each factor. By default, into contiguous chunks.
         partial: The positions of the operands that can arrive as partial sums. By default, all.
         fixed: The one option of each axis that has no choice.
+        tied: Groups of axes that each take the option of their first axis, and nest in the group's order.
     """
-    axes = [axis for axis, size in enumerate(grid) if size > 1]
+    followers = {axis for group in tied for axis in group[1:]}
+    axes = [axis for axis, size in enumerate(grid) if size > 1 and axis not in followers]
+    group_of = {axis: (axis,) for axis in axes} | {group[0]: group for group in tied}
     linear_groups = [group for group in bound.linear if partial is None or group & partial]
     options: list[list[AxisOption]] = []
     for axis in axes:
@@ -87,8 +94,19 @@ def expand(
 
     found: dict[tuple[tuple[Layout, ...], tuple[Layout, ...]], Strategy] = {}
     for chosen in itertools.product(*options):
-        partial_by_axis = {axis: each for axis, each in zip(axes, chosen) if isinstance(each, frozenset)}
+        partial_by_axis = {
+            axis: each
+            for first, each in zip(axes, chosen)
+            if isinstance(each, frozenset)
+            for axis in group_of[first]
+        }
         for ordered in _nesting_orders([each for each in chosen if isinstance(each, tuple)]):
+            if followers:
+                ordered = tuple(
+                    (factor, Split(axis, outer, inner))
+                    for factor, (first, outer, inner) in ordered
+                    for axis in group_of[first]
+                )
             if strategy := _make_strategy(bound, grid, ordered, partial_by_axis):
                 found.setdefault((strategy.operands, strategy.results), strategy)
     return list(found.values())
@@ -271,6 +289,13 @@ def work(bound: Bound, strategy: Strategy, grid: Grid, hardware: Hardware) -> Op
     if rule.local_launches and rule.needs_local(factor for factor, _ in strategy.splits):
         seconds += rule.local_launches(sizes) * hardware.launch
     return OpCost(flops, moved + 2 * sum(copies), seconds)
+
+
+def whole_work(bound: Bound, hardware: Hardware) -> OpCost:
+    """Returns what the op costs on one device."""
+    operands = tuple(replicated(meta.ndim) for meta in bound.call.operands)
+    results = tuple(replicated(meta.ndim) for meta in bound.call.results)
+    return work(bound, Strategy(operands, results), (1,), hardware)
 
 
 def scratch_bytes(bound: Bound, strategy: Strategy, grid: Grid) -> int:

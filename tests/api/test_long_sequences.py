@@ -41,9 +41,9 @@ def test_each_rank_gets_stripes_and_only_keys_and_values_are_gathered(kind):
     assert "1 split along the sequence over a in 16 stripes\n" in str(plan)
     large = [each for each in plan.collectives if each.bytes >= 4096 * 8 * 4]
     keys_and_values = 2 * 4096 * 8 * 4
-    for kind in "all_gather", "reduce_scatter":
+    for kind in "all_gather", "reduce_scatter", "all_reduce":
         assert sum(each.bytes for each in large if each.kind == kind) <= 1.5 * keys_and_values, str(plan)
-    assert {each.kind for each in large} == {"all_gather", "reduce_scatter"}
+    assert {each.kind for each in large} in ({"all_gather", "reduce_scatter"}, {"all_gather", "all_reduce"})
 
 
 def test_dropouts_masks_are_those_of_one_device():

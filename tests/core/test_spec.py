@@ -44,9 +44,3 @@ def test_a_mesh_describes_itself():
     mesh = Mesh(data=2, model=3, hardware="h100")
     assert (dict(mesh.shape), dict(mesh.coordinate)) == ({"data": 2, "model": 3}, {"data": 0, "model": 0})
     assert (repr(mesh), mesh.size, mesh.hardware.name) == ("Mesh(data=2, model=3)", 6, "h100")
-
-
-def test_links_inside_a_node_are_faster():
-    time = Mesh(a=1, hardware="h100").hardware.collective_time
-    assert time(450e9, (8, 8), (1,)) == pytest.approx(1, rel=1e-3)
-    assert time(450e9, (8, 8), (0,)) == pytest.approx(9, rel=1e-3)

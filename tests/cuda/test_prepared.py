@@ -82,7 +82,7 @@ def observed(launches, function, args):
         if any(0 <= value - storage.data_ptr() < storage.nbytes() for storage in given):
             return value
         for at, x in enumerate(results):
-            if 0 <= value - x.data_ptr() < x.untyped_storage().nbytes():
+            if 0 <= value - x.untyped_storage().data_ptr() < x.untyped_storage().nbytes():
                 return "result", at, value - x.data_ptr()
         if value not in scratch:
             scratch.append(value)

@@ -1,6 +1,7 @@
 """Real ranks with CUDA tensors: on NCCL, however the group was started, and on gloo with a shared card."""
 
 import copy
+import dataclasses
 import itertools
 import math
 import random
@@ -14,6 +15,7 @@ from torch.testing import assert_close
 
 import funcpar
 from funcpar import Mesh, P, from_local, gather, shard
+from funcpar.core.hardware import PRESETS
 from funcpar.core.layout import make_layout
 from funcpar.core.meta import Meta
 from funcpar.rules.reshard import Transfer
@@ -105,14 +107,14 @@ def a_rank_raises(mesh):
         return w - torch.func.grad(lambda w: (x * total * w).sum())(w)
 
     sharded = shard(step, mesh, in_specs=(P(), P(tuple(mesh.shape))), out_specs=P(), donate_argnums=0)
-    x = torch.ones(1 << 16, 16, device=mesh.device)
-    w = sharded(torch.zeros(16), x)
+    x = torch.ones(1 << 16, 256, device=mesh.device)
+    w = sharded(torch.zeros(256), x)
     assert len(sharded.plan(w, x).collectives) == 2
     if dist.get_rank() == 1:
         actions["between two collectives"] = fail
     with pytest.raises((funcpar.Error, ZeroDivisionError), match="on purpose"):
         sharded(w, x)
-    assert gather(sharded(w, x)).tolist() == [-2.0 * len(x) ** 2] * 16
+    assert gather(sharded(w, x)).tolist() == [-2.0 * len(x) ** 2] * 256
 
 
 def different_batches(mesh, folder):
@@ -170,10 +172,11 @@ def test_a_steady_step_never_waits_and_launches_no_more_for_more_ranks(counters,
         grads = torch.func.grad(lambda weights: sum((x @ w).sin().sum() for w in weights))(weights)
         return [w - grad for w, grad in zip(weights, grads)]
 
-    counts = []
+    # On quick links the planner would sum these small gradients whole.
+    counts, slow_links = [], dataclasses.replace(PRESETS["h100"], link_bandwidth=1e8, network_bandwidth=1e7)
     for size in (4, 128):
         with as_rank_0_of(2 * size):
-            mesh = Mesh(a=size, b=2)
+            mesh = Mesh(a=size, b=2, hardware=slow_links)
             widths = (8 * size - (axes == "a"), 8 * size)
             weights, batch = [torch.empty(64, width) for width in widths], torch.zeros(4096, 64)
             sharded = shard(step, mesh, in_specs=(P(None, axes), None), donate_argnums=0)

@@ -92,7 +92,9 @@ def everywhere(value, params):
 @pytest.mark.parametrize("forward", [under_autocast, cast_by_hand])
 def test_float32_parameters_have_their_gradients_summed_in_float32(forward, spec, sent):
     args = arguments()
-    assert_close(sharded(by_func_grad(forward), spec)(*args), everywhere(259, args[0]), rtol=0, atol=0)
+    for gradient in sharded(by_func_grad(forward), spec)(*args).values():
+        # The whole sum may be rounded to bfloat16, as it is on one device. Summed in bfloat16, it is 256.
+        assert funcpar.gather(gradient).unique().tolist() in ([259], [260])
     assert summed_in(sent) == {float32}
 
 

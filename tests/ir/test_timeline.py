@@ -82,16 +82,19 @@ def test_prefetches_do_not_queue_ahead_of_a_collective_that_is_needed_sooner():
         return x
 
     with torch.device("meta"):
-        x, weights = torch.empty(1 << 15, 4096).half(), [torch.empty(4096, 4096).half() for _ in range(4)]
+        x, weights = torch.empty(1 << 15, 8192).half(), [torch.empty(8192, 8192).half() for _ in range(4)]
     plan = shard(fn, Mesh(a=16, hardware="h100"), in_specs=P("a")).plan(x, weights)
     assert [c.kind for c in plan.collectives] == ["all_reduce", *["all_gather"] * 4]
 
 
-def test_two_gathers_become_one_unless_it_would_cross_nodes():
-    x, options = torch.empty(1 << 14, 1 << 12, device="meta"), {"in_specs": P("a", "b"), "out_specs": P()}
-    within, across = (shard(torch.clone, Mesh(a=a, b=4, hardware="h100"), **options).plan(x) for a in (2, 16))
-    assert within.collectives == (("all_gather", ("a", "b"), x.nbytes),)
-    assert len(across.collectives) > 1
+def test_two_gathers_become_one_unless_it_would_send_more_over_a_slow_link():
+    def gathers(spec, a):
+        mesh = Mesh(a=a, b=4, hardware=dataclasses.replace(Mesh(a=1, hardware="h100").hardware, adapters=1))
+        return shard(torch.clone, mesh, in_specs=spec, out_specs=P()).plan(x).collectives
+
+    x = torch.empty(1 << 14, 1 << 12, device="meta")
+    assert gathers(P(("a", "b")), 2) == (("all_gather", ("a", "b"), x.nbytes),)
+    assert [each.axes for each in gathers(P(("b", "a")), 16)] == [("a",), ("b",)]
 
 
 def many_reshards(grid, count):

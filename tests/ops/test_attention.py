@@ -1,5 +1,6 @@
 """Attention with dropout on every backend, against the textbook formula in float64."""
 
+import dataclasses
 import functools
 import math
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import torch
 from torch.testing import assert_close
 
 from funcpar import Mesh, random, strategies
+from funcpar.core.hardware import PRESETS
 from funcpar.errors import ArgumentError, ArgumentTypeError
 from funcpar.ops.attention import BACKWARD, FORWARD, attention, blockwise
 from funcpar.ops.dropout_mask import DropoutMask, keep_mask
@@ -283,7 +285,8 @@ def test_a_causal_call_is_priced_by_the_scores_below_the_diagonal(keys, share):
 
     def seconds(causal):
         args = q, k, k, None, KEY.to("meta"), 0.1, STREAM, causal, SCALE, None
-        return strategies(FORWARD.op, Mesh(a=1, hardware="h100"), *args)[0].compute.forward
+        hardware = dataclasses.replace(PRESETS["h100"], attention_ramp=0)
+        return strategies(FORWARD.op, Mesh(a=1, hardware=hardware), *args)[0].compute.forward
 
     assert seconds(True) / seconds(False) == pytest.approx(share, rel=0.02)
 

@@ -56,7 +56,7 @@ def test_a_falling_limit_goes_from_replicated_weights_to_split_ones_to_recomputa
 def test_a_gathered_weight_is_kept_for_backward_or_gathered_again():
     def gathers(limit):
         plan = shard(residual_step, mesh, in_specs=pins, memory_limit=limit).plan(*args)
-        return plan, [e.phase for e in plan.events.collectives if e.kind == "all_gather"]
+        return plan, [e.phase for e in plan.events.collectives if e.kind == "all_gather" for _ in e.causes]
 
     mesh, args, pins = (
         Mesh(data=16, hardware="a100"),

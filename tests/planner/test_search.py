@@ -8,7 +8,7 @@ from funcpar import Mesh, P, Strided
 from funcpar.capture import capture
 from funcpar.core.layout import Layout, Split, replicated
 from funcpar.rules.interpreter import expand, work
-from funcpar.rules.reshard import Routes, step_time
+from funcpar.rules.reshard import Routes
 
 
 def meta(*shape):
@@ -27,9 +27,7 @@ def brute_force(fn, args, mesh, inputs, output):
 
     def move(value, source, target):
         if (key := (graph.values[value], source, target)) not in moves:
-            moves[key] = sum(
-                step_time(step, key[0], grid, hardware) for step in routes[key[0]].steps(source, target)
-            )
+            moves[key] = routes[key[0]].costs([source], [target]).item()
         return moves[key]
 
     def cost(chosen):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from funcpar.planner.solver import Hold, Problem, integer, search, solve
+from funcpar.planner.solver import Hold, Problem, search, solve
 from funcpar.planner.solver.effort import Effort
 from funcpar.planner.solver.folding import fold, repeated_classes
 from funcpar.planner.solver.lagrange import Relaxation
@@ -120,7 +120,7 @@ def test_without_exact_methods_the_bound_is_still_true(as_if_large):
     assert len(fitting) > 0.95 * len(results) and np.mean(fitting) < 1.01
 
 
-def test_the_integer_program_closes_what_the_messages_leave(monkeypatch):
+def test_branch_and_bound_closes_what_the_messages_leave(monkeypatch):
     monkeypatch.setattr(search, "_FEW_NODES", 0)
     for answer, best, limit in cases(map(random_problem, range(12))):
         assert answer.peak > limit or answer.bound == answer.cost == pytest.approx(best)
@@ -147,7 +147,7 @@ def best_of_chain(problem, width):
 def test_messages_from_a_fold_bound_the_whole():
     free, too_high, gaps = np.zeros(0), 0, []
     for seed in range(30):
-        problem, spent = chain(seed, 40, states=3, width=3), Effort(None)
+        problem, spent = chain(seed, 40, states=3, width=3), Effort()
         # This drags node 1 away from the state of its class.
         problem.nodes[0], problem.edges[0, 1] = np.array([0, 99, 99]), 30 * (1 - np.eye(3))
         whole, best = pack(problem), best_of_chain(problem, 3)
@@ -183,7 +183,7 @@ def two_ways(blocks, switch):
 
 def test_work_hardly_grows_with_depth():
     def work(blocks):
-        spent = Effort(None)
+        spent = Effort()
         search.Search(pack(two_ways(blocks, 1)), spent).run()
         return spent.spent
 
@@ -226,19 +226,27 @@ def test_the_answer_repeats_and_progress_rises(monkeypatch):
     monkeypatch.setattr(search, "_FEW_NODES", 0)
     problem, seen = chain(3, 12, states=3, width=3), []
     problem = dataclasses.replace(problem, limit=0.8 * solve(problem).peak)
-    assert solve(problem, seen.append) == solve(problem)
+    assert solve(problem, Effort(progress=seen.append)) == solve(problem)
     assert len(seen) > 10 and seen == sorted(seen) and 0 <= seen[0] < seen[-1] <= 1
 
 
-def test_integer_programs_that_run_out_of_time_leave_an_answer_and_a_true_bound(monkeypatch):
+@pytest.mark.parametrize("work", [1, 1e7])
+def test_a_search_that_runs_out_of_work_leaves_an_answer_and_a_true_bound(work):
     problems = [random_problem(seed) for seed in range(20)]
     problems = [dataclasses.replace(problem, limit=0.9 * solve(problem).peak) for problem in problems]
     exact = [(problem, solve(problem)) for problem in problems]
-    fitting = [(problem, best) for problem, best in exact if best.peak <= problem.limit]
-    assert len(fitting) >= 10
-    monkeypatch.setattr(integer, "_MOST_SECONDS", 0)
-    for problem, best in fitting:
-        answer = solve(problem)
+    answers = [(solve(problem, Effort(work)), best, problem.limit) for problem, best in exact]
+    fitting = [(answer, best, limit) for answer, best, limit in answers if best.peak <= limit]
+    assert len(fitting) >= 10 and any(answer.bound < 0.99 * best.cost for answer, best, _ in fitting)
+    for answer, best, limit in fitting:
         assert answer.bound <= best.cost * ROUNDING
-        if answer.peak <= problem.limit:
-            assert best.cost <= answer.cost * ROUNDING
+        assert answer.peak > limit or best.cost <= answer.cost * ROUNDING
+
+
+def test_a_choice_that_no_price_of_memory_favours_is_found():
+    """A knapsack whose best filling leaves out the item that is worth most for its size."""
+    sizes, worths = [60, 50, 50] + [1] * 400, [70, 55, 55] + [0] * 400
+    nodes = {u: np.array([worth, 0.0]) for u, worth in enumerate(worths)}
+    holds = [Hold((u,), np.array([0, size]), 0, 1) for u, size in enumerate(sizes)]
+    answer = solve(Problem(nodes, {}, holds=holds, limit=100))
+    assert (answer.cost, answer.bound, answer.peak) == (70, 70, 100)

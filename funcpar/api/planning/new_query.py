@@ -48,7 +48,8 @@ def new_query(
         in_specs = inputs.arguments.specs(options.in_specs)
         query = query_for(call, traced, in_specs, specs_of_results(traced, options))
     if options.is_module:
-        query = dataclasses.replace(query, unlikely_cotangents=_cotangents_beside_a_loss(traced))
+        request = dataclasses.replace(query.request, unlikely_cotangents=_cotangents_beside_a_loss(traced))
+        query = dataclasses.replace(query, request=request)
 
     if given_plan is None and options.memory_limit is None:
         return with_default_room(query, trained, options.optimizer_copies)

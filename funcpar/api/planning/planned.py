@@ -68,7 +68,7 @@ def make_planned(query: PlanQuery, saved: SavedSchedule, graph: Graph | None = N
         saved.hardware,
         saved.memory_limit,
         pauses_after_forward=signature.has_backward,
-        forward_only=query.unlikely_cotangents,
+        forward_only=query.request.unlikely_cotangents,
     )
     timeline = arrange(schedule, graph, settings)
     arguments = planned_tensors(signature.arguments, query.argument_specs, schedule.inputs, graph, mesh.shape)

@@ -36,10 +36,6 @@ class PlanQuery:
     """The specs that leave the planner no choice, as the user wrote them. The plan shows these same ones."""
     boundary_constraints: tuple[BoundaryConstraint, ...]
     """What the request's graph has beyond the traced one."""
-    unlikely_cotangents: frozenset[int] = frozenset()
-    """The positions of the cotangents that backward will probably not be given. The memory limit covers
-    them. The predicted peak counts them only during forward, when a loop still holds the last call's
-    results, which have the same size."""
     last_resort: Request | None = None
     """The request with less memory to spare. If no plan fits `request`, the smallest may still fit this."""
     given_schedule: SavedSchedule | None = None

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from funcpar.core.layout import Layout, Split
@@ -43,8 +43,8 @@ def strategies_in_time(graph: Graph, slicing: Slicing) -> list[Strategy | None]:
         owners = node.bound_rule.rule.owned_by.values() if node.bound_rule.rule else ()
         sliced = {
             factor: cuts[root]
-            for factor in node.bound_rule.splittable
-            if (root := classes.find((number, factor))) in cuts and factor not in owners
+            for factor, root in zip(node.bound_rule.splittable, classes.of_factors(number))
+            if root in cuts and factor not in owners
         }
         # An op with two such factors relates every sample to every other.
         if len(sliced) == 1 and (allowed is None or number in allowed):
@@ -73,13 +73,13 @@ def strategies_in_time(graph: Graph, slicing: Slicing) -> list[Strategy | None]:
 
 
 def _around_large_values(
-    graph: Graph, classes: DimensionClasses, cuts: Mapping[Hashable, tuple[Cut, ...]], least_bytes: int
+    graph: Graph, classes: DimensionClasses, cuts: Mapping[int, tuple[Cut, ...]], least_bytes: int
 ) -> set[int]:
     """Returns the nodes that read or make a large value with a cut, and those that lie between them."""
     large = {
         value
         for value, meta in enumerate(graph.values)
-        if meta.nbytes >= least_bytes and any(classes.find((value, dim)) in cuts for dim in range(meta.ndim))
+        if meta.nbytes >= least_bytes and any(root in cuts for root in classes.of_dims(value))
     }
     core = {
         number

@@ -8,16 +8,16 @@ from funcpar.core.monoids import MONOIDS
 from funcpar.core.turns import time_axis
 from funcpar.ir.graph import Node
 from funcpar.ir.loops.edges import makes_total, takes_slice
-from funcpar.rules.interpreter import AxisOption, Cuts, Strategy, expand
+from funcpar.rules.interpreter import AxisGroups, AxisOption, Cuts, Strategy, expand
 
 
 def strategies_of(
-    node: Node, grid: Grid, cuts: Sequence[Cuts], partial: frozenset[int] | None = None
+    node: Node, grid: Grid, cuts: Sequence[Cuts], partial: frozenset[int] | None = None, tied: AxisGroups = ()
 ) -> list[Strategy]:
     """Returns what `expand` does, but only the strategies that agree with the node's strategy in time."""
     axis, bound, in_time = time_axis(grid), node.bound_rule, node.in_time
     if axis is None or in_time is None:
-        return expand(bound, grid, cuts, partial, fixed={} if axis is None else {axis: None})
+        return expand(bound, grid, cuts, partial, fixed={} if axis is None else {axis: None}, tied=tied)
 
     is_edge = takes_slice(node) or makes_total(node)
     terms = frozenset(index for index, layout in enumerate(in_time.operands) if layout.partial)
@@ -27,7 +27,7 @@ def strategies_of(
 
     shapes = [meta.shape for meta in bound.call.operands + bound.call.results]
     found = []
-    for plain in expand(bound, grid, cuts, partial, fixed={axis: option}):
+    for plain in expand(bound, grid, cuts, partial, fixed={axis: option}, tied=tied):
         strategy = _across_edge(node, plain, grid) if is_edge else plain
         if strategy is None:
             continue

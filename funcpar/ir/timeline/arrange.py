@@ -14,7 +14,7 @@ from funcpar.ir.timeline.placement import BucketPlacer, bucket_time
 from funcpar.ir.timeline.tasks import LOOP_END, LOOP_START, RUN, START, WAIT, Action, Tasks, TimelineSettings
 
 _ATTEMPTS = 3
-_LAUNCHES_FOR_COLLECTIVE = 3
+LAUNCHES_FOR_COLLECTIVE = 3
 """Packing, starting and awaiting a collective take the host about as long as so many launches."""
 
 
@@ -108,17 +108,24 @@ def _timed(actions: Sequence[Action], tasks: Tasks, live: Sequence[int]) -> tupl
                 end = now = max(now, host_now) + duration
                 host_now += host_time
         elif action.kind == WAIT:
-            end = now = max(now, bucket_ends[action.tasks[0].writes])
+            end = max(now, bucket_ends[action.tasks[0].writes])
+            now = end + _packing_times(tasks, action)[1]
         elif action.kind == START:
             axes, duration = action.tasks[0].step.axes, bucket_time(tasks, action.tasks)
+            now += _packing_times(tasks, action)[0]
             start = max(now, host_now, *(axis_free_at[axis] for axis in axes))
             end = bucket_ends[action.tasks[0].writes] = start + duration
             axis_free_at.update(dict.fromkeys(axes, end))
             now += (1 - overlap) * duration
-            host_now += _LAUNCHES_FOR_COLLECTIVE * host_time
+            host_now += LAUNCHES_FOR_COLLECTIVE * host_time
         elif action.kind == LOOP_START:
             loop_start, host_loop_start = now, host_now
         elif action.kind == LOOP_END:
             later_turns += (tasks.graph.turns - 1) * max(now - loop_start, host_now - host_loop_start)
         events.append(TimedAction(action, start, end, live_bytes))
     return events, now + later_turns
+
+
+def _packing_times(tasks: Tasks, action: Action) -> tuple[float, float]:
+    """Returns the seconds before a `START` and after a `WAIT`. A bucket's own time includes its copies."""
+    return tasks.packing_times(action.tasks[0]) if len(action.tasks) == 1 else (0.0, 0.0)

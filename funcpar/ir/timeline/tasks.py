@@ -24,6 +24,7 @@ from funcpar.rules.reshard import (
     StepDtypes,
     join,
     local_bytes,
+    packing_times,
     row_of,
     sent_bytes,
     step_dtypes,
@@ -108,6 +109,7 @@ class Tasks:
         grid, hardware = settings.grid, hardware_running(graph, settings.hardware)
         self._link = functools.cache(functools.partial(link_of, hardware, grid))
         self._step_time = functools.cache(lambda step, meta: step_time(step, meta, grid, hardware))
+        self._packing_times = functools.cache(functools.partial(packing_times, grid=grid, hardware=hardware))
         self._op_time = functools.cache(lambda bound, strategy: work(bound, strategy, grid, hardware).time)
         self._scratch_bytes = functools.cache(functools.partial(scratch_bytes, grid=grid))
         self._sent_bytes = functools.cache(functools.partial(sent_bytes, grid=grid))
@@ -197,6 +199,10 @@ class Tasks:
             return 0.0
         return self._step_time(instruction.step, self.graph.values[instruction.value])
 
+    def packing_times(self, collective: Task) -> tuple[float, float]:
+        """Returns the seconds of the copies before and after a collective that is alone in its bucket."""
+        return self._packing_times(collective.step, self.meta(collective.reads[0]))
+
     def scratch(self, task: Task) -> int:
         """Returns the bytes that an op's kernel takes as it runs, beyond the copies that its rule names."""
         instruction = task.instruction
@@ -250,10 +256,14 @@ class Tasks:
         return result
 
     def _joined(self, first: Task, second: Task) -> Task | None:
-        """Returns one collective for these two, unless it would send more over a slower link."""
+        """Returns one collective for these two, unless it would take longer, as over a slower link."""
         value = self.slots[second.reads[0]].value
         meta = self.graph.values[value]
         step = join(first.step, second.step, meta.shape, self.settings.grid)
-        if step is None or self._step_time(step, meta) > self.time(first) + self.time(second):
+
+        def seconds(step: ReshardStep) -> float:
+            return self._step_time(step, meta) + sum(self._packing_times(step, meta))
+
+        if step is None or seconds(step) > seconds(first.step) + seconds(second.step):
             return None
         return Task(Move(value, step, self.phase(second)), first.reads, second.writes, is_view=False)

@@ -12,6 +12,7 @@ from funcpar.ir.schedule import SavedSchedule, Slot
 from funcpar.ir.signature import GraphInput, GraphOutput, InputRole
 from funcpar.ir.timeline import Timeline
 from funcpar.ops.table import counted_name
+from funcpar.planner.plan.advice import advise
 from funcpar.planner.plan.attention import describe_attention
 from funcpar.planner.plan.plan import Plan
 from funcpar.planner.plan.tensors import PlannedTensor
@@ -60,6 +61,7 @@ def make_plan(
         kernel_counts=_kernel_counts(graph),
         fallbacks=tuple(sorted(fallbacks)),
         attention=describe_attention(graph, schedule, list(axes)),
+        advice=advise(timeline, axes),
         events=events,
     )
 

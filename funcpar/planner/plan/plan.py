@@ -36,6 +36,7 @@ _IMPLIED_BY_VERSION_1: dict[str, Any] = {
     "slicing": None,
     "loops": [],
     "attention": "",
+    "advice": "",
 }
 
 
@@ -64,6 +65,8 @@ class Plan:
     """Predicted bytes on the fullest device, the arguments included."""
     fallbacks: tuple[str, ...]
     """The ops that run replicated because no rule covers them."""
+    advice: str
+    """What to try if the mesh straddles a slow link, or if devices add next to nothing. Otherwise empty."""
 
     # The fields below are for funcpar's own stages and reports.
     title: str  # the function's name
@@ -92,8 +95,8 @@ class Plan:
 
     @property
     def gap(self) -> float:
-        """`(cost - lower bound) / cost` of the search; 0.0 proves the plan optimal for the cost model and the
-        chosen recomputation, before overlap and bucketing."""
+        """`(cost - lower bound) / cost` of the search; 0.0 proves the plan optimal for the cost model, the
+        chosen recomputation and the search's guess about overlap."""
         return self.schedule.gap
 
     @property
@@ -186,6 +189,7 @@ def _write_body(plan: Plan) -> Body:
         "kernels": plan.kernels,
         "fallbacks": plan.fallbacks,
         "attention": plan.attention,
+        "advice": plan.advice,
         **write_events(plan.events),
         "arguments": write_tensors(plan.arguments),
         "results": write_tensors(plan.results),
@@ -206,6 +210,7 @@ def _read_body(body: Body) -> Plan:
         kernel_counts=tuple(body["kernels"].items()),
         fallbacks=tuple(body["fallbacks"]),
         attention=body["attention"],
+        advice=body["advice"],
         events=read_events(body),
         arguments=read_tensors(body["arguments"]),
         results=read_tensors(body["results"]),

@@ -7,7 +7,7 @@ lower bound on the best cost. The *gap* is the share of the cost found by which 
     packed       the same problem as flat arrays
     search       runs the methods below in turn, for as much `effort` as the gap justifies
     elimination  solves a small problem exactly, without the limit
-    integer      solves a small problem exactly, with the limit
+    branching    solves a small problem exactly, with the limit, by way of `linear` programs
     folding      shrinks a large problem to one copy of each repeated block
     lagrange     replaces the limit by a price on memory at each time, which `prices` searches for
     messages     bounds the cost at given prices from below, by message passing
@@ -17,25 +17,23 @@ lower bound on the best cost. The *gap* is the share of the cost found by which 
 """
 
 import math
-from collections.abc import Callable
 
 from funcpar.planner.solver.effort import EXACT_GAP, Effort
 from funcpar.planner.solver.packed import pack
 from funcpar.planner.solver.problem import Answer, Hold, Problem
 from funcpar.planner.solver.search import Search
 
-__all__ = ["Answer", "Hold", "Problem", "solve"]
+__all__ = ["Answer", "Effort", "Hold", "Problem", "solve"]
 
 
-def solve(problem: Problem, progress: Callable[[float], None] | None = None) -> Answer:
+def solve(problem: Problem, effort: Effort | None = None) -> Answer:
     """Returns the cheapest choice found that fits the limit, or else the one with the smallest peak.
 
-    The cost is infinite if every choice that was found is forbidden. `progress` is called with rising
-    fractions between 0 and 1.
+    The cost is infinite if every choice that was found is forbidden. `effort` limits the work, and counts it.
     """
     if not problem.nodes:
         return Answer({}, problem.constant, problem.constant, float(problem.usage({}).max()))
-    search = Search(pack(problem), Effort(progress))
+    search = Search(pack(problem), effort or Effort())
     search.run()
     choice = dict(zip(problem.nodes, search.best.choice.tolist()))
     cost = problem.constant + (math.inf if search.best.forbidden else search.best.cost)

@@ -13,6 +13,8 @@ from funcpar.planner.solver.packed import Packed, Trial, offsets
 
 _PARTNERS = 6
 """The number of trials that the best one is mixed with."""
+_FEW_HOLDS = 16
+"""Up to so many holds are added to the bytes at each time more quickly one by one than all at once."""
 
 
 def mix(packed: Packed, trials: list[Trial], prices: np.ndarray, effort: Effort) -> Trial:
@@ -51,9 +53,12 @@ def _best_mixture(packed: Packed, base: Trial, other: Trial, prices: np.ndarray)
 
     def overflow_after_flip(overflow: np.ndarray, part: int, sign: float) -> np.ndarray:
         holds = holds_by_part[part]
-        if not len(holds):
-            return overflow
-        return overflow + packed.holds.take(holds).over_time(sign * growth[holds], len(overflow))
+        if len(holds) > _FEW_HOLDS:
+            return overflow + packed.holds.take(holds).over_time(sign * growth[holds], len(overflow))
+        after = overflow.copy()
+        for hold in holds.tolist():
+            after[packed.holds.start[hold] : packed.holds.end[hold]] += sign * growth[hold]
+        return after
 
     def mixture(from_other: np.ndarray) -> Trial:
         return packed.evaluate(np.where((parts >= 0) & from_other[parts], other.choice, base.choice))

@@ -5,12 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
+from funcpar.planner.solver.branching import branch_and_bound
 from funcpar.planner.solver.descent import candidates
 from funcpar.planner.solver.effort import EXACT_GAP, NODE_WORK, Effort, justified_work
 from funcpar.planner.solver.elimination import eliminate
 from funcpar.planner.solver.folding import FoldedProblem, depths, fold, refine, repeated_classes
-from funcpar.planner.solver.integer import count_variables, solve_exactly
 from funcpar.planner.solver.lagrange import Relaxation
+from funcpar.planner.solver.linear import count_columns
 from funcpar.planner.solver.mixing import mix, splice
 from funcpar.planner.solver.packed import Packed, cheapest
 from funcpar.planner.solver.prices import peaks
@@ -20,14 +21,10 @@ _FEW_NODES = 300
 """On a problem with no more nodes than this, the exact methods are tried first."""
 _LARGEST_TABLE = 100_000
 """The most entries of a table that variable elimination may build."""
-_FEW_VARIABLES, _MOST_VARIABLES = 1_500, 20_000
-"""An integer program of up to the first size is always worth solving, and one beyond the second never."""
-_VARIABLE_WORK = 1_500_000
-"""The work that each variable of an integer program counts as."""
-_FEW_TIMES = 40
-"""With no more times than this, an integer program has the limit at all of them from the start."""
-_INTEGER_ROUNDS = 3
-"""How often an integer program may be solved, each time with the limit at more times."""
+_FEW_COLUMNS, _MOST_COLUMNS = 1_500, 200_000
+"""A linear program of up to the first size is always worth solving, and one beyond the second never."""
+_COLUMN_WORK = 40_000
+"""The work that branch and bound is given for each column."""
 _WORTH_FOLDING = 4e8
 """A problem is folded if relaxing it whole would take more work than this."""
 _REFINEMENTS = (3, 12)
@@ -77,7 +74,7 @@ class Search:
                 return
 
     def _solve_small(self) -> bool:
-        """Tries elimination without the limit, and then the integer program with it.
+        """Tries elimination without the limit, and then branch and bound with it.
 
         Returns whether that settled the problem.
         """
@@ -88,12 +85,8 @@ class Search:
         self.best = min(trial, self.best)
         if exact:
             self.bound = trial.cost
-        if (
-            self._gap > EXACT_GAP
-            and count_variables(whole, states) <= _FEW_VARIABLES
-            and not self._nothing_fits
-        ):
-            self._solve_integer(states, np.flatnonzero(peaks(whole, trial)), complete=True)
+        if self._gap > EXACT_GAP and count_columns(whole, states) <= _FEW_COLUMNS and not self._nothing_fits:
+            self._branch(states, np.flatnonzero(peaks(whole, trial)), complete=True)
         return self._gap <= EXACT_GAP or (exact and trial.forbidden)
 
     def _folds(self) -> Iterator[FoldedProblem]:
@@ -174,39 +167,27 @@ class Search:
             self._effort.spend(NODE_WORK * len(states))
             if exact:
                 self.bound = max(self.bound, trial.cost)
-        affordable = min(max(justified_work(self._gap) / _VARIABLE_WORK, _FEW_VARIABLES), _MOST_VARIABLES)
+        affordable = min(max(self._work_for_branching / _COLUMN_WORK, _FEW_COLUMNS), _MOST_COLUMNS)
         most_states = max(map(len, states))
         for count in (most_states, 16, 10, 6, 4, 3):
             fewer = [each[:count] for each in states]
-            if self._gap > EXACT_GAP and count_variables(whole, fewer) <= affordable:
-                self._solve_integer(fewer, np.flatnonzero(prices), complete=count >= most_states)
+            if self._gap > EXACT_GAP and count_columns(whole, fewer) <= affordable:
+                self._branch(fewer, np.flatnonzero(prices), complete=count >= most_states)
                 return
 
-    def _solve_integer(self, states: list[np.ndarray], times: np.ndarray, complete: bool) -> None:
-        """Solves the integer program with the limit at these times, and again with those that overflow.
+    @property
+    def _work_for_branching(self) -> float:
+        return min(justified_work(self._gap), self._effort.left)
 
-        `complete` says that `states` leave out no better choice, so that the program's bound holds for the
-        problem.
+    def _branch(self, states: list[np.ndarray], times: np.ndarray, complete: bool) -> None:
+        """Runs branch and bound among these states. The limit is expected to bind at these times.
+
+        `complete` says that `states` leave out no better choice, so that the bound holds for the problem.
         """
-        whole = self._whole
-        if len(whole.capacity) <= _FEW_TIMES:
-            times = np.arange(len(whole.capacity))
-        for _ in range(_INTEGER_ROUNDS):
-            cost_limit = self.best.cost * (1 + EXACT_GAP) if self.best.fits else whole.forbidden_cost / 2
-            choice, bound, timed_out = solve_exactly(
-                whole, states, times, max(self.bound, cost_limit / 1e7), cost_limit
-            )
-            self._effort.spend(_VARIABLE_WORK * count_variables(whole, states))
-            if choice is None:
-                return
-            trial = whole.evaluate(choice)
-            self.best = min(self.best, trial)
-            if complete:
-                self.bound = max(self.bound, bound)
-            more_times = np.union1d(times, np.flatnonzero(peaks(whole, trial)))
-            if timed_out or len(more_times) == len(times):
-                return
-            times = more_times
+        with self._effort.limited_to(self._work_for_branching):
+            self.best, bound = branch_and_bound(self._whole, states, times, self.best, self._effort)
+        if complete and bound < np.inf:
+            self.bound = max(self.bound, bound)
 
 
 def _relaxation_work(packed: Packed) -> float:

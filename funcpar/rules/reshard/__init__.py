@@ -9,6 +9,7 @@ from funcpar.rules.reshard.code import Code, Transfer, flatten
 from funcpar.rules.reshard.costs import (
     StepDtypes,
     local_bytes,
+    packing_times,
     sent_bytes,
     step_bytes,
     step_dtypes,
@@ -34,6 +35,7 @@ __all__ = [
     "is_step",
     "join",
     "local_bytes",
+    "packing_times",
     "route",
     "row_of",
     "sent_bytes",

@@ -7,7 +7,7 @@ import torch
 
 from funcpar.core.hardware import Hardware
 from funcpar.core.kernel_time import copy_time
-from funcpar.core.layout import Grid, Layout, is_even, local_shape
+from funcpar.core.layout import Grid, Layout, Shape, is_even, local_shape
 from funcpar.core.links import link_of
 from funcpar.core.meta import Meta
 from funcpar.rules.reshard.code import stretch_count
@@ -86,6 +86,35 @@ def time_without_casts(
     return time
 
 
+def packing_times(step: ReshardStep, meta: Meta, grid: Grid, hardware: Hardware) -> tuple[float, float]:
+    """Returns the seconds of the copies that sort the ranks' shares before a collective, and after it.
+
+    They are no part of `step_time`. The device makes them itself, so nothing hides them.
+    """
+    if row_of(step).collective is None:
+        return 0.0, 0.0
+    must_pack, must_unpack = _interleaved(step, meta.shape, grid)
+    return (
+        copy_time(hardware, 2 * local_bytes(meta, step.source, grid)) if must_pack else 0.0,
+        copy_time(hardware, 2 * local_bytes(meta, step.target, grid)) if must_unpack else 0.0,
+    )
+
+
+def _interleaved(step: ReshardStep, shape: Shape, grid: Grid) -> tuple[bool, bool]:
+    """Says whether the ranks' shares are interleaved in a collective's operand, and in its result."""
+    if is_joined(step):
+        is_out_of_order, gathers = (
+            not in_rank_order(step, shape, grid),
+            step.axes[0] in step.source.split_axes,
+        )
+        return is_out_of_order and not gathers, is_out_of_order and gathers
+
+    def has_stretches(place: Place | None, layout: Layout) -> bool:
+        return place is not None and stretch_count(local_shape(shape, layout, grid), place) > 1
+
+    return has_stretches(step.splits, step.source), has_stretches(step.joins, step.target)
+
+
 def step_staging(step: ReshardStep, meta: Meta, is_permuted: bool, grid: Grid) -> Staging:
     """Returns the temporary buffers of a collective: those of its row, and those that its casts add.
 
@@ -104,22 +133,18 @@ def step_staging(step: ReshardStep, meta: Meta, is_permuted: bool, grid: Grid) -
 
 
 def _payload(step: ReshardStep, meta: Meta, is_permuted: bool, grid: Grid) -> Payload:
-    def is_interleaved(place: Place | None, layout: Layout) -> bool:
-        if is_joined(step):
-            return not in_rank_order(step, meta.shape, grid)
-        return place is not None and stretch_count(local_shape(meta.shape, layout, grid), place) > 1
-
     def is_uneven(layout: Layout) -> bool:
         return not all(is_even(size, splits, grid) for size, splits in zip(meta.shape, layout.dims))
 
     source_bytes, target_bytes = sent_bytes(step, meta, grid)
+    must_pack, must_unpack = _interleaved(step, meta.shape, grid)
     return Payload(
         step.ranks(grid),
         source_bytes,
         target_bytes,
         is_permuted,
-        must_pack=is_interleaved(step.splits, step.source),
-        must_unpack=is_interleaved(step.joins, step.target),
+        must_pack=must_pack,
+        must_unpack=must_unpack,
         source_is_uneven=is_uneven(step.source),
         target_is_uneven=is_uneven(step.target),
     )

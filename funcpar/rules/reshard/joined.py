@@ -18,7 +18,8 @@ from funcpar.rules.reshard.step import ReshardStep
 def layout_within_group(step: ReshardStep, shape: Shape, grid: Grid) -> Layout | None:
     """Returns how the step's axes split the larger piece into parts, or None if no layout can say that."""
     finer = step.source if step.axes[0] in step.source.split_axes else step.target
-    for order in itertools.permutations(step.axes):
+    # Undoing the last axis first gives plain splits in the ranks' order, wherever that is possible.
+    for order in itertools.permutations(reversed(step.axes)):
         layout = finer
         dims: list[tuple[Split, ...]] = [()] * len(shape)
         for axis in order:

@@ -1,6 +1,8 @@
 """Finds the cheapest sequence of reshard steps from one layout to another, as a shortest path."""
 
+import copy
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -10,42 +12,68 @@ from funcpar.core.hardware import Hardware
 from funcpar.core.layout import Grid, Layout, Shape, peel
 from funcpar.core.meta import Meta
 from funcpar.core.turns import time_axis
-from funcpar.rules.reshard.costs import local_bytes, step_time, time_without_casts
+from funcpar.rules.reshard.costs import local_bytes, packing_times, step_time, time_without_casts
 from funcpar.rules.reshard.step import ReshardStep
-from funcpar.rules.reshard.table import possible_steps
+from funcpar.rules.reshard.table import join, possible_steps, row_of
+
+Price = Callable[[str, tuple[int, ...], float, float], float]
+"""Gives the cost of a step from its kind, its axes, its seconds, and those of its packing."""
 
 
 class Routes:
-    """Holds the cheapest sequence of steps between any two of some layouts of one tensor.
+    """Holds the quickest sequence of steps between any two of some layouts of one tensor.
 
-    `price` turns a step's seconds into its cost. Only a sum can be made partial, so the cost of reaching
-    another monoid's partial value is infinite.
+    Only a sum can be made partial, so the cost of reaching another monoid's partial value is infinite.
     """
 
-    def __init__(
-        self,
-        meta: Meta,
-        layouts: Iterable[Layout],
-        grid: Grid,
-        hardware: Hardware,
-        price: Callable[[ReshardStep, float], float] = lambda step, time: time,
-    ) -> None:
-        from scipy.sparse import csgraph, csr_matrix  # here, to keep `import funcpar` quick
-
+    def __init__(self, meta: Meta, layouts: Iterable[Layout], grid: Grid, hardware: Hardware) -> None:
         endpoints = list(dict.fromkeys(layouts))
         stops = _with_intermediates(meta.shape, endpoints, grid)
+        self._endpoint_count = len(endpoints)
         self._index = {layout: index for index, layout in enumerate(stops)}
         self._steps = {
             (self._index[step.source], self._index[step.target]): step
             for step in possible_steps(meta, stops, grid)
         }
-        times = self._times(meta, grid, hardware)
-        costs = [price(step, time) for step, time in zip(self._steps.values(), times)]
+        self._parts: dict[ReshardStep, tuple[ReshardStep, ...]] = {}
+        """The steps that each joined one stands for. A schedule lists those, and its timeline joins them."""
+        self._add_joined_steps(meta.shape, grid)
+        self._step_times = self._times(meta, grid, hardware)
+        self._packing = [sum(packing_times(step, meta, grid, hardware)) for step in self._steps.values()]
+        self._price: Price = lambda kind, axes, time, packing: time + packing
+
+    def priced(self, price: Price) -> "Routes":
+        """Returns the routes that are cheapest at these prices."""
+        other = copy.copy(self)
+        other._price = functools.cache(price)
+        vars(other).pop("_paths", None)
+        return other
+
+    @functools.cached_property
+    def _paths(self) -> tuple[np.ndarray, np.ndarray]:
+        """The cost from each endpoint to each layout, and the layout that comes last on the way there."""
+        from scipy.sparse import csgraph, csr_matrix  # here, to keep `import funcpar` quick
+
+        steps = zip(self._steps.values(), self._step_times, self._packing)
+        costs = [self._price(step.kind, step.axes, time, packing) for step, time, packing in steps]
         sources, targets = np.array(list(self._steps), dtype=np.int32).reshape(-1, 2).T
-        graph = csr_matrix((costs, (sources, targets)), shape=(len(stops), len(stops)))
-        self._costs, self._previous = csgraph.dijkstra(
-            graph, indices=range(len(endpoints)), return_predecessors=True
-        )
+        graph = csr_matrix((costs, (sources, targets)), shape=(len(self._index), len(self._index)))
+        return csgraph.dijkstra(graph, indices=range(self._endpoint_count), return_predecessors=True)
+
+    def _add_joined_steps(self, shape: Shape, grid: Grid) -> None:
+        """Adds the collectives that gather or scatter one dimension over several axes at once."""
+        chains: list[tuple[ReshardStep, tuple[ReshardStep, ...]]] = []
+        following = defaultdict(list)
+        for step in self._steps.values():
+            if row_of(step).joined_code:
+                chains.append((step, (step,)))
+                following[step.kind, step.source, _dim_of(step)].append(step)
+        for whole, parts in chains:  # it grows as it is read
+            for step in following.get((whole.kind, whole.target, _dim_of(parts[0])), ()):
+                ends = self._index[whole.source], self._index[step.target]
+                if ends not in self._steps and (joined := join(whole, step, shape, grid)):
+                    self._steps[ends], self._parts[joined] = joined, (*parts, step)
+                    chains.append((joined, self._parts[joined]))
 
     def _times(self, meta: Meta, grid: Grid, hardware: Hardware) -> list[float]:
         may_cast = meta.sum_dtype is not None or meta.dtype == torch.float16
@@ -63,14 +91,16 @@ class Routes:
         """Returns a matrix of the cost from each source to each target."""
         rows = [self._index[layout] for layout in sources]
         columns = [self._index[layout] for layout in targets]
-        return self._costs[np.ix_(rows, columns)]
+        costs, _ = self._paths
+        return costs[np.ix_(rows, columns)]
 
     def steps(self, source: Layout, target: Layout) -> tuple[ReshardStep, ...]:
         start, current = self._index[source], self._index[target]
+        _, previous = self._paths
         last_first: list[ReshardStep] = []
         while current != start:
-            step = self._steps[self._previous[start, current], current]
-            last_first.append(step)
+            step = self._steps[previous[start, current], current]
+            last_first += reversed(self._parts.get(step, (step,)))
             current = self._index[step.source]
         return tuple(reversed(last_first))
 
@@ -88,6 +118,14 @@ def is_step(step: ReshardStep, meta: Meta, grid: Grid) -> bool:
     """Returns whether the table of reshards has this step, which may have come from a file."""
     layouts = _with_intermediates(meta.shape, list({step.source, step.target}), grid)
     return step in possible_steps(meta, layouts, grid)
+
+
+def _dim_of(step: ReshardStep) -> int:
+    """Returns the dimension that a gather joins, or that a scatter splits."""
+    place = step.joins or step.splits
+    assert place
+    dim, _ = place
+    return dim
 
 
 def _with_intermediates(shape: Shape, endpoints: list[Layout], grid: Grid) -> list[Layout]:

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.testing import assert_close
 import funcpar
 from funcpar import Mesh, P
 from funcpar.capture import capture
+from funcpar.core.hardware import PRESETS
 from tests.attention import (
     BANDED,
     CAUSAL,
@@ -104,10 +106,12 @@ def test_each_sample_keeps_its_own_padding_under_vmap():
 
 
 def test_a_causal_call_is_priced_at_half():
+    hardware = dataclasses.replace(PRESETS["h100"], attention_ramp=0)
+
     def seconds(mask):
         q = torch.empty(8, 32, 8192, 128, dtype=torch.bfloat16, device="meta")
         attend = funcpar.shard(
-            lambda q: F.scaled_dot_product_attention(q, q, q, mask(q)), Mesh(a=1, hardware="h100")
+            lambda q: F.scaled_dot_product_attention(q, q, q, mask(q)), Mesh(a=1, hardware=hardware)
         )
         return attend.plan(q).time
 

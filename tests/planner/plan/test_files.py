@@ -204,12 +204,38 @@ def test_version_1_of_hardware_files_opens(tmp_path):
     assert Mesh(a=8, hardware=str(tmp_path / "copy.json")).hardware == hardware
 
 
+def test_version_2_of_hardware_files_opens():
+    hardware = Hardware.load(FIXTURES / "hardware_v2.json")
+    assert (hardware.name, hardware.basis, hardware.adapters, hardware.tile) == ("ours", "measured", 4, 64)
+    assert (hardware.flops_tf32, hardware.host_time, hardware.link_ramp) == (494.7e12, 12e-6, 19e-6)
+
+
+def changed_h100(tmp_path, version):
+    fields = f'"format": "funcpar-hardware", "version": {version}, "base": "H100", "memory": "94 GiB"'
+    (tmp_path / "h.json").write_text(f"{{{fields}}}", "utf-8-sig")
+    return Hardware.load(tmp_path / "h.json")
+
+
 def test_a_hardware_file_may_change_a_preset(tmp_path):
-    (tmp_path / "h.json").write_text(
-        '{"format": "funcpar-hardware", "version": 1, "base": "H100", "memory": "94 GiB"}', "utf-8-sig"
-    )
-    assert Hardware.load(tmp_path / "h.json") == dataclasses.replace(
-        MESH.hardware, memory=94 << 30, source=""
+    expected = dataclasses.replace(MESH.hardware, memory=94 << 30, source="", basis="assumed")
+    assert changed_h100(tmp_path, 2) == expected
+
+
+def test_a_base_in_version_1_is_the_preset_of_that_release(tmp_path):
+    assert changed_h100(tmp_path, 1) == Hardware(
+        name="h100",
+        memory=94 << 30,
+        flops_16=989.4e12,
+        flops_32=66.9e12,
+        flops_64=66.9e12,
+        memory_bandwidth=3.35e12,
+        launch=5e-6,
+        node_size=8,
+        link_bandwidth=450e9,
+        link_latency=8e-6,
+        network_bandwidth=50e9,
+        network_latency=2e-5,
+        overlap=0.8,
     )
 
 
@@ -224,7 +250,7 @@ def test_a_hardware_file_may_change_a_preset(tmp_path):
         ('"base": "h100", "node_size": 2.5', "whole number"),
         ('"base": "h100", "memory": "80 Q"', "cannot read the unit 'Q'"),
         ('"base": "h100", "launch": 1, "launch": 2', "'launch' twice"),
-        ('"base": "b200"', "The presets are"),
+        ('"base": "h1000"', "The presets are"),
         ('"base": "h100",', "line 1 column"),
     ],
 )
