@@ -9,6 +9,7 @@ import torch
 
 MODULES = ["pytest", "funcpar", "funcpar.runtime.distributed", "funcpar._torch.symbols", "torch._dynamo"]
 MODULES += ["torch._refs", "torch._decomp.decompositions", "torch.distributed.checkpoint"]
+MODULES += ["scipy.optimize", "scipy.sparse.csgraph"]
 MODELS = ["transformers.models.gpt2.modeling_gpt2", "transformers.models.llama.modeling_llama"]
 
 for name in MODULES:

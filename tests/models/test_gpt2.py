@@ -51,7 +51,7 @@ def text():
     ids = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")(
         topics["assignment"][:3000]
     ).input_ids
-    return torch.tensor(ids[: 5 * 3 * 16]).view(5, 3, 16)
+    return torch.tensor(ids[: 3 * 3 * 16]).view(3, 3, 16)
 
 
 @functools.cache
