@@ -8,6 +8,7 @@ predictions.
 """
 
 import argparse
+import dataclasses
 import functools
 import json
 import multiprocessing
@@ -25,6 +26,7 @@ import funcpar
 from funcpar import Mesh, P, Strided
 from funcpar.api.sharded import Sharded
 from funcpar.api.tracing.traced import CallInputs, Traced
+from funcpar.core.hardware import PRESETS
 
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
 CLUSTER = {"data": 8, "model": 8}
@@ -46,6 +48,18 @@ def llama(blocks: int, width: int, hidden: int, sequences: int) -> Call:
         num_attention_heads=width // 128,
         num_key_value_heads=8,
         max_position_embeddings=8192,
+    )
+    return language_model(config, (sequences, 4096))
+
+
+def qwen2_7b(sequences: int) -> Call:
+    config = transformers.Qwen2Config(
+        vocab_size=152064,
+        num_hidden_layers=28,
+        hidden_size=3584,
+        intermediate_size=18944,
+        num_attention_heads=28,
+        num_key_value_heads=4,
     )
     return language_model(config, (sequences, 4096))
 
@@ -178,6 +192,7 @@ def against_limits(call: Call, gibs: Sequence[float]) -> dict[str, Any]:
 
 llama_8b = functools.partial(llama, 32, 4096, 14336)
 H100 = {"hardware": "h100"}
+ROOMY = {"hardware": dataclasses.replace(PRESETS["h100"], memory=10 * PRESETS["h100"].memory)}
 CASES: dict[str, Callable[[], Any]] = {
     "distilgpt2": lambda: planning_time(
         lambda: language_model(transformers.GPT2Config(n_layer=6), (8, 128), torch.float32),
@@ -186,11 +201,13 @@ CASES: dict[str, Callable[[], Any]] = {
     "llama-8b": lambda: planning_time(lambda: llama_8b(64), CLUSTER | H100),
     "llama-70b": lambda: planning_time(lambda: llama(80, 8192, 28672, 256), {"replica": 4} | CLUSTER | H100),
     "llama-8b-320-blocks": lambda: planning_time(lambda: llama(320, 4096, 14336, 64), CLUSTER | H100),
+    "llama-8b-320-blocks-roomy": lambda: planning_time(lambda: llama(320, 4096, 14336, 64), CLUSTER | ROOMY),
     "limits-llama-8b": lambda: against_limits(llama_8b(64), (80, 32, 24, 16, 10)),
     "experts-gpt2-xl-16": lambda: against_experts(lambda: gpt2_xl(16)),
     "experts-gpt2-xl-512": lambda: against_experts(lambda: gpt2_xl(512)),
     "experts-llama-8b-8": lambda: against_experts(lambda: llama_8b(8)),
     "experts-llama-8b-64": lambda: against_experts(lambda: llama_8b(64)),
+    "experts-qwen2-7b-64": lambda: against_experts(lambda: qwen2_7b(64)),
     "experts-resnet-50-64": lambda: against_experts(lambda: resnet_50(64)),
     "experts-resnet-50-8192": lambda: against_experts(lambda: resnet_50(8192)),
 }

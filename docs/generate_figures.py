@@ -9,6 +9,7 @@ function `BLOCKS[NAME]` writes all that stands between them.
 import json
 import math
 import re
+import statistics
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -36,12 +37,14 @@ _PLANNED = {
     "llama-8b": "Llama-3-8B, 64 x 4,096 tokens, `(8, 8)` H100",
     "llama-70b": "Llama-3-70B, 256 x 4,096 tokens, `(4, 8, 8)` H100",
     "llama-8b-320-blocks": "Llama-3-8B with 320 blocks, `(8, 8)` H100",
+    "llama-8b-320-blocks-roomy": "The same, with 10 times the memory",
 }
 _PINNED = {
     "experts-gpt2-xl-16": "GPT-2 XL, 16 x 1,024",
     "experts-gpt2-xl-512": "GPT-2 XL, 512 x 1,024",
     "experts-llama-8b-8": "Llama-3-8B, 8 x 4,096",
     "experts-llama-8b-64": "Llama-3-8B, 64 x 4,096",
+    "experts-qwen2-7b-64": "Qwen2-7B, 64 x 4,096",
     "experts-resnet-50-64": "ResNet-50, 64",
     "experts-resnet-50-8192": "ResNet-50, 8,192",
 }
@@ -378,9 +381,77 @@ def pinned_layouts() -> str:
     for case, description in _PINNED.items():
         pinned = results[case]
         free = pinned.pop("free")
-        cells = [row if isinstance(row, str) else f"{row['over free']:#.3g}" for row in pinned.values()]
+        cells = [row if isinstance(row, str) else f"{row['over free']:.3f}" for row in pinned.values()]
         lines.append([description, f"{free['predicted seconds'] * 1e3:.3g} ms", *cells])
     return table(["model, batch", "free plan", *pinned], lines)
+
+
+def single_ops() -> str:
+    """Returns the table of the cost model's errors on the timings that it was not fitted to."""
+    titles = {
+        "matmuls": "Matmuls with every side from 256",
+        "thin matmuls": "Matmuls of up to 16 rows, which memory limits",
+        "attention": "Causal attention from 1,024 tokens",
+        "collectives": "NCCL's four collectives on 2, 4 and 8 cards",
+    }
+    results, lines = read("cost_model"), []
+    for name, title in titles.items():
+        row = results[name]
+        lines.append(
+            [title, f"{row['rows left out']:,}", f"{row['median error']:.1%}", f"{row['ninth decile']:.0%}"]
+        )
+    return table(["on H100s", "timings", "median error", "nine in ten are within"], lines)
+
+
+def training_runs() -> str:
+    """Returns the table of predicted over published throughput."""
+    columns, lines = ("funcpar's kernels", "their kernels"), []
+    errors: dict[str, list[float]] = {column: [] for column in columns}
+    for row in read("training_runs").values():
+        for column in columns:
+            errors[column].append(row[column]["tokens per second"] / row["published"] - 1)
+        layout = " x ".join(f"{size} {axis}" for axis, size in row["layout"].items())
+        setting = f"{row['recomputation'].replace('_', ' ')}{', compiled' if row['compile'] else ''}"
+        cells = [f"{errors[column][-1]:+.0%}" for column in columns]
+        lines.append([row["model"], row["hardware"], layout, setting, f"{row['published']:,.0f}", *cells])
+    for title, summary in (("Median", statistics.median), ("Largest", max)):
+        cells = [f"**{summary(map(abs, errors[column])):.0%}**" for column in columns]
+        lines.append([f"**{title} error**", "", "", "", "", *cells])
+    header = ["model", "card", "layout", "recomputation", "published tokens/s per card"]
+    return table([*header, *(f"predicted with {column}" for column in columns)], lines)
+
+
+def small_graphs() -> str:
+    """Returns the table of the longest time and the most memory that any small graph's planning takes."""
+    by_mesh: dict[str, list[Row]] = {}
+    for cases in read("small_graphs").values():
+        for case, rows in cases.items():
+            by_mesh.setdefault(case.split()[0], []).extend(rows.values())
+    lines = []
+    for mesh, rows in by_mesh.items():
+        seconds = [row["cpu seconds"] for row in rows]
+        memory = f"{max(row['process GiB'] for row in rows):.1f} GiB"
+        lines.append(
+            [mesh, len(rows), f"{statistics.median(seconds):.1f} s", f"{max(seconds):.1f} s", memory]
+        )
+    return table(["mesh", "cases", "median CPU time", "longest", "most process memory"], lines)
+
+
+def plan_command() -> str:
+    """Returns what `funcpar plan` prints for Llama-3-8B, and how long it takes."""
+    row = read("plan_command")["llama-8b"]
+    shown = "\n".join(["```text", f"$ {row['command']}", *row["printed"], "```"])
+    took = (
+        f"That takes {row['seconds']:.0f} s (`python benchmarks/plan_command.py`; {machine('plan_command')})."
+    )
+    return f"{shown}\n\n{paragraph(took)}"
+
+
+def plan_command_in_brief() -> str:
+    """Returns the command for GPT-2 with its table alone."""
+    row = read("plan_command")["gpt2"]
+    _, rows, *_ = "\n".join(row["printed"]).split("\n\n")
+    return "\n".join(["```text", f"$ {row['command']}", rows, "```"])
 
 
 def accumulation() -> str:
@@ -518,6 +589,23 @@ def contest() -> str:
     return table(["problem", "nodes", "cost found", "lower bound", "peak of memory", "limit"], lines)
 
 
+def contest_limits() -> str:
+    """Returns the table of the solver's answers under other limits, beside HiGHS's."""
+    lines = []
+    for factor, row in read("iopddl_limits").items():
+        ours, peer = row["funcpar"], row["HiGHS"]
+        costs = [f"{cost:,.0f}" for cost in (ours["cost"], ours["bound"], peer["cost"])]
+        lines.append([factor, *costs, f"{ours['cpu seconds']:.1f} s"])
+    header = [
+        "limit over the smallest peak",
+        "cost found",
+        "lower bound",
+        "HiGHS's cost",
+        "the solver's time",
+    ]
+    return table(header, lines)
+
+
 def muon_drift() -> str:
     """Returns the table of distances between Muon's runs, by the size of the batch."""
     titles = {
@@ -600,6 +688,12 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "checkpoint-memory": checkpoint_memory,
     "planning-time": planning_time,
     "pinned-layouts": pinned_layouts,
+    "single-ops": single_ops,
+    "training-runs": training_runs,
+    "small-graphs": small_graphs,
+    "plan-command": plan_command,
+    "plan-command-in-brief": plan_command_in_brief,
+    "contest-limits": contest_limits,
     "accumulation": accumulation,
     "microbatches": microbatches,
     "long_sequences": long_sequences,
